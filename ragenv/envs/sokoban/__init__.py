@@ -1,0 +1,1 @@
+"""Sokoban: rules, generator, oracle, level files and views."""

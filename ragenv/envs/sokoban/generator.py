@@ -1,0 +1,107 @@
+"""Random boards with a known shortest solution.
+
+A room is carved by a random walk, and the boxes are pulled off their targets as far as the range of
+solution lengths allows. The constants follow RAGEN's generator, to give boards as hard as its own.
+"""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from ragenv.envs.sokoban.board import DIRECTIONS, Board, cells
+from ragenv.envs.sokoban.search import Layer, holds, layers
+
+_WALK_STEPS_PER_SIDE = 1.7
+_TURN_PROBABILITY = 0.35
+_STAMPS = (
+    ((0, -1), (0, 0), (0, 1)),
+    ((-1, 0), (0, 0), (1, 0)),
+    ((0, -1), (0, 0), (1, 0)),
+    ((0, 1), (0, 0), (1, 0)),
+    ((0, -1), (0, 0), (1, -1), (1, 0)),
+)
+_HEADINGS = tuple(DIRECTIONS.values())
+_SEARCH_BUDGET = 20_000
+
+
+@dataclass(frozen=True)
+class Generator:
+    height: int
+    width: int
+    num_boxes: int
+    shortest: int
+    longest: int
+
+    def boards(self, rng: random.Random, effort: int) -> Iterator[Board]:
+        """Yield boards until `effort` is spent: one unit per carving step and layout searched."""
+        steps = int(_WALK_STEPS_PER_SIDE * (self.height + self.width))
+        while effort > 0:
+            effort -= steps
+            floor = self._carve(rng, steps)
+            if floor.bit_count() <= 2 * self.num_boxes:
+                continue
+            targets = sum(1 << cell for cell in rng.sample(list(cells(floor)), self.num_boxes))
+            search = layers(self.width, floor, targets, _SEARCH_BUDGET)
+            searched = list(islice(search, self.longest + 1))
+            effort -= sum(map(len, searched))
+            if board := self._place(rng, floor, targets, searched[self.shortest :]):
+                yield board
+
+    def _carve(self, rng: random.Random, steps: int) -> int:
+        bottom, right = self.height - 2, self.width - 2
+        row, column = rng.randint(1, bottom), rng.randint(1, right)
+        heading = rng.choice(_HEADINGS)
+        floor = 0
+        for _ in range(steps):
+            if rng.random() < _TURN_PROBABILITY:
+                heading = rng.choice(_HEADINGS)
+            row = min(max(row + heading[0], 1), bottom)
+            column = min(max(column + heading[1], 1), right)
+            for down, across in rng.choice(_STAMPS):
+                if 1 <= row + down <= bottom and 1 <= column + across <= right:
+                    floor |= 1 << (row + down) * self.width + column + across
+        return floor
+
+    def _place(
+        self, rng: random.Random, floor: int, targets: int, in_range: list[Layer]
+    ) -> Board | None:
+        """Choose among the positions in range one whose boxes are farthest from the targets."""
+        starts: Layer = {}
+        for layer in in_range:
+            for boxes, players in layer.items():
+                if not boxes & targets and players & ~targets:
+                    starts.setdefault(boxes, players & ~targets)
+        if not starts:
+            return None
+        spreads = {boxes: self._spread(boxes, targets) for boxes in starts}
+        farthest = max(spreads.values())
+        boxes = rng.choice([boxes for boxes, spread in spreads.items() if spread == farthest])
+        player = rng.choice(list(cells(starts[boxes])))
+        board = Board(self.height, self.width, floor, targets, boxes, player)
+        if rng.random() < (0.8 if farthest == 1 else 0.5):
+            wandered = _wander(rng, board)
+            if any(holds(layer, wandered) for layer in in_range):
+                return wandered
+        return board
+
+    def _spread(self, boxes: int, targets: int) -> int:
+        """The summed distance from each box to its nearest target."""
+        goals = [divmod(cell, self.width) for cell in cells(targets)]
+        places = (divmod(cell, self.width) for cell in cells(boxes))
+        return sum(min(abs(r - y) + abs(c - x) for y, x in goals) for r, c in places)
+
+
+def _wander(rng: random.Random, board: Board) -> Board:
+    """Walk one to three cells without pushing, so that the first move is not always a push."""
+    visited = {board.player}
+    for _ in range(3):
+        moved = [board.move(direction) for direction in DIRECTIONS]
+        options = [to for to in moved if to.boxes == board.boxes and to.player not in visited]
+        if not options:
+            break
+        board = rng.choice(options)
+        visited.add(board.player)
+        if rng.random() < 0.5:
+            break
+    return board

@@ -1,0 +1,98 @@
+"""Reads level collections in the usual Sokoban notation."""
+
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ragenv.envs.sokoban.board import DIRECTIONS, Board
+from ragenv.errors import UsageError
+from ragenv.textfiles import read_text
+
+MAX_SIDE = 128
+
+_FLOORS = str.maketrans("-_\u00a0", "   ")
+_NOT_A_CELL = re.compile(r"[^#@+$*. ]")
+_STARTS_AS_ROW = re.compile(r"\s*\**#")
+_WORDS = re.compile(r"[^\W\d]{2}|^\s*#+\s*\d+\s*$|:")
+
+_Line = tuple[int, str]
+
+
+def read_levels(path: Path) -> tuple[Board, ...]:
+    return _parse(read_text(path), path)
+
+
+@functools.lru_cache(maxsize=8)  # The members of a group all open the same file.
+def _parse(text: str, path: Path) -> tuple[Board, ...]:
+    lines = [
+        (number, line.partition(";")[0].translate(_FLOORS).rstrip())
+        for number, line in enumerate(text.split("\n"), start=1)
+    ]
+    blocks = [list(block) for is_row, block in itertools.groupby(lines, _is_row) if is_row]
+    # A line of #### on its own is a rule in a comment.
+    levels = [block for block in blocks if len(block) > 1 or block[0][1].strip("#* ")]
+    if not levels:
+        raise UsageError(f"{path} holds no Sokoban level: no line is a row of '#@+$*.' and floor.")
+    try:
+        return tuple(map(_board, levels))
+    except UsageError as error:
+        raise UsageError(f"{path}, {error}") from None
+
+
+def _is_row(line: _Line) -> bool:
+    """Rows with a stray character count too, so that they are reported and not skipped."""
+    text = line[1]
+    if "#" not in text:
+        return False
+    if not _NOT_A_CELL.search(text):
+        return True
+    return bool(_STARTS_AS_ROW.match(text)) and not _WORDS.search(text)
+
+
+def _board(block: Sequence[_Line]) -> Board:
+    first = block[0][0]
+    for number, row in block:
+        if stray := _NOT_A_CELL.search(row):
+            where = f"line {number}, column {stray.start() + 1}"
+            raise UsageError(f"{where}: {stray.group()!r} is not one of '#@+$*.-_' or a space.")
+    indent = min(len(row) - len(row.lstrip()) for _, row in block)
+    width = max(len(row) for _, row in block) - indent
+    if max(width, len(block)) > MAX_SIDE:
+        raise UsageError(f"line {first}: the level is larger than {MAX_SIDE}x{MAX_SIDE}.")
+    grid = "".join(row[indent:].ljust(width) for _, row in block)
+
+    def where_is(symbols: str) -> int:
+        return sum(1 << cell for cell, symbol in enumerate(grid) if symbol in symbols)
+
+    players, boxes, targets = where_is("@+"), where_is("$*"), where_is(".*+")
+    if players.bit_count() != 1:
+        raise UsageError(f"line {first}: the level has {players.bit_count()} players, not one.")
+    if boxes.bit_count() != targets.bit_count() or not boxes:
+        counts = f"{boxes.bit_count()} boxes and {targets.bit_count()} targets"
+        raise UsageError(f"line {first}: the level has {counts}; it needs a target for each box.")
+    if boxes == targets:
+        raise UsageError(f"line {first}: the level is already solved.")
+    player = players.bit_length() - 1
+    floor = _enclosed_floor(grid, width, player, first)
+    if (boxes ^ targets) & ~floor:
+        raise UsageError(f"line {first}: a box or target is walled off from the player.")
+    # Placed boxes out of reach are decoration, and become wall.
+    return Board(len(block), width, floor, targets & floor, boxes & floor, player)
+
+
+def _enclosed_floor(grid: str, width: int, player: int, first_line: int) -> int:
+    """The cells on the player's side of the walls."""
+    floor, frontier = 1 << player, [player]
+    while frontier:
+        cell = frontier.pop()
+        row, column = divmod(cell, width)
+        if row in (0, len(grid) // width - 1) or column in (0, width - 1):
+            raise UsageError(f"line {first_line + row}: the wall around the level has a gap.")
+        for down, right in DIRECTIONS.values():
+            neighbour = cell + down * width + right
+            if grid[neighbour] != "#" and not floor >> neighbour & 1:
+                floor |= 1 << neighbour
+                frontier.append(neighbour)
+    return floor

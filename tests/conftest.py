@@ -1,0 +1,43 @@
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def tokenizer():
+    from ragenv_train.models.tiny import tiny_tokenizer
+
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The name of a real model, once it is in the cache."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{SMOL} cannot be fetched: {error}")
+    return SMOL
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return request.param
+
+
+@pytest.fixture
+def level(tmp_path):
+    """Options for the board that Left, Up, Up wins."""
+    path = tmp_path / "level.txt"
+    path.write_text("######\n#.####\n#  ###\n#$ ###\n# @ ##\n######\n")
+    return {"levels": str(path), "split": None}
