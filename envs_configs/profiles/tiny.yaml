@@ -1,0 +1,7 @@
+# For `--model tiny`, whose weights are random and so must all be learned, and faster.
+defaults: [laptop]
+model:
+  name: tiny
+actor:
+  lr: 1e-3
+  freeze_embeddings: false

@@ -1,0 +1,27 @@
+"""Plays environments with any sampler, and turns the episodes into tokens to train on."""
+
+from ragenv.rollout.context import ContextManager
+from ragenv.rollout.episode import Ending, Episode, Reply, Stop, Turn
+from ragenv.rollout.loop import play
+from ragenv.rollout.metrics import episode_metrics
+from ragenv.rollout.rows import Row
+from ragenv.rollout.sampling import Request, Sampler
+from ragenv.rollout.state_manager import EnvStateManager
+from ragenv.rollout.storage import read_episodes, write_episodes
+
+__all__ = [
+    "ContextManager",
+    "Ending",
+    "EnvStateManager",
+    "Episode",
+    "Reply",
+    "Request",
+    "Row",
+    "Sampler",
+    "Stop",
+    "Turn",
+    "episode_metrics",
+    "play",
+    "read_episodes",
+    "write_episodes",
+]

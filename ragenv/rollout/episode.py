@@ -1,0 +1,113 @@
+"""The record of an episode: the ids that the sampler saw and produced, and what came of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+Ids = tuple[int, ...]
+
+
+class Stop(StrEnum):
+    """Why a reply ended."""
+
+    END_TOKEN = "end_token"
+    STOP_STRING = "stop_string"
+    COMPLETE = "complete"  # A restricted reply had no choice left to make.
+    LENGTH = "length"
+
+
+class Ending(StrEnum):
+    """Why an episode ended."""
+
+    TERMINATED = "terminated"  # The environment reached a final state, won or lost.
+    TRUNCATED = "truncated"  # The environment's own step limit.
+    ACTION_LIMIT = "action_limit"
+    TURN_LIMIT = "turn_limit"
+    CONTEXT_LIMIT = "context_limit"
+    ERROR = "error"  # The environment failed. The episode is counted, but never scored.
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A turn's prompt, stored so that an episode's size grows with its tokens and no faster."""
+
+    ids: Ids
+    continues: bool
+    """The previous turn's whole prompt and reply come before `ids`."""
+    observed: int
+    """How many ids at the end are new to this turn. The system message is never among them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    ids: Ids
+    logprobs: tuple[float, ...]
+    """For each id, under the distribution that it was really drawn from."""
+    stop: Stop
+    allowed: tuple[Ids, ...] | None = None
+    """For each id of a restricted reply, the ids that it was chosen among."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What a reply did."""
+
+    proposed: tuple[str, ...]
+    executed: tuple[str, ...]
+    valid: int
+    """How many of the proposed actions were recognised."""
+    effective: int
+    """How many of the executed actions changed the state."""
+    reward: float
+    penalty: float
+    """For format or length. The model is never shown it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    observation: str
+    prompt: Prompt
+    reply: Reply
+    text: str
+    """The decoded reply, behind any tag that the prompt opened for it."""
+    outcome: Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    tag: str
+    group: int
+    member: int
+    env_seed: int
+    task_id: str | None
+    instructions: str
+    turns: tuple[Turn, ...]
+    final_observation: str
+    ending: Ending
+    success: bool
+    error: str | None = None
+
+    @property
+    def score(self) -> float:
+        """All rewards and penalties."""
+        return math.fsum(turn.outcome.reward + turn.outcome.penalty for turn in self.turns)
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self.turns) and self.ending is not Ending.ERROR
+
+    def prompt_ids(self, turn: int) -> Ids:
+        """All the ids that the sampler saw in that turn."""
+        prompt = self.turns[turn].prompt
+        return (context_ids(self.turns[:turn]) if prompt.continues else ()) + prompt.ids
+
+
+def context_ids(turns: Sequence[Turn]) -> Ids:
+    """The last turn's whole prompt and its reply."""
+    ids: list[int] = []
+    for turn in turns:
+        if not turn.prompt.continues:
+            ids.clear()
+        ids += turn.prompt.ids + turn.reply.ids
+    return tuple(ids)

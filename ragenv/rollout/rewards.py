@@ -1,0 +1,41 @@
+"""Normalisation of episode scores."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+EPSILON = 1e-6
+
+
+def members_by_group(groups: Sequence[Hashable]) -> list[list[int]]:
+    """The indices that share each label, in order of first appearance."""
+    members: dict[Hashable, list[int]] = {}
+    for index, group in enumerate(groups):
+        members.setdefault(group, []).append(index)
+    return list(members.values())
+
+
+def spread(scores: NDArray[np.float64]) -> float:
+    """The sample standard deviation; exactly 0 for one score, or for mere rounding residue."""
+    std = float(scores.std(ddof=1)) if len(scores) > 1 else 0.0
+    return std if std > EPSILON else 0.0
+
+
+def center(scores: ArrayLike, groups: Sequence[Hashable], scale: bool) -> NDArray[np.float64]:
+    """Subtract each group's mean, and divide by its spread if `scale`. No spread gives zeros."""
+    values = np.asarray(scores, dtype=np.float64)
+    centered = np.zeros_like(values)
+    for members in members_by_group(groups):
+        group = values[members]
+        if std := spread(group):
+            centered[members] = (group - group.mean()) / (std + EPSILON if scale else 1.0)
+    return centered
+
+
+def normalize(scores: ArrayLike, groups: Sequence[Hashable], method: str) -> NDArray[np.float64]:
+    """Apply a `RewardSettings.normalization`. Scores stay as they are if every group has one."""
+    if method == "identity" or len(set(groups)) == len(groups):
+        return np.asarray(scores, dtype=np.float64)
+    centered = center(scores, groups, scale=method != "mean")
+    return centered.clip(-1.0, 3.0) if method == "asym_clip" else centered

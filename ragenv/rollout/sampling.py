@@ -1,0 +1,59 @@
+"""What the episode loop asks of a model."""
+
+import functools
+from dataclasses import dataclass
+from typing import Protocol
+
+from ragenv.rollout.episode import Ids, Reply
+
+
+@dataclass(frozen=True, eq=False)
+class ActionGrammar:
+    """The replies that spell from one to `limit` listed actions."""
+
+    first: tuple[Ids, ...]
+    later: tuple[Ids, ...]
+    """The same actions, each behind the separator."""
+    limit: int
+    end_id: int
+
+    @functools.lru_cache(maxsize=1 << 14)  # noqa: B019 - Grammars are few, and reused for a whole run.
+    def allowed(self, reply: Ids) -> Ids:
+        """The ids that may follow `reply`, in order; none once there is nothing left to choose.
+
+        With actions Up = (1,) and Down = (2, 3), separator (9,), limit 2 and end id 0:
+        () -> (1, 2); (2,) -> (3,); (1,) -> (0, 9); (1, 9, 1) -> ().
+        """
+        found: set[int] = set()
+        parses = {(0, 0)}  # (ids consumed, actions completed)
+        while parses:
+            at, count = parses.pop()
+            if count and at == len(reply):
+                found.add(self.end_id)
+            for action in () if count == self.limit else self.later if count else self.first:
+                seen = reply[at : at + len(action)]
+                if seen == action:
+                    parses.add((at + len(action), count + 1))
+                elif seen == action[: len(seen)]:
+                    found.add(action[len(seen)])
+        return () if found <= {self.end_id} else tuple(sorted(found))
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt_ids: Ids
+    max_tokens: int
+    temperature: float
+    seed: int
+    """The reply's only source of randomness."""
+    end_ids: frozenset[int]
+    stop_strings: tuple[str, ...] = ()
+    """The reply ends with the token that completes one of these, and keeps it."""
+    grammar: ActionGrammar | None = None
+    """If given, each token is drawn from `grammar.allowed(reply so far)`, renormalised."""
+
+
+class Sampler(Protocol):
+    async def sample(self, request: Request) -> Reply:
+        """One reply of at least one token. Many calls are in flight at once."""
+        ...

@@ -1,0 +1,45 @@
+"""Episodes as JSON Lines: one object per line, each with its format version."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from ragenv.errors import UsageError
+from ragenv.rollout.episode import Episode
+
+FORMAT_VERSION = 1
+
+_EPISODE = TypeAdapter(Episode)
+
+
+def write_episodes(path: str | Path, episodes: Iterable[Episode]) -> None:
+    with Path(path).open("w", encoding="utf-8") as file:
+        for episode in episodes:
+            record = {"format_version": FORMAT_VERSION, **_EPISODE.dump_python(episode)}
+            file.write(json.dumps(record, separators=(",", ":")) + "\n")
+
+
+def read_episodes(path: str | Path) -> list[Episode]:
+    try:
+        with Path(path).open("rb") as file:
+            return [
+                _parse(line, f"{path}, line {number}")
+                for number, line in enumerate(file, start=1)
+                if line.strip()
+            ]
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _parse(line: bytes, where: str) -> Episode:
+    try:
+        record = json.loads(line)
+        version = record["format_version"]
+        if version == FORMAT_VERSION:
+            return _EPISODE.validate_python(record)
+    except (ValueError, KeyError, TypeError) as error:
+        cause = " ".join(str(error).split("\n")[:3])
+        raise UsageError(f"{where} is not an episode: {cause}") from None
+    raise UsageError(f"{where} has format version {version}; upgrade ragenv to read it.")

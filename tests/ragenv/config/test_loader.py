@@ -1,0 +1,62 @@
+import pytest
+
+from ragenv import UsageError
+from ragenv.config.loader import dump, interpolate, merge, parse_overrides, read_layer
+
+
+def write(folder, **files):
+    for name, text in files.items():
+        (folder / f"{name}.yaml").write_text(text)
+    return folder / f"{name}.yaml"
+
+
+def test_defaults_interpolation_and_overrides(tmp_path):
+    path = write(
+        tmp_path,
+        base="rate: 1e-6\nflag: True\npart: {rate: '${rate}', list: [1, 2], other: '${built.in}'}",
+        task="defaults: [base, _self_]\npart: {list: [3]}",
+    )
+    layer = merge([read_layer(path), parse_overrides(["rate=2e-3", "new.text=a b=c"])])
+    assert interpolate(layer, {"built": {"in": 4}}) == {
+        "built": {"in": 4},
+        "rate": 2e-3,
+        "flag": True,
+        "part": {"rate": 2e-3, "list": [3], "other": 4},
+        "new": {"text": "a b=c"},
+    }
+
+
+def test_a_file_wins_over_the_profile_sections_of_its_defaults(tmp_path):
+    path = write(tmp_path, sokoban="defaults: [sokoban]\nturn: {max_turns: 3}")
+    assert read_layer(path, ["laptop"])["turn"] == {"max_turns": 3, "max_actions": 1}
+    assert read_layer(path, ["gpu"])["turn"] == {"max_turns": 3}
+
+
+@pytest.mark.parametrize("text", ["pay ${x} √", r"a \${x}", r"c:\dir", "1e-6", "no", "???"])
+def test_dumped_text_comes_back_unchanged(tmp_path, text):
+    (tmp_path / "saved.yaml").write_text(dump({"a": [text]}), encoding="utf-8")
+    assert interpolate(read_layer(tmp_path / "saved.yaml"), {}) == {"a": [text]}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: 1\nb: [2\nc: 3", "bad.yaml, line 3"),
+        ("a: 1\na: 2", "line 2: found duplicate key"),
+        ("- a", "top level"),
+        ("defaults: other", "must be a list"),
+        ("defaults: [missing]", "'missing'"),
+        ("defaults: [other]", "cycle: bad.yaml -> other.yaml -> bad.yaml"),
+        ("profiles: {labtop: {}}", "Did you mean 'laptop'"),
+        ("a: ${nowhere}", "a: .*nowhere"),
+    ],
+)
+def test_bad_files(tmp_path, text, cause):
+    with pytest.raises(UsageError, match=cause):
+        interpolate(read_layer(write(tmp_path, other="defaults: [bad]", bad=text)), {})
+
+
+@pytest.mark.parametrize("override", ["steps", "=3", "a..b=1", "a=[1"])
+def test_bad_overrides(override):
+    with pytest.raises(UsageError, match=r"key=value|Cannot read"):
+        parse_overrides([override])

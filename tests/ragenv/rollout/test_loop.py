@@ -1,0 +1,90 @@
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from ragenv import UsageError
+from ragenv.rollout import Ending, episode_metrics, read_episodes, write_episodes
+from tests.scripted import BARE, run, scripted_env, sokoban
+
+GO = ["go<|im_end|>"]
+
+
+def test_an_episode_does_not_wait_for_the_turn_of_another(tokenizer):
+    other_is_done = threading.Event()
+
+    def on_step(env, action):
+        if env.seed == 10_001 and env.steps == 2:
+            other_is_done.set()
+        if env.seed == 10_000 and not other_is_done.wait(timeout=20):
+            raise TimeoutError
+
+    env = scripted_env(threaded=True, on_step=on_step)
+    episodes, *_ = run(tokenizer, GO, env, context=BARE, groups=2)
+    assert [episode.success for episode in episodes] == [True, True]
+
+
+def test_outages_are_counted_and_left_out_of_baselines(tokenizer):
+    def on_step(env, action):
+        if action == "crash":
+            raise ConnectionError("the worker is gone")
+        env.rewards = [float(action)]
+
+    replies = [f"{action}<|im_end|>" for action in ("1", "0", "crash", "nan")]
+    env, reward = scripted_env(on_step=on_step), {"normalization": "mean"}
+    episodes, rows, _ = run(tokenizer, replies, env, context=BARE, reward=reward, group_size=4)
+    assert [row.rewards.sum() for row in rows] == [0.5, -0.5]
+    assert [episode.ending for episode in episodes[2:]] == [Ending.ERROR] * 2
+    assert episodes[2].error == "ConnectionError: the worker is gone"
+    metrics = episode_metrics(episodes)
+    assert (metrics["errors"], metrics["episodes"], metrics["score"]) == (2, 2, 0.5)
+
+
+def test_a_failing_sampler_is_not_taken_for_an_outage(tokenizer):
+    class Broken:
+        async def sample(self, request):
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        run(tokenizer, Broken(), sokoban(), group_size=3)
+
+
+def test_observations_must_be_text(tokenizer):
+    with pytest.raises(UsageError, match="text observations, not int"):
+        run(tokenizer, GO, scripted_env(observations=[3]))
+
+
+def test_every_turn_has_its_own_seed(tokenizer):
+    def seeds(seed):
+        *_, sampler = run(
+            tokenizer, GO, scripted_env(), context=BARE, seed=seed, groups=2, group_size=2
+        )
+        return [request.seed for request in sampler.requests]
+
+    assert seeds(5) == seeds(5)
+    assert len({*seeds(5), *seeds(6)}) == 2 * 4 * 3
+
+
+def test_episodes_round_trip(tokenizer, tmp_path):
+    env = scripted_env(observations=["√ é\u2028"])
+    episodes, *_ = run(tokenizer, GO, env, context=BARE, group_size=2)
+    path = tmp_path / "episodes.jsonl"
+    write_episodes(path, episodes)
+    assert read_episodes(path) == episodes
+    text = path.read_text()
+    path.write_text(text[:-20])
+    with pytest.raises(UsageError, match="line 2 is not an episode"):
+        read_episodes(path)
+    path.write_text(text.replace('"format_version":1', '"format_version":2'))
+    with pytest.raises(UsageError, match="line 1 has format version 2"):
+        read_episodes(path)
+
+
+def test_playing_does_not_load_torch():
+    code = (
+        "import sys, gymnasium, ragenv.rollout, ragenv_train.cli;"
+        "gymnasium.make('ragenv/Sokoban-v0').reset();"
+        "print({'torch', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
