@@ -1,0 +1,3 @@
+from ragenv_train.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The training settings, and how the layers of a command line resolve to them."""

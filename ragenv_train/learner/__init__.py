@@ -1,0 +1,1 @@
+"""Turns token rows and advantages into weight updates."""

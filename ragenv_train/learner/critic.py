@@ -1,0 +1,24 @@
+"""The value function."""
+
+import copy
+
+from torch import Tensor, nn
+
+from ragenv_train.models.backbone import Backbone
+
+
+class Critic(nn.Module):
+    """A value head, on a copy of the policy's backbone or on the policy's own hidden states."""
+
+    def __init__(self, policy_backbone: Backbone, own_backbone: bool) -> None:
+        super().__init__()
+        self.backbone = copy.deepcopy(policy_backbone) if own_backbone else None
+        width = policy_backbone.model.config.get_text_config().hidden_size
+        self.head = nn.utils.skip_init(nn.Linear, width, 1, device=policy_backbone.device)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[states, H] -> [states]. Normalising lets one learning rate suit every model's scale."""
+        values: Tensor = self.head(nn.functional.layer_norm(hidden.float(), hidden.shape[-1:]))
+        return values[:, 0]

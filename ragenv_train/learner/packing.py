@@ -1,0 +1,86 @@
+"""Packs rows into prefix trees of bounded size.
+
+Sorting the rows puts relatives side by side. Each row then adds only what follows its common
+prefix with the row before, which lays the tree out depth first.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ragenv_train.learner.batch import Batch
+from ragenv_train.models.attention import Branch
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One forward pass. A node can predict the tokens of many episodes."""
+
+    branches: list[Branch]
+    tokens: Indices
+    """The batch's trained tokens that this pass scores."""
+    nodes: Indices
+    """For each of them, the node whose hidden state predicts it."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(branch.ids) - branch.start for branch in self.branches)
+
+
+def pack(batch: Batch, tokens: Indices, budget: int, shared: bool) -> list[MicroBatch]:
+    """Cover `tokens` (ascending) with passes of at most `budget` tokens; a longer row goes alone.
+
+    Without `shared`, a pass is charged for its rows in full, as padded rows cost that much.
+    """
+    rows, starts = np.unique(batch.row_N[tokens], return_index=True)
+    stops = [*starts[1:].tolist(), len(tokens)]
+    # Nothing is predicted from a row's last token, so rows that differ only there are one input.
+    by_input: dict[bytes, list[int]] = {}
+    for row, start, stop in zip(rows.tolist(), starts.tolist(), stops, strict=False):
+        by_input.setdefault(batch.rows[row][:-1].tobytes(), []).extend(range(start, stop))
+
+    trees = [_Tree()]
+    for key in sorted(by_input):
+        ids = np.frombuffer(key, dtype=np.int64).copy()
+        if trees[-1].branches and trees[-1].cost_with(ids, shared) > budget:
+            trees.append(_Tree())
+        served = tokens[by_input[key]]
+        trees[-1].add(ids, served, batch.position_N[served] - 1)
+    return [
+        MicroBatch(tree.branches, np.concatenate(tree.tokens), np.concatenate(tree.nodes))
+        for tree in trees
+        if tree.branches
+    ]
+
+
+class _Tree:
+    def __init__(self) -> None:
+        self.branches: list[Branch] = []
+        self.tokens: list[Indices] = []
+        self.nodes: list[Indices] = []
+        self._size = self._depth = 0
+
+    def cost_with(self, ids: Indices, shared: bool) -> int:
+        if shared:
+            return self._size + len(ids) - self._common(ids)
+        return (len(self.branches) + 1) * max(self._depth, len(ids))
+
+    def add(self, ids: Indices, tokens: Indices, positions: Indices) -> None:
+        common = self._common(ids)
+        nodes = np.arange(len(ids)) + self._size - common
+        if common:
+            nodes[:common] = self.branches[-1].nodes[:common]
+        self.branches.append(Branch(ids, nodes, common))
+        self.tokens.append(tokens)
+        self.nodes.append(nodes[positions])
+        self._size += len(ids) - common
+        self._depth = max(self._depth, len(ids))
+
+    def _common(self, ids: Indices) -> int:
+        last = self.branches[-1].ids if self.branches else ids[:0]
+        length = min(len(last), len(ids))
+        differences = np.flatnonzero(last[:length] != ids[:length])
+        return int(differences[0]) if len(differences) else length

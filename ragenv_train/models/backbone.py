@@ -1,0 +1,56 @@
+"""A transformer without its output layer: branches of a prefix tree in, hidden states out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ragenv_train.models.attention import TREE_ATTENTION, Branch, KeyValueStore, lay_out
+
+
+class Backbone(nn.Module):
+    """If `packed`, a shared prefix is computed once. If not, each branch is a plain padded row."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, packed: bool) -> None:
+        super().__init__()
+        self.model, self.dtype, self.packed = model, dtype, packed
+        if packed:
+            model.set_attn_implementation(TREE_ATTENTION)
+        self.eval()  # Dropout would make the learner and the sampler disagree.
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    def cost(self, branch: Branch) -> int:
+        """The tokens that a branch adds to a pass."""
+        return len(branch.ids) - (branch.start if self.packed else 0)
+
+    def forward(self, branches: Sequence[Branch], store: KeyValueStore | None = None) -> Tensor:
+        """Hidden states [new nodes, H]. `store` holds the nodes of earlier passes."""
+        with self.autocast():
+            return self._tree(branches, store) if self.packed else self._rows(branches)
+
+    def _tree(self, branches: Sequence[Branch], store: KeyValueStore | None) -> Tensor:
+        layout = lay_out(branches, self.device, store)
+        ids = np.concatenate([branch.ids[branch.start :] for branch in branches])
+        output = self.model(
+            input_ids=torch.from_numpy(ids).to(self.device)[None],
+            position_ids=layout.positions[None],
+            use_cache=False,
+            tree_layout=layout,
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _rows(self, branches: Sequence[Branch]) -> Tensor:
+        # The padding is on the right, where a causal model cannot see it.
+        rows = [torch.from_numpy(branch.ids) for branch in branches]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
+        hidden = self.model(input_ids=ids, use_cache=False).last_hidden_state
+        return torch.cat([hidden[n, b.start : len(b.ids)] for n, b in enumerate(branches)])

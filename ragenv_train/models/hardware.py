@@ -1,0 +1,43 @@
+"""Choices that depend on the machine."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import torch
+
+from ragenv.errors import UsageError
+from ragenv_train.config.settings import ModelSettings
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def choose_device(settings: ModelSettings) -> torch.device:
+    if settings.device == "cuda" and not has_gpu():
+        raise UsageError("model.device=cuda, but torch finds no CUDA GPU.")
+    return torch.device("cuda" if settings.device != "cpu" and has_gpu() else "cpu")
+
+
+def choose_dtype(settings: ModelSettings) -> str:
+    """bf16 where the hardware has instructions for it; emulated, it is slower than fp32."""
+    if settings.dtype != "auto":
+        return settings.dtype
+    if settings.device != "cpu" and has_gpu():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        cpuinfo = Path("/proc/cpuinfo")
+        flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
+        native = "avx512_bf16" in flags or "amx_bf16" in flags
+    return "bfloat16" if native else "float32"
+
+
+def reuse_freed_memory() -> None:
+    """Stop glibc from unmapping each large tensor, only to fault the pages in again next pass."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

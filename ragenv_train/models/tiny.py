@@ -1,0 +1,58 @@
+"""`--model tiny`: a random Llama of about 1M parameters, which needs no download."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+_START, _END = "<|im_start|>", "<|im_end|>"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ message.content ~ '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+# These words get a token each. Any other text is spelled in bytes.
+_WORDS = """
+a action actions an and answer assistant be box boxes cannot cell down every floor form four free
+from goal if in into is it last left move none on one onto player pulled push pushes reasoning reply
+reward right same sokoban symbols system target that the think this three to turn two up user
+walking wall walls with you your # _ || </ ></ √
+"""
+
+
+def tiny_tokenizer() -> PreTrainedTokenizerFast:
+    bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words = [
+        bytewise.pre_tokenize_str(space + spelling)[0][0]
+        for word in _WORDS.split()
+        for spelling in (word, word.capitalize())
+        for space in ("", " ")
+    ]
+    letters = [f"Ġ{chr(code)}" for code in range(ord("A"), ord("Z") + 1)]
+    tokens = dict.fromkeys([_END, _START, *sorted(bytewise.alphabet()), *letters, *words])
+    vocabulary = {token: id for id, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], ignore_merges=True))
+    tokenizer.pre_tokenizer = bytewise
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([_END, _START])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
+    )
+
+
+def tiny_model(tokenizer: PreTrainedTokenizerFast, seed: int) -> LlamaForCausalLM:
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=448,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return LlamaForCausalLM(config)

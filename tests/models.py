@@ -1,0 +1,80 @@
+"""Small random models, and plain transformers as the reference for every fast path."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ragenv.rollout import Row
+from ragenv_train.models.policy import Policy
+from ragenv_train.models.tiny import tiny_tokenizer
+
+VOCABULARY = len(tiny_tokenizer())
+
+
+def small_model(kind="llama", device="cpu", seed=0, **config):
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "initializer_range": 0.2,  # Large enough for the context to matter.
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **{**shape, **config})
+    return AutoModelForCausalLM.from_config(config).eval().to(device)
+
+
+def small_policy(device="cpu", dtype=torch.float32, packed=True, **config):
+    return Policy(small_model(device=device, **config), dtype, packed)
+
+
+def plain_scores(model, row, temperature=1.0):
+    """The log-prob and entropy at each of a row's trained tokens, from its full logits."""
+    ids = torch.tensor(row.ids, device=model.device)
+    logits = model(input_ids=ids[None], use_cache=False).logits[0] / temperature
+    scores = []
+    for position in np.flatnonzero(row.loss_mask).tolist():
+        allowed = list(row.allowed.get(position, range(logits.shape[1])))
+        logprobs = logits[position - 1, allowed].log_softmax(-1)
+        entropy = -(logprobs.exp() * logprobs).sum()
+        scores.append(torch.stack([logprobs[allowed.index(row.ids[position])], entropy]))
+    return torch.stack(scores).unbind(1)
+
+
+def plain_logprobs(model, rows, temperature=1.0):
+    with torch.no_grad():
+        return torch.cat([plain_scores(model, row, temperature)[0] for row in rows]).cpu().numpy()
+
+
+def make_row(episode, ids, mask, reward=0.0, allowed=None):
+    mask = np.array(mask, dtype=bool)
+    ends = np.zeros(len(ids), dtype=bool)
+    ends[np.flatnonzero(mask)[-1:]] = True
+    zeros = np.zeros(len(ids))
+    return Row(episode, np.array(ids), mask, mask, zeros, ends * reward, ends, allowed or {})
+
+
+def random_rows(seed, count=12):
+    """Rows that repeat, extend and branch off one another, with free and restricted tokens."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for episode in range(count):
+        parent = rows[rng.integers(len(rows))].ids.tolist() if rows else []
+        ids = parent[: rng.integers(len(parent) * 2 + 1)]
+        ids += rng.integers(2, 6, size=rng.integers(0 if len(ids) > 1 else 2, 40)).tolist()
+        ids = ids[:90]
+        mask = rng.random(len(ids)) < 0.4
+        mask[0], mask[-1] = False, True
+        allowed = {
+            position: tuple(sorted({ids[position], *rng.integers(2, 9, size=2).tolist()}))
+            for position in np.flatnonzero(mask).tolist()
+            if rng.random() < 0.3
+        }
+        rows.append(make_row(episode, ids, mask, rng.normal(), allowed))
+    return rows

@@ -1,0 +1,84 @@
+import pytest
+
+from ragenv import UsageError
+from ragenv.config.loader import dump, parse_overrides
+from ragenv_train.config.resolve import resolve
+
+
+def settings(*overrides, config=None, gpu=False):
+    return resolve(config, parse_overrides(["env=sokoban", *overrides]), lambda: gpu)
+
+
+def test_the_machine_and_the_model_choose_the_profile():
+    gpu, laptop, tiny = settings(gpu=True), settings(), settings("model.name=tiny", gpu=True)
+    assert (gpu.profile, laptop.profile, tiny.profile) == ("gpu", "laptop", "tiny")
+    assert gpu.out == "runs/sokoban-Qwen2.5-0.5B-Instruct-0"
+    assert (gpu.train.groups, gpu.train.group_size, gpu.actor.lr, gpu.turn.max_turns) == (
+        8,
+        16,
+        1e-6,
+        5,
+    )
+    assert laptop.model.name == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert tiny.context == laptop.context != gpu.context
+    assert tiny.actor.lr > laptop.actor.lr
+    assert settings("profile=gpu") == gpu
+    assert settings("model.device=cpu", gpu=True).profile == "laptop"
+
+
+def test_later_layers_win(tmp_path):
+    config = tmp_path / "mine.yaml"
+    config.write_text("steps: 7\nturn: {max_turns: 2}\nseed: 1\ncritic: {lr: '${actor.lr}'}")
+    resolved = settings("seed=2", "actor.lr=0.5", config=config)
+    assert (resolved.steps, resolved.seed, resolved.critic.lr) == (7, 2, 0.5)
+    assert (resolved.turn.max_turns, resolved.turn.max_actions) == (2, 1)
+
+
+def test_a_saved_configuration_resolves_to_itself_on_another_machine(tmp_path):
+    original = settings("envs.sokoban.options.size=[7,8]", "context.history_window=null")
+    config = tmp_path / "config.yaml"
+    config.write_text(dump(original.model_dump(mode="json")))
+    assert resolve(config, {}, lambda: True) == original
+
+
+def test_a_gymnasium_id_needs_no_preset():
+    resolved = settings("env=my_module:mine/Maze-v2")
+    assert {tag: env.id for tag, env in resolved.envs.items()} == {"Maze": "my_module:mine/Maze-v2"}
+
+
+def test_validation_plays_the_training_tags_unless_told_otherwise():
+    two = ("envs.other.id=x", "train.tags=[other]")
+    assert settings(*two).val_stream.tags == ("other",)
+    assert settings(*two, "val.tags=[sokoban]").val_stream.tags == ("sokoban",)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("env=sokobam", "Unknown preset 'sokobam'. Did you mean 'sokoban'"),
+        ("env=null", "--env"),
+        ("profile=cloud", "Known: gpu, laptop, tiny"),
+        ("actor.lrr=1", "Unknown setting 'actor.lrr'. Did you mean 'actor.lr'"),
+        ("acter.lr=1", "Did you mean 'actor.lr'"),
+        ("max_turns=1", "Did you mean 'turn.max_turns'"),
+        ("envs.sokoban.max_action=1", "Did you mean 'envs.sokoban.max_actions'"),
+        ("actor.lr=fast", "actor.lr='fast'"),
+        ("actor.lr=.nan", "finite"),
+        ("model=tiny", "model='tiny'"),
+        ("format_version=2", "format_version"),
+        ("advantage.estimator=grpo train.group_size=1", "GRPO .* train.group_size"),
+        ("train.group_size=1", "filter.ratio=1"),
+        ("filter.ratio=0.01", "keeps none"),
+        ("context.think=true", "restrict_actions"),
+        ("reward.placement=per_turn reward.normalization=mean", "identity"),
+        ("actor.frozen_layers=2 actor.freeze_embeddings=false", "freeze_embeddings"),
+        ("val.tags=[maze]", "val: tags names 'maze'"),
+        (
+            "train.first_seed=0 train.groups=10 steps=50 val.first_seed=450",
+            "0 to 499, which overlap",
+        ),
+    ],
+)
+def test_mistakes_name_their_cause(overrides, cause):
+    with pytest.raises(UsageError, match=cause):
+        settings(*overrides.split())

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from ragenv import UsageError
+from ragenv_train.config.settings import ActorSettings, LossSettings, UpdateSettings
+from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.learner import Learner
+from ragenv_train.models.loading import load_model
+from ragenv_train.models.policy import Policy
+from tests.models import plain_logprobs, random_rows, small_model
+
+SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "packed"),
+    [
+        ("llama", {}, True),
+        ("qwen2", {"tie_word_embeddings": True}, True),
+        ("qwen2", {"use_sliding_window": True, **SLIDING}, True),
+        ("qwen3", {}, True),
+        ("mistral", {"sliding_window": 7}, True),
+        ("gemma3_text", {"final_logit_softcapping": 2.0, **SLIDING}, True),
+        ("granite", {"logits_scaling": 4.0}, True),
+        ("cohere", {}, True),
+        ("phi", {}, True),
+        ("gpt2", {}, True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+        ("mamba", {}, False),
+        ("bloom", {}, False),
+    ],
+)
+def test_architectures_score_as_plain_transformers_does(device, kind, config, packed):
+    rows = random_rows(0)
+    model = small_model(kind, device, **config)
+    expected = plain_logprobs(model, rows, 0.7)
+    policy = Policy(model, torch.float32)
+    learner = Learner(policy, ActorSettings(), None, LossSettings(), UpdateSettings())
+    assert policy.backbone.packed == packed
+    assert learner.logprobs(Batch(rows, [0] * len(rows)), 0.7) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_model_that_fails_the_probe_is_not_packed():
+    model = small_model()
+    # Mixing neighbours in the row is right for separate rows, and wrong for a tree.
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
+    assert not Policy(model, torch.float32).backbone.packed
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_model_with_unknown_logit_arithmetic_is_refused():
+    model = small_model()
+    model.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits * 2))
+    with pytest.raises(UsageError, match="logits"):
+        Policy(model, torch.float32)
+
+
+def test_the_tiny_model():
+    state = torch.get_rng_state()
+    (model, tokenizer), same, other = (load_model("tiny", seed) for seed in (1, 1, 2))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(model.lm_head.weight, same[0].lm_head.weight)
+    assert not torch.equal(model.lm_head.weight, other[0].lm_head.weight)
+    assert 0.9e6 < model.num_parameters() < 1.2e6
+    assert tokenizer.decode(tokenizer.encode("any tëxt 😀\n  √")) == "any tëxt 😀\n  √"
+    assert len(tokenizer.encode("# _ X P √ #")) == 6
