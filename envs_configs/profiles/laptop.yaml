@@ -1,12 +1,12 @@
 # Without a GPU: a small model, one pass per update, and a value head in place of a second model.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 100
+steps: 60
 train:
-  groups: 8
+  groups: 12
   group_size: 32
 val:
-  every: 50
+  every: 30
 context:
   think: false
   max_reply_tokens: 32
@@ -15,11 +15,12 @@ reward:
 filter:
   ratio: 0.5
 loss:
-  entropy: 0.05
+  entropy: 0.08
 update:
   mini_batch_episodes: null
   micro_batch_tokens: 2048
   warmup_steps: 2
+  decay_share: 0.5
 actor:
   lr: 5e-5
   betas: [0.9, 0.99]

@@ -1,5 +1,7 @@
 """`ragenv/Sokoban-v0`."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +16,14 @@ from ragenv.envs.sokoban.generator import Generator
 from ragenv.envs.sokoban.image import draw
 from ragenv.envs.sokoban.search import solve
 from ragenv.envs.sokoban.tasks import Task, check_feasible, file_tasks, generated_task
-from ragenv.envs.sokoban.views import DEFAULT_SYMBOLS, MEANINGS, GridView, WordsView
+from ragenv.envs.sokoban.views import (
+    DEFAULT_SYMBOLS,
+    MEANINGS,
+    WORDS_INSTRUCTIONS,
+    as_grid,
+    grid_instructions,
+    in_words,
+)
 from ragenv.errors import UsageError
 from ragenv.splits import Split
 from ragenv.validation import Settings
@@ -85,9 +94,11 @@ class SokobanEnv(TextEnv):
         self.render_mode = render_mode
         settings = SokobanOptions.parse(options)
         self._max_steps = settings.max_steps
-        self._grid = GridView(settings.symbols, "" if settings.observation == "compact" else " ")
-        self._view = WordsView() if settings.observation == "words" else self._grid
-        self.instructions = self._view.instructions
+        gap = "" if settings.observation == "compact" else " "
+        self._grid = functools.partial(as_grid, settings.symbols, gap)
+        words = settings.observation == "words"
+        self._view: Callable[[Board], str] = in_words if words else self._grid
+        self.instructions = WORDS_INSTRUCTIONS if words else grid_instructions(settings.symbols)
         self._split = split or "train"
         self._source: Generator | tuple[Task, ...]
         if settings.levels:
@@ -108,7 +119,7 @@ class SokobanEnv(TextEnv):
         return self._view(task.board), {"task_id": task.id}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        before = self._current()
+        before = self.board
         direction = _DIRECTION_BY_NAME.get(str(action).strip().lower())
         reward = 0.0
         if not before.solved:
@@ -116,7 +127,7 @@ class SokobanEnv(TextEnv):
             self._board = before.move(direction) if direction else before
             reward = STEP_REWARD + BOX_REWARD * (self._board.placed - before.placed)
             reward += WIN_REWARD * self._board.solved
-        board = self._current()
+        board = self.board
         solved = board.solved
         info = {"success": solved, "valid": direction is not None, "effective": board is not before}
         return (
@@ -130,14 +141,15 @@ class SokobanEnv(TextEnv):
     def render(self) -> str | NDArray[np.uint8] | None:
         if self.render_mode is None:
             return None
-        board = self._current()
+        board = self.board
         return draw(board) if self.render_mode == "rgb_array" else self._grid(board)
 
     def solve(self) -> list[str] | None:
         """A shortest win; None if there is none, or after `search.SOLVE_BUDGET` box layouts."""
-        return solve(self._current())
+        return solve(self.board)
 
-    def _current(self) -> Board:
+    @property
+    def board(self) -> Board:
         if self._board is None:
             raise ResetNeeded("Call reset() before playing.")
         return self._board

@@ -1,4 +1,4 @@
-"""Random boards with a known shortest solution.
+"""Random boards whose shortest solution lies in a given range.
 
 A room is carved by a random walk, and the boxes are pulled off their targets as far as the range of
 solution lengths allows. The constants follow RAGEN's generator, to give boards as hard as its own.
@@ -23,6 +23,7 @@ _STAMPS = (
 )
 _HEADINGS = tuple(DIRECTIONS.values())
 _SEARCH_BUDGET = 20_000
+_BEAM = 32
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,11 @@ class Generator:
             if floor.bit_count() <= 2 * self.num_boxes:
                 continue
             targets = sum(1 << cell for cell in rng.sample(list(cells(floor)), self.num_boxes))
-            search = layers(self.width, floor, targets, _SEARCH_BUDGET)
+            search = layers(self.width, floor, targets, _SEARCH_BUDGET, _BEAM)
             searched = list(islice(search, self.longest + 1))
             effort -= sum(map(len, searched))
+            if sum(map(len, searched[: self.shortest - 1])) > _SEARCH_BUDGET:
+                continue  # Only the exact part of the search can rule out a shorter solution.
             if board := self._place(rng, floor, targets, searched[self.shortest :]):
                 yield board
 

@@ -14,15 +14,20 @@ Layer = dict[int, int]
 SOLVE_BUDGET = 200_000
 
 
-def layers(width: int, floor: int, targets: int, budget: int) -> Iterator[Layer]:
-    """Yield the positions 0, 1, 2, ... moves from a win, until `budget` layouts were expanded."""
+def layers(width: int, floor: int, targets: int, budget: int, beam: int = 0) -> Iterator[Layer]:
+    """Yield the positions 0, 1, 2, ... moves from a win, until `budget` layouts were expanded.
+
+    With a `beam`, the search then goes on from only that many layouts per layer, those with the
+    most boxes off their targets. Its positions are still won in that many moves, or in fewer.
+    """
     layer = {targets: floor & ~targets}
     seen = dict(layer)
     while layer:
         yield layer
         budget -= len(layer)
         if budget < 0:
-            return
+            ranked = sorted(layer, key=lambda b: ((b & targets).bit_count(), -layer[b].bit_count()))
+            layer = {boxes: layer[boxes] for boxes in ranked[:beam]}
         reached: Layer = {}
         for boxes, players in layer.items():
             free = floor & ~boxes

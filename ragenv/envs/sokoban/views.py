@@ -1,5 +1,7 @@
 """A board as text, and the instructions that explain that text."""
 
+import functools
+
 from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board, cells
 
 DEFAULT_SYMBOLS = "#_O√XPS"
@@ -8,47 +10,46 @@ MEANINGS = ("wall", "floor", "target", "box on a target", "box", "you", "you on 
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
-class GridView:
-    """One symbol per cell. With a space between cells, tokenizers give each cell its own token."""
-
-    def __init__(self, symbols: str, gap: str) -> None:
-        self._symbols = str.maketrans(NOTATION, symbols)
-        self._gap = gap
-        legend = ", ".join(f"{s} {meaning}" for s, meaning in zip(symbols, MEANINGS, strict=True))
-        self.instructions = (
-            "This is Sokoban. Push every box onto a target. Walking into a box pushes it one cell, "
-            f"if that cell is free. Boxes cannot be pulled.\nSymbols: {legend}."
-        )
-
-    def __call__(self, board: Board) -> str:
-        return "\n".join(self._gap.join(row.translate(self._symbols)) for row in board.rows())
+WORDS_INSTRUCTIONS = "Push the box onto the target."
 
 
-class WordsView:
+def grid_instructions(symbols: str) -> str:
+    legend = ", ".join(f"{s} {meaning}" for s, meaning in zip(symbols, MEANINGS, strict=True))
+    return (
+        "This is Sokoban. Push every box onto a target. Walking into a box pushes it one cell, "
+        f"if that cell is free. Boxes cannot be pulled.\nSymbols: {legend}."
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def as_grid(symbols: str, gap: str, board: Board) -> str:
+    """One symbol per cell. With a space as the gap, tokenizers give each cell its own token."""
+    table = str.maketrans(NOTATION, symbols)
+    return "\n".join(gap.join(row.translate(table)) for row in board.rows())
+
+
+@functools.lru_cache(maxsize=4096)
+def in_words(board: Board) -> str:
     """Offsets and adjacent walls. It omits walls farther away, and says nothing of what to do.
 
     What changes least often comes first, so that the prompts of an episode share a long prefix.
     """
-
-    instructions = "Push the box onto the target."
-
-    def __call__(self, board: Board) -> str:
-        walls = [
-            name.lower()
-            for name, (down, right) in DIRECTIONS.items()
-            if not board.floor >> board.player + down * board.width + right & 1
-        ]
-        boxes = list(cells(board.boxes))
-        names = ["box"] if len(boxes) == 1 else [f"box {n + 1}" for n in range(len(boxes))]
-        lines = [
-            f"Target from {name}: "
-            + ", ".join(_offset(board, box, target) for target in cells(board.targets))
-            for name, box in zip(names, boxes, strict=True)
-        ]
-        lines.append(f"Walls: {' '.join(walls) or 'none'}")
-        for name, box in zip(names, boxes, strict=True):
-            lines.append(f"{name.capitalize()}: {_offset(board, board.player, box)}")
-        return "\n".join(lines)
+    walls = [
+        name.lower()
+        for name, (down, right) in DIRECTIONS.items()
+        if not board.floor >> board.player + down * board.width + right & 1
+    ]
+    several = board.boxes.bit_count() > 1
+    boxes = {f"box {n}" if several else "box": box for n, box in enumerate(cells(board.boxes), 1)}
+    lines = [
+        f"Target from {name}: "
+        + ", ".join(_offset(board, box, target) for target in cells(board.targets))
+        for name, box in boxes.items()
+    ]
+    lines.append(f"Walls: {' '.join(walls) or 'none'}")
+    for name, box in boxes.items():
+        lines.append(f"{name.capitalize()}: {_offset(board, board.player, box)}")
+    return "\n".join(lines)
 
 
 def _offset(board: Board, origin: int, cell: int) -> str:

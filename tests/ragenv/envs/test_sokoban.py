@@ -135,6 +135,17 @@ def test_the_oracle_gives_up_on_a_lost_board_and_past_its_budget(tmp_path):
     assert solve(read_levels(tmp_path / "board.txt")[0], budget=3) is None
 
 
+def test_past_the_exact_search_boards_are_still_solvable_and_in_range(monkeypatch):
+    monkeypatch.setattr("ragenv.envs.sokoban.generator._SEARCH_BUDGET", 30)
+    env = make(size=7, num_boxes=2, solution_length=(4, 25))
+    lengths = [plain_shortest(env.reset(seed=seed)[0]) for seed in range(30)]
+    assert 4 <= min(lengths) < 15 < max(lengths) <= 25
+
+
+def test_a_large_board_is_generated():
+    assert make(size=20, num_boxes=10).reset(seed=0)[0].count("X") == 10
+
+
 def symmetries(observation):
     grid = np.array([list(row) for row in observation.replace(" ", "").split("\n")])
     return {np.rot90(side, turns).tobytes() for side in (grid, grid.T) for turns in range(4)}

@@ -1,0 +1,43 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from ragenv_train.cli import main
+from ragenv_train.config.reference import reference
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=page.name)
+        for page in PAGES
+        for code in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_examples_run(code, tmp_path, monkeypatch, request):
+    if "SmolLM2" in code:
+        request.getfixturevalue("smol")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {"__name__": "example"})
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_yaml_examples_train_and_log_only_documented_metrics(text, tmp_path):
+    config, out = tmp_path / "example.yaml", tmp_path / "run"
+    config.write_text(text, "utf-8")
+    flags = ["--config", str(config), "--out", str(out), "--model", "tiny", "--steps", "1"]
+    assert main([*flags, "val.groups=4", "train.group_size=2"]) == 0
+    documented = re.findall("`(.+?)`", (ROOT / "docs/metrics.md").read_text("utf-8"))
+    for key in json.loads((out / "metrics.jsonl").read_text().splitlines()[-1]):
+        assert re.sub(r"^(train|val)/(.*/)?", "", re.sub(r"@\d+", "@K", key)) in documented
+
+
+def test_the_settings_reference_is_current_and_complete():
+    assert (ROOT / "docs/settings.md").read_text("utf-8") == reference()
+    assert "|  |" not in reference()
