@@ -1,12 +1,12 @@
 # Without a GPU: a small model, one pass per update, and a value head in place of a second model.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 60
+steps: 80
 train:
   groups: 12
   group_size: 32
 val:
-  every: 30
+  every: 40
 context:
   think: false
   max_reply_tokens: 32
@@ -20,7 +20,7 @@ update:
   mini_batch_episodes: null
   micro_batch_tokens: 2048
   warmup_steps: 2
-  decay_share: 0.5
+  decay_share: 0.4
 actor:
   lr: 5e-5
   betas: [0.9, 0.99]
