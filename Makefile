@@ -5,19 +5,21 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .PHONY: train test lint
 
 # Example: make train ARGS="--seed 1"
-train: .venv/installed
+train: .venv/train.installed
 	$(BIN)/python -m ragenv_train --env sokoban $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
-lint: .venv/installed
+lint: .venv/all,dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: setup.cfg constraints.txt
+# The stem is the list of extras.
+.PRECIOUS: .venv/%.installed
+.venv/%.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[train,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@

@@ -3,15 +3,24 @@
 import gymnasium
 
 from ragenv.core import TextEnv
-from ragenv.errors import UsageError
+from ragenv.errors import Outage, UsageError
 from ragenv.spaces import TextSpace
 
-__all__ = ["TextEnv", "TextSpace", "UsageError"]
+__all__ = ["Outage", "TextEnv", "TextSpace", "UsageError"]
 
-# Gymnasium's two default wrappers would cost more than a step does; the tests run `check_env`.
-gymnasium.register(
-    "ragenv/Sokoban-v0",
-    entry_point="ragenv.envs.sokoban.env:SokobanEnv",
-    disable_env_checker=True,
-    order_enforce=False,
-)
+for _name, _module in {
+    "Bandit": "bandit",
+    "Calculator": "calculator.env",
+    "CodeSandbox": "code.env",
+    "Countdown": "countdown",
+    "FrozenLake": "frozen_lake",
+    "Sokoban": "sokoban.env",
+    "TextWorld": "textworld.env",
+}.items():
+    # Gymnasium's two default wrappers would cost more than a step does; the tests run `check_env`.
+    gymnasium.register(
+        f"ragenv/{_name}-v0",
+        entry_point=f"ragenv.envs.{_module}:{_name}Env",
+        disable_env_checker=True,
+        order_enforce=False,
+    )

@@ -1,6 +1,7 @@
 """What a text environment is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gymnasium
 
@@ -18,12 +19,41 @@ class TextEnv(gymnasium.Env[str, str]):
     instructions: str = ""
     """The goal and the rules, for the prompt."""
 
+    goal: str = ""
+    """What only the first observation says, to be repeated once that has left the prompt."""
+
     actions: Sequence[str] | None = None
     """The actions open to the agent now, or None if they are free text."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """The OpenAI function schemas of this episode's tools. A call is a JSON action."""
+
+    messages: Sequence[Mapping[str, str]] | None = None
+    """A chat that opens this episode, in place of the instructions and the first observation."""
+
+    blocking: bool = False
+    """`reset` and `step` wait for something else, so they should run in a thread."""
+
+    deterministic: bool = True
+    """The same actions always have the same result, so the oracle cannot lose."""
+
+    has_splits: bool = True
+    """False if there are too few tasks to hold any out."""
 
     def __init__(self) -> None:
         self.observation_space = TextSpace()
         self.action_space = TextSpace()
+
+    @property
+    def task_count(self) -> int | None:
+        """How many tasks the split has, or None if they are generated without end."""
+        return None
+
+    def prepare(self, seeds: Sequence[int]) -> None:
+        """Called with the seeds of the coming resets, to do their slow work all at once."""
+
+    def end_episode(self) -> None:
+        """Called when an episode with tools is over for any reason, to free what they hold."""
 
     def solve(self) -> list[str] | None:
         """Actions that win from the current state, or None if none are known."""

@@ -1,11 +1,17 @@
-"""The error for mistakes that a user can correct."""
+"""Errors: mistakes that a user can correct, and outages that are nobody's mistake."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UsageError(ValueError):
     """A bad setting, file or name. Commands print the message alone and exit with status 2."""
+
+
+class Outage(RuntimeError):
+    """A worker, sandbox or server failed. The episode is counted, and is never scored."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -14,3 +20,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Known: {', '.join(names) or 'none'}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing_extra(error.name or module, extra) from error
+
+
+def missing_extra(module: str, extra: str) -> UsageError:
+    return UsageError(
+        f"This needs the package {module}. Install ragenv with its '{extra}' extra, for example "
+        f'with pip install ".[{extra}]" in its folder.'
+    )

@@ -2,7 +2,7 @@
 
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -30,6 +30,23 @@ class Settings(BaseModel):
             lines = [_explain(cls, dict(mistake)) for mistake in error.errors()]
             raise UsageError("\n".join(lines)) from None
 
+    @classmethod
+    def refuse_unknown(cls, keys: Iterable[str]) -> None:
+        for key in sorted(set(keys) - set(cls.model_fields)):
+            raise UsageError(f"Unknown setting '{key}'. {suggest(key, _keys(cls, []))}")
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        if not changes:
+            return self
+        return self.parse({**self.model_dump(exclude_unset=True), **changes})
+
+    def refuse_unused(self, names: set[str], because_of: str) -> None:
+        """For validators: none of `names` may be given, since `because_of` leaves them idle."""
+        fields = type(self).model_fields
+        if idle := {name for name in names if getattr(self, name) != fields[name].default}:
+            state = "with" if getattr(self, because_of) else "without"
+            raise ValueError(f"{min(idle)} has no effect {state} {because_of}.")
+
 
 def _explain(root: type[Settings], mistake: dict[str, Any]) -> str:
     path = [str(part) for part in mistake["loc"]]
@@ -53,6 +70,8 @@ def _keys(kind: Any, path: list[str]) -> list[str]:
     """The dotted keys below `kind`. The entries of a mapping take their name from `path`."""
     if isinstance(kind, types.GenericAlias) and typing.get_origin(kind) is dict and path:
         return [f"{path[0]}.{key}" for key in _keys(typing.get_args(kind)[1], path[1:])]
+    if isinstance(kind, types.UnionType):
+        return [key for each in typing.get_args(kind) for key in _keys(each, path)]
     if not (isinstance(kind, type) and issubclass(kind, Settings)):
         return []
     keys = []

@@ -2,15 +2,13 @@
 
 import argparse
 import importlib.util
-import io
 import logging
-import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from ragenv.config.loader import Layer, dump, merge, parse_overrides
-from ragenv.errors import UsageError
+from ragenv.errors import missing_extra
+from ragenv.terminal import run_command
 from ragenv_train.config.resolve import resolve
 
 logger = logging.getLogger(__name__)
@@ -18,22 +16,14 @@ logger = logging.getLogger(__name__)
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
-    _prepare_process()
-    try:
-        return _run(args)
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+    return run_command(lambda: _run(args))
 
 
 def _run(args: argparse.Namespace) -> int:
     given = merge([_flags(args), parse_overrides(args.overrides)])
     for package in ("torch", "transformers", "tqdm", "jinja2"):
         if importlib.util.find_spec(package) is None:
-            raise UsageError(f"Training needs {package}. Install ragenv with its 'train' extra.")
+            raise missing_extra(package, "train")
     from ragenv_train.models import hardware
 
     settings = resolve(args.config, given, hardware.has_gpu)
@@ -44,14 +34,9 @@ def _run(args: argparse.Namespace) -> int:
         print(dump(settings.model_dump(mode="json")), end="")
         return 0
     from ragenv_train.loop import train
-    from ragenv_train.trainer import RunFailure
 
     hardware.reuse_freed_memory()
-    try:
-        print(train(settings))
-    except (RunFailure, FloatingPointError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    print(train(settings))
     return 0
 
 
@@ -82,11 +67,3 @@ def _flags(args: argparse.Namespace) -> Layer:
 
     run = given(env=args.env, profile=args.profile, steps=args.steps, seed=args.seed, out=args.out)
     return {**run, "model": given(name=args.model, dtype=args.dtype)}
-
-
-def _prepare_process() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Boards and replies are not ASCII.
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("ragenv_train").setLevel(logging.INFO)

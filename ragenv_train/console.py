@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ragenv.evaluation.statistics import wilson_interval
 from ragenv.rollout import Ending, Episode
+from ragenv.terminal import printable
 
 
 class Progress:
@@ -80,5 +81,4 @@ def _transcript(episode: Episode) -> str:
         lines.append(textwrap.indent(turn.observation, "  "))
         lines.append(textwrap.indent(f"{turn.text}  [reward {turn.outcome.reward:.1f}]", "  > "))
     lines.append(textwrap.indent(episode.final_observation, "  "))
-    # Model output must not be able to send escape sequences to the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in "\n".join(lines))
+    return printable("\n".join(lines))

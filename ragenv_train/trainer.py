@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from ragenv.errors import UsageError
+from ragenv.errors import Outage, UsageError
 from ragenv.rollout import ContextManager, Ending, EnvStateManager, Episode, play
 from ragenv.rollout.rewards import members_by_group, spread
 from ragenv_train.algorithms.advantages import Floats, gae, grpo, whiten
@@ -19,15 +19,11 @@ from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.learner import Learner, logprob_gap
 from ragenv_train.learner.optimizer import lr_scale
 from ragenv_train.models.hardware import choose_device, choose_dtype
-from ragenv_train.models.loading import end_ids, load_model
+from ragenv_train.models.loading import context_limit, end_ids, load_model
 from ragenv_train.models.policy import Policy
 from ragenv_train.samplers.torch_sampler import TorchSampler
 
 logger = logging.getLogger(__name__)
-
-
-class RunFailure(RuntimeError):
-    """The run cannot go on, through no fault of its settings."""
 
 
 class Trainer:
@@ -39,13 +35,12 @@ class Trainer:
         self._val = EnvStateManager(envs, settings.val_stream, turn, split="val", seed=seed)
         device = choose_device(settings.model)
         model, self.tokenizer = load_model(settings.model.name, seed)
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        limit = context_limit(model)
         if limit and settings.context.max_tokens > limit:
             raise UsageError(f"context.max_tokens is above the model's own limit of {limit}.")
         self.context = ContextManager(
             self.tokenizer, settings.context, settings.reward, end_ids=end_ids(model)
         )
-        logger.info("Chat history: %s.", self.context.history)
         self.policy = Policy(model.to(device), getattr(torch, choose_dtype(settings.model)))
         critic = settings.critic if settings.advantage.estimator == "gae" else None
         self.learner = Learner(self.policy, settings.actor, critic, settings.loss, settings.update)
@@ -103,7 +98,7 @@ class Trainer:
         failed = [episode for episode in episodes if episode.ending is Ending.ERROR]
         if not any(episode.trainable for episode in episodes):
             if failed:
-                raise RunFailure(f"Every episode failed in its environment: {failed[0].error}")
+                raise Outage(f"Every episode failed in its environment: {failed[0].error}")
             raise UsageError(
                 f"No first prompt fits in context.max_tokens={self._settings.context.max_tokens}."
             )

@@ -7,6 +7,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def game_cache(request):
+    """Games are built once for all test processes, and never in the user's own cache."""
+    os.environ["RAGENV_CACHE"] = str(request.config.cache.mkdir("ragenv"))
+
+
 @pytest.fixture
 def tokenizer():
     from ragenv_train.models.tiny import tiny_tokenizer

@@ -3,9 +3,10 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 steps: 80
 train:
-  groups: 12
-  group_size: 32
+  groups: 8
+  group_size: 8
 val:
+  groups: 64
   every: 40
 context:
   think: false
@@ -14,8 +15,6 @@ reward:
   normalization: asym_clip
 filter:
   ratio: 0.5
-loss:
-  entropy: 0.08
 update:
   mini_batch_episodes: null
   micro_batch_tokens: 2048

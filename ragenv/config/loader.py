@@ -27,12 +27,6 @@ def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.iterdir() if path.suffix in _SUFFIXES)
 
 
-def preset_path(name: str) -> Path:
-    if name not in names_in(PRESETS):
-        raise UsageError(f"Unknown preset '{name}'. {suggest(name, names_in(PRESETS))}")
-    return PRESETS / f"{name}.yaml"
-
-
 def read_layer(path: Path, profiles: Sequence[str] = (), within: Sequence[Path] = ()) -> Layer:
     """A file on top of its `defaults:`, with its sections for `profiles` on top of both."""
     if path.resolve() in map(Path.resolve, within):

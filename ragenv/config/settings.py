@@ -1,23 +1,29 @@
 """Settings for playing episodes. None of them depends on a trainer."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ragenv.validation import Settings
 
 
 class EnvSettings(Settings):
     id: str
-    """A registered Gymnasium id. `my_module:MyEnv-v0` imports the module first."""
+    """A registered Gymnasium id. `my_module:MyEnv-v0` and `file.py:MyEnv-v0` import it first."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `gym.make`."""
     max_actions: PositiveInt = 10
     """The action budget of an episode. Only executed actions count."""
     instructions: str | None = None
     """Replaces the environment's own instructions."""
-    threaded: bool = False
-    """Run `reset` and `step` in a thread, so that a slow call holds up no other episode."""
+    threaded: bool | None = None
+    """Run `reset` and `step` in threads, to hold up no other episode. By default, if `blocking`."""
+    seconds: PositiveFloat = 600.0
+    """How long a threaded call may take before its episode ends in an error."""
+    turn: dict[str, Any] = Field(default_factory=dict)
+    """`turn` settings for this tag alone."""
+    context: dict[str, Any] = Field(default_factory=dict)
+    """`context` settings for this tag alone, `train_on` aside."""
 
 
 class StreamSettings(Settings):
@@ -45,16 +51,30 @@ class TurnSettings(Settings):
     max_turns: PositiveInt = 5
     """Replies per episode."""
     max_actions: PositiveInt = 5
-    """Actions taken from one reply; further ones are dropped at no cost."""
+    """Actions or tool calls taken from one reply; further ones are dropped at no cost."""
+    min_turns: NonNegativeInt = 0
+    """With tools: this many first replies are taken as calls, and cannot be the final answer."""
+    force_last_answer: bool = False
+    """With tools: the last turn has no stop strings, and its reply is the final answer."""
+    call_tool_first: bool = False
+    """With tools: the first prompt holds the result of an empty call to the first tool."""
     format_penalty: float = Field(default=-0.1, le=0)
     """Added for each turn with an unknown action or with none."""
     length_penalty: float = Field(default=-0.1, le=0)
     """Added, in place of `format_penalty`, for each reply that was cut off."""
+    unfinished_penalty: float = Field(default=0.0, le=0)
+    """Added once if a limit ends the episode."""
+
+    @model_validator(mode="after")
+    def _room_to_answer(self) -> Self:
+        if self.min_turns >= self.max_turns:
+            raise ValueError("min_turns must be below max_turns, or no reply could be the answer.")
+        return self
 
 
 class ContextSettings(Settings):
-    dialect: Literal["answer", "bare"] = "answer"
-    """Actions go between `<answer>` tags, or stand alone on the reply's first line."""
+    dialect: Literal["auto", "answer", "bare", "tool_call", "code"] = "auto"
+    """How actions are written. `auto` is `tool_call` if there are tools, and else `answer`."""
     think: bool = True
     """Replies start with reasoning between `<think>` tags."""
     restrict_actions: bool = False
@@ -64,7 +84,23 @@ class ContextSettings(Settings):
     system_message: str | None = None
     """By default there is none, or the chat template's own."""
     show_status: bool = True
-    """Give each turn's number, last reward, actions left and reply format with its observation."""
+    """Without tools: give each turn's number, last reward, actions left and reply format."""
+    show_tools: bool = True
+    """With tools: describe them in the prompt."""
+    observations: Literal["auto", "message", "spliced"] = "auto"
+    """With tools: a result is a new message, or continues the reply. `auto` splices for `code`."""
+    stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Further strings that end a reply. With `dialect=code`, each marks a call."""
+    end_ids: tuple[NonNegativeInt, ...] = ()
+    """Further tokens that end a reply."""
+    turn_end: str | None = None
+    """What closes a reply that lacks it, in place of the chat template's end token."""
+    turn_separator: str | None = Field(default=None, pattern=r"\{obs\}")
+    """What follows that, in place of the template's own text. `{obs}` is the observation."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's template."""
+    prompt_ending: Literal["header", "closed", "open"] = "header"
+    """A prompt ends with a new assistant header, its last message closed, or that one left open."""
     history_window: PositiveInt | None = None
     """Observations kept in a prompt, the current one included; by default all."""
     history: Literal["auto", "append", "rerender"] = "auto"
@@ -73,16 +109,30 @@ class ContextSettings(Settings):
     """Limit on a prompt and its reply together."""
     max_reply_tokens: PositiveInt = 400
     """Limit on one reply."""
-    response_mask: bool = True
-    """Train on sampled tokens only. Off, all that follows the system message is trained on."""
+    max_first_tokens: PositiveInt | None = None
+    """A longer first prompt loses its start, with a warning."""
+    max_episode_tokens: PositiveInt | None = None
+    """Limit on all replies and later observations together."""
+    max_observation_tokens: int | None = Field(default=None, ge=8)
+    """A longer observation or tool result is cut, and the cut is marked."""
+    observation_keep: Literal["start", "end", "both"] = "end"
+    """Which end of it is kept."""
+    overflow: Literal["end", "roll", "roll_after_prompt"] = "end"
+    """At `max_tokens` the episode ends, or the oldest tokens go, those of the first prompt or not."""
+    train_on: Literal["replies", "observations", "all"] = "replies"
+    """Sampled tokens only; later observations too; or all that follows the system message."""
 
     @model_validator(mode="after")
-    def _restriction_fits(self) -> Self:
+    def _consistent(self) -> Self:
         if self.restrict_actions and (self.think or self.dialect != "bare"):
             raise ValueError(
                 "restrict_actions=true leaves no room for tags or reasoning. Set it to false, "
                 "or set dialect=bare and think=false."
             )
+        if self.overflow != "end" and self.max_reply_tokens >= self.max_tokens:
+            raise ValueError("A rolling context needs max_reply_tokens below max_tokens.")
+        if self.observations == "spliced" and self.turn_separator:
+            raise ValueError("turn_separator starts a new turn, so observations cannot be spliced.")
         return self
 
 

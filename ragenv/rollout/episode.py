@@ -1,9 +1,10 @@
 """The record of an episode: the ids that the sampler saw and produced, and what came of them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 Ids = tuple[int, ...]
 
@@ -25,7 +26,7 @@ class Ending(StrEnum):
     ACTION_LIMIT = "action_limit"
     TURN_LIMIT = "turn_limit"
     CONTEXT_LIMIT = "context_limit"
-    ERROR = "error"  # The environment failed. The episode is counted, but never scored.
+    ERROR = "error"  # The environment or a server failed. The episode is counted, but never scored.
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,18 @@ class Outcome:
     reward: float
     penalty: float
     """For format or length. The model is never shown it."""
+    results: tuple[str, ...] = ()
+    """In an environment with tools, what each executed action gave."""
+
+
+class Move(NamedTuple):
+    """A reply that has been read, and not yet played."""
+
+    prompt: Prompt
+    reply: Reply
+    text: str
+    actions: tuple[str, ...]
+    call_starts: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +85,8 @@ class Turn:
     text: str
     """The decoded reply, behind any tag that the prompt opened for it."""
     outcome: Outcome
+    call_starts: tuple[int, ...] = ()
+    """For each tool call that was made, the index in `reply.ids` at which it starts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +102,8 @@ class Episode:
     ending: Ending
     success: bool
     error: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """What the environment reported under `info["metrics"]`."""
 
     @property
     def score(self) -> float:
@@ -96,6 +113,16 @@ class Episode:
     @property
     def trainable(self) -> bool:
         return bool(self.turns) and self.ending is not Ending.ERROR
+
+    @property
+    def first_call(self) -> int | None:
+        """How many tokens were sampled before the first tool call; None if there was none."""
+        sampled = 0
+        for turn in self.turns:
+            if turn.call_starts:
+                return sampled + turn.call_starts[0]
+            sampled += len(turn.reply.ids)
+        return None
 
     def prompt_ids(self, turn: int) -> Ids:
         """All the ids that the sampler saw in that turn."""

@@ -1,23 +1,22 @@
 """One environment for the length of one episode: budgets, penalties and the reason it ended."""
 
 import asyncio
+import json
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ragenv.config import EnvSettings, TurnSettings
-from ragenv.errors import UsageError
+from ragenv.config import TurnSettings
+from ragenv.errors import Outage, UsageError
+from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ending, Outcome
 from ragenv.rollout.pool import Env, EnvPool
-from ragenv.rollout.wording import Situation
+from ragenv.rollout.situation import Briefing, Situation
+from ragenv.rollout.threads import in_thread
+from ragenv.tools.calls import write_call
 
 T = TypeVar("T")
-
-
-class EnvFailure(Exception):
-    """The environment raised, or broke its contract. This is not the agent's doing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,33 +32,27 @@ class Slot:
 
 
 class Instance:
-    def __init__(
-        self,
-        slot: Slot,
-        pool: EnvPool,
-        settings: EnvSettings,
-        turns: TurnSettings,
-        threads: Executor,
-    ) -> None:
+    """Whatever the environment raises comes out as an `Outage`, bar a `UsageError`."""
+
+    def __init__(self, slot: Slot, pool: EnvPool, turns: TurnSettings) -> None:
         self.slot = slot
         self.task_id: str | None = None
         self.instructions = self.observation = ""
+        self.situations: list[Situation] = []
+        """One for each turn so far, and one for the coming turn."""
         self.success = False
         self.ending: Ending | None = None
-        self._pool, self._settings, self._turns, self._threads = pool, settings, turns, threads
+        self.metrics: dict[str, float] = {}
+        self._pool, self._settings, self._turns = pool, pool.settings, turns
         self._actions: tuple[str, ...] | None = None
-        self._actions_left, self._turns_left = settings.max_actions, turns.max_turns
+        self._actions_left, self._turns_left = pool.settings.max_actions, turns.max_turns
         self._env: Env | None = None
+        self._in_call = False
 
     @property
-    def situation(self) -> Situation:
-        return Situation(
-            self.instructions,
-            self.observation,
-            self._actions,
-            self._actions_left,
-            min(self._turns.max_actions, self._settings.max_actions),
-        )
+    def closing_penalty(self) -> float:
+        finished = self.ending in (Ending.TERMINATED, Ending.ERROR)
+        return 0.0 if finished else self._turns.unfinished_penalty
 
     async def reset(self) -> None:
         await self._call(self._reset)
@@ -68,41 +61,86 @@ class Instance:
         """Play one turn: the recognised actions, in order, while the episode lasts."""
         return await self._call(self._act, tuple(actions[: self._turns.max_actions]), cut_off)
 
+    async def solve(self) -> list[str] | None:
+        return await self._call(self._own("solve") or (lambda: None))
+
+    async def finish(self) -> None:
+        if self._own("tools") is not None and (end_episode := self._own("end_episode")):
+            await self._call(end_episode)
+
     def release(self) -> None:
-        """Hand the environment back, unless the episode did not end in good order."""
-        if self._env is not None:
-            self._pool.release(self._env, reusable=self.ending not in (None, Ending.ERROR))
-            self._env = None
+        """Hand the environment back. One that failed is closed, and one still in a call is left."""
+        env, self._env = self._env, None
+        if env is not None and not self._in_call:
+            self._pool.release(env, reusable=self.ending not in (None, Ending.ERROR))
 
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
         try:
-            if not self._settings.threaded:
+            if not self._pool.threaded:
                 return function(*args)
-            return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+            self._in_call = True
+            async with asyncio.timeout(self._settings.seconds) as limit:
+                return await in_thread(self._returning, function, *args)
         except UsageError:
             raise
         except Exception as error:
-            self.ending, self.success = Ending.ERROR, False
-            raise EnvFailure(f"{type(error).__name__}: {error}") from error
+            if self._pool.threaded and limit.expired():
+                raise Outage(f"A call took over {self._settings.seconds:g} s.") from None
+            kind = "" if isinstance(error, Outage) else f"{type(error).__name__}: "
+            raise Outage(f"{kind}{error}") from error
+
+    def _returning(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            return function(*args)
+        finally:
+            self._in_call = False
+
+    def _own(self, name: str) -> Any:
+        assert self._env is not None
+        return getattr(self._env.unwrapped, name, None)
 
     def _reset(self) -> None:
         self._env = self._pool.acquire()
         observation, info = self._env.reset(seed=self.slot.env_seed)
         self.task_id = None if info.get("task_id") is None else str(info["task_id"])
-        override = self._settings.instructions
-        own = getattr(self._env.unwrapped, "instructions", None) or ""
+        self._observe(observation)
+        tools, messages = self._own("tools"), self._own("messages") or ()
+        own, override = "" if messages else self._text("instructions"), self._settings.instructions
         self.instructions = own if override is None else override
-        self._observe(self._env, observation)
+        self._briefing = Briefing(
+            self.instructions,
+            self._text("goal"),
+            tuple((message["role"], message["content"]) for message in messages),
+            None if tools is None else tuple(json.dumps(t, ensure_ascii=False) for t in tools),
+            min(self._turns.max_actions, self._settings.max_actions),
+            self._settings.context,
+        )
+        turns = self._turns
+        if tools is None and (turns.min_turns or turns.call_tool_first or turns.force_last_answer):
+            raise UsageError(
+                "turn.min_turns, turn.call_tool_first and turn.force_last_answer need tools, and "
+                f"{self._settings.id} has none."
+            )
+        self._situate(self._call_first(tools[0]) if turns.call_tool_first and tools else ())
+
+    def _call_first(self, schema: Mapping[str, Any]) -> tuple[str, ...]:
+        """An empty call, which costs no action and earns nothing."""
+        assert self._env is not None
+        required = (schema["function"].get("parameters") or {}).get("required") or ()
+        call = write_call(schema["function"]["name"], dict.fromkeys(required, ""))
+        return (str(self._env.step(call)[0]),)
 
     def _act(self, proposed: tuple[str, ...], cut_off: bool) -> Outcome:
         executed: list[str] = []
         rewards: list[float] = []
+        results: list[str] = []
         known = [name for action in proposed if (name := self._recognise(action)) is not None]
         valid, effective = len(known), 0
         for action in known[: self._actions_left]:
             reward, info = self._step(action)
             executed.append(action)
             rewards.append(reward)
+            results += [self.observation] * (self._briefing.tools is not None)
             understood = bool(info.get("valid", True))
             valid -= not understood
             effective += bool(info.get("effective", understood))
@@ -112,28 +150,49 @@ class Instance:
         self._turns_left -= 1
         if not self.ending and not (self._actions_left and self._turns_left):
             self.ending = Ending.TURN_LIMIT if self._actions_left else Ending.ACTION_LIMIT
+        self._situate(tuple(results))
         penalty = 0.0 if 0 < valid == len(proposed) else self._turns.format_penalty
         penalty = self._turns.length_penalty if cut_off else penalty
-        return Outcome(proposed, tuple(executed), valid, effective, math.fsum(rewards), penalty)
+        reward = math.fsum(rewards)
+        return Outcome(proposed, tuple(executed), valid, effective, reward, penalty, tuple(results))
+
+    def _situate(self, results: tuple[str, ...]) -> None:
+        demand = Demand.CALL if len(self.situations) < self._turns.min_turns else Demand.EITHER
+        if self._turns.force_last_answer and 1 in (self._turns_left, self._actions_left):
+            demand = Demand.ANSWER
+        self.situations.append(
+            Situation(
+                self._briefing, self.observation, results, self._actions, self._actions_left, demand
+            )
+        )
 
     def _step(self, action: str) -> tuple[float, dict[str, Any]]:
         assert self._env is not None
         observation, reward, terminated, truncated, info = self._env.step(action)
         if not math.isfinite(reward):
             raise ValueError(f"the reward for {action!r} is {reward}")
-        self._observe(self._env, observation)
+        self._observe(observation)
+        if "metrics" in info:
+            self.metrics |= {str(name): float(value) for name, value in info["metrics"].items()}
         if terminated or truncated:
             self.ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
             self.success = bool(info.get("success", False))
         return float(reward), info
 
-    def _observe(self, env: Env, observation: object) -> None:
+    def _observe(self, observation: object) -> None:
         if not isinstance(observation, str):
             kind = type(observation).__name__
             raise UsageError(f"{self._settings.id} must give text observations, not {kind}.")
         self.observation = observation
-        listed = getattr(env.unwrapped, "actions", None)
+        listed = self._own("actions")
         self._actions = None if listed is None else tuple(listed)
+
+    def _text(self, name: str) -> str:
+        if not isinstance(text := self._own(name) or "", str):
+            raise UsageError(
+                f"{self._settings.id}: {name} must be text, not {type(text).__name__}."
+            )
+        return text
 
     def _recognise(self, action: str) -> str | None:
         """The listed spelling of `action`. An environment with no list takes anything."""

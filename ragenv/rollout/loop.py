@@ -1,11 +1,15 @@
 """The episode loop: one coroutine per episode, none of which waits for another's turn."""
 
 import asyncio
+import dataclasses
 import hashlib
+from collections.abc import Iterable
 
+from ragenv.errors import Outage
+from ragenv.rollout.agents import Agent, SamplingAgent
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.episode import Ending, Episode, Stop, Turn
-from ragenv.rollout.instance import EnvFailure, Instance, Slot
+from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.sampling import Sampler
 from ragenv.rollout.state_manager import EnvStateManager
 
@@ -19,10 +23,11 @@ async def play(
     temperature: float = 1.0,
 ) -> list[Episode]:
     """Play all the groups of one step. The episodes come back group by group."""
-    episodes = [
-        asyncio.ensure_future(_play_one(instance, context, sampler, temperature))
-        for instance in manager.instances(step)
-    ]
+    return await play_all(manager.instances(step), SamplingAgent(context, sampler, temperature))
+
+
+async def play_all(instances: Iterable[Instance], agent: Agent) -> list[Episode]:
+    episodes = [asyncio.ensure_future(play_one(instance, agent)) for instance in instances]
     try:
         return await asyncio.gather(*episodes)
     finally:
@@ -31,30 +36,30 @@ async def play(
         await asyncio.gather(*episodes, return_exceptions=True)
 
 
-async def _play_one(
-    instance: Instance, context: ContextManager, sampler: Sampler, temperature: float
-) -> Episode:
+async def play_one(instance: Instance, agent: Agent) -> Episode:
     slot = instance.slot
     turns: list[Turn] = []
-    situations = []
     error = None
     try:
         await instance.reset()
         while instance.ending is None:
-            situations.append(instance.situation)
-            asked = context.request(situations, turns, temperature, _turn_seed(slot, len(turns)))
-            if asked is None:
+            observation = instance.observation
+            move = await agent.move(instance, turns, _turn_seed(slot, len(turns)))
+            if move is None:
                 instance.ending = Ending.CONTEXT_LIMIT
                 break
-            prompt, request = asked
-            reply = await sampler.sample(request)
-            text, actions = context.parse(reply)
-            outcome = await instance.act(actions, cut_off=reply.stop is Stop.LENGTH)
-            turns.append(Turn(situations[-1].observation, prompt, reply, text, outcome))
-    except EnvFailure as failure:
-        error = str(failure)
+            outcome = await instance.act(move.actions, cut_off=move.reply.stop is Stop.LENGTH)
+            starts = move.call_starts[: len(outcome.executed)]
+            turns.append(Turn(observation, move.prompt, move.reply, move.text, outcome, starts))
+        await instance.finish()
+    except Outage as failure:
+        instance.ending, error = Ending.ERROR, str(failure)
     finally:
         instance.release()
+    if turns and instance.closing_penalty:
+        last = turns[-1].outcome
+        last = dataclasses.replace(last, penalty=last.penalty + instance.closing_penalty)
+        turns[-1] = dataclasses.replace(turns[-1], outcome=last)
     assert instance.ending is not None
     return Episode(
         tag=slot.tag,
@@ -66,8 +71,9 @@ async def _play_one(
         turns=tuple(turns),
         final_observation=instance.observation,
         ending=instance.ending,
-        success=instance.success,
+        success=instance.success and error is None,
         error=error,
+        metrics=instance.metrics,
     )
 
 

@@ -29,7 +29,8 @@ def _summarize(episodes: Sequence[Episode], group_size: int) -> dict[str, float]
     groups = members_by_group([episode.group for episode in scored])
     passed = fmean(any(scored[index].success for index in members) for members in groups)
     each = [_measure(episode) for episode in scored]
-    means = {name: fmean(measures[name] for measures in each) for name in each[0]}
+    names = dict.fromkeys(name for measures in each for name in measures)
+    means = {name: fmean(one[name] for one in each if name in one) for name in names}
     return {**means, f"pass@{group_size}": passed, **counts}
 
 
@@ -37,12 +38,19 @@ def _measure(episode: Episode) -> dict[str, float]:
     outcomes = [turn.outcome for turn in episode.turns]
     turns = max(len(outcomes), 1)
     actions = sum(len(outcome.executed) for outcome in outcomes)
-    return {
+    measures = {f"env/{name}": value for name, value in episode.metrics.items()}
+    if any(outcome.results for outcome in outcomes):
+        calls = sum(len(turn.call_starts) for turn in episode.turns)
+        measures |= {"tool_calls": calls, "tool_use": calls > 0}
+        if (first_call := episode.first_call) is not None:
+            measures["first_call"] = first_call
+    return measures | {
         "success": episode.success,
         "score": episode.score,
         "turns": len(outcomes),
         "actions": actions,
         "valid": sum(o.valid / max(len(o.proposed), 1) for o in outcomes) / turns,
+        "invalid_actions": sum(len(outcome.proposed) - outcome.valid for outcome in outcomes),
         "effective": sum(outcome.effective for outcome in outcomes) / max(actions, 1),
         "reply_tokens": sum(len(turn.reply.ids) for turn in episode.turns),
         "cut_replies": sum(turn.reply.stop is Stop.LENGTH for turn in episode.turns) / turns,

@@ -31,30 +31,35 @@ class Row:
 
 
 def episode_rows(
-    index: int, episode: Episode, turn_rewards: Sequence[float], response_mask: bool
+    index: int, episode: Episode, turn_rewards: Sequence[float], train_on: str
 ) -> Iterator[Row]:
     """One row, or more where a turn's prompt does not continue the turn before."""
     turns = episode.turns
     starts = [number for number, turn in enumerate(turns) if not turn.prompt.continues]
     for start, stop in zip(starts, [*starts[1:], len(turns)], strict=True):
-        yield _row(index, turns[start:stop], turn_rewards[start:stop], response_mask)
+        observed = [
+            turns[n].prompt.observed * (train_on == "all" or (train_on == "observations" and n > 0))
+            for n in range(start, stop)
+        ]
+        yield _row(index, turns[start:stop], turn_rewards[start:stop], observed)
 
 
 def _row(
-    episode: int, turns: Sequence[Turn], turn_rewards: Sequence[float], response_mask: bool
+    episode: int, turns: Sequence[Turn], turn_rewards: Sequence[float], observed: Sequence[int]
 ) -> Row:
+    """`observed` is how many ids before each reply are trained on too."""
     length = sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
     ids = np.empty(length, dtype=np.int64)
     loss_mask, sampled, turn_ends = np.zeros((3, length), dtype=bool)
     logprobs, rewards = np.zeros((2, length))
     allowed: dict[int, Ids] = {}
     stop = 0
-    for turn, reward in zip(turns, turn_rewards, strict=True):
+    for turn, reward, extra in zip(turns, turn_rewards, observed, strict=True):
         begin, start = stop, stop + len(turn.prompt.ids)
         stop = start + len(turn.reply.ids)
         ids[begin:stop] = turn.prompt.ids + turn.reply.ids
         # A row's first token has nothing before it to be predicted from.
-        loss_mask[start if response_mask else max(start - turn.prompt.observed, 1) : stop] = True
+        loss_mask[max(start - extra, 1) : stop] = True
         sampled[start:stop] = True
         logprobs[start:stop] = turn.reply.logprobs
         rewards[stop - 1] = reward

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from ragenv.config import EnvSettings, StreamSettings, TurnSettings
@@ -15,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 SEEDS_PER_RUN = 1 << 32
 
-_MAX_THREADS = 256
+_SEEDS_PER_GROUP = 1 << 20
 _REPEATS_BEFORE_GIVING_UP = 500
 
 
@@ -23,8 +22,8 @@ class EnvStateManager:
     """One stream of tasks. `envs` maps each tag to an environment.
 
     The `train` stream gives new tasks at each step, and other ones for each run `seed`. A `val` or
-    `test` stream is one fixed set, whatever the step or seed, and holds no task twice. A step's
-    tasks depend on nothing that was played before.
+    `test` stream is one fixed set, whatever the step or seed, and holds no task twice; `fixed`
+    makes a `train` stream so too. A step's tasks depend on nothing that was played before.
     """
 
     def __init__(
@@ -35,40 +34,47 @@ class EnvStateManager:
         *,
         split: Split = "train",
         seed: int = 0,
+        fixed: bool = False,
     ) -> None:
-        self._envs, self._seed = envs, seed
+        self._seed = seed
         self._stream = stream or StreamSettings()
-        self._turns = turns or TurnSettings()
         self._shares = groups_per_tag(envs, self._stream)
-        self._pools = {tag: EnvPool(tag, envs[tag], split) for tag in self._shares}
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="ragenv-env")
-        self._held_out = None if split == "train" else self._distinct_tasks()
+        self._turns = {
+            tag: (turns or TurnSettings()).updated(envs[tag].turn) for tag in self._shares
+        }
+        self.pools = {tag: EnvPool(tag, envs[tag], split) for tag in self._shares}
+        self.held_out_ids: set[str] = set()
+        """The tasks of a `val` or `test` stream that training must never meet."""
+        self._held_out = self._distinct_tasks() if fixed or split != "train" else None
 
     def tasks(self, step: int) -> list[tuple[str, int]]:
         """The tag and the environment seed of each group."""
         if self._held_out is not None:
             return list(self._held_out)
-        first = self._stream.first_seed + self._seed * SEEDS_PER_RUN + step * self._stream.groups
-        tags = [tag for tag, count in self._shares.items() for _ in range(count)]
-        return [(tag, first + group) for group, tag in enumerate(tags)]
+        # Each tag counts up by itself, or it would see only a part of a file, for ever.
+        first = self._stream.first_seed + self._seed * SEEDS_PER_RUN
+        tasks: list[tuple[str, int]] = []
+        for tag, count in self._shares.items():
+            start = first + len(tasks) * _SEEDS_PER_GROUP + step * count
+            tasks += [(tag, start + group) for group in range(count)]
+        return tasks
 
     def instances(self, step: int) -> list[Instance]:
         """One instance per episode, group by group."""
+        tasks = self.tasks(step)
+        for tag, pool in self.pools.items():
+            pool.prepare([env_seed for owner, env_seed in tasks if owner == tag])
         return [
-            Instance(
-                Slot(tag, self._seed, step, group, member, env_seed),
-                self._pools[tag],
-                self._envs[tag],
-                self._turns,
-                self._threads,
-            )
-            for group, (tag, env_seed) in enumerate(self.tasks(step))
+            self.instance(Slot(tag, self._seed, step, group, member, env_seed))
+            for group, (tag, env_seed) in enumerate(tasks)
             for member in range(self._stream.group_size)
         ]
 
+    def instance(self, slot: Slot) -> Instance:
+        return Instance(slot, self.pools[slot.tag], self._turns[slot.tag])
+
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for pool in self._pools.values():
+        for pool in self.pools.values():
             pool.close()
 
     def __enter__(self) -> Self:
@@ -80,19 +86,20 @@ class EnvStateManager:
     def _distinct_tasks(self) -> list[tuple[str, int]]:
         """Count up from the first seed, passing over those that repeat a task."""
         tasks: list[tuple[str, int]] = []
-        seed = self._stream.first_seed
-        for tag, count in self._shares.items():
-            env = self._pools[tag].acquire()
-            seeds: dict[object, int] = {}
+        for tag, wanted in self._shares.items():
+            pool, seed = self.pools[tag], self._stream.first_seed
+            count = min(wanted, pool.task_count or wanted) if pool.has_splits else wanted
+            pool.prepare(range(seed, seed + count))
+            seeds: dict[str | int, int] = {}
             repeats = 0
             while len(seeds) < count and repeats < _REPEATS_BEFORE_GIVING_UP:
-                task = env.reset(seed=seed)[1].get("task_id", seed)
+                task = (pool.has_splits and pool.task_id(seed)) or seed
                 repeats = repeats + 1 if task in seeds else 0
                 seeds.setdefault(task, seed)
                 seed += 1
-            self._pools[tag].release(env)
-            if len(seeds) < count:
-                logger.warning("%s has only %d held-out tasks, not %d.", tag, len(seeds), count)
+            if len(seeds) < wanted:
+                logger.warning("%s has only %d different tasks, not %d.", tag, len(seeds), wanted)
+            self.held_out_ids.update(task for task in seeds if isinstance(task, str))
             tasks += [(tag, env_seed) for env_seed in seeds.values()]
         return tasks
 

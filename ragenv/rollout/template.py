@@ -5,19 +5,26 @@ inside a message can never become one of the template's control tokens.
 """
 
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
+from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
+from ragenv.rollout.conversation import NativeCalls
 from ragenv.rollout.dialects import END_THINK, THINK, Dialect
 from ragenv.rollout.episode import Ids
+from ragenv.rollout.situation import Message
+from ragenv.textfiles import read_text
+from ragenv.tools import calls
+from ragenv.tools.protocol import function_schema
 
-Message = tuple[str, str]
-"""A role and its content."""
-
-_REPLY = "RagenvReplyProbe"
+_REPLY, _TOOL, _RESULT = "RagenvReplyProbe", "ragenv_tool_probe", "RagenvResultProbe"
 _CUT = "\ufdd0"  # A Unicode noncharacter. The text on either side is encoded separately.
+_REPLY_TAGS = {THINK, END_THINK, "<answer>", "</answer>", calls.OPEN, calls.CLOSE}
+_EXCHANGE = (("user", "A"), ("assistant", _REPLY))
 
 
 class Tokenizer(Protocol):
@@ -33,40 +40,50 @@ class Tokenizer(Protocol):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, dialect: Dialect, system_message: str | None) -> None:
-        self._tokenizer = tokenizer
-        self._think = dialect.opening == THINK
-        self._system = () if system_message is None else (("system", system_message),)
+    def __init__(self, tokenizer: Tokenizer, settings: ContextSettings) -> None:
+        self._tokenizer, self._settings = tokenizer, settings
+        path = settings.chat_template
+        self._source = None if path is None else read_text(Path(path))
         # The members of a group, and all episodes that reach one state, ask for the same ids.
         self.prompt = functools.lru_cache(maxsize=4096)(self._prompt)
         self.bridge = functools.lru_cache(maxsize=4096)(self._bridge)
         self.decode = functools.lru_cache(maxsize=1024)(self._decode)
 
-        first = self._render([*self._system, ("user", "A")])
-        second = self._render([*self._system, ("user", "A"), ("assistant", _REPLY), ("user", "B")])
-        if _REPLY not in second:
+        conversation = self._render([*_EXCHANGE, ("user", "B")], ending="header")
+        if _REPLY not in conversation:
             raise UsageError("The chat template drops the assistant's messages.")
-        self._markers = self._find_markers(second)
-        self._prefill, self.reply_start = _open_reply(first, dialect.opening)
+        self.native_calls, with_result = self._probe_tools()
+        self._markers = self._find_markers(conversation + with_result)
+        closing = self._encode(conversation.partition(_REPLY)[2])[0]
+        self.closing = (closing,) if closing in tokenizer.added_tokens_decoder else ()
+        """The token with which the template ends a reply, if it has one."""
 
-        reply = self.reply_start + (dialect.wrap(_REPLY).removeprefix(dialect.opening))
-        history = self._render([*self._system, ("user", "A"), ("assistant", reply), ("user", "B")])
-        sampled = first + self._prefill + reply.removeprefix(self.reply_start)
-        self.keeps_history = history.startswith(sampled)
-        """Whether a later prompt still holds an earlier prompt and its reply as they were."""
+    def open_reply(self, dialect: Dialect) -> tuple[str, str]:
+        """What to add to the generation prompt, and how a reply reads before its first token.
 
-        one, other = self.prompt((("user", "A"),)), self.prompt((("user", "B"),))
-        self.preamble_length = next((n for n, id in enumerate(one) if id != other[n]), 0)
-        """How many ids come before the text of the first user message."""
+        Some templates open a think block themselves: it is then used, or else closed.
+        """
+        opening, prompt = dialect.opening, self._render([("user", "A")])
+        if not prompt.rstrip().endswith(THINK):
+            return opening, opening
+        if opening == THINK:
+            return "", prompt[prompt.rindex(THINK) :]
+        return f"{END_THINK}\n\n{opening}", opening
 
-        closing = self.bridge((("user", "A"),))[0]
-        ends = [closing if closing in tokenizer.added_tokens_decoder else None]
-        self.end_ids = tuple(id for id in [*ends, tokenizer.eos_token_id] if id is not None)
-        """The tokens that end a reply, the template's own first."""
+    def keeps_history(self, dialect: Dialect, role: str) -> bool:
+        """Whether a prompt still holds an earlier one and its reply, once `role` has spoken."""
+        prefill, start = self.open_reply(dialect)
+        sampled = dialect.write([_REPLY], "so").removeprefix(dialect.opening)
+        later = self._render([("user", "A"), ("assistant", start + sampled), (role, "B")])
+        return later.startswith(self._render([("user", "A")]) + prefill + sampled)
 
     def encode(self, text: str) -> Ids:
         """Plain text, in which no control token is recognised."""
         return self._encode(self._defuse(text))
+
+    def encode_around(self, before: str, text: str = "", after: str = "") -> Ids:
+        """Plain `text` between two pieces of the user's own, which may hold control tokens."""
+        return self._encode(before + self._defuse(text) + after)
 
     def strip_markers(self, text: str) -> str:
         return self._markers.sub("", text)
@@ -74,31 +91,64 @@ class ChatTemplate:
     def _decode(self, ids: Ids) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _prompt(self, messages: tuple[Message, ...]) -> Ids:
+    def _prompt(self, messages: tuple[Message, ...], tools: tuple[str, ...], prefill: str) -> Ids:
         """A whole conversation, ready for the next reply."""
-        defused = [(role, self._defuse(text)) for role, text in (*self._system, *messages)]
-        return self._encode(self._render(defused) + self._prefill)
+        defused = [(role, self._defuse(text)) for role, text in messages]
+        schemas = [json.loads(self._defuse(tool)) for tool in tools]
+        return self._encode(self._render(defused, schemas) + prefill)
 
-    def _bridge(self, messages: tuple[Message, ...]) -> Ids:
+    def _bridge(self, messages: tuple[Message, ...], prefill: str) -> Ids:
         """What follows a reply: the end of its turn, `messages`, and the next reply's start."""
         defused = [(role, self._defuse(text)) for role, text in messages]
-        text = self._render([("user", "A"), ("assistant", _REPLY), *defused])
-        return self._encode(text.partition(_REPLY)[2] + self._prefill)
+        return self._encode(self._render([*_EXCHANGE, *defused]).partition(_REPLY)[2] + prefill)
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(
+        self,
+        messages: Sequence[Message | dict[str, Any]],
+        tools: Sequence[Any] = (),
+        ending: str | None = None,
+    ) -> str:
+        ending = ending or self._settings.prompt_ending
+        chat = [m if isinstance(m, dict) else {"role": m[0], "content": m[1]} for m in messages]
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    [{"role": role, "content": content} for role, content in messages],
+                    chat,
+                    tools=list(tools) or None,
+                    chat_template=self._source,
                     tokenize=False,
-                    add_generation_prompt=True,
-                    enable_thinking=self._think,
+                    add_generation_prompt=ending == "header",
+                    continue_final_message=ending == "open",
+                    enable_thinking=self._settings.think,
                 )
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            if not getattr(self._tokenizer, "chat_template", True):
-                raise UsageError("The model has no chat template; use an instruct model.") from None
-            raise UsageError(f"The model's chat template failed: {error}") from error
+            if self._source is None and not getattr(self._tokenizer, "chat_template", True):
+                raise UsageError(
+                    "The model has no chat template. Use an instruct model, or set "
+                    "context.chat_template."
+                ) from None
+            name = self._settings.chat_template or "The model's chat template"
+            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise UsageError(f"{name} failed{line}: {error}") from error
+
+    def _probe_tools(self) -> tuple[NativeCalls, str]:
+        """A template is used for tools if it shows schemas and results, and calls in a known form."""
+        tools = [function_schema(_TOOL, "Probes.", text="Any")]
+        call = {"type": "function", "function": {"name": _TOOL, "arguments": {"text": "x"}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        try:
+            asked = self._render([("user", "A")], tools, "closed")
+            called = self._render([("user", _REPLY), calling], tools, "closed").partition(_REPLY)[2]
+            answered = self._render([*_EXCHANGE, ("tool", _RESULT)], tools, "header")
+        except UsageError:
+            return NativeCalls.NONE, ""
+        if _TOOL in asked and _RESULT in answered.partition(_REPLY)[2]:
+            if re.search(rf'{calls.OPEN}\s*\{{\s*"name":\s*"{_TOOL}"', called):
+                return NativeCalls.TAGGED, answered
+            if re.search(rf'(?<!\[)\{{\s*"name":\s*"{_TOOL}",\s*"parameters"', called):
+                return NativeCalls.BARE, answered
+        return NativeCalls.NONE, ""
 
     def _encode(self, text: str) -> Ids:
         pieces = (self._tokenizer.encode(p, add_special_tokens=False) for p in text.split(_CUT))
@@ -115,17 +165,5 @@ class ChatTemplate:
             for token in self._tokenizer.added_tokens_decoder.values()
             if token.special or (token.content.strip() and token.content in conversation)
         }
-        markers -= {THINK, END_THINK, "<answer>", "</answer>"}
-        return re.compile("|".join(map(re.escape, sorted(markers, reverse=True))) or "(?!)")
-
-
-def _open_reply(generation_prompt: str, opening: str) -> tuple[str, str]:
-    """What to add to the generation prompt, and how the reply then reads before its first token.
-
-    Some templates open a think block themselves: it is then used, or else closed.
-    """
-    if not generation_prompt.rstrip().endswith(THINK):
-        return opening, opening
-    if opening == THINK:
-        return "", generation_prompt[generation_prompt.rindex(THINK) :]
-    return f"{END_THINK}\n\n{opening}", opening
+        ordered = sorted(markers - _REPLY_TAGS, reverse=True)
+        return re.compile("|".join(map(re.escape, ordered)) or "(?!)")

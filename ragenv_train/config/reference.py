@@ -1,13 +1,21 @@
 """Writes the settings reference: `python -m ragenv_train.config.reference > docs/settings.md`."""
 
 import json
+import types
 import typing
 from collections.abc import Iterator
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from ragenv.envs.bandit import BanditOptions
+from ragenv.envs.calculator.env import CalculatorOptions
+from ragenv.envs.code.env import CodeSandboxOptions
+from ragenv.envs.countdown import CountdownOptions
+from ragenv.envs.frozen_lake import FrozenLakeOptions
 from ragenv.envs.sokoban.env import SokobanOptions
+from ragenv.envs.textworld.env import TextWorldOptions
+from ragenv.envs.tool_env import ToolOptions
 from ragenv_train.config.settings import RunSettings
 
 _INTRODUCTION = """\
@@ -19,8 +27,21 @@ preset changes them; `--dry-run` prints what a command would really use.
 """
 
 
+_GROUPS: dict[str, type[BaseModel]] = {
+    "Run": RunSettings,
+    "Sokoban options": SokobanOptions,
+    "FrozenLake options": FrozenLakeOptions,
+    "Bandit options": BanditOptions,
+    "Countdown options": CountdownOptions,
+    "TextWorld options": TextWorldOptions,
+    "Options of Calculator and CodeSandbox": ToolOptions,
+    "Calculator options": CalculatorOptions,
+    "CodeSandbox options": CodeSandboxOptions,
+}
+
+
 def reference() -> str:
-    sections = [*_sections("Run", RunSettings), *_sections("Sokoban options", SokobanOptions)]
+    sections = [section for title, group in _GROUPS.items() for section in _sections(title, group)]
     return "\n".join([_INTRODUCTION, *sections])
 
 
@@ -28,7 +49,11 @@ def _sections(title: str, settings: type[BaseModel], prefix: str = "") -> Iterat
     lines = [f"## {title}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
     below: list[str] = []
     for name, field in settings.model_fields.items():
+        if settings.__base__ is ToolOptions and name in ToolOptions.model_fields:
+            continue
         kind, key = field.annotation, f"{prefix}{name}"
+        if isinstance(kind, types.UnionType) and _is_settings(typing.get_args(kind)[0]):
+            kind = typing.get_args(kind)[0]
         if typing.get_origin(kind) is dict and _is_settings(typing.get_args(kind)[1]):
             kind, key = typing.get_args(kind)[1], f"{key}.TAG"
         if _is_settings(kind):

@@ -4,17 +4,17 @@ import copy
 
 from torch import Tensor, nn
 
-from ragenv_train.models.backbone import Backbone
+from ragenv_train.models.policy import Policy
 
 
 class Critic(nn.Module):
     """A value head, on a copy of the policy's backbone or on the policy's own hidden states."""
 
-    def __init__(self, policy_backbone: Backbone, own_backbone: bool) -> None:
+    def __init__(self, policy: Policy, own_backbone: bool) -> None:
         super().__init__()
-        self.backbone = copy.deepcopy(policy_backbone) if own_backbone else None
-        width = policy_backbone.model.config.get_text_config().hidden_size
-        self.head = nn.utils.skip_init(nn.Linear, width, 1, device=policy_backbone.device)
+        self.backbone = copy.deepcopy(policy.backbone) if own_backbone else None
+        width = policy.output_layer.in_features
+        self.head = nn.utils.skip_init(nn.Linear, width, 1, device=policy.backbone.device)
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
 

@@ -65,7 +65,7 @@ class Learner:
         update: UpdateSettings,
     ) -> None:
         self.policy, self._loss, self._update = policy, loss, update
-        self.critic = Critic(policy.backbone, critic.backbone == "own") if critic else None
+        self.critic = Critic(policy, critic.backbone == "own") if critic else None
         policy.freeze(actor.freeze_embeddings, actor.frozen_layers)
         self.optimizers = {"policy": Optimizer(policy, actor)}
         if critic and self.critic:

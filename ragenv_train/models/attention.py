@@ -65,6 +65,8 @@ class TreeLayout:
     visible: Tensor  # [B, Q, K]
     first_node: int
     store: KeyValueStore | None
+    windowed: bool = False
+    """Whether any layer has asked for a sliding window."""
     _biases: dict[object, Tensor] = field(default_factory=dict)
 
     def bias(self, heads_per_key: int, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -72,6 +74,7 @@ class TreeLayout:
         if (name := (heads_per_key, window, dtype)) not in self._biases:
             visible = self.visible
             if window:
+                self.windowed = True
                 blocks, size, _ = visible.shape
                 depths = nn.functional.pad(self.positions, (0, blocks * size - len(self.positions)))
                 visible = visible & (

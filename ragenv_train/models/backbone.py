@@ -16,6 +16,9 @@ class Backbone(nn.Module):
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, packed: bool) -> None:
         super().__init__()
         self.model, self.dtype, self.packed = model, dtype, packed
+        config = model.config.get_text_config()
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+        self._slides = "sliding_attention" in kinds and getattr(config, "sliding_window", None)
         if packed:
             model.set_attn_implementation(TREE_ATTENTION)
         self.eval()  # Dropout would make the learner and the sampler disagree.
@@ -45,6 +48,8 @@ class Backbone(nn.Module):
             use_cache=False,
             tree_layout=layout,
         )
+        if self._slides and not layout.windowed:
+            raise ValueError("The model keeps its sliding window from the attention function.")
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from ragenv.errors import UsageError
+from ragenv.errors import UsageError, first_line
 from ragenv_train.config.settings import TINY
 from ragenv_train.models.tiny import tiny_model, tiny_tokenizer
 
@@ -26,11 +26,19 @@ def load_model(name: str, seed: int) -> tuple[PreTrainedModel, Any]:
             AutoTokenizer.from_pretrained(source, trust_remote_code=False),
         )
     except Exception as error:  # The hub client, safetensors and tokenizers each have their own.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UsageError(
-            f"Cannot load the model '{name}': {cause}\n"
+            f"Cannot load the model '{name}': {first_line(error)}\n"
             "Check the name and the network, or try --model tiny, which needs no download."
         ) from error
+
+
+def context_limit(model: PreTrainedModel) -> int | None:
+    """The longest sequence on which a token's output does not depend on the rest of the batch."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Past this, it rescales every position in the pass.
+        return int(rope["original_max_position_embeddings"])
+    return getattr(config, "max_position_embeddings", None)
 
 
 def end_ids(model: PreTrainedModel) -> list[int]:

@@ -112,7 +112,7 @@ class Policy(nn.Module):
     def _try_packing(self, expected: Tensor) -> bool:
         model = self.backbone.model
         layer_types = set(getattr(self._config, "layer_types", None) or ())
-        # A model that supports flash attention passes its sliding window to the attention function.
+        # A model that supports flash attention needs no mask beyond causality and a window.
         if not (layer_types <= _TREE_LAYERS and model._supports_flash_attn):
             return False
         plain, attention = self.backbone, model.config._attn_implementation

@@ -38,6 +38,17 @@ class PrefixCache:
 
     def advance(self, cursors: Sequence[Cursor]) -> list[int]:
         """Compute what is new in each sequence, and return the node at the end of each."""
+        # Single tokens and whole prompts want different block sizes, so they go in separate passes.
+        decoding = [cursor for cursor in cursors if cursor.computed]
+        starting = [cursor for cursor in cursors if not cursor.computed]
+        self._advance(decoding)
+        self._advance(starting)
+        return [int(cursor.nodes[cursor.length - 1]) for cursor in cursors]
+
+    def hidden(self, nodes: list[int]) -> Tensor:
+        return self._store.read("hidden")[nodes]
+
+    def _advance(self, cursors: Sequence[Cursor]) -> None:
         branches: list[Branch] = []
         cost = 0
         for cursor in cursors:
@@ -50,10 +61,6 @@ class PrefixCache:
             cost += self._backbone.cost(branch)
         if branches:
             self._compute(branches)
-        return [int(cursor.nodes[cursor.length - 1]) for cursor in cursors]
-
-    def hidden(self, nodes: list[int]) -> Tensor:
-        return self._store.read("hidden")[nodes]
 
     def _extend(self, cursor: Cursor) -> Branch | None:
         children, known = self._children, len(self._children)

@@ -77,7 +77,7 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
     [
         "",
         "reward.placement=per_turn update.mini_batch_episodes=2 update.epochs=2",
-        "advantage.estimator=grpo context.response_mask=false context.history_window=2",
+        "advantage.estimator=grpo context.train_on=all context.history_window=2",
     ],
 )
 def test_the_gpu_recipe(tmp_path, device, dtype, gap, arguments):

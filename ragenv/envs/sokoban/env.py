@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -10,22 +9,22 @@ from gymnasium.error import ResetNeeded
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from ragenv.core import TextEnv
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.sokoban.board import DIRECTIONS, Board
 from ragenv.envs.sokoban.generator import Generator
 from ragenv.envs.sokoban.image import draw
 from ragenv.envs.sokoban.search import solve
-from ragenv.envs.sokoban.tasks import Task, check_feasible, file_tasks, generated_task
+from ragenv.envs.sokoban.tasks import Task, generated, level_tasks
 from ragenv.envs.sokoban.views import (
     DEFAULT_SYMBOLS,
     MEANINGS,
-    WORDS_INSTRUCTIONS,
     as_grid,
     grid_instructions,
     in_words,
+    words_instructions,
 )
-from ragenv.errors import UsageError
 from ragenv.splits import Split
+from ragenv.tasks.sources import Files, from_files
 from ragenv.validation import Settings
 
 STEP_REWARD = -0.1
@@ -45,8 +44,8 @@ class SokobanOptions(Settings):
     """Boxes, and as many targets."""
     solution_length: tuple[PositiveInt, PositiveInt] | None = None
     """Least and most moves in a board's shortest solution. By default 1 to 10 per box."""
-    levels: Path | None = None
-    """A level file to play in place of generated boards."""
+    levels: Files | None = None
+    """A level file to play in place of generated boards, or one for each split."""
     max_steps: PositiveInt = 100
     """Steps after which an episode is truncated."""
     observation: Literal["grid", "compact", "words"] = "grid"
@@ -68,17 +67,13 @@ class SokobanOptions(Settings):
             raise ValueError("solution_length is (least, most), but least is the larger.")
         if self.solution_length and self.solution_length[0] > self.max_steps:
             raise ValueError("solution_length starts above max_steps, so no board could be won.")
-        unused = self.model_fields_set & {"size", "num_boxes", "solution_length"}
-        if self.levels and unused:
-            raise ValueError(f"{min(unused)} shapes generated boards; it cannot go with levels.")
+        if self.levels:
+            self.refuse_unused({"size", "num_boxes", "solution_length"}, "levels")
         return self
 
 
-class SokobanEnv(TextEnv):
-    """Push every box onto a target. `options` are the fields of `SokobanOptions`.
-
-    Generated boards come from the train split unless told otherwise; a level file is used whole.
-    """
+class SokobanEnv(TaskEnv[Task]):
+    """Push every box onto a target. `options` are the fields of `SokobanOptions`."""
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
     actions = tuple(DIRECTIONS)
@@ -86,37 +81,30 @@ class SokobanEnv(TextEnv):
     def __init__(
         self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
     ) -> None:
-        super().__init__()
-        if split not in (None, "train", "val", "test"):
-            raise UsageError(f"split={split!r}: choose train, val or test.")
-        if render_mode not in (None, *self.metadata["render_modes"]):
-            raise UsageError(f"render_mode={render_mode!r}: choose ansi or rgb_array.")
-        self.render_mode = render_mode
+        super().__init__(split, render_mode)
         settings = SokobanOptions.parse(options)
         self._max_steps = settings.max_steps
         gap = "" if settings.observation == "compact" else " "
         self._grid = functools.partial(as_grid, settings.symbols, gap)
-        words = settings.observation == "words"
-        self._view: Callable[[Board], str] = in_words if words else self._grid
-        self.instructions = WORDS_INSTRUCTIONS if words else grid_instructions(settings.symbols)
-        self._split = split or "train"
-        self._source: Generator | tuple[Task, ...]
+        self._words = settings.observation == "words"
+        self._view: Callable[[Board], str] = in_words if self._words else self._grid
+        self.instructions = grid_instructions(settings.symbols)
+        if self._words:
+            self.instructions = words_instructions(settings.num_boxes > 1)
         if settings.levels:
-            self._source = file_tasks(settings.levels, split)
+            self.tasks = from_files(settings.levels, split, level_tasks)
         else:
-            lengths = settings.solution_length or (1, _MOVES_PER_BOX * settings.num_boxes)
-            self._source = Generator(*settings.size, settings.num_boxes, *lengths)
-            check_feasible(self._source, self._split)
+            longest = min(_MOVES_PER_BOX * settings.num_boxes, settings.max_steps)
+            lengths = settings.solution_length or (1, longest)
+            self.tasks = generated(Generator(*settings.size, settings.num_boxes, *lengths), split)
         self._board: Board | None = None
         self._steps = 0
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
-        super().reset(seed=seed)
-        task = self._pick(seed, (options or {}).get("index"))
+    def begin(self, task: Task) -> str:
         self._board, self._steps = task.board, 0
-        return self._view(task.board), {"task_id": task.id}
+        if self._words:
+            self.instructions = words_instructions(task.board.boxes.bit_count() > 1)
+        return self._view(task.board)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         before = self.board
@@ -153,18 +141,3 @@ class SokobanEnv(TextEnv):
         if self._board is None:
             raise ResetNeeded("Call reset() before playing.")
         return self._board
-
-    def _pick(self, seed: int | None, index: object) -> Task:
-        if isinstance(self._source, Generator):
-            if index is not None:
-                raise UsageError("The index option needs levels=PATH; generated boards go by seed.")
-            return generated_task(
-                self._source, self._split, self.np_random.bit_generator.random_raw()
-            )
-        count = len(self._source)
-        if index is None:
-            # Consecutive seeds walk through the file, so a stream meets every level equally often.
-            index = self.np_random.integers(count) if seed is None else seed % count
-        if not isinstance(index, int | np.integer) or not 0 <= index < count:
-            raise UsageError(f"index={index!r}: the levels are numbered 0 to {count - 1}.")
-        return self._source[index]

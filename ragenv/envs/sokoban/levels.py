@@ -14,8 +14,8 @@ MAX_SIDE = 128
 
 _FLOORS = str.maketrans("-_\u00a0", "   ")
 _NOT_A_CELL = re.compile(r"[^#@+$*. ]")
-_STARTS_AS_ROW = re.compile(r"\s*\**#")
-_WORDS = re.compile(r"[^\W\d]{2}|^\s*#+\s*\d+\s*$|:")
+_WALLED = re.compile(r"\s*#\S*#|\s*#.*[@$].*#|\s*#[^\s#].*#")
+_RUN_LENGTH = re.compile(r"(?=.*\d#)(?=.*[@+])(?=.*\|)[\d#@+$*.| ]+")
 
 _Line = tuple[int, str]
 
@@ -30,9 +30,12 @@ def _parse(text: str, path: Path) -> tuple[Board, ...]:
         (number, line.partition(";")[0].translate(_FLOORS).rstrip())
         for number, line in enumerate(text.split("\n"), start=1)
     ]
+    for number, line in lines:
+        if _RUN_LENGTH.fullmatch(line):
+            raise UsageError(f"{path}, line {number}: run-length levels are not read; expand it.")
     blocks = [list(block) for is_row, block in itertools.groupby(lines, _is_row) if is_row]
-    # A line of #### on its own is a rule in a comment.
-    levels = [block for block in blocks if len(block) > 1 or block[0][1].strip("#* ")]
+    # Lines of nothing but # are rules in a comment.
+    levels = [block for block in blocks if any(row.strip("#* ") for _, row in block)]
     if not levels:
         raise UsageError(f"{path} holds no Sokoban level: no line is a row of '#@+$*.' and floor.")
     try:
@@ -46,9 +49,7 @@ def _is_row(line: _Line) -> bool:
     text = line[1]
     if "#" not in text:
         return False
-    if not _NOT_A_CELL.search(text):
-        return True
-    return bool(_STARTS_AS_ROW.match(text)) and not _WORDS.search(text)
+    return not _NOT_A_CELL.search(text) or bool(_WALLED.fullmatch(text))
 
 
 def _board(block: Sequence[_Line]) -> Board:

@@ -1,7 +1,8 @@
-"""Where an environment's boards come from: the generator or a level file, within one split."""
+"""Where an environment's boards come from: the generator or a level file."""
 
 import functools
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from ragenv.envs.sokoban.board import Board
 from ragenv.envs.sokoban.generator import Generator
 from ragenv.envs.sokoban.levels import read_levels
 from ragenv.errors import UsageError
-from ragenv.splits import Split, split_of, task_id
+from ragenv.splits import Split, task_id
+from ragenv.tasks.sources import Generated
 
 # Settings are accepted if a board turns up within the first effort. A reset may spend a hundred
 # times that, so accepted settings do not fail later by bad luck.
@@ -22,40 +24,32 @@ class Task(NamedTuple):
     board: Board
 
 
-@functools.lru_cache(maxsize=1024)  # The members of a group all ask for the same board.
-def generated_task(
-    generator: Generator, split: Split, seed: int, effort: int = _RESET_EFFORT
-) -> Task:
-    for board in generator.boards(random.Random(seed), effort):
-        name = task_id(board.canonical())
-        if split_of(name) == split:
-            return Task(name, board)
-    raise UsageError(
-        f"Found no {split} board with size=({generator.height}, {generator.width}), "
-        f"num_boxes={generator.num_boxes} and solution_length=({generator.shortest}, "
-        f"{generator.longest}). Raise size, lower num_boxes or widen solution_length."
-    )
-
-
-def check_feasible(generator: Generator, split: Split) -> None:
+@functools.lru_cache(maxsize=64)
+def generated(generator: Generator, split: Split | None) -> Generated[Task]:
+    size = f"size=({generator.height}, {generator.width})"
     inside = (generator.height - 2) * (generator.width - 2)
     if inside <= 2 * generator.num_boxes or max(generator.height, generator.width) < 5:
         raise UsageError(
-            f"size=({generator.height}, {generator.width}) is too small for "
-            f"num_boxes={generator.num_boxes}: inside the outer wall there must be a cell for the "
-            "player, each box and each target, and three in a line for a push."
+            f"{size} is too small for num_boxes={generator.num_boxes}: inside the outer wall there "
+            "must be a cell for the player, each box and each target, and three in a line for a "
+            "push."
         )
-    generated_task(generator, split, 0, _TRIAL_EFFORT)
+    remedy = (
+        f"with {size}, num_boxes={generator.num_boxes} and solution_length=({generator.shortest}, "
+        f"{generator.longest}). Raise size, lower num_boxes or widen solution_length."
+    )
+    Generated(functools.partial(_draw, generator, _TRIAL_EFFORT), split, remedy).draw(0)
+    return Generated(functools.partial(_draw, generator, _RESET_EFFORT), split, remedy)
 
 
-def file_tasks(path: Path, split: Split | None) -> tuple[Task, ...]:
-    tasks = _select(read_levels(path), split)
-    if not tasks:
-        raise UsageError(f"None of the levels in {path} falls in the {split} split; add levels.")
-    return tasks
+def level_tasks(path: str) -> tuple[Task, ...]:
+    return _named(read_levels(Path(path)))
 
 
 @functools.lru_cache(maxsize=8)
-def _select(boards: tuple[Board, ...], split: Split | None) -> tuple[Task, ...]:
-    tasks = (Task(task_id(board.canonical()), board) for board in boards)
-    return tuple(task for task in tasks if split in (None, split_of(task.id)))
+def _named(boards: tuple[Board, ...]) -> tuple[Task, ...]:
+    return tuple(Task(task_id(board.canonical()), board) for board in boards)
+
+
+def _draw(generator: Generator, effort: int, rng: random.Random) -> Iterator[Task]:
+    return (Task(task_id(board.canonical()), board) for board in generator.boards(rng, effort))

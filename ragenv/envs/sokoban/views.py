@@ -10,7 +10,10 @@ MEANINGS = ("wall", "floor", "target", "box on a target", "box", "you", "you on 
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
-WORDS_INSTRUCTIONS = "Push the box onto the target."
+def words_instructions(several_boxes: bool) -> str:
+    if not several_boxes:
+        return "Push the box onto the target."
+    return "Push every box onto a target. Each box's place is given as seen from you."
 
 
 def grid_instructions(symbols: str) -> str:

@@ -229,7 +229,7 @@ def test_render(level):
         ({"symbols": "##_OXPS"}, "symbols"),
         ({"observation": "picture"}, "observation"),
         ({"split": "dev"}, "split"),
-        ({"levels": "x.txt", "size": 8}, "size .* cannot go with levels"),
+        ({"levels": "x.txt", "size": 8}, "size has no effect with levels"),
         ({"levels": "missing.txt"}, "Cannot read missing.txt"),
     ],
 )

@@ -42,6 +42,9 @@ def test_titles_comments_ragged_rows_and_floor_characters(tmp_path, encoding, ne
     [
         ("#####\n#@$?.#\n#####", r"line 3, column 4: '\?'"),
         ("#####\n#@$x.#\n#####", "line 3, column 4: 'x'"),
+        ("######\n#@xx.#\n######", "line 3, column 3: 'x'"),
+        ("######\n#PX O#\n######", "line 3, column 2: 'P'"),
+        ("5#|#@$.#|5#", "line 2: run-length"),
         ("#####\n# $.#\n#####", "line 2: the level has 0 players"),
         ("######\n#@@$.#\n######", "line 2: the level has 2 players"),
         ("######\n#@$$.#\n######", "line 2: the level has 2 boxes and 1 targets"),
@@ -56,6 +59,11 @@ def test_titles_comments_ragged_rows_and_floor_characters(tmp_path, encoding, ne
 def test_a_malformed_level_is_named_by_its_line(tmp_path, rows, cause):
     with pytest.raises(UsageError, match=f"my levels.sok.*{cause}"):
         read(tmp_path, f"; title\n{rows}\n")
+
+
+@pytest.mark.parametrize("title", ["#1.", "# A", "# 1/50", "#\n#\n", "## Level one ##"])
+def test_a_title_may_stand_right_above_its_level(tmp_path, title):
+    assert read(tmp_path, "\n".join([title, *FIRST])) == [FIRST]
 
 
 def test_a_binary_file_is_refused(tmp_path):
@@ -83,6 +91,6 @@ def test_a_file_is_used_whole_or_by_split(tmp_path):
 
 
 def test_an_empty_split_is_refused(level):
-    with pytest.raises(UsageError, match="None of the levels"):
+    with pytest.raises(UsageError, match="None of the 1 tasks"):
         for split in ("train", "val"):
             gym.make("ragenv/Sokoban-v0", levels=level["levels"], split=split)

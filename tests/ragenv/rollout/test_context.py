@@ -5,8 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from ragenv import UsageError
-from ragenv.config import ContextSettings
-from ragenv.rollout import ContextManager, Ending, Reply, Stop
+from ragenv.rollout import ContextManager, Ending, Stop
 from ragenv.rollout.sampling import ActionGrammar
 from tests.scripted import BARE, run, scripted_env, sokoban
 
@@ -163,9 +162,18 @@ def test_an_end_token_that_was_not_sampled_is_not_trained(tokenizer):
     ],
 )
 def test_parsing(tokenizer, settings, reply, actions):
-    ids = (*tokenizer.encode(reply), 0)
-    context = ContextManager(tokenizer, ContextSettings(**settings))
-    assert context.parse(Reply(ids, (0.0,) * len(ids), Stop.END_TOKEN))[1] == actions
+    [episode], *_ = run(tokenizer, [reply + END], scripted_env(), context=settings)
+    assert list(episode.turns[0].outcome.proposed) == actions
+
+
+@pytest.mark.parametrize(("reply", "actions"), [("Up\nbecause" * 9, ("Up",)), ("Up " * 40, ())])
+def test_a_bare_reply_that_is_cut_off_counts_if_its_first_line_is_whole(tokenizer, reply, actions):
+    context = {**BARE, "max_reply_tokens": 16}
+    [episode], *_ = run(tokenizer, [reply], scripted_env(), context=context)
+    assert (episode.turns[0].reply.stop, episode.turns[0].outcome.proposed) == (
+        Stop.LENGTH,
+        actions,
+    )
 
 
 def test_a_window_keeps_the_instructions_and_the_newest_turns(tokenizer):
@@ -194,7 +202,7 @@ def test_instructions_can_be_replaced_and_new_actions_are_announced(tokenizer):
 @pytest.mark.parametrize("window", [None, 1, 2])
 def test_without_the_response_mask_all_after_the_system_message_is_trained(tokenizer, window):
     env = scripted_env(observations=["zero", "one", "two"])
-    context = {**BARE, "response_mask": False, "system_message": "Hush", "history_window": window}
+    context = {**BARE, "train_on": "all", "system_message": "Hush", "history_window": window}
     _, rows, _ = run(tokenizer, [f"Up{END}"], env, context=context)
     text = tokenizer.decode(trained(rows))
     assert text.startswith("Play.")

@@ -42,7 +42,7 @@ def test_validation_is_fixed_and_holds_no_board_twice():
 
 def test_a_small_validation_set_is_not_padded_with_repeats(level, caplog):
     assert len(manager(split="val", env=sokoban(**level)).tasks(0)) == 1
-    assert "only 1 held-out tasks, not 8" in caplog.text
+    assert "only 1 different tasks, not 8" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from ragenv import UsageError
 from ragenv_train.config.settings import ActorSettings, LossSettings, UpdateSettings
 from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.learner import Learner
-from ragenv_train.models.loading import load_model
+from ragenv_train.models.loading import context_limit, load_model
 from ragenv_train.models.policy import Policy
 from tests.models import plain_logprobs, random_rows, small_model
 
@@ -25,6 +25,7 @@ SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_atten
         ("cohere", {}, True),
         ("phi", {}, True),
         ("gpt2", {}, True),
+        ("phimoe", {"sliding_window": 7, "num_local_experts": 2}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
         ("mamba", {}, False),
         ("bloom", {}, False),
@@ -53,6 +54,13 @@ def test_a_model_with_unknown_logit_arithmetic_is_refused():
     model.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits * 2))
     with pytest.raises(UsageError, match="logits"):
         Policy(model, torch.float32)
+
+
+def test_positions_that_depend_on_the_batch_are_out_of_bounds():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    model = small_model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    assert context_limit(model) == 64 < model.config.max_position_embeddings
 
 
 def test_the_tiny_model():

@@ -1,0 +1,15 @@
+# Bandit: one pull of a safe arm or of a risky, better one.
+defaults: [parts/listed_moves]
+envs:
+  bandit:
+    id: ragenv/Bandit-v0
+    max_actions: 1
+
+profiles:
+  laptop:
+    steps: 20
+    # Clipped standard scores would hide the rare large payouts that make the risky arm better.
+    reward:
+      normalization: identity
+    filter:
+      ratio: 1

@@ -1,0 +1,29 @@
+# Sokoban, TextWorld and Calculator in one run, each in its own format.
+envs:
+  sokoban:
+    id: ragenv/Sokoban-v0
+  textworld:
+    id: ragenv/TextWorld-v0
+    max_actions: 12
+    options:
+      instance_ids: {train: [50001, 55000], val: [40001, 40100], test: [1, 100]}
+    turn: {max_turns: 12, max_actions: 1}
+    context: {dialect: bare, think: false, show_status: false, max_reply_tokens: 32}
+  calculator:
+    id: ragenv/Calculator-v0
+    context: {think: false}
+train:
+  groups: 12
+val:
+  groups: 96
+# Sokoban's scores are ten times the others', and a filter on raw scores would keep only its groups.
+reward:
+  normalization: mean_std
+filter:
+  ratio: 1
+
+profiles:
+  laptop:
+    envs:
+      calculator:
+        context: {max_reply_tokens: 96}

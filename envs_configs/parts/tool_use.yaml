@@ -1,0 +1,17 @@
+# For problems with tools. A wrong answer and no answer cost the same, so stalling never pays.
+turn:
+  max_turns: 6
+  format_penalty: 0
+  length_penalty: 0
+  unfinished_penalty: -1
+context:
+  think: false
+  max_observation_tokens: 512
+
+profiles:
+  laptop:
+    turn:
+      max_turns: 3
+    context:
+      max_reply_tokens: 96
+      max_observation_tokens: 64

@@ -1,0 +1,3 @@
+from ragenv.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""For authors of environments: checking one, and writing out its tasks."""

@@ -1,0 +1,162 @@
+"""Writes an environment's tasks, and its oracle's play, as files that other trainers read too."""
+
+import asyncio
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ragenv.config import StreamSettings
+from ragenv.config.presets import PlaySettings
+from ragenv.envs.countdown import CountdownEnv
+from ragenv.envs.sokoban.env import SokobanEnv
+from ragenv.envs.textworld.env import TextWorldEnv
+from ragenv.envs.textworld.games import SPLIT_FILES
+from ragenv.envs.tool_env import ToolEnv
+from ragenv.errors import Outage, UsageError
+from ragenv.rollout import Ending, EnvStateManager
+from ragenv.rollout.agents import TextAgent, oracle
+from ragenv.rollout.conversation import extended
+from ragenv.rollout.instance import Instance
+from ragenv.rollout.loop import play_all
+from ragenv.splits import Split
+from ragenv.tasks.parquet import write_parquet
+
+FORMAT_VERSION = 1
+DEMONSTRATIONS = "demonstrations.jsonl"
+
+_END_OF_COMMAND = "<|im_end|>"
+_EPISODES_AT_ONCE = 64
+
+Record = dict[str, Any]
+
+
+def export(
+    settings: PlaySettings,
+    folder: Path,
+    sizes: Mapping[Split, int],
+    kind: str | None,
+    demonstrations: bool,
+    first_seed: int = 0,
+) -> Iterator[tuple[Path, int]]:
+    """Each file as it is written, with its number of records. No task is written twice."""
+    tag = settings.only_tag()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is in use. Choose another folder with --out.")
+    for split, size in sizes.items():
+        if not size:
+            continue
+        stream = StreamSettings(groups=size, group_size=1, first_seed=first_seed)
+        with EnvStateManager(
+            settings.envs, stream, settings.turn, split=split, fixed=True
+        ) as tasks:
+            env = tasks.pools[tag].acquire()
+            seeds = [seed for _, seed in tasks.tasks(0)]
+            try:
+                written = _write_tasks(env.unwrapped, seeds, split, folder, kind)
+            finally:
+                tasks.pools[tag].release(env)
+            if written:
+                yield written, len(seeds)
+            elif not demonstrations:
+                raise UsageError(f"{tag} has no file format for tasks. Try --demonstrations.")
+            if demonstrations and split == "train":
+                chats = list(_demonstrations(tasks.instances(0), settings))
+                if not chats:
+                    raise UsageError(f"The oracle of {tag} won no episode within its limits.")
+                yield _write_jsonl(folder / DEMONSTRATIONS, chats), len(chats)
+
+
+def _write_tasks(
+    env: object, seeds: list[int], split: Split, folder: Path, kind: str | None
+) -> Path | None:
+    if isinstance(env, ToolEnv | CountdownEnv):
+        rows = [_row(env, seed, split, index) for index, seed in enumerate(seeds)]
+        if kind == "jsonl":
+            return _write_jsonl(folder / f"{split}.jsonl", rows)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_parquet(path := folder / f"{split}.parquet", rows)
+        return path
+    if isinstance(env, TextWorldEnv) and kind != "parquet":
+        games = (_game(env, seed, folder / "instances") for seed in seeds)
+        return _write_jsonl(folder / f"{SPLIT_FILES[split]}.jsonl", games)
+    if kind is not None:
+        raise UsageError(f"This environment's tasks cannot be written as {kind}.")
+    if not isinstance(env, SokobanEnv):
+        return None
+    levels = [f"; {env.reset(seed=s)[1]['task_id']}\n" + "\n".join(env.board.rows()) for s in seeds]
+    folder.mkdir(parents=True, exist_ok=True)
+    (path := folder / f"{split}.txt").write_text("\n\n".join(levels) + "\n")
+    return path
+
+
+def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Record:
+    env.reset(seed=seed)
+    if isinstance(env, CountdownEnv):
+        return {"nums": list(env.task.numbers), "target": env.task.target}
+    task = env.task
+    extra = {**task.extra_info, "split": split, "index": index, "question": task.question}
+    if task.solution is not None:
+        extra["solution"] = task.solution
+    if task.tests and task.tests.cases:
+        inputs, outputs = zip(*task.tests.cases, strict=True)
+        extra["inputs_outputs"] = json.dumps({"inputs": inputs, "outputs": outputs})
+    elif task.tests:
+        extra["test_cases"] = list(task.tests.asserts)
+        extra |= {"entry_point": task.tests.entry_point, "setup": task.tests.setup}
+    asked = [{"role": "user", "content": f"{env.instructions}\n{task.question}"}]
+    return {
+        "data_source": task.data_source,
+        "agent_name": "tool_agent",
+        "prompt": [dict(message) for message in task.messages or asked],
+        "ability": "code" if task.tests else "math",
+        "reward_model": {"style": "rule", "ground_truth": task.answer or ""},
+        "extra_info": extra,
+    }
+
+
+def _game(env: TextWorldEnv, seed: int, instances: Path) -> Record:
+    observation, _ = env.reset(seed=seed)
+    instances.mkdir(parents=True, exist_ok=True)
+    for file in (env.task.path, env.task.path.with_suffix(".json")):
+        if file.exists():
+            shutil.copyfile(file, instances / file.name)
+    prefix, _, instance = env.task.path.stem.rpartition("_")
+    if not instance.isdigit():
+        raise UsageError(f"{env.task.path} is not named PREFIX_ID.z8.")
+    return {
+        "prompt": f"{env.instructions}\n{observation}",
+        "response": "".join(command + _END_OF_COMMAND for command in env.solve() or ()),
+        "task_prefix": prefix,
+        "instance_id": int(instance),
+    }
+
+
+def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterator[Record]:
+    """Whole chats for any trainer, with what ragenv needs to play them again in its own tokens."""
+    agent = TextAgent(oracle, settings.context.updated({"history_window": None}))
+    for start in range(0, len(instances), _EPISODES_AT_ONCE):
+        batch = instances[start : start + _EPISODES_AT_ONCE]
+        for instance, episode in zip(batch, asyncio.run(play_all(batch, agent)), strict=True):
+            if episode.ending is Ending.ERROR:
+                raise Outage(episode.error)
+            if episode.success:
+                conversation = agent.conversation(instance.situations[0].briefing)
+                chat = conversation.messages(instance.situations, episode.turns[:-1])
+                chat = extended(chat, [("assistant", episode.turns[-1].text)])
+                yield {
+                    "format_version": FORMAT_VERSION,
+                    "messages": [{"role": role, "content": content} for role, content in chat],
+                    "tag": episode.tag,
+                    "env_seed": episode.env_seed,
+                    "task_id": episode.task_id,
+                    "actions": [action for t in episode.turns for action in t.outcome.executed],
+                }
+
+
+def _write_jsonl(path: Path, records: Iterable[Record]) -> Path:
+    text = "".join(json.dumps(record) + "\n" for record in records)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path

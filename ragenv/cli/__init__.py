@@ -1,0 +1,34 @@
+"""`python -m ragenv`. Each command is a module with `configure` and `run`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ragenv.terminal import run_command
+
+_COMMANDS = {
+    "list": ("listing", "show the presets, tags and environment ids"),
+    "play": ("play", "play an environment in the terminal"),
+    "check": ("check", "test whether an environment is fit to train on"),
+    "data": ("data", "write tasks and demonstrations to files"),
+    "serve": ("serve", "offer tools over HTTP"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="ragenv",
+        description="Text environments for language-model agents.",
+        epilog="\n".join(f"  {name:<8}{about}" for name, (_, about) in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
+    name = parser.parse_args(arguments[:1] or ["--help"]).command
+    module, about = _COMMANDS[name]
+    command = importlib.import_module(f"ragenv.cli.{module}")
+    parser = argparse.ArgumentParser(f"ragenv {name}", description=about, allow_abbrev=False)
+    command.configure(parser)
+    args = parser.parse_intermixed_args(arguments[1:])
+    return run_command(lambda: int(command.run(args)))

@@ -1,0 +1,112 @@
+"""What `--env NAME` stands for, and the settings of the commands that only play."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from ragenv.config.loader import (
+    PRESETS,
+    Layer,
+    interpolate,
+    merge,
+    names_in,
+    parse_overrides,
+    read_layer,
+)
+from ragenv.config.settings import ContextSettings, EnvSettings, TurnSettings
+from ragenv.errors import UsageError, suggest
+from ragenv.validation import Settings
+
+PROFILES = PRESETS / "profiles"
+
+_GYMNASIUM_ID = re.compile(r"(?:.*[:/])?(.+)-v\d+|.*[:/](.+)")
+
+
+class PlaySettings(Settings):
+    envs: dict[str, EnvSettings] = Field(min_length=1)
+    turn: TurnSettings = TurnSettings()
+    context: ContextSettings = ContextSettings()
+
+    def only_tag(self) -> str:
+        if len(self.envs) > 1:
+            raise UsageError(f"This takes one environment, not {', '.join(self.envs)}.")
+        return next(iter(self.envs))
+
+
+def standard_tags() -> Layer:
+    tags: Layer = read_layer(PRESETS / "parts" / "tags.yaml")["envs"]
+    return tags
+
+
+def env_layer(env: str, profiles: Sequence[str]) -> Layer:
+    """The settings of a preset, a standard tag or a Gymnasium id."""
+    if env in names_in(PRESETS):
+        return read_layer(PRESETS / f"{env}.yaml", profiles)
+    if env in (tags := standard_tags()):
+        return {"envs": {env: tags[env]}}
+    if gymnasium_id := _GYMNASIUM_ID.fullmatch(env):
+        return {"envs": {gymnasium_id[1] or gymnasium_id[2]: {"id": env}}}
+    raise UsageError(f"Unknown preset '{env}'. {suggest(env, [*names_in(PRESETS), *tags])}")
+
+
+def profile_chain(profile: str) -> list[str]:
+    """The `profiles:` sections that apply, later ones winning."""
+    if profile not in (known := names_in(PROFILES)):
+        raise UsageError(f"Unknown profile '{profile}'. {suggest(profile, known)}")
+    return ["laptop", profile] if profile == "tiny" else [profile]
+
+
+def completed(layer: Layer) -> Layer:
+    """Add the standard tags that are named but not defined, and apply the `options` shorthand."""
+    layer, envs = dict(layer), layer.get("envs") or {}
+    if not isinstance(envs, dict):
+        return layer
+    named = [tag for stream in ("train", "val") for tag in _tags(layer.get(stream))]
+    if wanted := [tag for tag in (*envs, *named) if "id" not in _mapping(envs.get(tag))]:
+        standard = standard_tags()
+        envs = merge([{tag: standard[tag] for tag in wanted if tag in standard}, envs])
+    if "options" in layer:
+        played = list(dict.fromkeys(named or envs))
+        if len(played) != 1:
+            raise UsageError("options.KEY needs exactly one environment; use envs.TAG.options.KEY.")
+        envs = merge([envs, {played[0]: {"options": layer.pop("options")}}])
+    return {**layer, "envs": envs}
+
+
+def play_settings(
+    env: str | None,
+    overrides: Sequence[str] = (),
+    *,
+    config: Path | None = None,
+    profile: str = "gpu",
+    stored: Layer | None = None,
+) -> PlaySettings:
+    """Of the files, only what concerns playing is read. `stored` is a trained model's own format."""
+    chain = profile_chain(profile)
+    own = read_layer(config, chain) if config else {}
+    env = env or own.get("env")
+    if not (env or stored or "envs" in own):
+        raise UsageError(f"Name an environment. Presets: {', '.join(names_in(PRESETS))}.")
+    base = [read_layer(PROFILES / f"{profile}.yaml"), env_layer(env, chain) if env else {}]
+    files = merge([*base, stored or {}, own])
+    given = parse_overrides(overrides)
+    PlaySettings.refuse_unknown(given.keys() - {"options"})
+    defaults = PlaySettings.model_construct(envs={}).model_dump(mode="json")
+    merged = completed(merge([files, given]))
+    played = _tags(merged.get("val")) or _tags(merged.get("train"))
+    if played and isinstance(merged["envs"], dict):
+        merged["envs"] = {tag: each for tag, each in merged["envs"].items() if tag in played}
+    kept = {key: merged[key] for key in PlaySettings.model_fields if key in merged}
+    return PlaySettings.parse(interpolate(kept, defaults))
+
+
+def _tags(stream: object) -> list[str]:
+    tags = _mapping(stream).get("tags")
+    return [str(tag) for tag in tags] if isinstance(tags, list) else []
+
+
+def _mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

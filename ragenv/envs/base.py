@@ -1,0 +1,60 @@
+"""What the built-in environments share."""
+
+from typing import Any, Generic, TypeVar, get_args
+
+from gymnasium.error import ResetNeeded
+
+from ragenv.core import TextEnv
+from ragenv.errors import UsageError
+from ragenv.splits import Split
+from ragenv.tasks.sources import Named, Source
+
+T = TypeVar("T", bound=Named)
+
+Step = tuple[str, float, bool, bool, dict[str, Any]]
+
+
+class TaskEnv(TextEnv, Generic[T]):
+    """Plays one of `tasks` per episode. With no split, generated tasks are for training."""
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
+    tasks: Source[T]
+
+    def __init__(self, split: Split | None, render_mode: str | None) -> None:
+        super().__init__()
+        if split not in (None, *get_args(Split)):
+            raise UsageError(f"split={split!r}: choose train, val or test.")
+        if render_mode not in (None, *(modes := self.metadata["render_modes"])):
+            raise UsageError(f"render_mode={render_mode!r}: choose {' or '.join(modes)}.")
+        self.render_mode = render_mode
+        self._task: T | None = None
+        self._shown = ""
+
+    @property
+    def task(self) -> T:
+        if self._task is None:
+            raise ResetNeeded("Call reset() before playing.")
+        return self._task
+
+    @property
+    def task_count(self) -> int | None:
+        return self.tasks.count
+
+    def begin(self, task: T) -> str:
+        """Set up an episode, and return its first observation."""
+        raise NotImplementedError
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._task = self.tasks.pick(seed, (options or {}).get("index"), self.np_random)
+        return self.show(self.begin(self._task)), {"task_id": self._task.id}
+
+    def show(self, observation: str) -> str:
+        """Note `observation` for `render`."""
+        self._shown = observation
+        return observation
+
+    def render(self) -> Any:
+        return self._shown if self.render_mode else None

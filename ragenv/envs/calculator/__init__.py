@@ -1,0 +1,1 @@
+"""Arithmetic and word problems, with a calculator at hand."""

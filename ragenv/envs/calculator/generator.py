@@ -1,0 +1,68 @@
+"""Problems that apply a few operations, one after another, to a running total."""
+
+from collections.abc import Iterator
+from random import Random
+
+from ragenv.splits import task_id
+from ragenv.tasks.problems import Problem
+
+_STORES = (
+    ("warehouse", "crates"), ("library", "books"), ("orchard", "apples"), ("factory", "bolts"),
+    ("museum", "coins"), ("bakery", "rolls"), ("nursery", "seedlings"), ("post office", "parcels"),
+    ("stadium", "tickets"), ("school", "pencils"), ("harbour", "barrels"), ("quarry", "stones"),
+)  # fmt: skip
+_OPENINGS = ("A {place} has {n} {things}.", "There are {n} {things} at the {place}.")
+_EVENTS = {
+    "+": ("Then {n} more arrive.", "It receives another {n}.", "A delivery adds {n} {things}."),
+    "-": ("Then {n} are sent away.", "It loses {n} of them.", "A buyer takes {n} {things}."),
+    "*": ("Then the stock grows to {n} times its size.", "Later it has {n} times as many."),
+    "/": (
+        "They are split into {n} equal lots, and only one lot is kept.",
+        "Then only one in every {n} is kept.",
+    ),
+}
+_QUESTIONS = ("How many {things} are there now?", "How many {things} does the {place} end up with?")
+_LARGEST_DIVISOR = 99
+
+
+def generate(style: str, steps: int, digits: int, rng: Random) -> Iterator[Problem]:
+    """A problem's content is its expression, so no sum is in two splits under different stories."""
+    while True:
+        total = first = _operand(rng, digits)
+        expression = str(first)
+        operations: list[tuple[str, int]] = []
+        for _ in range(steps):
+            sign, number, total = _operation(rng, digits, total)
+            loose = operations and operations[-1][0] in "+-" and sign in "*/"
+            expression = f"{f'({expression})' if loose else expression} {sign} {number}"
+            operations.append((sign, number))
+        in_words = style == "words" or (style == "mixed" and rng.random() < 0.5)
+        question = _story(rng, first, operations) if in_words else f"What is {expression}?"
+        solution = f"<<{expression}={total}>>\n#### {total}"
+        yield Problem(task_id(expression), question, str(total), solution, data_source="calculator")
+
+
+def _operand(rng: Random, digits: int) -> int:
+    return rng.randrange(max(2, 10 ** (digits - 1)), 10**digits)
+
+
+def _operation(rng: Random, digits: int, total: int) -> tuple[str, int, int]:
+    """One that leaves a positive whole number."""
+    while True:
+        sign, number = rng.choice("+-*/"), _operand(rng, digits)
+        if sign == "/":
+            divisors = [n for n in range(2, min(total, _LARGEST_DIVISOR + 1)) if total % n == 0]
+            if divisors:
+                return sign, (number := rng.choice(divisors)), total // number
+        elif (result := {"+": total + number, "-": total - number, "*": total * number}[sign]) > 0:
+            return sign, number, result
+
+
+def _story(rng: Random, first: int, operations: list[tuple[str, int]]) -> str:
+    place, things = rng.choice(_STORES)
+    sentences = [(_OPENINGS, first), *((_EVENTS[s], n) for s, n in operations), (_QUESTIONS, 0)]
+    story = " ".join(
+        rng.choice(forms).format(n=number, place=place, things=things)
+        for forms, number in sentences
+    )
+    return story.replace("A orchard", "An orchard")

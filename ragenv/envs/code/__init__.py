@@ -1,0 +1,1 @@
+"""Programming and mathematics, with Python at hand."""

@@ -1,0 +1,146 @@
+"""`ragenv/Countdown-v0`."""
+
+import functools
+import json
+import random
+import re
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from ragenv.envs.base import Step, TaskEnv
+from ragenv.errors import UsageError
+from ragenv.splits import Split, task_id
+from ragenv.tasks.arithmetic import ExpressionError, evaluate
+from ragenv.tasks.sources import Files, Generated, from_files
+from ragenv.tasks.tables import Row, Table, read_table
+from ragenv.validation import Settings
+
+RIGHT_NUMBERS_REWARD = 0.1
+
+_TOLERANCE = Fraction(1, 100_000)
+_MAX_NUMBERS = 12
+_FOUR_OPERATIONS = re.compile(r"(?!.*(?:\*\s*\*|/\s*/))[\d\s()+\-*/\u00d7\u00f7\u2212]+", re.DOTALL)
+
+
+class CountdownOptions(Settings):
+    count: int = Field(default=4, ge=2, le=_MAX_NUMBERS)
+    """How many numbers a generated task has."""
+    largest: int = Field(default=100, ge=5)
+    """The largest of them."""
+    dataset: Files | None = None
+    """Rows with `nums` and `target`. Those that + and - alone cannot solve are left out."""
+    max_rows: PositiveInt | None = None
+    """Use only this many rows, from the top of each dataset."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        self.refuse_unused({"count", "largest"} if self.dataset else {"max_rows"}, "dataset")
+        return self
+
+
+class Puzzle(NamedTuple):
+    id: str
+    numbers: tuple[int, ...]
+    target: int
+
+
+class CountdownEnv(TaskEnv[Puzzle]):
+    """Reach a target with given numbers. `options` are the fields of `CountdownOptions`."""
+
+    instructions = (
+        "Write an expression that equals the target. Use each number exactly once, with + - * / "
+        "and parentheses."
+    )
+
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(split, render_mode)
+        settings = CountdownOptions.parse(options)
+        if settings.dataset:
+            self.tasks = from_files(
+                settings.dataset, split, lambda name: _puzzles(read_table(name), settings.max_rows)
+            )
+        else:
+            draw = functools.partial(_draw, settings.count, settings.largest)
+            self.tasks = Generated(draw, split, "with so few numbers. Raise count or largest.")
+
+    def begin(self, task: Puzzle) -> str:
+        self._won: bool | None = None
+        return f"Numbers: {', '.join(map(str, task.numbers))}\nTarget: {task.target}"
+
+    def step(self, action: str) -> Step:
+        task = self.task
+        if self._won is not None:
+            return self.show("The game is over."), 0.0, True, False, {"success": self._won}
+        expression = str(action).partition("=")[0]
+        reward, valid = 0.0, False
+        try:
+            value = evaluate(expression)
+            valid = bool(_FOUR_OPERATIONS.fullmatch(expression))
+        except ExpressionError:
+            pass
+        if valid and sorted(map(int, re.findall(r"\d+", expression))) == sorted(task.numbers):
+            reward = 1.0 if abs(value - task.target) < _TOLERANCE else RIGHT_NUMBERS_REWARD
+        self._won = reward == 1
+        info = {"success": self._won, "valid": valid, "effective": valid}
+        return self.show("Right." if self._won else "Wrong."), reward, True, False, info
+
+    def solve(self) -> list[str] | None:
+        expression = _signed_sum(self.task.numbers, self.task.target)
+        return [expression] if expression and self._won is None else None
+
+
+def _puzzle(numbers: Sequence[int], target: int) -> Puzzle:
+    return Puzzle(task_id(f"{sorted(numbers)} {target}"), tuple(numbers), target)
+
+
+def _draw(count: int, largest: int, rng: random.Random) -> Iterator[Puzzle]:
+    while True:
+        numbers = [rng.randint(1, largest) for _ in range(count)]
+        if (target := sum(number * rng.choice((1, -1)) for number in numbers)) > 0:
+            yield _puzzle(numbers, target)
+
+
+def _signed_sum(numbers: Sequence[int], target: int) -> str | None:
+    sums: dict[int, list[str]] = {0: []}
+    for number in numbers:
+        sums = {
+            total + value: [*terms, f"{sign} {number}"]
+            for total, terms in sums.items()
+            for sign, value in (("+", number), ("-", -number))
+        }
+    if target not in sums:
+        return None
+    return " ".join(sorted(sums[target], key=lambda term: term[0])).removeprefix("+ ")
+
+
+@functools.lru_cache(maxsize=8)
+def _puzzles(table: Table, max_rows: int | None) -> list[Puzzle]:
+    puzzles = (_from_row(row) for row in table.rows[:max_rows])
+    solvable = [puzzle for puzzle in puzzles if _signed_sum(puzzle.numbers, puzzle.target)]
+    if not solvable:
+        raise UsageError(f"No row of {table.name} can be solved with + and - alone.")
+    return solvable
+
+
+def _from_row(row: Row) -> Puzzle:
+    numbers = row.find("nums", "numbers", "reward_model.ground_truth.numbers")
+    target = row.find("target", "reward_model.ground_truth.target")
+    if numbers is None or target is None:
+        raise row.missing("nums" if numbers is None else "target")
+    try:
+        parts = numbers if isinstance(numbers, list) else re.findall(r"[^\s,;\[\]]+", str(numbers))
+        *values, goal = (Fraction(str(part)) for part in (*parts, target))
+        whole = all(value.denominator == 1 for value in (*values, goal))
+        if whole and 0 < len(values) <= _MAX_NUMBERS and min(values) >= 0:
+            return _puzzle([int(value) for value in values], int(goal))
+    except (ValueError, ZeroDivisionError):
+        pass
+    raise UsageError(
+        f"{row.place}: nums must be up to {_MAX_NUMBERS} whole numbers, none negative, and target "
+        f"a whole number, not {json.dumps([numbers, target], default=str)[1:-1]}."
+    )

@@ -1,0 +1,130 @@
+"""`ragenv/FrozenLake-v0`."""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field, PositiveInt
+
+from ragenv.envs.base import Step, TaskEnv
+from ragenv.splits import Split, task_id
+from ragenv.tasks.sources import Generated
+from ragenv.validation import Settings
+
+Cell = tuple[int, int]
+
+# In this order, each direction's neighbours are the two at right angles to it.
+_MOVES = {"Left": (0, -1), "Down": (1, 0), "Right": (0, 1), "Up": (-1, 0)}
+_NAMES = tuple(_MOVES)
+_MAPS_PER_RESET = 20_000
+
+
+class FrozenLakeOptions(Settings):
+    size: int = Field(default=4, ge=2, le=32)
+    """Rows, and as many columns."""
+    ice: float = Field(default=0.8, gt=0, le=1)
+    """The chance that a cell is ice and not a hole."""
+    slippery: bool = True
+    """A move goes as intended, or to either side of that, with a chance of one third each."""
+    max_steps: PositiveInt = 100
+    """Steps after which an episode is truncated."""
+    observation: Literal["grid", "compact"] = "grid"
+    """The map with spaces between cells, or without them."""
+
+
+class Lake(NamedTuple):
+    id: str
+    rows: tuple[str, ...]
+    """`_` ice, `O` hole and `G` goal."""
+    start: Cell
+
+
+class FrozenLakeEnv(TaskEnv[Lake]):
+    """Cross the ice to the goal. `options` are the fields of `FrozenLakeOptions`."""
+
+    actions = _NAMES
+
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(split, render_mode)
+        self._options = settings = FrozenLakeOptions.parse(options)
+        self.tasks = _generated(settings.size, settings.ice, split)
+        self.deterministic = not settings.slippery
+        self.instructions = (
+            "Cross the frozen lake to the goal without falling into a hole."
+            + " The ice is slippery: a move may take you sideways instead." * settings.slippery
+            + "\nSymbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal."
+        )
+
+    def begin(self, task: Lake) -> str:
+        self._at, self._steps = task.start, 0
+        return self._view()
+
+    def step(self, action: str) -> Step:
+        rows, before = self.task.rows, self._at
+        name = str(action).strip().capitalize()
+        if self._under() == "_":
+            self._steps += 1
+            if name in _MOVES:
+                slip = int(self.np_random.integers(-1, 2)) if self._options.slippery else 0
+                self._at = _move(rows, before, _NAMES[(_NAMES.index(name) + slip) % 4])
+        won, over, moved = self._under() == "G", self._under() != "_", self._at != before
+        info = {"success": won, "valid": name in _MOVES, "effective": moved}
+        truncated = not over and self._steps >= self._options.max_steps
+        return self.show(self._view()), float(won and moved), over, truncated, info
+
+    def solve(self) -> list[str] | None:
+        """A shortest path, which wins for certain only if the ice is not slippery."""
+        return _path(self.task.rows, self._at)
+
+    def _under(self) -> str:
+        return self.task.rows[self._at[0]][self._at[1]]
+
+    def _view(self) -> str:
+        cells = [list(row) for row in self.task.rows]
+        cells[self._at[0]][self._at[1]] = {"_": "P", "O": "X", "G": "√"}[self._under()]
+        gap = " " if self._options.observation == "grid" else ""
+        return "\n".join(map(gap.join, cells))
+
+
+@functools.lru_cache(maxsize=64)
+def _generated(size: int, ice: float, split: Split | None) -> Generated[Lake]:
+    remedy = f"with size={size} and ice={ice}. Raise either."
+    source = Generated(functools.partial(_lakes, size, ice), split, remedy)
+    source.draw(0)
+    return source
+
+
+def _lakes(size: int, ice: float, rng: random.Random) -> Iterator[Lake]:
+    places = list(itertools.product(range(size), range(size)))
+    for _ in range(_MAPS_PER_RESET):
+        cells = [["_" if rng.random() < ice else "O" for _ in range(size)] for _ in range(size)]
+        start, goal = rng.sample(places, 2)
+        cells[start[0]][start[1]], cells[goal[0]][goal[1]] = "P", "G"
+        marked = ["".join(row) for row in cells]
+        rows = tuple(row.replace("P", "_") for row in marked)
+        if _path(rows, start):
+            columns = list(map("".join, zip(*marked, strict=True)))
+            views = ["\n".join(lines) for lines in (marked, marked[::-1], columns, columns[::-1])]
+            yield Lake(task_id(min(views + [view[::-1] for view in views])), rows, start)
+
+
+def _move(rows: tuple[str, ...], cell: Cell, name: str) -> Cell:
+    row, column = cell[0] + _MOVES[name][0], cell[1] + _MOVES[name][1]
+    return (row, column) if 0 <= row < len(rows) and 0 <= column < len(rows) else cell
+
+
+def _path(rows: tuple[str, ...], start: Cell) -> list[str] | None:
+    paths: dict[Cell, list[str]] = {start: []}
+    frontier = [start]
+    for cell in frontier:
+        if rows[cell[0]][cell[1]] == "G":
+            return paths[cell]
+        for name in _MOVES if rows[cell[0]][cell[1]] == "_" else ():
+            if (reached := _move(rows, cell, name)) not in paths:
+                paths[reached] = [*paths[cell], name]
+                frontier.append(reached)
+    return None

@@ -1,0 +1,1 @@
+"""Text adventures on the textworld package, which runs only in worker processes."""

@@ -1,0 +1,153 @@
+"""The worker process: builds games and plays them. It is the only importer of textworld.
+
+A request names a game and all the commands so far, so any worker, a new one too, can answer it.
+Open games are kept, and so the usual request costs one move.
+"""
+
+import fcntl
+import functools
+import re
+import signal
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import textworld
+import textworld.challenges
+from textworld.envs.wrappers.tw_inform7 import Inform7Data
+
+from ragenv.envs.textworld.workers import CUSTOM_TASK, State
+
+_OPEN_GAMES = 128
+_STATUS_LINE = re.compile(r"\n?> {20,}.*\Z|\n>\s*\Z")
+_ROOM = re.compile(r"-= (.+?) =-")
+_CLOSING = re.compile(r"You scored \d+ out of.*|Would you like to RESTART.*", re.DOTALL)
+
+
+def describe(task: str, instance: int, path: Path) -> None:
+    """Write the game's `.json`, which is enough to name it, without compiling it."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as folder:
+        _design(task, instance).save(str(draft := Path(folder, "game.json")))
+        draft.replace(path.with_suffix(".json"))
+
+
+def build(task: str, instance: int, path: Path) -> None:
+    """Files get their names only when whole, and of two processes only one does the work."""
+    with (path.parent / f".lock-{instance % 64}").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if path.exists() and path.with_suffix(".json").exists():
+            return
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as folder:
+            options = textworld.GameOptions()
+            options.path = str(draft := Path(folder, "game.z8"))
+            textworld.generator.compile_game(_design(task, instance), options)
+            draft.with_suffix(".json").replace(path.with_suffix(".json"))
+            draft.replace(path)
+
+
+@functools.lru_cache(maxsize=16)
+def _design(task: str, instance: int) -> Any:
+    """The game that `tw-make` gives for this seed."""
+    options = textworld.GameOptions()
+    options.seeds = instance
+    if (custom := CUSTOM_TASK.fullmatch(task)) is None:
+        settings = {"rewards": "dense", "goal": "detailed", "test": False}
+        return textworld.challenges.CHALLENGES["tw-simple"][1](settings, options)
+    options.nb_rooms, options.nb_objects, length = map(int, custom.groups())
+    chaining = options.chaining
+    chaining.min_breadth, chaining.max_breadth, chaining.min_depth = 1, 5, 1
+    chaining.min_length = chaining.max_length = chaining.max_depth = length
+    return textworld.generator.make_game(options)
+
+
+@dataclass(eq=False)
+class _Open:
+    key: tuple[Path, str]
+    env: Any
+    max_score: int
+    history: tuple[str, ...] = ()
+    latest: Any = None
+
+
+_open: list[_Open] = []
+
+
+def play(path: Path, history: tuple[str, ...], extra: str) -> State:
+    """The state after `history`. `extra` is `admissible_commands`, `policy_commands` or empty."""
+    behind = (g for g in _open if g.key == (path, extra) and g.history == history[: len(g.history)])
+    game = max(behind, key=lambda each: len(each.history), default=None)
+    if game is None:
+        game = _load(path, extra)
+    else:
+        _open.remove(game)
+    for command in history[len(game.history) :]:
+        game.latest = game.env.step(command)[0]
+    game.history = history
+    _open.append(game)
+    if len(_open) > _OPEN_GAMES:
+        _open.pop(0).env.close()
+    return _state(game, extra)
+
+
+def _load(path: Path, extra: str) -> _Open:
+    wanted = textworld.EnvInfos(description=True, inventory=True, **{extra: True} if extra else {})
+    described = path.with_suffix(".json").exists()
+    env = textworld.start(str(path), wanted, wrappers=[] if described else [Inform7Data])
+    env.seed(1)
+    first = env.reset()
+    most = first.get("max_score") or re.findall(r"\d+", env._send("tw-print max_score"))[0]
+    return _Open((path, extra), env, int(most), (), first)
+
+
+def _state(game: _Open, extra: str) -> State:
+    latest = game.latest
+    feedback, goal = _STATUS_LINE.sub("", latest.feedback), ""
+    if not game.history:  # The banner is drawn in dollar signs, and the goal follows it.
+        opening, mark, room = feedback.partition("-= ")
+        goal, feedback = " ".join(opening.rpartition("$$")[2].split()), mark + room
+    lines = _ROOM.sub("", _CLOSING.sub("", feedback)).splitlines()
+    room_name = _ROOM.search(latest.description or "")
+    return State(
+        goal=goal,
+        room=room_name[1] if room_name else "",
+        feedback=" ".join(" ".join(lines).split()),
+        inventory=" ".join((latest.inventory or "").split()),
+        surroundings=latest.description or "",
+        score=latest.score or 0,
+        max_score=game.max_score,
+        won=bool(latest.won),
+        lost=bool(latest.lost),
+        commands=tuple(latest.get(extra) or ()),
+    )
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")  # Jericho warns of every game that is not a classic.
+    host = Connection(int(sys.argv[1]))
+    host.send("ready")
+    operations: dict[str, Callable[..., object]] = {
+        "describe": describe,
+        "build": build,
+        "play": play,
+    }
+    while True:
+        try:
+            name, arguments, seconds = host.recv()
+        except (EOFError, OSError):
+            return
+        signal.alarm(int(seconds) + 5)  # Ends a hung worker whose host has died.
+        try:
+            reply = True, operations[name](*arguments)
+        except Exception as error:
+            reply = False, f"{type(error).__name__}: {error}"
+        signal.alarm(0)
+        host.send(reply)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""`ragenv/TextWorld-v0`."""
+
+import importlib.metadata
+import itertools
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, Literal, Self
+
+from gymnasium.utils.seeding import np_random
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.textworld import games
+from ragenv.envs.textworld.commands import Refusal, clean
+from ragenv.envs.textworld.games import Game
+from ragenv.envs.textworld.workers import CUSTOM_TASK, State, worker_for, workers
+from ragenv.errors import UsageError, missing_extra, require
+from ragenv.splits import Split
+from ragenv.validation import Settings
+
+_Id = Annotated[int, Field(ge=0, lt=1 << 32)]
+_Folder = Annotated[
+    str,
+    BeforeValidator(lambda given: os.fspath(given) if isinstance(given, os.PathLike) else given),
+]
+
+
+class TextWorldOptions(Settings):
+    task: str = "w2-o3-q4"
+    """Rooms, objects and quest length, as in `w2-o3-q4`; or `tw-simple`, which scores each step."""
+    instance_ids: tuple[_Id, _Id] | dict[Split, tuple[_Id, _Id]] | None = None
+    """First and last seed of the games: one range, or one for each split. By default 1 to 100,000."""
+    games: _Folder | None = None
+    """A folder of `.z8` and `.json` files to play in place of generated games. It may be `hf://`."""
+    lists: _Folder | None = None
+    """A folder with `train.jsonl`, `validation.jsonl` and `test.jsonl`, which name the games."""
+    reward: Literal["single", "dense"] = "single"
+    """1 for a win, or each rise in score divided by the highest score."""
+    admissible: bool = False
+    """List the commands that work now, as the environment's actions."""
+    max_steps: PositiveInt = 50
+    """Steps after which an episode is truncated."""
+    seconds: PositiveFloat = 20.0
+    """How long a move may take before the episode ends in an error."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.task != "tw-simple" and not CUSTOM_TASK.fullmatch(self.task):
+            raise ValueError(f"task must look like w2-o3-q4 or be tw-simple, not '{self.task}'.")
+        if self.games:
+            self.refuse_unused({"task", "instance_ids"}, "games")
+        else:
+            self.refuse_unused({"lists"}, "games")
+        ids = self.instance_ids
+        ranges = sorted(ids.values() if isinstance(ids, dict) else filter(None, [ids]))
+        if any(first > last for first, last in ranges):
+            raise ValueError("instance_ids is (first, last), but first is the larger.")
+        for one, other in itertools.pairwise(ranges):
+            if other[0] <= one[1]:
+                raise ValueError(f"The instance_ids {one} and {other} overlap.")
+        return self
+
+
+class TextWorldEnv(TaskEnv[Game]):
+    """Finish a quest. `options` are the fields of `TextWorldOptions`."""
+
+    instructions = "You are playing a text adventure. An action is a short command: go east."
+    blocking = True
+
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(split, render_mode)
+        self._options = settings = TextWorldOptions.parse(options)
+        _check_version()
+        if settings.games:
+            self.tasks = games.stored(settings.games, settings.lists, split)
+        else:
+            self.tasks = games.generated(settings.task, settings.instance_ids, split)
+
+    def prepare(self, seeds: Sequence[int]) -> None:
+        def make(seed: int) -> None:
+            self.tasks.pick(seed, None, np_random(seed)[0]).compiled()
+
+        bar = require("tqdm", "textworld").tqdm
+        threads = ThreadPoolExecutor(4 * len(workers()))
+        try:
+            made = threads.map(make, seeds)
+            list(bar(made, "TextWorld games", len(seeds), leave=False, disable=None, delay=1))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def begin(self, task: Game) -> str:
+        if self._options.admissible and not task.path.with_suffix(".json").exists():
+            raise UsageError(f"admissible=true needs the .json file beside {task.path}.")
+        task.compiled()
+        self._steps = 0
+        self._enter(())
+        self.goal = self._state.goal
+        return f"{self.goal}\n{self._view(self._state.feedback)}"
+
+    def step(self, action: str) -> Step:
+        self.task  # noqa: B018 - Raises before the first reset.
+        before, valid = self._state, True
+        feedback = "The game is over."
+        if not (before.won or before.lost):
+            self._steps += 1
+            try:
+                self._enter((*self._history, clean(str(action))))
+                feedback = self._state.feedback
+            except Refusal as refusal:
+                feedback, valid = str(refusal), False
+        state = self._state
+        if self._options.reward == "dense":
+            reward = (state.score - before.score) / max(state.max_score, 1)
+        else:
+            reward = float(state.won and not before.won)
+        over = state.won or state.lost
+        changed = state._replace(goal="", feedback="") != before._replace(goal="", feedback="")
+        info = {"success": state.won, "valid": valid, "effective": changed}
+        truncated = not over and self._steps >= self._options.max_steps
+        return self.show(self._view(feedback)), reward, over, truncated, info
+
+    def solve(self) -> list[str] | None:
+        """None if the quest can no longer be finished, or the game has no `.json`."""
+        if not self.task.path.with_suffix(".json").exists():
+            return None
+        commands = self._play(self._history, "policy_commands").commands
+        return list(commands) if commands or self._state.won else None
+
+    def _enter(self, history: tuple[str, ...]) -> None:
+        admissible = self._options.admissible
+        self._state = self._play(history, "admissible_commands" * admissible)
+        self._history = history
+        self.actions = self._state.commands if admissible else None
+
+    def _play(self, history: tuple[str, ...], extra: str) -> State:
+        path = self.task.path
+        return worker_for(path).play(path, history, extra, self._options.seconds)
+
+    def _view(self, feedback: str) -> str:
+        return f"Room: {self._state.room}\n{feedback}\n{self._state.inventory}"
+
+
+def _check_version() -> None:
+    try:
+        version = importlib.metadata.version("textworld")
+    except importlib.metadata.PackageNotFoundError:
+        raise missing_extra("textworld", "textworld") from None
+    if tuple(map(int, version.split(".")[:2])) < (1, 8):
+        raise UsageError(f"textworld {version} scores some wins wrongly. Install 1.8 or later.")

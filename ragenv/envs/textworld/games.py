@@ -1,0 +1,179 @@
+"""Where games come from: the generator with its cache, or a folder of someone else's."""
+
+import functools
+import importlib.metadata
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from ragenv.envs.textworld.workers import worker_for
+from ragenv.errors import Outage, UsageError, first_line
+from ragenv.splits import Split, task_id
+from ragenv.tasks import hub
+from ragenv.tasks.sources import Generated, Source, checked_index, from_files
+from ragenv.tasks.tables import Table, read_table
+
+logger = logging.getLogger(__name__)
+
+IdRange = tuple[int, int]
+
+SPLIT_FILES: dict[Split, str] = {"train": "train", "val": "validation", "test": "test"}
+DEFAULT_IDS = (1, 100_000)
+
+_DRAWS_PER_ID = 20
+_Z8_HEADER = 64
+
+
+class Game(NamedTuple):
+    id: str
+    path: Path
+    """The `.z8` file."""
+    recipe: tuple[str, int] | None = None
+    """The task and instance id that build it, if it is generated."""
+
+    def compiled(self) -> Path:
+        if self.recipe and not self.path.exists():
+            worker_for(self.path).make("build", *self.recipe, self.path)
+        return self.path
+
+
+class _Lazy:
+    """Games that are made or fetched only when they are picked."""
+
+    def __init__(self, keys: Sequence[object], fetch: Callable[..., Game]) -> None:
+        self._keys, self._fetch = keys, fetch
+        self.count: int | None = len(keys)
+
+    def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> Game:
+        count = len(self._keys)
+        if index is None:
+            index = rng.integers(count) if seed is None else seed % count
+        return self._fetch(self._keys[checked_index(index, count)])
+
+
+def cache_folder(task: str) -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ragenv"
+    root = Path(os.environ.get("RAGENV_CACHE") or base).expanduser().resolve()
+    return root / f"textworld-{importlib.metadata.version('textworld')}" / task
+
+
+def generated(
+    task: str, ids: IdRange | Mapping[Split, IdRange] | None, split: Split | None
+) -> Source[Game]:
+    """A range for each split is used whole. One range for all is divided by content."""
+    fetch = functools.partial(_generated_game, cache_folder(task), task)
+    if isinstance(ids, Mapping):
+        if (split := split or "train") not in ids:
+            raise UsageError(f"instance_ids has no range for the {split} split.")
+        return _Lazy(range(ids[split][0], ids[split][1] + 1), fetch)
+    if ids and split is None:
+        return _Lazy(range(ids[0], ids[1] + 1), fetch)
+    first, last = ids or DEFAULT_IDS
+
+    def candidates(rng: Random) -> Iterator[Game]:
+        for _ in range(_DRAWS_PER_ID * (last - first + 1)):
+            yield fetch(rng.randint(first, last))
+
+    return Generated(candidates, split, f"among the instance ids {first} to {last}. Widen them.")
+
+
+def stored(folder: str, lists: str | None, split: Split | None) -> Source[Game]:
+    """`lists` is a folder with train, validation and test.jsonl, which name each split's games."""
+    if lists is None:
+        return from_files(folder, split, _all_games)
+    names = _listed(read_table(f"{lists}/{SPLIT_FILES[split or 'train']}.jsonl"))
+    train = f"{lists}/train.jsonl"
+    compare = split in ("val", "test") and hub.local_file(train, optional=True)
+    if compare and (shared := len(set(names) & set(_listed(read_table(train))))):
+        logger.warning("%d of the %d %s games are also in %s.", shared, len(names), split, train)
+    if not folder.startswith(hub.PREFIX):
+        for name in names:
+            _stored_file(folder, name)
+    return _Lazy(names, functools.partial(_stored_game, folder))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _generated_game(folder: Path, task: str, instance: int) -> Game:
+    path = folder / f"{task}_{instance}.z8"
+    if not path.with_suffix(".json").exists():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            worker_for(path).make("describe", task, instance, path)
+        except OSError as error:
+            raise UsageError(f"Cannot write to {folder}; set RAGENV_CACHE: {error}") from error
+        except Outage as error:
+            if "QuestGenerationError" not in str(error):
+                raise
+            raise UsageError(
+                f"{task} has no quest for instance {instance}. Add rooms or objects, or shorten it."
+            ) from error
+    return Game(_content_id(path), path, (task, instance))
+
+
+@functools.lru_cache(maxsize=8)
+def _listed(table: Table) -> tuple[str, ...]:
+    names = []
+    for row in table.rows:
+        prefix, instance = row.find("task_prefix"), row.find("instance_id")
+        if prefix is None or instance is None:
+            raise row.missing("task_prefix" if prefix is None else "instance_id")
+        names.append(f"{prefix}_{str(instance).removesuffix('.0')}")
+    return tuple(names)
+
+
+def _all_games(folder: str) -> tuple[Game, ...]:
+    names = tuple(name[:-3] for name in hub.list_folder(folder) if name.endswith(".z8"))
+    if not names:
+        raise UsageError(f"{folder} holds no .z8 file. A .json alone has no text to play.")
+    return _named_games(folder, names)
+
+
+@functools.lru_cache(maxsize=8)
+def _named_games(folder: str, names: tuple[str, ...]) -> tuple[Game, ...]:
+    return tuple(_stored_game(folder, name) for name in names)
+
+
+def _stored_file(folder: str, name: str) -> Path:
+    # meow-tea-taro's lists say tw_dense for the files that its scripts call tw_simple.
+    for stem in dict.fromkeys([name, name.replace("tw_dense", "tw_simple")]):
+        if path := hub.local_file(f"{folder}/{stem}.z8", optional=True):
+            return path.absolute()
+    raise UsageError(f"{folder} has no game {name}.z8.")
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _stored_game(folder: str, name: str) -> Game:
+    path = _stored_file(folder, name)
+    hub.local_file(f"{folder}/{path.stem}.json", optional=True)  # It lands beside the game.
+    with path.open("rb") as file:
+        header = file.read(_Z8_HEADER)
+    if (
+        len(header) < _Z8_HEADER
+        or header[0] != 8
+        or path.stat().st_size < 8 * int.from_bytes(header[26:28])
+    ):
+        raise UsageError(f"{path} is not a whole .z8 game.")
+    return Game(_content_id(path), path)
+
+
+def _content_id(path: Path) -> str:
+    """From the world's facts and the quest, whatever their wording; else from the file's bytes."""
+    described = path.with_suffix(".json")
+    if not described.exists():
+        return task_id(path.read_bytes().hex())
+    try:
+        game = json.loads(described.read_bytes())
+        names = {key: str(about["name"]) for key, about in game["infos"]}
+        facts = sorted(
+            " ".join([fact["name"], *(names[each["name"]] for each in fact["arguments"])])
+            for fact in game["world"]
+        )
+        return task_id(json.dumps([facts, game["metadata"].get("walkthrough")]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{described} is not a TextWorld game: {first_line(error)}") from error

@@ -1,0 +1,130 @@
+"""The processes that run games. One that crashes or hangs fails one request, and is replaced."""
+
+import atexit
+import functools
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ragenv.errors import Outage
+
+CUSTOM_TASK = re.compile(r"w([1-9]\d?)-o([1-9]\d?)-q([1-9]\d?)")
+
+_COMMAND = (sys.executable, "-m", "ragenv.envs.textworld.engine")
+_MAX_WORKERS = 16
+_START_SECONDS = 60
+_BUILD_SECONDS = 600
+
+
+class State(NamedTuple):
+    goal: str
+    """Given only before the first move."""
+    room: str
+    feedback: str
+    inventory: str
+    surroundings: str
+    score: int
+    max_score: int
+    won: bool
+    lost: bool
+    commands: tuple[str, ...]
+
+
+class Worker:
+    def __init__(self, command: Sequence[str] = _COMMAND) -> None:
+        self._command = command
+        self._lock = threading.Lock()
+        self.process: subprocess.Popen[bytes] | None = None
+        # The members of a group mostly make the same moves.
+        self._remembered = functools.lru_cache(maxsize=4096)(self._call)
+
+    def play(self, path: Path, history: tuple[str, ...], extra: str, seconds: float) -> State:
+        with self._lock:
+            state: State = self._remembered("play", (path, history, extra), seconds)
+            return state
+
+    def make(self, how: str, task: str, instance: int, path: Path) -> None:
+        """`how` is `describe` or `build`."""
+        with self._lock:
+            self._call(how, (task, instance, path), _BUILD_SECONDS)
+
+    def close(self) -> None:
+        if self.process is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # The compiler too.
+            self.process.wait()
+            self.process = None
+            self._connection.close()
+            self._scratch.cleanup()
+
+    def _call(self, name: str, arguments: tuple[Any, ...], seconds: float) -> Any:
+        try:
+            if self.process is None or self.process.poll() is not None:
+                self._start()
+            self._connection.send((name, arguments, seconds))
+            worked, result = self._receive(seconds)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, TimeoutError):
+                raise Outage(f"TextWorld gave no answer within {seconds:g} s.") from None
+            if isinstance(error, EOFError | OSError):
+                raise Outage("The TextWorld worker died.") from error
+            raise
+        if not worked:
+            raise Outage(f"TextWorld failed: {result}")
+        return result
+
+    def _start(self) -> None:
+        self.close()
+        self._scratch = tempfile.TemporaryDirectory(prefix="ragenv-textworld-")
+        self._connection, theirs = multiprocessing.Pipe()
+        packages = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
+        own = {"TMPDIR": self._scratch.name, "PYTHONPATH": packages, "PYTHONHASHSEED": "0"}
+        with theirs:
+            self.process = subprocess.Popen(
+                [*self._command, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                cwd=self._scratch.name,
+                env={**os.environ, **own, "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"},
+                start_new_session=True,
+            )
+        self._receive(_START_SECONDS)
+
+    def _receive(self, seconds: float) -> Any:
+        if not self._connection.poll(seconds):
+            raise TimeoutError
+        return self._connection.recv()
+
+
+_pools: dict[int, list[Worker]] = {}
+
+
+def workers() -> list[Worker]:
+    """This process's own, one per core. Each starts when it is first needed."""
+    pid = os.getpid()
+    if pid not in _pools:
+        _pools.setdefault(pid, [Worker() for _ in range(min(os.cpu_count() or 1, _MAX_WORKERS))])
+    return _pools[pid]
+
+
+def worker_for(path: Path) -> Worker:
+    """Always the same one, which then has the game open."""
+    return workers()[zlib.crc32(os.fsencode(path.name)) % len(workers())]
+
+
+@atexit.register
+def _close_all() -> None:
+    for worker in _pools.pop(os.getpid(), ()):
+        worker.close()

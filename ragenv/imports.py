@@ -1,0 +1,47 @@
+"""Finds the user's own functions and classes by name."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ragenv.errors import UsageError, first_line, suggest
+from ragenv.splits import task_id
+
+
+def load_object(name: str) -> Any:
+    """`package.module:name`, `package.module.name` or `path/to/file.py:name`."""
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not source or name.endswith(".py"):
+        raise UsageError(f"'{name}' must be of the form module:name or file.py:name.")
+    module = load_module(source)
+    if not hasattr(module, attribute):
+        public = [each for each in vars(module) if not each.startswith("_")]
+        raise UsageError(f"{source} defines no '{attribute}'. {suggest(attribute, public)}")
+    return getattr(module, attribute)
+
+
+def load_module(source: str) -> ModuleType:
+    """A module by its name, found in the working folder too, or by the path of its file."""
+    try:
+        if source.endswith(".py"):
+            return _from_file(Path(source).expanduser().resolve())
+        if "" not in sys.path and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # As `python -m` has it, and a script has not.
+        return importlib.import_module(source)
+    except Exception as error:  # The module is the user's code, and may raise anything.
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UsageError(f"Cannot import {source}: {cause}") from error
+
+
+@functools.cache
+def _from_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{task_id(str(path))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,78 @@
+"""Who makes an episode's moves: a sampler, or a script such as the oracle."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
+
+from ragenv.config import ContextSettings
+from ragenv.rollout.context import ContextManager
+from ragenv.rollout.conversation import Conversation, make_conversation
+from ragenv.rollout.episode import Move, Prompt, Reply, Stop, Turn
+from ragenv.rollout.instance import Instance
+from ragenv.rollout.sampling import Sampler
+from ragenv.rollout.situation import Briefing
+from ragenv.tools.calls import is_call
+
+Script = Callable[[Instance, Sequence[Turn], int], Awaitable[str | Sequence[str]]]
+"""(instance, turns so far, seed) -> the next reply's text, or its actions."""
+
+NO_PROMPT = Prompt((), False, 0)
+
+
+class Agent(Protocol):
+    async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
+        """The reply to `instance.situations`; None if there is no room for one."""
+        ...
+
+
+class SamplingAgent:
+    def __init__(self, context: ContextManager, sampler: Sampler, temperature: float) -> None:
+        self._context, self._sampler, self._temperature = context, sampler, temperature
+
+    async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
+        situations = instance.situations
+        prompter = self._context.prompter(situations[0].briefing)
+        if (asked := prompter.request(situations, turns, self._temperature, seed)) is None:
+            return None
+        reply = await self._sampler.sample(asked[1])
+        return prompter.read(asked[0], reply, situations[-1].demand, len(turns))
+
+
+class SpellingAgent:
+    """Follows a script in the very tokens that a sampler would have seen and produced."""
+
+    def __init__(self, script: Script, context: ContextManager) -> None:
+        self._script, self._context = script, context
+
+    async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
+        situations = instance.situations
+        prompter = self._context.prompter(situations[0].briefing)
+        if (asked := prompter.request(situations, turns, 1.0, seed)) is None:
+            return None
+        reply = prompter.spell(await self._script(instance, turns, seed), asked[1], len(turns))
+        return prompter.read(asked[0], reply, situations[-1].demand, len(turns))
+
+
+class TextAgent:
+    """Follows a script with no tokenizer, so its turns hold no ids."""
+
+    def __init__(self, script: Script, settings: ContextSettings) -> None:
+        self._script, self._settings = script, settings
+
+    def conversation(self, briefing: Briefing) -> Conversation:
+        return make_conversation(self._settings.updated(briefing.context), briefing)
+
+    async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move:
+        situation = instance.situations[-1]
+        dialect = self.conversation(situation.briefing).dialect
+        said = await self._script(instance, turns, seed)
+        text = said if isinstance(said, str) else dialect.write(said)
+        actions, starts = dialect.read(text, situation.demand, False)
+        return Move(NO_PROMPT, Reply((), (), Stop.END_TOKEN), text, actions, (0,) * len(starts))
+
+
+async def oracle(instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
+    """As much of the environment's solution as one turn takes. A call waits for its result."""
+    actions = await instance.solve() or []
+    briefing = instance.situations[-1].briefing
+    one_call = briefing.tools is not None and actions and is_call(actions[0])
+    return actions[: 1 if one_call else briefing.actions_per_turn]

@@ -1,0 +1,36 @@
+"""What the agent is told before a turn."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ragenv.rollout.dialects import Demand
+
+Message = tuple[str, str]
+"""A role and its content."""
+
+
+@dataclass(frozen=True, slots=True)
+class Briefing:
+    """What stays the same for a whole episode."""
+
+    instructions: str
+    goal: str
+    messages: tuple[Message, ...]
+    tools: tuple[str, ...] | None
+    """Each schema as JSON text. None if the environment is not one with tools."""
+    actions_per_turn: int
+    context: Mapping[str, Any]
+    """The tag's own context settings."""
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    briefing: Briefing
+    observation: str
+    results: tuple[str, ...]
+    """What each tool call since the last reply gave."""
+    actions: tuple[str, ...] | None
+    """The actions open now, if the environment lists them."""
+    actions_left: int
+    demand: Demand

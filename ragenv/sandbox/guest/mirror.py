@@ -1,0 +1,182 @@
+"""Lets tests in one sandbox use a program that lives in another.
+
+The program never sees a test, and cannot reach the verdict. Values cross as plain data, rebuilt
+from built-in types, so the program's own `__eq__` never takes part in an assert. Any other object
+stays with the program, and the tests get a `Remote` that equals only itself.
+"""
+
+import builtins
+import contextlib
+import importlib
+import operator
+import re
+import sys
+from collections import deque
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+Ask = Callable[[dict[str, Any]], Any]
+
+_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+_FROM_TEXT: dict[str, Callable[[str], object]] = {
+    "int": lambda text: int(text, 16),
+    "float": float.fromhex,
+    "complex": complex,
+    "bytes": bytes.fromhex,
+    "Fraction": Fraction,
+    "Decimal": Decimal,
+}
+_OPERATIONS: dict[str, Callable[..., object]] = {
+    "call": lambda function, arguments, keywords: function(*arguments, **keywords),
+    "getitem": operator.getitem,
+    **{function.__name__: function for function in (getattr, setattr, len, iter, next, str, bool)},
+}
+
+
+def encode(value: Any, refer: Callable[[Any], int]) -> Any:
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, dict):
+        return ["dict", [[encode(part, refer) for part in pair] for pair in value.items()]]
+    for name, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return [name, [encode(item, refer) for item in value]]
+    if isinstance(value, int):
+        return ["int", hex(value)]
+    if isinstance(value, float | bytes):
+        return ["float" if isinstance(value, float) else "bytes", value.hex()]
+    if type(value) in (complex, Fraction, Decimal):
+        return [type(value).__name__, str(value)]
+    return ["object", refer(value)]
+
+
+def decode(data: Any, resolve: Callable[[int], Any]) -> Any:
+    if data is None or isinstance(data, bool | str):
+        return data
+    kind, content = data
+    if kind == "dict":
+        return {decode(key, resolve): decode(item, resolve) for key, item in content}
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](decode(item, resolve) for item in content)
+    return resolve(int(content)) if kind == "object" else _FROM_TEXT[kind](content)
+
+
+class Objects:
+    """The program's side."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._objects: dict[int, Any] = {}
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            operands = decode(request["operands"], self._objects.__getitem__)
+            if request["op"] == "global":
+                value = self._namespace[operands[0]]
+            else:
+                value = _OPERATIONS[request["op"]](*operands)
+            changed = operands[1] if request["op"] == "call" else []
+            return {"value": encode([value, changed], self._refer)}
+        except BaseException as error:
+            kinds = type(error).__mro__
+            return {"raised": next(k.__name__ for k in kinds if k.__module__ == "builtins")}
+
+    def _refer(self, value: Any) -> int:
+        self._objects[id(value)] = value
+        return id(value)
+
+
+class Tester:
+    """The tests' side. A name that the tests do not define is fetched from the program."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+        self._remotes: dict[int, Remote] = {}
+        self._namespace: dict[str, Any] = _Namespace(self)
+
+    def passes(self, request: dict[str, Any]) -> bool:
+        names, code, entry_point = self._namespace, request["code"], request["entry_point"]
+        try:
+            with contextlib.suppress(SyntaxError):  # A stub may end in a function with no body.
+                exec(request["setup"], names)
+            if entry_point:
+                names[entry_point] = self.apply("global", entry_point)
+            # The program must not be able to pass off its own object as `math` or `np`.
+            for name in set(re.findall(r"(?<![\w.])([a-z]\w*)\.", code)) - set(names):
+                if name in sys.stdlib_module_names or name in ("np", "numpy"):
+                    with contextlib.suppress(ImportError):
+                        names[name] = importlib.import_module("numpy" if name == "np" else name)
+            exec(code, names)
+        except BaseException:
+            return False
+        return True
+
+    def apply(self, operation: str, *operands: Any) -> Any:
+        reply = self._ask({"op": operation, "operands": encode(list(operands), _number)})
+        if "value" not in reply:
+            kind = getattr(builtins, str(reply.get("raised")), None)
+            raise kind if isinstance(kind, type) and issubclass(kind, Exception) else RuntimeError
+        value, changed = decode(reply["value"], self._remote)
+        for before, after in zip(operands[1] if operation == "call" else (), changed, strict=False):
+            if type(before) is type(after) and type(before) in (list, dict, set):
+                before.clear()  # The call may have worked in place.
+                (before.extend if isinstance(before, list) else before.update)(after)
+        return value
+
+    def _remote(self, number: int) -> "Remote":
+        return self._remotes.setdefault(number, Remote(self, number))
+
+
+class _Namespace(dict[str, Any]):
+    def __init__(self, tester: Tester) -> None:
+        super().__init__(__name__="tests")
+        self._tester = tester
+
+    def __missing__(self, name: str) -> Any:
+        if hasattr(builtins, name):
+            raise KeyError(name)
+        return self._tester.apply("global", name)
+
+
+class Remote:
+    def __init__(self, tester: Tester, number: int) -> None:
+        vars(self).update(_ragenv_tester=tester, _ragenv_number=number)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._ragenv_tester.apply("call", self, arguments, keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name != "__name__":
+            raise AttributeError(name)
+        return self._ragenv_tester.apply("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._ragenv_tester.apply("setattr", self, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._ragenv_tester.apply("getitem", self, key)
+
+    def __len__(self) -> Any:
+        return self._ragenv_tester.apply("len", self)
+
+    def __iter__(self) -> Any:
+        return self._ragenv_tester.apply("iter", self)
+
+    def __next__(self) -> Any:
+        return self._ragenv_tester.apply("next", self)
+
+    def __str__(self) -> Any:
+        return self._ragenv_tester.apply("str", self)
+
+    def __bool__(self) -> Any:
+        return self._ragenv_tester.apply("bool", self)
+
+
+def _number(value: Any) -> int:
+    if not isinstance(value, Remote):
+        raise TypeError(f"A test cannot pass a {type(value).__name__} to the program.")
+    return int(value._ragenv_number)

@@ -1,0 +1,278 @@
+"""One confined interpreter, watched from the host.
+
+Nothing that the interpreter sends is trusted: it can run the model's code at any moment. It runs
+only while the host is watching it, and is stopped in between.
+"""
+
+import contextlib
+import os
+import selectors
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ragenv.errors import Outage
+from ragenv.sandbox.guest import wire
+from ragenv.sandbox.launcher import Launcher, choose_isolation, shared_launcher
+from ragenv.sandbox.settings import SandboxSettings
+
+MAX_THREADS = 32
+MAX_FILES = 256
+
+_MIB = 1 << 20
+_FLOOD_BYTES = 4 * _MIB
+_POLL_SECONDS = 0.02
+_START_SECONDS = 60.0
+
+# Time limits start once a slot is free, so waiting for other programs never counts against them.
+_slots = threading.BoundedSemaphore(2 * (os.cpu_count() or 1))
+
+
+class Stopped(Exception):
+    """The program broke a limit or ended its interpreter. This is its own doing, not an outage."""
+
+    def __init__(self, reason: str, *, timed_out: bool = False, clean: bool = False) -> None:
+        super().__init__(reason)
+        self.timed_out, self.clean = timed_out, clean
+
+
+@dataclass(frozen=True)
+class Run:
+    stdout: str
+    stderr: str
+    cut: bool
+    """There was more output than was kept."""
+    failed: bool
+    """It raised, exited with a status other than 0, or was stopped."""
+    stopped: Stopped | None
+
+
+class Sandbox:
+    """Opens sessions. `warm_up` is trusted code that runs once, before any is forked."""
+
+    def __init__(self, settings: SandboxSettings, warm_up: str = "") -> None:
+        self.settings = settings
+        self.isolation = choose_isolation(settings.isolation)
+        self._warm_up = warm_up
+
+    @property
+    def launcher(self) -> Launcher:
+        return shared_launcher(self.isolation, self.settings.packages, self._warm_up)
+
+    def open(self) -> "Session":
+        return Session(self.launcher, self.settings)
+
+
+class Session:
+    def __init__(self, launcher: Launcher, settings: SandboxSettings) -> None:
+        self._launcher, self._settings = launcher, settings
+        self._prelude = settings.prelude
+        self._control, theirs = socket.socketpair()
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        self._output = {out: bytearray(), err: bytearray()}
+        self._keep = self._printed = 0
+        self._pid: int | None = None
+        self.alive = True
+        self.busy = 0.0
+        """Seconds spent running, without those spent waiting for a slot."""
+        try:
+            try:
+                limits = {"memory": settings.memory_mib * _MIB, "file": settings.disk_mib * _MIB}
+                if sys.platform == "linux":
+                    self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+                descriptors = [theirs.fileno(), their_out, their_err]
+                self._pid, self._folder = launcher.start(limits, descriptors)
+            finally:
+                theirs.close()
+                os.close(their_out)
+                os.close(their_err)
+            for pipe in self._output:
+                os.set_blocking(pipe, False)
+            self._proc = Path(f"/proc/{self._await_start()}")
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(
+        self,
+        code: str,
+        stdin: str = "",
+        *,
+        seconds: float | None = None,
+        keep: int | None = None,
+        as_main: bool = True,
+    ) -> Run:
+        """Run `code` on top of what earlier runs left, keeping `keep` bytes of each stream."""
+        request = {"op": "run", "code": code, "stdin": stdin, "main": as_main}
+        request["prelude"], self._prelude = self._prelude, ""
+        stopped = None
+        try:
+            reply = self.exchange(request, seconds, keep or self._settings.output_bytes)
+            failed = reply.get("failed") is not False
+        except Stopped as stop:
+            stopped, failed = None if stop.clean else stop, not stop.clean
+        out, err = (bytes(data).decode(errors="replace") for data in self._output.values())
+        cut = self._printed > sum(map(len, self._output.values()))
+        return Run(out, err, cut, failed, stopped)
+
+    def exchange(
+        self, request: dict[str, Any], seconds: float | None = None, keep: int = 0
+    ) -> dict[str, Any]:
+        """Send one request and watch the program until it answers; `Stopped` ends the session."""
+        self._keep, self._printed = keep, 0
+        for data in self._output.values():
+            data.clear()
+        with _slots:
+            try:
+                start = time.monotonic()
+                self._signal(signal.SIGCONT)
+                reply = self._watch(wire.frame(request), seconds or self._settings.seconds)
+                self._signal(signal.SIGSTOP)
+                self.busy += time.monotonic() - start
+                self._drain()
+                self._check_use()
+                return reply
+            except EOFError:
+                self._drain()
+                code = self._end(grace=True)
+                if self._proc.name != str(self._leader) and code > 128:
+                    code = 128 - code  # bubblewrap reports a signal as a shell does.
+                how = f"on signal {-code}" if code < 0 else f"with status {code}"
+                raise Stopped(f"The program ended {how}.", clean=code == 0) from None
+            except Stopped:
+                self._end()
+                raise
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with contextlib.suppress(Outage):  # Children die with their parent.
+            self._end()
+
+    def _end(self, grace: bool = False) -> int:
+        pid, self._pid = self._pid, None
+        try:
+            return 0 if pid is None else self._launcher.end(pid, grace)
+        finally:
+            if self.alive:
+                self.alive = False
+                self._control.close()
+                for pipe in self._output:
+                    os.close(pipe)
+
+    def _await_start(self) -> int:
+        """The interpreter's process id. It is not the child's own if that is bubblewrap."""
+        assert self._pid is not None
+        self._leader = self._pid
+        self._control.settimeout(_START_SECONDS)
+        with contextlib.suppress(OSError):
+            ready, credentials, *_ = self._control.recvmsg(1, socket.CMSG_SPACE(12))
+            if ready:
+                self._control.setblocking(False)
+                return int(struct.unpack("3i", credentials[0][2])[0]) if credentials else self._pid
+        self._keep = 2000
+        self._drain()
+        cause = b"".join(self._output.values()).decode(errors="replace").strip()
+        raise Outage(f"The sandbox could not start: {cause or 'it gave no sign of life'}")
+
+    def _watch(self, request: bytes, seconds: float) -> dict[str, Any]:
+        unsent, received = memoryview(request), bytearray()
+        deadline = time.monotonic() + seconds
+        next_check = time.monotonic() + _POLL_SECONDS
+        with selectors.PollSelector() as selector:
+            selector.register(self._control, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            for pipe in self._output:
+                selector.register(pipe, selectors.EVENT_READ)
+            while (now := time.monotonic()) < deadline:
+                if now >= next_check:
+                    self._check_use()
+                    next_check = now + _POLL_SECONDS
+                for key, events in selector.select(min(_POLL_SECONDS, deadline - now)):
+                    if key.fd in self._output:
+                        if not self._read(key.fd):
+                            selector.unregister(key.fd)
+                    elif events & selectors.EVENT_READ:
+                        if (reply := self._receive(received)) is not None:
+                            return reply
+                    elif not (unsent := unsent[self._send(unsent) :]):
+                        selector.modify(self._control, selectors.EVENT_READ)
+                if self._printed > self._keep + _FLOOD_BYTES:
+                    raise Stopped("The program was stopped for printing too much.")
+        raise Stopped(f"The program was stopped after {seconds:g} s.", timed_out=True)
+
+    def _send(self, data: memoryview) -> int:
+        try:
+            return self._control.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            raise EOFError from None
+
+    def _receive(self, received: bytearray) -> dict[str, Any] | None:
+        try:
+            chunk = self._control.recv(_MIB)
+        except BlockingIOError:
+            return None
+        except OSError:
+            raise EOFError from None
+        if not chunk:
+            raise EOFError
+        received += chunk
+        try:
+            return wire.unframe(received)
+        except ValueError as error:
+            raise Stopped(f"The program was stopped: {error}.") from None
+
+    def _read(self, pipe: int) -> bool:
+        """Whether there was anything to read."""
+        try:
+            chunk = os.read(pipe, 1 << 16)
+        except BlockingIOError:
+            return False
+        self._printed += len(chunk)
+        self._output[pipe] += chunk[: self._keep - len(self._output[pipe])]
+        return bool(chunk)
+
+    def _drain(self) -> None:
+        for pipe in self._output:
+            for _ in range(32):  # More than a pipe holds.
+                if not self._read(pipe):
+                    break
+
+    def _check_use(self) -> None:
+        """Hold the caps that the kernel does not hold for an unprivileged user, or for root."""
+        sizes: dict[int, int] = {}
+        for folder in (self._folder, self._proc / "fd"):  # An open file may have lost its name.
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    with contextlib.suppress(OSError):
+                        status = entry.stat()
+                        if folder is self._folder or not status.st_nlink:
+                            sizes[status.st_ino] = status.st_size
+                    if len(sizes) > MAX_FILES:
+                        raise Stopped(f"The program was stopped for making over {MAX_FILES} files.")
+        if sum(sizes.values()) > (cap := self._settings.disk_mib) * _MIB:
+            raise Stopped(f"The program was stopped for writing over {cap} MiB.")
+        with contextlib.suppress(OSError):
+            if (self._proc / "task").stat().st_nlink - 2 > MAX_THREADS:
+                raise Stopped(f"The program was stopped for starting over {MAX_THREADS} threads.")
+
+    def _signal(self, number: int) -> None:
+        if not self._launcher.alive:
+            raise Outage("The sandbox's parent process is gone.")
+        if self._pid is not None:  # Its id cannot be reused until the launcher reaps it.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, number)

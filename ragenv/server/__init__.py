@@ -1,0 +1,1 @@
+"""The tool server. Only the command line imports it."""

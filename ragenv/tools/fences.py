@@ -1,0 +1,61 @@
+"""Python in running text, and its output behind it, as ToRL and verl-tool write them."""
+
+import re
+from typing import NamedTuple
+
+OUTPUT_FENCE = "```output"
+
+# A closing fence may be the start of the output fence.
+_FORMS = [
+    re.compile(r"<python>(.*?)</python>", re.DOTALL),
+    re.compile(r"```python3?[ \t]*\n(.*?)(?:```)", re.DOTALL),
+    re.compile(r"```py[ \t]*\n(.*?)(?:```)", re.DOTALL),
+]
+_INPUT = re.compile(r"```input[ \t]*\n(.*?)```", re.DOTALL)
+_UNLABELLED = re.compile(r"^```(\w*)[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_WRAPPED = re.compile(r"\s*(?:<result>\n(.*)\n</result>|```\w+\n(.*)\n```)\s*", re.DOTALL)
+
+
+class Code(NamedTuple):
+    start: int
+    arguments: dict[str, str]
+    """For the `python` tool."""
+
+
+def find_code(text: str) -> Code | None:
+    """All blocks of the first form that occurs, joined; and an `input` block as standard input."""
+    if blocks := _blocks(text):
+        arguments = {"code": "\n".join(block[1].strip("\n") for block in blocks)}
+        if given := _INPUT.search(text):
+            arguments["stdin"] = given[1]
+        return Code(blocks[0].start(), arguments)
+    return None
+
+
+def last_program(text: str) -> str | None:
+    if blocks := _blocks(text):
+        return blocks[-1][1]
+    bare = [block[2] for block in _UNLABELLED.finditer(text) if not block[1]]
+    return bare[-1] if bare else None
+
+
+def fenced(code: str) -> str:
+    return f"```python\n{code.strip(chr(10))}\n```"
+
+
+def wrap_output(text: str, output: str) -> str:
+    """What follows `text` to show `output`."""
+    if text.rstrip().endswith(OUTPUT_FENCE):
+        return "\n" * (not text.endswith("\n")) + f"{output}\n```\n"
+    if text.rstrip().endswith("</python>"):
+        return f"\n<result>\n{output}\n</result>\n"
+    return f"\n```result\n{output}\n```\n"
+
+
+def unwrap_output(observation: str) -> str:
+    found = _WRAPPED.fullmatch(observation)
+    return (found[1] or found[2] or "") if found else observation
+
+
+def _blocks(text: str) -> list[re.Match[str]]:
+    return next(filter(None, (list(form.finditer(text)) for form in _FORMS)), [])

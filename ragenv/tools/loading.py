@@ -1,0 +1,143 @@
+"""Turns the entries of a `tools` setting into tools."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ragenv.config.loader import read_layer
+from ragenv.errors import UsageError, first_line, suggest
+from ragenv.imports import load_object
+from ragenv.sandbox import SandboxSettings
+from ragenv.tools import python
+from ragenv.tools.calculator import AnswerChecker, Calculator
+from ragenv.tools.protocol import Tool, ToolResult, finish, function_tool
+from ragenv.tools.remote import RemoteTool, ToolServerSettings, connect
+
+_BUILT_IN: dict[str, Callable[[SandboxSettings], Tool]] = {
+    "calculator": lambda _: Calculator(),
+    "calc_gsm8k_reward": lambda _: AnswerChecker(),
+    "python": python.Python,
+}
+_VERL_CLASSES = {"CalculatorTool": "calculator", "Gsm8kTool": "calc_gsm8k_reward"}
+
+
+def load_tools(
+    entries: Sequence[Any], sandbox: SandboxSettings, server: ToolServerSettings | None = None
+) -> list[Tool]:
+    """An entry is a built-in name, an import path, a YAML file, a `Tool` or a typed function.
+
+    With a `server`, each tool but those that see the answer runs there, and a name may be one that
+    only the server knows.
+    """
+    tools: list[Tool] = []
+    client = connect(server) if server else None
+    for entry in entries:
+        schemas = {"python": python.SCHEMA, **client.schemas} if client else {}
+        if client and isinstance(entry, str) and entry in schemas.keys() - {"calc_gsm8k_reward"}:
+            tools.append(RemoteTool(schemas[entry], client))
+            continue
+        found = _named(entry, sandbox) if isinstance(entry, str) else [_as_tool(entry)]
+        tools += [t if t.sees_answer or not client else RemoteTool(t.schema, client) for t in found]
+    names = [tool.name for tool in tools]
+    if len(set(names)) < len(names):
+        raise UsageError(f"Two tools have the name '{max(names, key=names.count)}'.")
+    return tools
+
+
+@functools.lru_cache(maxsize=64)  # All the environments of a run share one object per tool.
+def _named(entry: str, sandbox: SandboxSettings) -> list[Tool]:
+    if entry in _BUILT_IN:
+        return [_BUILT_IN[entry](sandbox)]
+    if entry.endswith((".yaml", ".yml")):
+        return _from_yaml(Path(entry), sandbox)
+    if not {":", "."} & set(entry):
+        raise UsageError(
+            f"Unknown tool '{entry}'. {suggest(entry, _BUILT_IN)} Your own is module:name, "
+            "file.py:name or a YAML file."
+        )
+    return [_as_tool(load_object(entry))]
+
+
+def _as_tool(thing: Any) -> Tool:
+    if isinstance(thing, type) and issubclass(thing, Tool):
+        thing = thing()
+    elif inspect.isfunction(thing) or inspect.ismethod(thing):
+        thing = function_tool(thing)
+    if not isinstance(thing, Tool):
+        raise UsageError(f"{thing!r} is neither a ragenv.tools.Tool nor a function.")
+    _check_schema(getattr(thing, "schema", None), type(thing).__name__)
+    return thing
+
+
+def _from_yaml(path: Path, sandbox: SandboxSettings) -> list[Tool]:
+    items = read_layer(path).get("tools")
+    if not isinstance(items, list) or not items:
+        raise UsageError(f"{path} must hold a list under 'tools'.")
+    tools = []
+    for number, item in enumerate(items, start=1):
+        try:
+            tools.append(_from_item(item, sandbox))
+        except Exception as error:  # The class is the user's code.
+            raise UsageError(f"{path}, tool {number}: {first_line(error)}") from error
+    return tools
+
+
+def _from_item(item: Any, sandbox: SandboxSettings) -> Tool:
+    keys = ("class_name", "config", "tool_schema")
+    if not isinstance(item, dict) or not isinstance(item.get("class_name"), str):
+        raise UsageError("it has no class_name.")
+    if unknown := item.keys() - keys:
+        raise UsageError(f"unknown key '{min(unknown)}'. {suggest(min(unknown), keys)}")
+    name, config = item["class_name"], item.get("config") or {}
+    schema: Any = item.get("tool_schema")
+    if config.get("type", "native") != "native":
+        raise UsageError(f"config.type is {config['type']}, and only native tools are supported.")
+    if schema is not None:
+        _check_schema(schema, "tool_schema")
+    built_in = _VERL_CLASSES.get(name.replace(":", ".").rpartition(".")[2], name)
+    thing: Any = _BUILT_IN[built_in](sandbox) if built_in in _BUILT_IN else load_object(name)
+    if isinstance(thing, type) and Tool not in thing.__mro__:
+        _check_schema(schema, "tool_schema")
+        return _VerlTool(thing(config, _Attributes(schema)), schema)
+    if isinstance(thing, type):
+        thing = thing(**{key: value for key, value in config.items() if key != "type"})
+    if schema is None:
+        return _as_tool(thing)
+    tool = thing if isinstance(thing, Tool) else _as_tool(thing)
+    tool.schema = schema
+    return tool
+
+
+def _check_schema(schema: Any, owner: str) -> None:
+    function = schema.get("function") if isinstance(schema, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise UsageError(f"{owner} needs a schema with function.name.")
+
+
+class _Attributes(SimpleNamespace):
+    """A schema that reads as verl's pydantic one does."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        nested = {k: _Attributes(v) if isinstance(v, dict) else v for k, v in values.items()}
+        super().__init__(**nested, model_dump=lambda **_: dict(values))
+
+
+class _VerlTool(Tool):
+    """A class of verl's shape: async methods that pass an instance id around."""
+
+    def __init__(self, inner: Any, schema: Mapping[str, Any]) -> None:
+        self._inner, self.schema = inner, schema
+
+    def create(self, **kwargs: Any) -> Any:
+        created = finish(self._inner.create(**kwargs))
+        return created[0] if isinstance(created, tuple) else created
+
+    def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
+        response, reward, _ = finish(self._inner.execute(state, arguments, **kwargs))
+        return ToolResult(str(getattr(response, "text", response) or ""), float(reward or 0))
+
+    def release(self, state: Any, **kwargs: Any) -> None:
+        finish(self._inner.release(state, **kwargs))

@@ -1,0 +1,114 @@
+"""What a tool is."""
+
+import asyncio
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
+
+from ragenv.errors import UsageError, first_line
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    text: str
+    reward: float = 0.0
+    """Added to the reward of the step."""
+    failed: bool = False
+    """The call was understood, but did not work."""
+
+
+class Tool:
+    """One object serves many episodes at once, so an episode's state is what `create` returns.
+
+    An exception from `execute` is shown to the model. Raise `ragenv.Outage` for a failure that is
+    not the model's doing, and the episode is left unscored.
+    """
+
+    schema: Mapping[str, Any]
+    """`{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`"""
+
+    blocking: bool = True
+    """A call may wait or take long, so episodes should make theirs in threads."""
+
+    sees_answer: bool = False
+    """`create` is given the task's answer as `ground_truth`."""
+
+    @property
+    def name(self) -> str:
+        return str(self.schema["function"]["name"])
+
+    def create(self, **kwargs: Any) -> Any:
+        """Start an episode. The keywords of all three methods come from the dataset's row."""
+        return None
+
+    def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult | str:
+        raise NotImplementedError
+
+    def release(self, state: Any, **kwargs: Any) -> None:
+        """End an episode."""
+
+
+def function_schema(name: str, description: str, **strings: str) -> dict[str, Any]:
+    """A schema with string parameters, each with its description. Only the first is required."""
+    properties = {key: {"type": "string", "description": text} for key, text in strings.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(strings)[:1]}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def function_tool(function: Callable[..., Any]) -> Tool:
+    """A tool with no state. Its schema comes from the function's types and docstring."""
+    return _FunctionTool(function)
+
+
+def finish(result: Any) -> Any:
+    """The result of a call that may have been to a coroutine function."""
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+class _FunctionTool(Tool):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        name = function.__name__
+        description, _, rest = (inspect.getdoc(function) or "").partition("\nArgs:")
+        described = dict(re.findall(r"^\s+(\w+)(?: \(.*\))?: (.+)$", rest, re.MULTILINE))
+        fields: dict[str, Any] = {}
+        for key, parameter in inspect.signature(function, eval_str=True).parameters.items():
+            if parameter.annotation is parameter.empty or "*" in str(parameter).partition(":")[0]:
+                raise UsageError(f"The tool {name} needs a plain, typed parameter for '{key}'.")
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[key] = (parameter.annotation, default)
+        config = ConfigDict(coerce_numbers_to_str=True, protected_namespaces=())
+        try:
+            self._model = create_model(name, __config__=config, **fields)
+            parameters = self._model.model_json_schema()
+        except PydanticUserError as error:
+            raise UsageError(
+                f"The tool {name} has a type that JSON lacks: {first_line(error)}"
+            ) from None
+        del parameters["title"]
+        for key, entry in parameters["properties"].items():
+            entry.pop("title", None)
+            entry.update({"description": described[key]} if key in described else {})
+        about = {"name": name, "description": description.strip(), "parameters": parameters}
+        self.schema = {"type": "function", "function": about}
+
+    def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult | str:
+        try:
+            checked = self._model.model_validate(arguments)
+        except ValidationError as error:
+            mistake = error.errors()[0]
+            raise CallError(f"{'.'.join(map(str, mistake['loc']))}: {mistake['msg']}") from None
+        result = finish(self._function(**dict(checked)))
+        if isinstance(result, ToolResult | str):
+            return result
+        return json.dumps(result, default=str, ensure_ascii=False)
+
+
+class CallError(ValueError):
+    """A call that cannot be made. Its message is meant for the model."""

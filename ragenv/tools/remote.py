@@ -1,0 +1,165 @@
+"""A client of verl-tool's HTTP protocol, for its server or for `ragenv serve`.
+
+A call is sent again only if that cannot repeat its effect: it never left, or the server is
+ragenv's, which answers a numbered call that it has already made from memory.
+"""
+
+import contextlib
+import functools
+import http.client
+import json
+import os
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+
+from ragenv.errors import Outage, UsageError, first_line
+from ragenv.tools.calls import CLOSE, OPEN, write_call
+from ragenv.tools.fences import unwrap_output
+from ragenv.tools.protocol import CallError, Tool, ToolResult
+from ragenv.validation import Settings
+
+ROUTE = "/get_observation"
+TOKEN_VARIABLE = "RAGENV_TOOL_TOKEN"
+CALL_NUMBER = "ragenv_call"
+
+_MAX_RESPONSE_BYTES = 32 << 20
+_FIRST_PAUSE = 0.25
+
+
+class ToolServerSettings(Settings):
+    url: str = Field(pattern=r"^https?://[^/@\s]+(/\S*)?$")
+    """With or without `/get_observation`. A bare URL may stand for this whole group."""
+    seconds: PositiveFloat = 30.0
+    """How long to wait for an answer."""
+    retries: NonNegativeInt = 3
+    """Further tries, with a pause that doubles."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, given: object) -> object:
+        return {"url": given} if isinstance(given, str) else given
+
+
+class _NotSent(Outage):
+    pass
+
+
+class _Refused(Outage):
+    pass
+
+
+class Client:
+    def __init__(self, settings: ToolServerSettings) -> None:
+        self._settings = settings
+        self._url = urlsplit(settings.url.rstrip("/").removesuffix(ROUTE))
+        self._remembers = True
+        try:
+            health = self._request("/health", None, tries=1)
+        except Outage as error:
+            raise UsageError(str(error)) from error
+        self._remembers = "schemas" in health
+        self.schemas: dict[str, Any] = health.get("schemas", {})
+
+    def send(self, episode: str, action: str, extra: Mapping[str, Any]) -> tuple[Any, bool, bool]:
+        """The observation, whether the server is done with the episode, and whether it was valid."""
+        body = {"trajectory_ids": [episode], "actions": [action], "extra_fields": [extra]}
+        reply = self._request(ROUTE, body, 1 + self._settings.retries)
+        try:
+            return reply["observations"][0], reply["dones"][0], reply["valids"][0]
+        except (KeyError, IndexError, TypeError):
+            raise Outage(f"{self._settings.url} does not speak verl-tool's protocol.") from None
+
+    def end(self, episode: str) -> None:
+        body = {"trajectory_ids": [episode], "actions": [""], "finish": [True]}
+        with contextlib.suppress(Outage):  # The server drops an abandoned episode by itself.
+            self._request(ROUTE, {**body, "is_last_step": [True]}, tries=1)
+
+    def _request(self, route: str, body: object, tries: int) -> dict[str, Any]:
+        for attempt in range(tries - 1):
+            try:
+                return self._once(route, body)
+            except Outage as error:
+                if isinstance(error, _Refused) or not (self._remembers or type(error) is _NotSent):
+                    raise
+                time.sleep(_FIRST_PAUSE * 2**attempt)
+        return self._once(route, body)
+
+    def _once(self, route: str, body: object) -> dict[str, Any]:
+        url, where = self._url, f"The tool server at {self._settings.url}"
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        headers = {"Content-Type": "application/json"}
+        if token := os.environ.get(TOKEN_VARIABLE):
+            headers["Authorization"] = f"Bearer {token}"
+        failure: type[Outage] = _NotSent
+        try:
+            with contextlib.closing(kind(url.netloc, timeout=self._settings.seconds)) as connection:
+                connection.connect()
+                failure = Outage
+                data = None if body is None else json.dumps(body)
+                connection.request("POST" if data else "GET", url.path + route, data, headers)
+                response = connection.getresponse()
+                text = response.read(_MAX_RESPONSE_BYTES).decode(errors="replace")
+        except (OSError, http.client.HTTPException) as error:
+            raise failure(f"{where} did not answer: {first_line(error)}.") from error
+        if response.status != 200:
+            hint = f" Set {TOKEN_VARIABLE} to its token." * (response.status == 401)
+            failure = _Refused if response.status < 500 else Outage
+            raise failure(f"{where} answered {response.status}: {text[:200]}{hint}")
+        with contextlib.suppress(ValueError):
+            if isinstance(reply := json.loads(text), dict):
+                return reply
+        raise _Refused(f"{where} did not answer with a JSON object.")
+
+
+@functools.lru_cache(maxsize=16)
+def connect(settings: ToolServerSettings) -> Client:
+    return Client(settings)
+
+
+@dataclass
+class _State:
+    episode: str
+    create_kwargs: Mapping[str, Any]
+    calls: int = 0
+
+
+class RemoteTool(Tool):
+    def __init__(self, schema: Mapping[str, Any], client: Client) -> None:
+        self.schema, self._client = schema, client
+        if client.schemas and self.name not in client.schemas:
+            offered = ", ".join(client.schemas)
+            raise UsageError(f"The tool server offers {offered}, but not '{self.name}'.")
+
+    def create(self, **kwargs: Any) -> _State:
+        return _State(uuid.uuid4().hex, kwargs)
+
+    def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
+        switches = {self.name: {"create_kwargs": state.create_kwargs, "execute_kwargs": kwargs}}
+        extra = {"tools_kwargs": switches, CALL_NUMBER: state.calls}
+        action = f"{OPEN}{write_call(self.name, arguments)}{CLOSE}"
+        as_code = self.name == "python" and not self._client.schemas
+        if as_code:  # The only form that verl-tool's own Python tool reads.
+            action = f"<python>{arguments['code']}</python>"
+            extra["stdin"] = arguments.get("stdin", state.create_kwargs.get("stdin", ""))
+        state.calls += 1
+        observation, done, valid = self._client.send(state.episode, action, extra)
+        fields = observation if isinstance(observation, dict) else {"obs": observation}
+        if not valid and done and fields.get("error"):
+            raise Outage(f"The tool server failed: {fields['error']}")
+        if not valid:
+            raise CallError(
+                str(fields.get("invalid_reason") or "the server could not read the call")
+            )
+        text = unwrap_output(str(fields.get("obs", ""))) if as_code else str(fields.get("obs", ""))
+        failed = (fields.get("metrics") or {}).get("failed", as_code and "Traceback (" in text)
+        return ToolResult(text, float(fields.get("reward") or 0), bool(failed))
+
+    def release(self, state: Any, **kwargs: Any) -> None:
+        if state.calls:
+            self._client.end(state.episode)

@@ -1,0 +1,103 @@
+"""The tools of one episode. Whatever the model gets wrong comes back as a specific message."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ragenv.errors import Outage, UsageError, suggest
+from ragenv.tools.protocol import CallError, Tool, ToolResult
+
+logger = logging.getLogger(__name__)
+
+_PHASES = ("create_kwargs", "execute_kwargs", "release_kwargs", "calc_reward_kwargs")
+_JSON_TYPES: dict[str, Any] = {
+    "string": str | int | float,
+    "number": str | int | float,
+    "integer": str | int | float,
+    "boolean": str | int,
+    "array": list,
+    "object": dict,
+}
+
+
+class Toolbox:
+    """`tools_kwargs` is a dataset row's: only the tools that it names are on. None is all."""
+
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        tools_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+        answer: str | None = None,
+    ) -> None:
+        known = {tool.name: tool for tool in tools}
+        self._kwargs = dict.fromkeys(known, {}) if tools_kwargs is None else tools_kwargs  # noqa: RUF024
+        check_switches(known, self._kwargs)
+        self.tools = {name: tool for name, tool in known.items() if name in self._kwargs}
+        self._states: dict[str, Any] = {}
+        try:
+            for name, tool in self.tools.items():
+                bare = {k: v for k, v in self._kwargs[name].items() if k not in _PHASES}
+                truth = {"ground_truth": answer} if tool.sees_answer and answer else {}
+                self._states[name] = tool.create(**truth | bare | self._given(name, "create"))
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        """Raises `CallError` if the call cannot be made."""
+        if name not in self.tools:
+            tools = ", ".join(self.tools) or "none"
+            raise CallError(f"there is no tool '{name[:80]}'; the tools are: {tools}")
+        tool = self.tools[name]
+        arguments = _checked(arguments, tool)
+        try:
+            result = tool.execute(self._states[name], arguments, **self._given(name, "execute"))
+        except (Outage, UsageError, CallError):
+            raise
+        except Exception as error:  # The model chose the arguments, so this is its to learn from.
+            return ToolResult(f"error: {type(error).__name__}: {error}", failed=True)
+        result = result if isinstance(result, ToolResult) else ToolResult(str(result))
+        if not math.isfinite(result.reward):
+            raise Outage(f"The tool {name} gave the reward {result.reward}.")
+        return result
+
+    def close(self) -> None:
+        while self._states:
+            name, state = self._states.popitem()
+            try:
+                self.tools[name].release(state, **self._given(name, "release"))
+            except Exception as error:  # The episode has been played, and its result stands.
+                logger.warning("The tool %s could not be released: %s", name, error)
+
+    def _given(self, name: str, phase: str) -> dict[str, Any]:
+        return dict(self._kwargs[name].get(f"{phase}_kwargs") or {})
+
+
+def check_switches(known: Mapping[str, Tool], tools_kwargs: Mapping[str, Any]) -> None:
+    for name, kwargs in tools_kwargs.items():
+        if name not in known:
+            raise UsageError(
+                f"tools_kwargs names '{name}', which is not in tools. {suggest(name, known)}"
+            )
+        if not isinstance(kwargs, Mapping):
+            raise UsageError(f"tools_kwargs.{name} must be an object.")
+
+
+def _checked(arguments: dict[str, Any], tool: Tool) -> dict[str, Any]:
+    """Holds a call to the top level of its schema. A number may stand for its text."""
+    parameters = tool.schema["function"].get("parameters") or {}
+    properties = parameters.get("properties") or {}
+    for key in parameters.get("required") or ():
+        if key not in arguments:
+            raise CallError(f"{tool.name} needs the argument '{key}'")
+    checked = {}
+    for key, value in arguments.items():
+        if key not in properties and not parameters.get("additionalProperties"):
+            takes = ", ".join(properties) or "none"
+            raise CallError(f"{tool.name} has no argument '{key[:80]}'; it takes: {takes}")
+        kind = str(properties.get(key, {}).get("type"))
+        if not isinstance(value, _JSON_TYPES.get(kind, object)):
+            raise CallError(f"the argument '{key}' must be of type {kind}")
+        checked[key] = str(value) if kind == "string" else value
+    return checked

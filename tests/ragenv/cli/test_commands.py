@@ -1,0 +1,107 @@
+import io
+import json
+
+import gymnasium as gym
+import pytest
+
+from ragenv.cli import main
+from ragenv.config.presets import play_settings, standard_tags
+from ragenv.rollout.pool import EnvPool
+
+EXAMPLE = "examples/guess_number.py:GuessNumber-v0"
+
+
+def test_list(capsys):
+    assert main(["list", "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)
+    assert listed["presets"]["sokoban"].startswith("Sokoban: ")
+    assert "ragenv/TextWorld-v0" in listed["ids"] and "LargerSokoban" in listed["tags"]
+
+
+@pytest.mark.parametrize("tag", standard_tags())
+def test_each_standard_tag_can_be_won_within_its_budget(tag):
+    settings = play_settings(tag).envs[tag]
+    env = EnvPool(tag, settings, "val").acquire()
+    env.reset(seed=0)
+    assert 0 < len(env.unwrapped.solve()) <= settings.max_actions
+
+
+def test_play(level, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO(":hint\njump\nleft\nup\nup\n"))
+    assert main(["play", "sokoban", f"options.levels={level['levels']}", "options.split=null"]) == 0
+    shown = capsys.readouterr().out
+    assert "Left\nUp\nUp" in shown and "(not understood)" in shown
+    assert shown.endswith("Won. Return 10.6.\n")
+
+
+def test_the_example_environment_is_fit(capsys):
+    assert main(["check", EXAMPLE, "--json"]) == 0
+    assert {each["status"] for each in json.loads(capsys.readouterr().out)["findings"]} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "cause"),
+    [
+        ("global", "seeding", "second time"),
+        ("hash", "seeding", "new process"),
+        ("number", "text", "must be strings"),
+        ("number", "gymnasium", "observation space"),
+        ("raises", "junk", "raises ValueError"),
+        ("hangs", "junk", "did not finish in 5 s"),
+        ("nan", "rewards", "reward nan"),
+        ("oracle", "oracle", "does not end in"),
+        ("splits", "splits", "held-out tasks are among"),
+    ],
+)
+def test_check_catches_broken_environments(capsys, fault, check, cause):
+    arguments = ["tests.broken_envs:Broken-v0", f"options.fault='{fault}'", "--seconds", "5"]
+    assert main(["check", *arguments, "--json"]) == 1
+    findings = {each["check"]: each for each in json.loads(capsys.readouterr().out)["findings"]}
+    assert findings[check]["status"] == "failed" and cause in findings[check]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "option", "suffix"),
+    [
+        ("calculator", "dataset", "parquet"),
+        ("calculator", "dataset", "jsonl"),
+        ("math", "dataset", "parquet"),
+        ("code", "dataset", "parquet"),
+        ("countdown", "dataset", "parquet"),
+        ("sokoban", "levels", "txt"),
+    ],
+)
+def test_written_tasks_are_read_back_and_won(tmp_path, preset, option, suffix):
+    sizes = {"train": 12, "val": 3, "test": 4}
+    flags = [word for split, size in sizes.items() for word in (f"--{split}", str(size))]
+    flags += ["--format", suffix] * (suffix != "txt")
+    assert main(["data", preset, "--out", str(tmp_path), "--demonstrations", *flags]) == 0
+    settings, seen = play_settings(preset).envs[preset], set()
+    for split, size in sizes.items():
+        env = gym.make(settings.id, **settings.options, **{option: tmp_path / f"{split}.{suffix}"})
+        for index in range(size):
+            seen.add(env.reset(options={"index": index})[1]["task_id"])
+            assert [env.step(action) for action in env.unwrapped.solve()][-1][4]["success"]
+    assert len(seen) == 19
+    chats = [json.loads(line) for line in (tmp_path / "demonstrations.jsonl").open()]
+    assert len(chats) == 12 and all(
+        chat["actions"][-1] in chat["messages"][-1]["content"] for chat in chats
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("play sokobam", "Did you mean 'sokoban'"),
+        ("play sokoban options.sise=3", "Did you mean 'size'"),
+        ("play sokoban steps=3", "Unknown setting 'steps'"),
+        ("play mix", "takes one environment"),
+        ("check no_such:Env-v0", "Cannot import no_such"),
+        ("data sokoban --out tests", "in use"),
+        ("data bandit --out no/such", "--demonstrations"),
+        ("serve --port 0 --tool calcultor", "Did you mean 'calculator'"),
+    ],
+)
+def test_a_mistake_exits_with_2(capsys, arguments, cause):
+    assert main(arguments.split()) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,64 @@
+"""What every registered environment must do."""
+
+import gymnasium as gym
+import pytest
+from gymnasium.error import ResetNeeded
+
+from ragenv import UsageError
+from ragenv.authoring.checks import check
+from ragenv.config import EnvSettings
+
+IDS = [name for name in gym.registry if name.startswith("ragenv/")]
+FEW_GAMES = {"ragenv/TextWorld-v0": {"instance_ids": (1, 12)}}
+VARIANTS = [
+    *((name, FEW_GAMES.get(name, {})) for name in IDS),
+    ("ragenv/CodeSandbox-v0", {"task": "math"}),
+    ("ragenv/FrozenLake-v0", {"slippery": False}),
+]
+
+
+@pytest.fixture(params=VARIANTS, ids=str)
+def variant(request):
+    return request.param
+
+
+def test_it_is_fit_to_train_on(variant):
+    findings = list(check("env", EnvSettings(id=variant[0], options=variant[1]), episodes=5))
+    unfit = [finding for finding in findings if finding.status != "ok"]
+    assert [finding.check for finding in unfit] == ["splits"] * ("Bandit" in variant[0]), unfit
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_vector_environments(variant, mode):
+    envs = gym.make_vec(variant[0], 2, vectorization_mode=mode, **variant[1])
+    single = gym.make(variant[0], **variant[1])
+    observations, _ = envs.reset(seed=3)
+    assert observations[1] == single.reset(seed=4)[0]
+    action = single.unwrapped.solve()[0]
+    observations, rewards, *_ = envs.step(("look", action))
+    assert (observations[1], rewards[1]) == single.step(action)[:2]
+    envs.close()
+
+
+def test_a_finished_episode_pays_nothing_more(variant):
+    env = gym.make(variant[0], render_mode="ansi", **variant[1])
+    with pytest.raises(ResetNeeded):
+        env.step("look")
+    env.reset(seed=0)
+    for _ in range(100):
+        action = (env.unwrapped.solve() or ["Up"])[0]
+        observation, _, terminated, _, _ = env.step(action)
+        if terminated:
+            break
+    assert env.render() == observation
+    assert env.step(action)[1:3] == (0, True)
+
+
+@pytest.mark.parametrize("name", IDS)
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"split": "dev"}, "split='dev'"), ({"colour": 1}, "Unknown setting 'colour'")],
+)
+def test_bad_options(name, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        gym.make(name, **options)

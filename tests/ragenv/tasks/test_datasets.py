@@ -1,0 +1,176 @@
+import gzip
+import json
+
+import datasets
+import gymnasium as gym
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from ragenv import UsageError
+from ragenv.tasks.parquet import read_parquet, write_parquet
+from ragenv.tasks.problems import Columns, problems
+from ragenv.tasks.tables import read_table
+from tests.servers import dataset_hub, python_on_hub
+
+PAIRS = [("Zoë has 3, then\n4 more; how many?", "7"), ("None?", "0"), ("Bond?", "007")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+CSV = 'question,answer\n"Zoë has 3, then\n4 more; how many?",7\nNone?,0\nBond?,007\n'
+FILES = {
+    "a.jsonl": LINES,
+    "blank.jsonl": f"\n{LINES}\n\n{{}}\n",
+    "numbers.jsonl": LINES.replace('"7"', "7.0").replace('"0"', "0"),
+    "names.JSONL": LINES.replace("question", "Problem").replace("answer", "Final Answer"),
+    "lines.json": LINES,
+    "list.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "a.csv": CSV,
+    "semicolons.csv": CSV.replace("n,a", "n;a").replace('",', '";').replace("?,", "?;"),
+    "excel.csv": "sep=,\n" + CSV,
+    "titled.csv": "My sums\n,\n" + CSV.replace("question,answer", " Question , ANSWER") + ",\n\n",
+    "a.tsv": CSV.replace("n,a", "n\ta").replace('",', '"\t').replace("?,", "?\t"),
+}
+
+
+def read(name, needs="answer", **columns):
+    return problems(read_table(str(name)), Columns(**columns), needs, None).all
+
+
+def pairs(name, **columns):
+    return [(problem.question, problem.answer) for problem in read(name, **columns)]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("encoding", "newline", "suffix"),
+    [
+        ("utf-8", "\n", ""),
+        ("utf-8-sig", "\r\n", ""),
+        ("utf-16", "\r\n", ""),
+        ("cp1252", "\n", ".gz"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, encoding, newline, suffix):
+    data = FILES[name].replace("\n", newline).encode(encoding)
+    (path := tmp_path / f"my {name}{suffix}").write_bytes(gzip.compress(data) if suffix else data)
+    assert pairs(path) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.jsonl", f'{LINES}\n{{"question": "?"}}', "a.jsonl, line 4 has no answer"),
+        ("a.jsonl", f'{LINES}\n\n{{"question": ', "line 5 is not JSON"),
+        ("a.jsonl", f"{LINES}\n[1]", "line 4 is not an object"),
+        ("a.jsonl", '{"q": 1, "a": 2}', "columns: q, a. Name one with columns.question"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}], "answer": 1}', "line 1: the question must"),
+        ("a.csv", CSV + "Three, or four?,4\n", "line 6 has 3 cells"),
+        ("a.csv", CSV + "Empty?,\n", "line 6 has no answer"),
+        ("a.csv", "question,answer\n", "has no rows"),
+        ("a.parquet", "text", "Cannot read"),
+        ("a.xlsx", "text", "must end in"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_row(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text, "utf-8")
+    with pytest.raises(UsageError, match=cause):
+        read(tmp_path / name)
+
+
+def test_other_columns_can_be_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"q": "?", "gold": {"value": 0}, "answer": 5}')
+    assert pairs(tmp_path / "a.jsonl", question="q", answer="gold.value") == [("?", "0")]
+
+
+SWITCHES = [{}, {"calculator": {"digits": 3}}, {"python": {"seconds": 2}}]
+
+
+def test_our_parquet_files_round_trip_exactly(tmp_path):
+    rows = [
+        {"answer": answer, "extra_info": {"tools_kwargs": switches}, "same": {"n": [1]}}
+        for answer, switches in zip(["007", 0, None], SWITCHES, strict=True)
+    ]
+    rows[2]["late"] = 1.0
+    write_parquet(tmp_path / "a.parquet", rows)
+    assert json.dumps(read_parquet(tmp_path / "a.parquet"), sort_keys=True) == json.dumps(
+        rows, sort_keys=True
+    )
+    assert parquet.read_table(tmp_path / "a.parquet")["same"].to_pylist() == [{"n": [1]}] * 3
+
+
+def test_a_foreign_parquet_file(tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "?"}]
+    rows = [
+        {"prompt": chat, "reward_model": {"ground_truth": 0}, "extra_info": {"tools_kwargs": each}}
+        for each in SWITCHES
+    ]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    found = read(tmp_path / "a.parquet")
+    assert [problem.tools_kwargs for problem in found] == SWITCHES
+    assert (list(found[0].messages), found[0].answer) == (chat, "0")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"test_list": ["assert f(2) == 4"], "test_setup_code": ""},
+        {"test": "def check(g):\n    assert g(2) == 4", "entry_point": "f"},
+        {
+            "extra_info": {
+                "inputs_outputs": '{"inputs": ["2"], "outputs": ["4"]}',
+                "test_cases": None,
+            }
+        },
+        {"input_output": '{"inputs": [[2]], "outputs": [[4]], "fn_name": "f"}'},
+        {"tests": [{"input": 2, "output": 4}]},
+    ],
+)
+def test_the_usual_forms_of_tests(tmp_path, row):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Double it.", **row}))
+    env = gym.make("ragenv/CodeSandbox-v0", dataset=tmp_path / "a.jsonl")
+    for factor, reward in ((2, 1), (3, 0)):
+        env.reset()
+        program = f"f = lambda x: {factor} * x\nif __name__ == '__main__': print(f(int(input())))"
+        assert env.step(f"```python\n{program}\n```")[1] == reward
+
+
+def test_datasets_of_the_library(tmp_path):
+    rows = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=rows, test=rows.select([1])).save_to_disk(tmp_path / "saved")
+    assert pairs(f"{tmp_path}/saved@test") == PAIRS[1:2]
+    with pytest.raises(UsageError, match="splits train, test"):
+        read(tmp_path / "saved")
+    with pytest.raises(UsageError, match="neither a file nor a hub name"):
+        read(tmp_path / "missing")
+
+
+def test_a_repository_with_configurations_and_a_file_on_the_hub(tmp_path):
+    (tmp_path / "repo/main").mkdir(parents=True)
+    write_parquet(tmp_path / "repo/main/test-0.parquet", ROWS)
+    card = "configs:\n- config_name: main\n  data_files:\n  - {split: test, path: main/test-*}"
+    (tmp_path / "repo/README.md").write_text(f"---\n{card}\n---\n")
+    code = "import sys, ragenv.tasks.tables as t; print([len(t.read_table(n).rows) for n in sys.argv[1:]])"
+    names = [f"{tmp_path}/repo:main@test", "hf://me/sums/main/test-0.parquet"]
+    with dataset_hub(tmp_path / "repo") as url:
+        done = python_on_hub(url, tmp_path / "home", "-c", code, *names)
+    assert done.stdout == "[3, 3]\n", done.stderr
+
+
+def test_splits_of_files(tmp_path, caplog):
+    def write(name, numbers):
+        (tmp_path / name).write_text("question,answer\n" + "".join(f"Q{n},1\n" for n in numbers))
+        return str(tmp_path / name)
+
+    def tasks(dataset, split):
+        env = gym.make("ragenv/Calculator-v0", dataset=dataset, split=split)
+        return {env.reset(seed=seed)[0] for seed in range(env.unwrapped.task_count)}
+
+    big, small = write("big.csv", range(200)), write("small.csv", range(198, 205))
+    train, val, test = (tasks(big, split) for split in ("train", "val", "test"))
+    assert len(train) + len(val) + len(test) == len(train | val | test) == len(tasks(big, None))
+    assert len(tasks({"train": big, "test": small}, "train")) == 200
+    assert tasks({"train": big, "test": small}, "val") == tasks(small, None)
+    assert "2 of the 7 tasks" in caplog.text
+    carved = {"train": big, "val": None, "test": small}
+    assert (tasks(carved, "train"), tasks(carved, "val")) == (train | test, val)

@@ -1,0 +1,53 @@
+"""Every preset and example trains."""
+
+import json
+
+import pytest
+
+from ragenv.config.loader import PRESETS, names_in
+from ragenv_train.cli import main
+from tests.servers import ask, tool_server
+
+SMALL = ["train.groups=3", "train.group_size=2", "val.groups=3", "filter.ratio=1"]
+FEW_GAMES = "envs.textworld.options.instance_ids={train: [1, 2], val: [3, 5], test: [6, 6]}"
+TOOLS = "[calculator, examples/notebook_tool.py:gcd, examples/notebook_tool.py:Notebook]"
+EXTRA = {
+    "textworld": [FEW_GAMES, "turn.max_turns=3"],
+    "mix": [FEW_GAMES, "envs.textworld.turn.max_turns=3"],
+    "calculator": [f"options.tools={TOOLS}"],
+}
+
+
+def train(out, env, *arguments, steps=2):
+    flags = ["--env", env, "--model", "tiny", "--steps", str(steps), "--out", str(out)]
+    assert main([*flags, "--dtype", "float32", *SMALL, *arguments]) == 0
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    "env", [*names_in(PRESETS), "LargerSokoban", "examples/guess_number.py:GuessNumber-v0"]
+)
+def test_it_trains(tmp_path, env):
+    extra = EXTRA.get(env, [])
+    if env == "gsm8k":
+        rows = [
+            {"question": f"{n} and 1?", "answer": f"<<{n}+1=>>\n#### {n + 1}"} for n in range(40)
+        ]
+        (tmp_path / "rows.json").write_text(json.dumps(rows))
+        extra = [f"options.dataset={tmp_path}/rows.json"]
+    lines = train(tmp_path / "run", env, *extra)
+    assert [line["val/errors"] for line in lines[::2]] == [0, 0]
+    assert all(line["learner/trained_tokens"] and line["logprob_gap"] < 1e-4 for line in lines[1:])
+    if env == "mix":
+        assert {f"train/{tag}/score" for tag in ("sokoban", "textworld", "calculator")} < set(
+            lines[1]
+        )
+
+
+def test_a_step_through_a_real_tool_server(tmp_path):
+    # A random model never writes a call, so each episode is made to start with one.
+    with tool_server() as (url, _):
+        settings = [f"options.tool_server={url}", "turn.call_tool_first=true"]
+        [_, line] = train(tmp_path, "math", *settings, steps=1)
+        served = ask(url, route="/metrics")[1]
+    assert (served["actions"], served["episodes"], line["train/errors"]) == (3 + 6 + 3, 0, 0)
