@@ -20,6 +20,7 @@ from ragenv.config.loader import merge, parse_overrides
 from ragenv_train.config.resolve import resolve
 from ragenv_train.models import hardware
 from ragenv_train.models.tiny import tiny_tokenizer
+from ragenv_train.settling import settle
 from ragenv_train.trainer import Trainer
 
 
@@ -43,7 +44,7 @@ def measure(trainer: Trainer, step: int) -> dict[str, float]:
     start = time.perf_counter()
     episodes = trainer.collect(step)
     sampled = time.perf_counter()
-    metrics = trainer.learn(step, episodes)
+    metrics = trainer.learn(step, episodes).metrics
     if hardware.has_gpu():
         torch.cuda.synchronize()
     seconds = {"sample, s": sampled - start, "learn, s": time.perf_counter() - sampled}
@@ -68,7 +69,7 @@ def main() -> None:
             save_random_qwen(folder)
         given = {"env": "sokoban", "model": {"name": args.model or folder}}
         settings = resolve(None, merge([given, parse_overrides(args.overrides)]), hardware.has_gpu)
-        with Trainer(settings) as trainer:
+        with Trainer(settle(settings)) as trainer:
             steps = [measure(trainer, step) for step in range(1, args.steps + 2)][1:]
     for name in steps[0]:
         print(f"{name:<20}{median(step[name] for step in steps):>12.5g}")

@@ -14,12 +14,12 @@ class Outage(RuntimeError):
     """A worker, sandbox or server failed. The episode is counted, and is never scored."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], *, list_all: bool = True) -> str:
     """A sentence that offers the known name nearest to `name`, or else lists them all."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
-    return f"Known: {', '.join(names) or 'none'}."
+    return f"Known: {', '.join(names) or 'none'}." if list_all else ""
 
 
 def first_line(error: BaseException) -> str:

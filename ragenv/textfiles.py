@@ -1,4 +1,4 @@
-"""Reads users' text files as editors really save them."""
+"""Reads users' text files as editors really save them, and writes whole ones."""
 
 import codecs
 import gzip
@@ -35,3 +35,13 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise UsageError(f"{path} is not a text file. Save it as UTF-8.")
+
+
+def write_text(path: Path, text: str) -> None:
+    """A reader finds the old file or the new one, and never a part of either."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

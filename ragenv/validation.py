@@ -58,7 +58,9 @@ def _explain(root: type[Settings], mistake: dict[str, Any]) -> str:
             key += f".{name}"
         known = _keys(root, path)
         same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-        return f"Unknown setting '{key}'. {suggest(key, same_name or known)}"
+        if same_name:
+            return f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, sorted(same_name)))}?"
+        return f"Unknown setting '{key}'. {suggest(key, known)}"
     if mistake["type"] == "value_error":
         return f"{key}: {mistake['ctx']['error']}" if key else str(mistake["ctx"]["error"])
     if mistake["type"] == "missing":

@@ -2,24 +2,27 @@
 
 import sys
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from tqdm import tqdm
 
 from ragenv.evaluation.statistics import wilson_interval
-from ragenv.rollout import Ending, Episode
+from ragenv.rollout import Episode
 from ragenv.terminal import printable
 
 
 class Progress:
     """A bar on a terminal; in a log file, one line per step."""
 
-    def __init__(self, steps: int) -> None:
-        self._bar = tqdm(total=steps, unit="step", disable=None, smoothing=0, dynamic_ncols=True)
-        self._steps = steps
-        self._elapsed = 0.0
-        self._val = ""
+    def __init__(self, first: int, steps: int) -> None:
+        self._bar = tqdm(
+            initial=first, total=steps, unit="step", disable=None, smoothing=0, dynamic_ncols=True
+        )
+        self._first, self._steps, self._start = first, steps, time.monotonic()
+        self._val: list[str] = []
 
     def __enter__(self) -> Self:
         return self
@@ -28,55 +31,55 @@ class Progress:
         self._bar.close()
 
     def show(self, step: int, metrics: Mapping[str, float]) -> None:
-        if "val/success" in metrics:
-            self._val = f"val {metrics['val/success']:.0%}"
-        status = self._val
-        if step:
+        for name in ("val/success", "warm_start/val/success"):
+            if name in metrics:
+                self._val = [f"val {metrics[name]:.0%}"]
+        parts = self._val
+        if "train/success" in metrics:
             rate = metrics["tokens_per_second"]
-            status = f"success {metrics['train/success']:.0%}, {status}, {rate:,.0f} tokens/s"
-            self._elapsed += sum(
-                value for name, value in metrics.items() if name.startswith("time/")
-            )
-        if self._bar.disable:
-            left = tqdm.format_interval(self._elapsed / max(step, 1) * (self._steps - step))
-            timing = f", {left} left" if step else ""
-            print(f"step {step}/{self._steps}: {status}{timing}", file=sys.stderr)
-        else:
-            self._bar.set_postfix_str(status, refresh=False)
+            parts = [f"success {metrics['train/success']:.0%}", *parts, f"{rate:,.0f} tokens/s"]
+        if not self._bar.disable:
+            self._bar.set_postfix_str(", ".join(parts), refresh=False)
             self._bar.update(step - self._bar.n)
+        elif step > self._first:
+            left = (time.monotonic() - self._start) / (step - self._first) * (self._steps - step)
+            print(
+                f"step {step}/{self._steps}:",
+                ", ".join([*parts, f"{tqdm.format_interval(left)} left"]),
+                file=sys.stderr,
+            )
+        else:
+            print(f"step {step}/{self._steps}:", ", ".join(parts), file=sys.stderr)
 
 
-def summary(before: Sequence[Episode], after: Sequence[Episode]) -> str:
+def summary(
+    folder: Path, lines: Sequence[Mapping[str, Any]], held_out: Sequence[Episode] = ()
+) -> str:
     """One played episode, then held-out success before and after training."""
-    shown = _example(after)
-    return "\n".join(
-        [
-            _transcript(shown),
+    text = []
+    if played := [episode for episode in held_out if episode.trainable]:
+        wins = sorted((e for e in played if e.success), key=lambda episode: len(episode.turns))
+        shown = wins[len(wins) // 2] if wins else played[0]  # A win of middling length, if any.
+        result = "won" if shown.success else "not won"
+        text += [
+            f"A held-out episode of {shown.tag} ({result}, score {shown.score:.1f})",
+            transcript(shown),
             "",
-            f"Held-out success on {len({episode.group for episode in after})} tasks",
-            f"  before  {_success(before)}",
-            f"  after   {_success(after)}",
         ]
-    )
+    stages = [("before", lines[0], "val"), ("warmed", lines[0], "warm_start/val")]
+    stages += [("after", lines[-1], "val")] * (len(lines) > 1)
+    stages = [(label, line, key) for label, line, key in stages if f"{key}/success" in line]
+    for number, (label, line, key) in enumerate(stages):
+        # Episodes of one task are not independent, so the interval counts tasks.
+        rate, tasks = line[f"{key}/success"], line[f"{key}/tasks"]
+        low, high = wilson_interval(rate, tasks)
+        text += [f"Held-out success on {tasks} tasks"] * (number == 0)
+        text.append(f"  {label:<7} {rate:6.1%}  (95% interval {low:.1%} to {high:.1%})")
+    return "\n".join([*text, f"The model is in {folder / 'model'}"])
 
 
-def _success(episodes: Sequence[Episode]) -> str:
-    scored = [episode for episode in episodes if episode.ending is not Ending.ERROR]
-    rate = sum(episode.success for episode in scored) / len(scored)
-    # Episodes of one task are not independent, so the interval counts tasks.
-    low, high = wilson_interval(rate, len({episode.group for episode in scored}))
-    return f"{rate:6.1%}  (95% interval {low:.1%} to {high:.1%})"
-
-
-def _example(episodes: Sequence[Episode]) -> Episode:
-    """A win of middling length, or else the first episode that was played."""
-    wins = sorted((e for e in episodes if e.success), key=lambda episode: len(episode.turns))
-    return wins[len(wins) // 2] if wins else next(e for e in episodes if e.trainable)
-
-
-def _transcript(episode: Episode) -> str:
-    result = "won" if episode.success else "not won"
-    lines = [f"A held-out episode of {episode.tag} ({result}, score {episode.score:.1f})"]
+def transcript(episode: Episode) -> str:
+    lines = []
     for turn in episode.turns:
         lines.append(textwrap.indent(turn.observation, "  "))
         lines.append(textwrap.indent(f"{turn.text}  [reward {turn.outcome.reward:.1f}]", "  > "))

@@ -1,66 +1,59 @@
 """The training loop."""
 
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+import logging
 
-from ragenv.rollout import Episode, episode_metrics
+from ragenv.errors import Outage
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.console import Progress, summary
-from ragenv_train.run_folder import RunFolder
+from ragenv_train.console import summary
+from ragenv_train.interrupts import Interrupts
+from ragenv_train.run import Run, prepare
+from ragenv_train.runs.folder import RunFolder
 from ragenv_train.trainer import Trainer
+from ragenv_train.workers import WorkerLost
 
-Metrics = dict[str, float]
+logger = logging.getLogger(__name__)
 
 
 def train(settings: RunSettings) -> str:
-    """Run from the first validation to the exported model, and return the closing summary."""
-    folder = RunFolder(settings)
-    with Trainer(settings) as trainer, Progress(settings.steps) as progress:
-        metrics: Metrics = {}
-        before = after = _validate(trainer, metrics)
-        metrics["logprob_gap"] = trainer.validation_gap(before)
-        folder.create()  # Only now, so that a run which cannot start leaves nothing behind.
-        folder.save_episodes("val", 0, before)
-        folder.log(0, metrics)
-        progress.show(0, metrics)
-        for step in range(1, settings.steps + 1):
-            metrics = {}
-            episodes = _train_step(trainer, step, metrics)
-            folder.save_episodes("train", step, episodes, settings.saved_groups)
-            if step % settings.val.every == 0 or step == settings.steps:
-                after = _validate(trainer, metrics)
-                folder.save_episodes("val", step, after)
-            folder.log(step, metrics)
-            progress.show(step, metrics)
-        folder.save_model(trainer.policy.model, trainer.tokenizer)
-    return f"{summary(before, after)}\nThe model is in {folder.path / 'model'}"
+    """Start or continue the run, as far as its exported model, and return the closing summary."""
+    with RunFolder(settings.out) as folder:
+        for restarts in itertools.count():
+            try:
+                return _attempt(settings, folder)
+            except WorkerLost as loss:
+                if restarts == settings.cluster.max_restarts:
+                    raise Outage(f"{loss} The run was restarted {restarts} times.") from loss
+                logger.warning("%s Going back to the last checkpoint.", loss)
+    raise AssertionError
 
 
-def _train_step(trainer: Trainer, step: int, metrics: Metrics) -> list[Episode]:
-    with _timed(metrics, "time/sample"):
-        episodes = trainer.collect(step)
-    with _timed(metrics, "time/learn"):
-        metrics |= trainer.learn(step, episodes)
-    metrics |= _prefixed("train", episodes)
-    tokens = sum(len(t.prompt.ids) + len(t.reply.ids) for e in episodes for t in e.turns)
-    metrics["tokens_per_second"] = tokens / (metrics["time/sample"] + metrics["time/learn"])
-    return episodes
-
-
-def _validate(trainer: Trainer, metrics: Metrics) -> list[Episode]:
-    with _timed(metrics, "time/validate"):
-        episodes = trainer.validate()
-    metrics |= _prefixed("val", episodes)
-    return episodes
-
-
-def _prefixed(stream: str, episodes: Sequence[Episode]) -> Metrics:
-    return {f"{stream}/{name}": value for name, value in episode_metrics(episodes).items()}
-
-
-@contextmanager
-def _timed(metrics: Metrics, name: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    metrics[name] = time.perf_counter() - start
+def _attempt(settings: RunSettings, folder: RunFolder) -> str:
+    settings, checkpoint = prepare(settings, folder)
+    if checkpoint and folder.exported_step() == checkpoint.state.step >= settings.steps:
+        done = (
+            f"This run has finished, at step {checkpoint.state.step}. A larger --steps extends it."
+        )
+        return f"{done}\n{summary(folder.path, folder.metrics())}"
+    with (
+        Trainer(settings) as trainer,
+        Interrupts() as interrupts,
+        Run(settings, folder, trainer) as run,
+    ):
+        run.resume(checkpoint) if checkpoint else run.start()
+        try:
+            for step in range(run.step + 1, settings.steps + 1):
+                episodes = run.collect(step)
+                with interrupts.held():
+                    run.learn(step, episodes)
+                    run.validate_if_due()
+                    run.record()
+                    run.save_if_due()
+        except KeyboardInterrupt:
+            if not interrupts.forced:
+                run.save()
+                logger.warning("Saved step %d. The same command goes on from there.", run.step)
+            raise SystemExit(128 + (interrupts.received or 2)) from None
+        run.save()
+        run.export()
+    return summary(folder.path, folder.metrics(), run.held_out)

@@ -23,6 +23,8 @@ class Broken(GuessNumber):
             int(action)
         if self.fault == "hangs" and action == "quit":
             threading.Event().wait(20)
+        if self.fault == "easy":
+            action = str(self.secret)
         observation, reward, *rest = super().step(action)
         return observation, float("nan") if self.fault == "nan" else reward, *rest
 

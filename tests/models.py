@@ -4,9 +4,16 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ragenv.config.loader import parse_overrides
 from ragenv.rollout import Row
+from ragenv_train.config.resolve import resolve
+from ragenv_train.learner.batch import About, Batch
+from ragenv_train.learner.learner import Learner
+from ragenv_train.learner.networks import build_networks
+from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.tiny import tiny_tokenizer
+from ragenv_train.settling import settle
 
 VOCABULARY = len(tiny_tokenizer())
 
@@ -32,6 +39,21 @@ def small_model(kind="llama", device="cpu", seed=0, **config):
 
 def small_policy(device="cpu", dtype=torch.float32, packed=True, **config):
     return Policy(small_model(device=device, **config), dtype, packed)
+
+
+def run_settings(*overrides):
+    given = ["env=sokoban", "model.name=tiny", "model.dtype=float32", "profile=gpu", *overrides]
+    return settle(resolve(None, parse_overrides(given), lambda: False))
+
+
+def make_learner(policy, *overrides):
+    settings = run_settings("update.recompute_activations=false", *overrides)
+    ranks = Ranks(policy.backbone.device)
+    return Learner(build_networks(policy, settings, ranks), settings, ranks)
+
+
+def make_batch(rows):
+    return Batch(rows, [About(episode // 3) for episode in range(99)])
 
 
 def plain_scores(model, row, temperature=1.0):

@@ -71,12 +71,12 @@ def run(tokenizer, sampler, env, *, context=None, reward=None, turn=None, seed=0
     """Play one step. Returns the episodes, their rows and the sampler."""
     if isinstance(sampler, list):
         sampler = ScriptedSampler(tokenizer, sampler)
-    temperature, end_ids = stream.pop("temperature", 1.0), stream.pop("end_ids", ())
+    sampling, end_ids = stream.pop("sampling", None), stream.pop("end_ids", ())
     contexts = ContextManager(
         tokenizer, ContextSettings(**context or {}), RewardSettings(**reward or {}), end_ids=end_ids
     )
     stream = StreamSettings(**{"groups": 1, "group_size": 1, **stream})
     envs = env if isinstance(env, dict) else {"env": env}
     with EnvStateManager(envs, stream, TurnSettings(**turn or {}), seed=seed) as manager:
-        episodes = asyncio.run(play(manager, contexts, sampler, temperature=temperature))
+        episodes = asyncio.run(play(manager, contexts, sampler, sampling=sampling))
     return episodes, contexts.rows(episodes), sampler

@@ -65,8 +65,8 @@ def ask(url, body=None, route="/get_observation", **headers):
         return response.status, json.load(response)
 
 
-def dataset_hub(folder):
-    """Answers as the Hugging Face hub does for a dataset repository that holds `folder`."""
+def hub_files(folder):
+    """Answers as the Hugging Face hub does for a repository that holds `folder`."""
 
     def answer(method, path, headers, body):
         path, commit = unquote(urlsplit(path).path), {"X-Repo-Commit": "c" * 40}
@@ -80,7 +80,11 @@ def dataset_hub(folder):
         data = file.read_bytes()
         return 200, data, commit | {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
 
-    return stand_in(answer)
+    return answer
+
+
+def dataset_hub(folder):
+    return stand_in(hub_files(folder))
 
 
 def python_on_hub(url, home, *arguments):

@@ -8,6 +8,9 @@ train:
 val:
   groups: 64
   every: 40
+checkpoints:
+  every: 40
+  keep: 1
 context:
   think: false
   max_reply_tokens: 32
@@ -18,12 +21,17 @@ filter:
 update:
   mini_batch_episodes: null
   micro_batch_tokens: 2048
-  warmup_steps: 2
-  decay_share: 0.4
 actor:
   lr: 5e-5
   betas: [0.9, 0.99]
   freeze_embeddings: true
+  warmup_steps: 2
+  decay_share: 0.4
 critic:
   backbone: shared
   lr: 1e-3
+  warmup_steps: 2
+  decay_share: 0.4
+warm_start:
+  lr: 2e-4
+  warmup_steps: 5

@@ -5,3 +5,5 @@ model:
 actor:
   lr: 1e-3
   freeze_embeddings: false
+warm_start:
+  lr: 2e-3

@@ -117,15 +117,18 @@ class _Checker:
         return "ok", f"{len(seeds)} seeds repeat, here and in a new process"
 
     def junk(self, env: Env) -> tuple[Status, str]:
+        wins = 0
         for action in JUNK:
             env.reset(seed=_FIRST_SEED)
             shown = ascii(action[:20])
             try:
-                _step(env, action)
+                wins += _step(env, action)[2]
             except _Unfit:
                 raise
             except Exception as error:
                 raise _Unfit(f"step({shown}) raises {type(error).__name__}: {error}") from error
+        if wins > len(JUNK) // 4:
+            raise _Unfit(f"{wins} of {len(JUNK)} odd actions win at once")
         return "ok", f"{len(JUNK)} odd actions are ordinary steps"
 
     def rewards(self, env: Env) -> tuple[Status, str]:

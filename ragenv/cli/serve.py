@@ -36,5 +36,5 @@ def run(args: argparse.Namespace) -> int:
         host, port, *_ = listener.getsockname()
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}{ROUTE}"
         print(f"Serving {', '.join(tool.name for tool in tools)} at {url}", flush=True)
-        app.serve(app.make_app(Episodes(tools, args.expire), token), listener)
+        app.serve(app.make_app(Episodes(tools, args.expire), token, sandbox.persistent), listener)
     return 0

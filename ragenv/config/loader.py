@@ -4,7 +4,7 @@ Layers go in and out as plain dictionaries, so OmegaConf's objects stay inside t
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -27,7 +27,12 @@ def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.iterdir() if path.suffix in _SUFFIXES)
 
 
-def read_layer(path: Path, profiles: Sequence[str] = (), within: Sequence[Path] = ()) -> Layer:
+def read_layer(
+    path: Path,
+    profiles: Sequence[str] = (),
+    within: Sequence[Path] = (),
+    skipped: Container[str] = (),
+) -> Layer:
     """A file on top of its `defaults:`, with its sections for `profiles` on top of both."""
     if path.resolve() in map(Path.resolve, within):
         chain = " -> ".join(file.name for file in (*within, path))
@@ -38,9 +43,9 @@ def read_layer(path: Path, profiles: Sequence[str] = (), within: Sequence[Path] 
         raise UsageError(f"{path}: defaults must be a list of file or preset names.")
     sections = _profile_sections(body.pop("profiles", None) or {}, path)
     below = [
-        read_layer(_find(name, path), profiles, (*within, path))
+        read_layer(_find(name, path), profiles, (*within, path), skipped)
         for name in defaults
-        if name != "_self_"
+        if name != "_self_" and name not in skipped
     ]
     return merge([*below, body, *(sections.get(profile) or {} for profile in profiles)])
 
@@ -49,6 +54,7 @@ def parse_overrides(overrides: Iterable[str]) -> Layer:
     """`["a.b=1"]` -> `{"a": {"b": 1}}`. Values are YAML."""
     layers = []
     for override in overrides:
+        override = override.lstrip("+")  # Hydra's mark for a new key.
         key, equals, _ = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UsageError(f"'{override}' is not of the form key=value.")
@@ -67,6 +73,25 @@ def merge(layers: Iterable[Mapping[str, Any]]) -> Layer:
             both = isinstance(value, dict) and isinstance(merged.get(key), dict)
             merged[key] = merge([merged[key], value]) if both else value
     return merged
+
+
+def flatten(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"a": {"b": 1}}` -> `{"a.b": 1}`."""
+    flat: dict[str, Any] = {}
+    for key, value in layer.items():
+        inner = flatten(value) if isinstance(value, dict) else {}
+        flat |= {f"{key}.{name}": item for name, item in inner.items()} or {str(key): value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> Layer:
+    """`{"a.b": 1}` -> `{"a": {"b": 1}}`."""
+
+    def nested(key: str, value: Any) -> Layer:
+        first, dot, rest = key.partition(".")
+        return {first: nested(rest, value) if dot else value}
+
+    return merge(nested(key, value) for key, value in flat.items())
 
 
 def interpolate(layer: Layer, defaults: Layer) -> Layer:

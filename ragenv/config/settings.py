@@ -16,6 +16,8 @@ class EnvSettings(Settings):
     """The action budget of an episode. Only executed actions count."""
     instructions: str | None = None
     """Replaces the environment's own instructions."""
+    extra_instructions: str = ""
+    """Follows the instructions."""
     threaded: bool | None = None
     """Run `reset` and `step` in threads, to hold up no other episode. By default, if `blocking`."""
     seconds: PositiveFloat = 600.0

@@ -1,10 +1,12 @@
 """An episode of tool calls that ends with one answer."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Annotated, Any, NamedTuple, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from ragenv.envs.base import Step, TaskEnv
@@ -54,7 +56,7 @@ class ToolOptions(Settings):
     tool_server: ToolServerSettings | None = None
     sandbox: SandboxSettings = SandboxSettings()
     wrong_reward: float = Field(default=0.0, lt=1)
-    """For a wrong answer. A right one earns 1."""
+    """For a wrong answer, unless `reward_function` grades. A right one earns 1."""
     penalties: Penalties = Penalties()
     reward_function: str | None = None
     """`file.py:name` or `module:name` of a function with verl's signature, to grade in its place."""
@@ -65,8 +67,6 @@ class ToolOptions(Settings):
     def _all_have_effect(self) -> Self:
         if not self.dataset:
             self.refuse_unused({"columns", "max_rows"}, "dataset")
-        if self.reward_function:
-            self.refuse_unused({"wrong_reward"}, "reward_function")
         return self
 
 
@@ -94,7 +94,9 @@ class ToolEnv(TaskEnv[Problem]):
         self._tools = load_tools(entries, options.sandbox, options.tool_server)
         self.tools = [tool.schema for tool in self._tools]
         self.blocking = any(tool.blocking for tool in self._tools)
-        self._custom = load_object(options.reward_function) if options.reward_function else None
+        self._custom = (
+            _reward_function(options.reward_function) if options.reward_function else None
+        )
         self._toolbox: Toolbox | None = None
         if options.dataset:
             self.tasks = from_files(
@@ -133,10 +135,10 @@ class ToolEnv(TaskEnv[Problem]):
             text, reward, info["effective"] = result.text, result.reward, not result.failed
             if not arguments or any(value != "" for value in arguments.values()):
                 self.calls.append((name, arguments))
-                self._faults |= {"execution_error"} if result.failed else set()
+                reward += self._charge("execution_error") if result.failed else 0.0
         except CallError as error:
             text, reward, info["valid"], info["effective"] = f"error: {error}", 0.0, False, False
-            self._faults.add("invalid_action")
+            reward = self._charge("invalid_action")
         if truncated := self._steps >= self._common.max_steps:
             self.end_episode()
         return self.show(text), reward, False, truncated, info
@@ -151,6 +153,12 @@ class ToolEnv(TaskEnv[Problem]):
 
     def close(self) -> None:
         self.end_episode()
+
+    def _charge(self, fault: str) -> float:
+        """A penalty is paid at once, so that it counts however the episode ends, and only once."""
+        cost = 0.0 if fault in self._faults else getattr(self._common.penalties, fault)
+        self._faults.add(fault)
+        return cost
 
     def _read(self, name: str, needs: str | None) -> Sequence[Problem]:
         found = problems(read_table(name), self._common.columns, needs, self._common.max_rows)
@@ -175,11 +183,21 @@ class ToolEnv(TaskEnv[Problem]):
             "think_format": reply.count(END_THINK) != 1,
             "answer_format": not well_formed,
             "no_tool_use": not self.calls,
-        } | dict.fromkeys(self._faults, True)
-        reward += math.fsum(cost for name, cost in self._common.penalties if faults.get(name))
+        }
+        reward += math.fsum(self._charge(fault) for fault, made in faults.items() if made)
         metrics["execution_error"] = float("execution_error" in self._faults)
         info = {"success": self._won, "valid": well_formed, "effective": True, "metrics": metrics}
         return self.show("Right." if self._won else "Wrong."), reward, True, False, info
+
+
+def _reward_function(name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = load_object(name)
+    keywords = ("data_source", "solution_str", "ground_truth", "extra_info")
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(keywords))
+    except TypeError as error:
+        raise UsageError(f"{name} must take {', '.join(keywords)}: {error}.") from None
+    return function
 
 
 def _custom_reward(
@@ -200,5 +218,9 @@ def _custom_reward(
         raise UsageError(
             f"reward_function must return a number or a dict with 'score', not {result!r}."
         ) from None
-    numbers = {key: float(value) for key, value in fields.items() if isinstance(value, int | float)}
+    numbers = {
+        key: float(value)
+        for key, value in fields.items()
+        if isinstance(value, int | float | np.number | np.bool_)
+    }
     return score, numbers["acc"] >= 1 if "acc" in numbers else score > 0, numbers

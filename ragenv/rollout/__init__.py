@@ -5,7 +5,7 @@ from ragenv.rollout.episode import Ending, Episode, Reply, Stop, Turn
 from ragenv.rollout.loop import play
 from ragenv.rollout.metrics import episode_metrics
 from ragenv.rollout.rows import Row
-from ragenv.rollout.sampling import Request, Sampler
+from ragenv.rollout.sampling import Request, Sampler, Sampling
 from ragenv.rollout.state_manager import EnvStateManager
 from ragenv.rollout.storage import read_episodes, write_episodes
 
@@ -18,6 +18,7 @@ __all__ = [
     "Request",
     "Row",
     "Sampler",
+    "Sampling",
     "Stop",
     "Turn",
     "episode_metrics",

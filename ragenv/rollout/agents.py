@@ -8,7 +8,7 @@ from ragenv.rollout.context import ContextManager
 from ragenv.rollout.conversation import Conversation, make_conversation
 from ragenv.rollout.episode import Move, Prompt, Reply, Stop, Turn
 from ragenv.rollout.instance import Instance
-from ragenv.rollout.sampling import Sampler
+from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.situation import Briefing
 from ragenv.tools.calls import is_call
 
@@ -25,16 +25,17 @@ class Agent(Protocol):
 
 
 class SamplingAgent:
-    def __init__(self, context: ContextManager, sampler: Sampler, temperature: float) -> None:
-        self._context, self._sampler, self._temperature = context, sampler, temperature
+    def __init__(self, context: ContextManager, sampler: Sampler, sampling: Sampling) -> None:
+        self._context, self._sampler, self._sampling = context, sampler, sampling
 
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
         prompter = self._context.prompter(situations[0].briefing)
-        if (asked := prompter.request(situations, turns, self._temperature, seed)) is None:
+        asked = prompter.request(situations, turns, self._sampling, seed, instance.slot.group)
+        if asked is None:
             return None
         reply = await self._sampler.sample(asked[1])
-        return prompter.read(asked[0], reply, situations[-1].demand, len(turns))
+        return prompter.read(asked[0], reply, situations[-1].demand, turns)
 
 
 class SpellingAgent:
@@ -46,10 +47,10 @@ class SpellingAgent:
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
         prompter = self._context.prompter(situations[0].briefing)
-        if (asked := prompter.request(situations, turns, 1.0, seed)) is None:
+        if (asked := prompter.request(situations, turns, Sampling(), seed)) is None:
             return None
         reply = prompter.spell(await self._script(instance, turns, seed), asked[1], len(turns))
-        return prompter.read(asked[0], reply, situations[-1].demand, len(turns))
+        return prompter.read(asked[0], reply, situations[-1].demand, turns)
 
 
 class TextAgent:
@@ -71,8 +72,11 @@ class TextAgent:
 
 
 async def oracle(instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
-    """As much of the environment's solution as one turn takes. A call waits for its result."""
-    actions = await instance.solve() or []
+    return portion(instance, await instance.solve() or [])
+
+
+def portion(instance: Instance, actions: Sequence[str]) -> Sequence[str]:
+    """As many of `actions` as one turn takes. A call waits for its result."""
     briefing = instance.situations[-1].briefing
     one_call = briefing.tools is not None and actions and is_call(actions[0])
     return actions[: 1 if one_call else briefing.actions_per_turn]

@@ -43,8 +43,12 @@ class ContextManager:
             logger.info("Chat history: %s.", self._prompters[key].history)
         return self._prompters[key]
 
-    def rows(self, episodes: Sequence[Episode]) -> list[Row]:
-        """Token rows, in order, for the episodes that have a reply and did not end in an error."""
+    def rows(self, episodes: Sequence[Episode], only: Sequence[int] | None = None) -> list[Row]:
+        """Token rows, in order, for the episodes that have a reply and did not end in an error.
+
+        With `only`, scores are normalised over all episodes, but rows are made for just those
+        indices, and `Row.episode` is a place in `only`.
+        """
         indices = [index for index, episode in enumerate(episodes) if episode.trainable]
         scores = normalize(
             [episodes[index].score for index in indices],
@@ -52,13 +56,19 @@ class ContextManager:
             self._rewards.normalization,
         )
         rows: list[Row] = []
+        places = {
+            index: index if only is None else n
+            for n, index in enumerate(indices if only is None else only)
+        }
         for index, score in zip(indices, scores, strict=True):
+            if index not in places:
+                continue
             turns = episodes[index].turns
             if self._rewards.placement == "per_turn":
                 rewards = [turn.outcome.reward + turn.outcome.penalty for turn in turns]
             else:
                 rewards = [0.0] * (len(turns) - 1) + [score]
-            rows += episode_rows(index, episodes[index], rewards, self._settings.train_on)
+            rows += episode_rows(places[index], episodes[index], rewards, self._settings.train_on)
         return rows
 
     def _normalization_group(self, episode: Episode) -> Hashable:

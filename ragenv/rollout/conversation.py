@@ -55,6 +55,13 @@ class Conversation:
         """The schemas that the template is to show."""
         return ()
 
+    def completed(self, actions: tuple[str, ...], turns: Sequence[Turn]) -> tuple[str, ...]:
+        """Code is spliced into one message, so its final answer is all that the model wrote in it."""
+        one_message = self.spliced and isinstance(self.dialect, CodeFences)
+        if not (one_message and actions) or calls.is_call(actions[0]):
+            return actions
+        return ("\n".join([*(turn.text for turn in turns), actions[0]]),)
+
     def messages(self, situations: Sequence[Situation], turns: Sequence[Turn]) -> list[Message]:
         """The chat that asks for the turn after `turns`."""
         oldest = self.oldest(len(turns))
@@ -64,7 +71,7 @@ class Conversation:
             chat = extended(chat, later)
         return chat
 
-    def _with_system(self, messages: Sequence[Message], addition: str = "") -> tuple[Message, ...]:
+    def with_system(self, messages: Sequence[Message], addition: str = "") -> tuple[Message, ...]:
         own = messages[0][0] == "system"
         chosen = self._settings.system_message
         parts = (messages[0][1] if own and chosen is None else chosen, addition)
@@ -115,14 +122,14 @@ class _Game(Conversation):
         situation = situations[oldest]
         briefing = situation.briefing
         if briefing.messages and not oldest:
-            return self._with_system(briefing.messages)
+            return self.with_system(briefing.messages)
         lines = [briefing.instructions, briefing.goal if oldest else ""]
         if situation.actions:
             lines.append(f"Actions: {', '.join(situation.actions)}.")
         if not self._settings.show_status:
             lines.append(self._reply_format(briefing))
         introduction = "".join(f"{line}\n" for line in lines if line)
-        return self._with_system(
+        return self.with_system(
             [("user", introduction + self._turn(situations, turns, oldest, False))]
         )
 
@@ -187,7 +194,7 @@ class _ToolUse(Conversation):
         asked = max(index for index, (role, _) in enumerate(chat) if role == "user")
         parts = [briefing.instructions, chat[asked][1], *first.results]
         chat[asked] = ("user", "\n".join(filter(None, parts)))
-        return self._with_system(chat, self._guidance(briefing))
+        return self.with_system(chat, self._guidance(briefing))
 
     def between(
         self, situations: Sequence[Situation], turns: Sequence[Turn], index: int

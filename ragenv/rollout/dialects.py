@@ -106,7 +106,7 @@ class FunctionCalls:
 
     def read(self, reply: str, demand: Demand, cut_off: bool) -> Reading:
         if demand is Demand.ANSWER:
-            return Reading((reply,))
+            return Reading((f"Answer: {reply}" if calls.is_call(reply) else reply,))
         thought, end, _ = reply.partition(END_THINK)
         skip = len(thought + end) if end else 0  # A call that is only thought about is not made.
         found = [(m.start(), m[1].strip()) for m in calls.TAGGED.finditer(reply, skip)]

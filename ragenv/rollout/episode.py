@@ -48,6 +48,8 @@ class Reply:
     stop: Stop
     allowed: tuple[Ids, ...] | None = None
     """For each id of a restricted reply, the ids that it was chosen among."""
+    version: int = 0
+    """How many updates the policy had behind it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +89,8 @@ class Turn:
     outcome: Outcome
     call_starts: tuple[int, ...] = ()
     """For each tool call that was made, the index in `reply.ids` at which it starts."""
+    advantages: tuple[float, ...] = ()
+    """For each id of the reply, in the training episodes that a run saves."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,7 +106,8 @@ class Instance:
         self._observe(observation)
         tools, messages = self._own("tools"), self._own("messages") or ()
         own, override = "" if messages else self._text("instructions"), self._settings.instructions
-        self.instructions = own if override is None else override
+        parts = (own if override is None else override, self._settings.extra_instructions)
+        self.instructions = "\n".join(filter(None, parts))
         self._briefing = Briefing(
             self.instructions,
             self._text("goal"),

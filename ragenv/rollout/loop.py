@@ -10,7 +10,7 @@ from ragenv.rollout.agents import Agent, SamplingAgent
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.episode import Ending, Episode, Stop, Turn
 from ragenv.rollout.instance import Instance, Slot
-from ragenv.rollout.sampling import Sampler
+from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.state_manager import EnvStateManager
 
 
@@ -20,10 +20,11 @@ async def play(
     sampler: Sampler,
     *,
     step: int = 0,
-    temperature: float = 1.0,
+    sampling: Sampling | None = None,
 ) -> list[Episode]:
     """Play all the groups of one step. The episodes come back group by group."""
-    return await play_all(manager.instances(step), SamplingAgent(context, sampler, temperature))
+    agent = SamplingAgent(context, sampler, sampling or Sampling())
+    return await play_all(manager.instances(step), agent)
 
 
 async def play_all(instances: Iterable[Instance], agent: Agent) -> list[Episode]:

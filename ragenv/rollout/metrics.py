@@ -24,6 +24,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 def _summarize(episodes: Sequence[Episode], group_size: int) -> dict[str, float]:
     scored = [episode for episode in episodes if episode.ending is not Ending.ERROR]
     counts: dict[str, float] = {"episodes": len(scored), "errors": len(episodes) - len(scored)}
+    counts["tasks"] = len({episode.group for episode in scored})
     if not scored:
         return counts
     groups = members_by_group([episode.group for episode in scored])

@@ -56,18 +56,18 @@ class EnvPool:
             getattr(env.unwrapped, "prepare", len)(seeds)
         self.release(env)
 
-    def task_id(self, seed: int) -> str | None:
-        """None if the environment names no task, or fails; the episode then reports that."""
+    def peek(self, seed: int) -> tuple[str | None, str]:
+        """A task's name, if it has one, and its first observation. Its episode reports a failure."""
         env = self.acquire()
         try:
-            name = env.reset(seed=seed)[1].get("task_id")
+            observation, info = env.reset(seed=seed)
         except UsageError:
             raise
         except Exception:
             self.release(env, reusable=False)
-            return None
+            return None, ""
         self.release(env)
-        return None if name is None else str(name)
+        return None if info.get("task_id") is None else str(info["task_id"]), str(observation)
 
     def close(self) -> None:
         while self._idle:

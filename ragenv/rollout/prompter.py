@@ -8,15 +8,15 @@ import bisect
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
 from ragenv.rollout.conversation import NativeCalls, make_conversation
 from ragenv.rollout.dialects import END_THINK, THINK, CodeFences, Demand
 from ragenv.rollout.episode import Ids, Move, Prompt, Reply, Stop, Turn, context_ids
-from ragenv.rollout.sampling import ActionGrammar, Request
-from ragenv.rollout.situation import Briefing, Situation
+from ragenv.rollout.sampling import ActionGrammar, Request, Sampling
+from ragenv.rollout.situation import Briefing, Message, Situation
 from ragenv.rollout.template import ChatTemplate, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,12 @@ class Prompter:
         """`append` or `rerender`."""
 
     def request(
-        self, situations: Sequence[Situation], turns: Sequence[Turn], temperature: float, seed: int
+        self,
+        situations: Sequence[Situation],
+        turns: Sequence[Turn],
+        sampling: Sampling,
+        seed: int,
+        affinity: int = 0,
     ) -> tuple[Prompt, Request] | None:
         """Ask for the turn after `turns`; None if no room is left for a reply."""
         settings, situation = self._settings, situations[-1]
@@ -72,12 +77,12 @@ class Prompter:
             limit = min(situation.briefing.actions_per_turn, situation.actions_left)
             grammar = self._grammar(situation.actions, limit)
         stops = () if situation.demand is Demand.ANSWER else self._dialect.stop_strings
-        request = Request(ids, room, temperature, seed, self._end_ids, stops, grammar)
+        request = Request(ids, room, sampling, seed, self._end_ids, stops, grammar, affinity)
         return Prompt(new, continues, min(observed, len(new))), request
 
-    def read(self, prompt: Prompt, reply: Reply, demand: Demand, turn: int) -> Move:
+    def read(self, prompt: Prompt, reply: Reply, demand: Demand, turns: Sequence[Turn]) -> Move:
         ids = reply.ids[:-1] if reply.stop is Stop.END_TOKEN else reply.ids
-        start = self._start(turn)
+        start = self._start(len(turns))
 
         def spoken(count: int) -> str:
             return self._template.strip_markers(start + self._template.decode(ids[:count]))
@@ -87,7 +92,8 @@ class Prompter:
             bisect.bisect_right(range(1, len(ids)), offset, key=lambda count: len(spoken(count)))
             for offset in reading.call_starts
         )
-        return Move(prompt, reply, start + self._template.decode(ids), reading.actions, calls)
+        actions = self._conversation.completed(reading.actions, turns)
+        return Move(prompt, reply, start + self._template.decode(ids), actions, calls)
 
     def spell(self, said: str | Sequence[str], request: Request, turn: int) -> Reply:
         """The reply that a sampler would have given for this text or these actions."""
@@ -111,6 +117,27 @@ class Prompter:
             ids, stop = ids[: request.max_tokens], Stop.LENGTH
         allowed = tuple(grammar.allowed(ids[:n]) for n in range(len(ids))) if grammar else None
         return Reply(ids, (0.0,) * len(ids), stop, allowed)
+
+    def transcribe(self, chat: Sequence[Message]) -> Iterator[tuple[Prompt, Reply]]:
+        """The turns of a chat from elsewhere, in the ids that it would have if it were played."""
+        template, settings = self._template, self._settings
+        before: Ids = ()
+        last = -1
+        for index in (n for n, (role, _) in enumerate(chat) if role == "assistant" and n):
+            text = chat[index][1]
+            prefill = self._prefill if text.startswith(self._dialect.opening) else ""
+            if before and self.history == "append":
+                bridge = template.bridge(tuple(chat[last + 1 : index]), prefill)
+                ids = before + bridge[bridge[0] == before[-1] :]
+            else:
+                ids = template.prompt(self._conversation.with_system(chat[:index]), (), prefill)
+            if (room := settings.max_tokens - len(ids)) < 1:
+                return
+            request = Request(ids, room, Sampling(), 0, self._end_ids, self._dialect.stop_strings)
+            reply = self.spell(text, request, 0)
+            continues = bool(before) and ids[: len(before)] == before
+            yield Prompt(ids[len(before) * continues :], continues, 0), reply
+            before, last = ids + reply.ids, index
 
     def _start(self, turn: int) -> str:
         return "" if turn and self._conversation.spliced else self._reply_start

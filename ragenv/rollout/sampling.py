@@ -2,12 +2,24 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ragenv.rollout.episode import Ids, Reply
 
 
-@dataclass(frozen=True, eq=False)
+class Sampling(NamedTuple):
+    """How a token is drawn: temperature, then top-k, then top-p. Temperature 0 is greedy."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
+
+
+@dataclass(frozen=True)
 class ActionGrammar:
     """The replies that spell from one to `limit` listed actions."""
 
@@ -43,7 +55,7 @@ class ActionGrammar:
 class Request:
     prompt_ids: Ids
     max_tokens: int
-    temperature: float
+    sampling: Sampling
     seed: int
     """The reply's only source of randomness."""
     end_ids: frozenset[int]
@@ -51,6 +63,8 @@ class Request:
     """The reply ends with the token that completes one of these, and keeps it."""
     grammar: ActionGrammar | None = None
     """If given, each token is drawn from `grammar.allowed(reply so far)`, renormalised."""
+    affinity: int = 0
+    """Requests with the same number share a prefix, and are best served by one cache."""
 
 
 class Sampler(Protocol):

@@ -43,14 +43,14 @@ class EnvStateManager:
             tag: (turns or TurnSettings()).updated(envs[tag].turn) for tag in self._shares
         }
         self.pools = {tag: EnvPool(tag, envs[tag], split) for tag in self._shares}
-        self.held_out_ids: set[str] = set()
-        """The tasks of a `val` or `test` stream that training must never meet."""
-        self._held_out = self._distinct_tasks() if fixed or split != "train" else None
+        self.held_out: dict[str, str] = {}
+        """The id and first observation of each task of a fixed stream, bar those of Bandit's kind."""
+        self._fixed = self._distinct_tasks() if fixed or split != "train" else None
 
     def tasks(self, step: int) -> list[tuple[str, int]]:
         """The tag and the environment seed of each group."""
-        if self._held_out is not None:
-            return list(self._held_out)
+        if self._fixed is not None:
+            return list(self._fixed)
         # Each tag counts up by itself, or it would see only a part of a file, for ever.
         first = self._stream.first_seed + self._seed * SEEDS_PER_RUN
         tasks: list[tuple[str, int]] = []
@@ -59,14 +59,14 @@ class EnvStateManager:
             tasks += [(tag, start + group) for group in range(count)]
         return tasks
 
-    def instances(self, step: int) -> list[Instance]:
-        """One instance per episode, group by group."""
-        tasks = self.tasks(step)
+    def instances(self, step: int, part: int = 0, parts: int = 1) -> list[Instance]:
+        """One instance per episode, group by group; of every `parts`-th group if there are several."""
+        tasks = list(enumerate(self.tasks(step)))[part::parts]
         for tag, pool in self.pools.items():
-            pool.prepare([env_seed for owner, env_seed in tasks if owner == tag])
+            pool.prepare([env_seed for _, (owner, env_seed) in tasks if owner == tag])
         return [
             self.instance(Slot(tag, self._seed, step, group, member, env_seed))
-            for group, (tag, env_seed) in enumerate(tasks)
+            for group, (tag, env_seed) in tasks
             for member in range(self._stream.group_size)
         ]
 
@@ -93,13 +93,15 @@ class EnvStateManager:
             seeds: dict[str | int, int] = {}
             repeats = 0
             while len(seeds) < count and repeats < _REPEATS_BEFORE_GIVING_UP:
-                task = (pool.has_splits and pool.task_id(seed)) or seed
+                name, observation = pool.peek(seed) if pool.has_splits else (None, "")
+                if observation:
+                    self.held_out[name or f"{tag} seed {seed}"] = observation
+                task = name or seed
                 repeats = repeats + 1 if task in seeds else 0
                 seeds.setdefault(task, seed)
                 seed += 1
             if len(seeds) < wanted:
                 logger.warning("%s has only %d different tasks, not %d.", tag, len(seeds), wanted)
-            self.held_out_ids.update(task for task in seeds if isinstance(task, str))
             tasks += [(tag, env_seed) for env_seed in seeds.values()]
         return tasks
 

@@ -5,7 +5,10 @@ only while the host is watching it, and is stopped in between.
 """
 
 import contextlib
+import functools
+import importlib.util
 import os
+import re
 import selectors
 import signal
 import socket
@@ -17,21 +20,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ragenv.errors import Outage
+from ragenv.errors import Outage, UsageError
 from ragenv.sandbox.guest import wire
 from ragenv.sandbox.launcher import Launcher, choose_isolation, shared_launcher
 from ragenv.sandbox.settings import SandboxSettings
 
 MAX_THREADS = 32
 MAX_FILES = 256
+SLOTS = 2 * (os.cpu_count() or 1)
 
 _MIB = 1 << 20
+_MAPPED_AND_DELETED = re.compile(rb" (\d+) +/.*ragenv-(?:sandbox|work).* \(deleted\)")
 _FLOOD_BYTES = 4 * _MIB
 _POLL_SECONDS = 0.02
 _START_SECONDS = 60.0
 
 # Time limits start once a slot is free, so waiting for other programs never counts against them.
-_slots = threading.BoundedSemaphore(2 * (os.cpu_count() or 1))
+_slots = threading.BoundedSemaphore(SLOTS)
 
 
 class Stopped(Exception):
@@ -60,6 +65,11 @@ class Sandbox:
         self.settings = settings
         self.isolation = choose_isolation(settings.isolation)
         self._warm_up = warm_up
+        if "packages" in settings.model_fields_set:
+            for name in (n for n in settings.packages if importlib.util.find_spec(n) is None):
+                raise UsageError(f"sandbox.packages names {name}, which is not installed.")
+        if settings.prelude:
+            _check_prelude(settings)
 
     @property
     def launcher(self) -> Launcher:
@@ -67,6 +77,13 @@ class Sandbox:
 
     def open(self) -> "Session":
         return Session(self.launcher, self.settings)
+
+
+@functools.cache
+def _check_prelude(settings: SandboxSettings) -> None:
+    with Sandbox(settings.updated({"prelude": ""})).open() as session:
+        if (run := session.run(settings.prelude)).failed:
+            raise UsageError(f"sandbox.prelude fails: {run.stopped or run.stderr.strip()}")
 
 
 class Session:
@@ -113,9 +130,13 @@ class Session:
         seconds: float | None = None,
         keep: int | None = None,
         as_main: bool = True,
+        last: bool = False,
     ) -> Run:
-        """Run `code` on top of what earlier runs left, keeping `keep` bytes of each stream."""
-        request = {"op": "run", "code": code, "stdin": stdin, "main": as_main}
+        """Run `code` on top of what earlier runs left, keeping `keep` bytes of each stream.
+
+        If it is the `last` run, it is wound up as an interpreter would on exit.
+        """
+        request = {"op": "run", "code": code, "stdin": stdin, "main": as_main, "last": last}
         request["prelude"], self._prelude = self._prelude, ""
         stopped = None
         try:
@@ -264,7 +285,12 @@ class Session:
                             sizes[status.st_ino] = status.st_size
                     if len(sizes) > MAX_FILES:
                         raise Stopped(f"The program was stopped for making over {MAX_FILES} files.")
-        if sum(sizes.values()) > (cap := self._settings.disk_mib) * _MIB:
+        cap = self._settings.disk_mib
+        with contextlib.suppress(OSError):  # One that is only mapped has no size that can be read.
+            maps = (self._proc / "maps").read_bytes()
+            for inode in _MAPPED_AND_DELETED.findall(maps) if b"(deleted)" in maps else ():
+                sizes.setdefault(int(inode), cap * _MIB)
+        if sum(sizes.values()) > cap * _MIB:
             raise Stopped(f"The program was stopped for writing over {cap} MiB.")
         with contextlib.suppress(OSError):
             if (self._proc / "task").stat().st_nlink - 2 > MAX_THREADS:

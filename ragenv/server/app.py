@@ -15,6 +15,7 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ragenv.errors import UsageError
+from ragenv.sandbox.session import SLOTS
 from ragenv.server.episodes import Episodes
 from ragenv.tools.remote import ROUTE, TOKEN_VARIABLE
 
@@ -39,7 +40,7 @@ class Batch(BaseModel):
         return self
 
 
-def make_app(episodes: Episodes, token: str | None) -> FastAPI:
+def make_app(episodes: Episodes, token: str | None, persistent: bool) -> FastAPI:
     threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ragenv-tool")
 
     @asynccontextmanager
@@ -81,7 +82,12 @@ def make_app(episodes: Episodes, token: str | None) -> FastAPI:
     @app.get("/health")
     async def health() -> dict[str, Any]:
         schemas = {tool.name: tool.schema for tool in episodes.tools}
-        return {"status": "healthy", "tools": list(schemas), "schemas": schemas, **await metrics()}
+        own = {
+            "schemas": schemas,
+            "persistent": persistent,
+            "slots": SLOTS if "python" in schemas else _THREADS,
+        }
+        return {"status": "healthy", "tools": list(schemas), **own, **await metrics()}
 
     @app.get("/metrics")
     async def metrics() -> dict[str, int]:

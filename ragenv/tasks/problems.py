@@ -1,8 +1,8 @@
 """A task for an environment with tools, and how one is read from a dataset's row."""
 
-import ast
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from ragenv.errors import UsageError
 from ragenv.splits import task_id
 from ragenv.tasks.answers import final_answer
 from ragenv.tasks.programs import Tests
+from ragenv.tasks.suites import read_tests
 from ragenv.tasks.tables import Row, Table, structured
 from ragenv.validation import Settings
 
@@ -26,6 +27,8 @@ _USUAL = {
         "test_cases", "test_list", "tests", "test",
     ),
 }  # fmt: skip
+_ROWS_TO_GUESS_FROM = 100
+_NO_VALUE = re.compile(r"nan|NaN|#N/A|#[A-Z/0]+[!?]")
 
 
 class Columns(Settings):
@@ -70,15 +73,25 @@ class Problems(NamedTuple):
 @functools.lru_cache(maxsize=8)
 def problems(table: Table, columns: Columns, needs: str | None, most: int | None) -> Problems:
     """`needs` is what every row must have besides a question: `answer`, `tests` or nothing."""
-    found = [_problem(row, columns, needs) for row in table.rows[:most]]
+    rows = table.rows[:most]
+    # Chosen once, so that a blank cell is an error and not a reason to read another column.
+    chosen = {name: given or _usual(name, rows) for name, given in columns}
+    found = [_problem(row, chosen, needs) for row in rows]
     switching = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(found)}
     return Problems(found, list(switching.values())[::-1])
 
 
-def _problem(row: Row, columns: Columns, needs: str | None) -> Problem:
+def _usual(name: str, rows: Sequence[Row]) -> str | None:
+    top = rows[:_ROWS_TO_GUESS_FROM]
+    return next((c for c in _USUAL[name] if any(row.find(c) is not None for row in top)), None)
+
+
+def _problem(row: Row, columns: Mapping[str, str | None], needs: str | None) -> Problem:
     def cell(name: str) -> Any:
-        named = getattr(columns, name)
-        value = row.find(named) if named else row.find(*_USUAL[name])
+        named = columns[name]
+        value = row.find(named) if named else None
+        if value is None and name == "tests":  # One set may mix asserts with inputs and outputs.
+            value = row.find(*_USUAL[name])
         if value is None and name in ("question", needs):
             raise row.missing(named or name, "" if named else f" Name one with columns.{name}.")
         return value
@@ -86,6 +99,8 @@ def _problem(row: Row, columns: Columns, needs: str | None) -> Problem:
     messages = _messages(cell("question"), row)
     users = [message["content"] for message in messages or () if message["role"] == "user"]
     question = users[-1] if users else _text(cell("question"))
+    if columns["question"] == "instruction" and (given := row.find("input")):
+        question += f"\n{given}"
     extra_info = structured(row.find("extra_info")) or {}
     if not isinstance(extra_info, dict):
         raise UsageError(f"{row.place}: extra_info must be an object.")
@@ -93,6 +108,8 @@ def _problem(row: Row, columns: Columns, needs: str | None) -> Problem:
         raise UsageError(f"{row.place}: extra_info.tools_kwargs must map tool names to objects.")
     truth, solution = cell("answer"), cell("solution")
     answer = None if truth is None else _text(truth[0] if _is_single(truth) else truth).strip()
+    if answer and needs == "answer" and _NO_VALUE.fullmatch(answer):
+        raise UsageError(f"{row.place}: '{answer}' is not an answer.")
     if answer and (stated := final_answer(answer)):
         solution, answer = answer, stated
     return Problem(
@@ -102,13 +119,20 @@ def _problem(row: Row, columns: Columns, needs: str | None) -> Problem:
         question=question,
         answer=answer,
         solution=solution if isinstance(solution, str) else None,
-        tests=_tests(cell("tests"), question, row) if needs == "tests" else None,
+        tests=read_tests(cell("tests"), f"{solution}", question, row) if needs == "tests" else None,
         messages=messages,
         data_source=str(row.find("data_source") or ""),
         extra_info=extra_info,
         ground_truth=truth,
         place=row.place,
     )
+
+
+def read_chat(row: Row) -> list[tuple[str, str]]:
+    """The role and text of each of a row's messages."""
+    if (messages := _messages(row.find("messages", "conversation"), row)) is None:
+        raise row.missing("messages")
+    return [(message["role"], message["content"]) for message in messages]
 
 
 def _messages(value: Any, row: Row) -> tuple[Mapping[str, str], ...] | None:
@@ -129,46 +153,6 @@ def _messages(value: Any, row: Row) -> tuple[Mapping[str, str], ...] | None:
     )
 
 
-def _tests(value: Any, question: str, row: Row) -> Tests:
-    tests = structured(value)
-    entry_point = str(row.find("entry_point", "extra_info.entry_point") or "")
-    if isinstance(tests, list) and tests and all(isinstance(each, dict) for each in tests):
-        tests = {f"{key}s": [each.get(key) for each in tests] for key in ("input", "output")}
-    if isinstance(tests, dict):
-        return _paired(tests, row)
-    setup = row.find("test_setup_code", "test_imports", "extra_info.setup") or ""
-    setup = "\n".join(setup) if isinstance(setup, list) else str(setup)
-    if isinstance(tests, str) and entry_point and "def check(" in tests:
-        setup, tests = setup or question * _parses(question), f"{tests}\ncheck({entry_point})"
-    asserts = [tests] if isinstance(tests, str) else tests
-    if not (isinstance(asserts, list) and asserts and all(map(_parses, asserts))):
-        raise UsageError(f"{row.place}: the tests must be Python, or inputs and outputs.")
-    return Tests(asserts=tuple(asserts), setup=setup, entry_point=entry_point)
-
-
-def _paired(tests: dict[str, Any], row: Row) -> Tests:
-    inputs, outputs = tests.get("inputs"), tests.get("outputs")
-    lists = isinstance(inputs, list) and isinstance(outputs, list)
-    if not (inputs and outputs and lists) or len(inputs) != len(outputs) or None in outputs:
-        raise UsageError(
-            f"{row.place}: the tests need as many outputs as inputs, and at least one."
-        )
-    pairs = list(zip(inputs, outputs, strict=True))
-    if function := tests.get("fn_name"):
-        # Such sets give a function's result either bare or as a list of one.
-        asserts = (
-            f"result = {function}(*{given!r}); assert {wanted!r} in (result, [result])"
-            for given, wanted in pairs
-        )
-        return Tests(asserts=tuple(asserts), entry_point=function)
-    return Tests(cases=tuple((_stream(given), _stream(wanted)) for given, wanted in pairs))
-
-
-def _stream(value: Any) -> str:
-    lines = value if isinstance(value, list) else [value]
-    return "\n".join(_text(line) for line in lines if line is not None)
-
-
 def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
@@ -177,13 +161,6 @@ def _text(value: Any) -> str:
 
 def _is_single(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str) and len(value) == 1
-
-
-def _parses(code: object) -> bool:
-    try:
-        return isinstance(code, str) and bool(ast.parse(code).body)
-    except (SyntaxError, ValueError, RecursionError):
-        return False
 
 
 def without_nulls(value: Any) -> Any:

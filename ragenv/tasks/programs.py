@@ -38,7 +38,7 @@ def pass_rate(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool 
 def _cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[bool, None, None]:
     for given, expected in tests.cases:
         with sandbox.open() as session:
-            run = session.run(program, given, keep=2 * len(expected.encode()) + 4096)
+            run = session.run(program, given, keep=2 * len(expected.encode()) + 4096, last=True)
         if run.stopped and run.stopped.timed_out:
             return
         yield not run.failed and _lines(run.stdout) == _lines(expected)

@@ -37,11 +37,14 @@ T_co = TypeVar("T_co", covariant=True)
 def _as_text(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_text, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-Files = Annotated[str | dict[Split, str | None], BeforeValidator(_as_text)]
-"""One file for all splits, or one for each. Null holds a split out of the training file."""
+_Names = str | tuple[str, ...]
+Files = Annotated[str | dict[Split, _Names | None], BeforeValidator(_as_text)]
+"""One file for all splits, or one or several for each. Null holds a split out of the training file."""
 
 
 class Source(Protocol[T_co]):
@@ -98,26 +101,33 @@ def checked_index(index: object, count: int) -> int:
 
 
 def from_files(
-    files: str | Mapping[Split, str | None], split: Split | None, read: Callable[[str], Sequence[T]]
+    files: str | Mapping[Split, _Names | None],
+    split: Split | None,
+    read: Callable[[str], Sequence[T]],
 ) -> Listed[T]:
     """The tasks of `split`; with no split, those of the one file or of the training file.
 
     A split that is not named takes the other held-out split's file. One that has none is held out
     of the training file by hash. `read` must cache.
     """
+
+    def tasks(names: _Names) -> _Same[T]:
+        parts = (names,) if isinstance(names, str) else names
+        return _Same(_joined(tuple(_Same(read(name)) for name in parts)))
+
     if isinstance(files, str):
-        return _part(files, _Same(read(files)), frozenset([split] if split else _SPLITS))
+        return _part(files, tasks(files), frozenset([split] if split else _SPLITS))
     split = split or "train"
     own = {"val": files.get("val", files.get("test")), "test": files.get("test", files.get("val"))}
     train = files.get("train")
     if name := own.get(split):
         if train:
-            _report_overlap(train, _Same(read(train)), name, _Same(read(name)))
-        return _part(name, _Same(read(name)), frozenset(_SPLITS))
+            _report_overlap(str(train), tasks(train), str(name), tasks(name))
+        return _part(str(name), tasks(name), frozenset(_SPLITS))
     if train is None:
         raise UsageError(f"There is no file for the {split} split.")
     taken = [split, *(other for other in own if own[other] and split == "train")]
-    return _part(train, _Same(read(train)), frozenset(taken))
+    return _part(str(train), tasks(train), frozenset(taken))
 
 
 class _Same(Generic[T]):
@@ -131,6 +141,11 @@ class _Same(Generic[T]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and other.tasks is self.tasks
+
+
+@functools.lru_cache(maxsize=16)
+def _joined(parts: tuple[_Same[T], ...]) -> Sequence[T]:
+    return [task for part in parts for task in part.tasks]
 
 
 @functools.lru_cache(maxsize=16)

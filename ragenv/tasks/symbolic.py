@@ -10,7 +10,7 @@ import json
 
 from ragenv.errors import missing_extra
 from ragenv.sandbox import Sandbox, SandboxSettings
-from ragenv.tasks.answers import as_number, plain_text, same_number
+from ragenv.tasks.answers import SCALES, as_number, plain_text, same_number
 
 # math-verify rounds, and so takes any two tiny numbers as equal. Exact ones are compared exactly.
 _COMPARE = r"""
@@ -25,8 +25,12 @@ def same(truth, answer):
     if not math_verify.verify(gold, given, timeout_seconds=None):
         return False
     values = [each[0].doit() for each in (gold, given) if isinstance(each[0], sympy.Expr)]
-    if len(values) == 2 and all(value.is_Rational for value in values) and "%" not in truth + answer:
-        return values[0] == values[1]
+    percent = "%" in truth + answer
+    if len(values) == 2 and all(v.is_number and v.is_finite for v in values) and not percent:
+        if "." not in truth + answer and all(value.is_Rational for value in values):
+            return values[0] == values[1]
+        one, other = (value.evalf(30) for value in values)
+        return bool(abs(one - other) <= 1e-5 * abs(one))
     return True
 """
 _WARM_UP = (
@@ -52,6 +56,8 @@ class SymbolicGrader:
                 return same_number(one, other)
         if plain_text(answer) == plain_text(truth):
             return True
+        if SCALES.findall(answer.replace("\\pi", "")) and not SCALES.findall(truth):
+            return False
         with self._sandbox.open() as session:
             program = f"{_COMPARE}\nprint(same(*json.load(sys.stdin)))"
             run = session.run(program, json.dumps([truth, answer]))

@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -128,10 +129,24 @@ def _csv(path: Path) -> _Records:
     delimiter, header_at = max(
         ((each, _header(text, each)) for each in delimiters), key=lambda found: found[1]
     )
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        skipinitialspace=delimiter != "\t",
+        strict=delimiter != "\t",
+    )
     header: list[str] = []
     line = 1
-    for number, cells in enumerate(reader):
+    for number in itertools.count():
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            raise UsageError(
+                f"{path}, line {line}: a quote is not closed properly ({error})."
+            ) from None
+        if delimiter == ";" and header:
+            cells = [_continental(cell.strip(), f"{path}, line {line}") for cell in cells]
         if number == -header_at[1]:
             header = [cell.strip() for cell in cells]
             if len(set(filter(None, header))) < len(list(filter(None, header))):
@@ -145,6 +160,17 @@ def _csv(path: Path) -> _Records:
             pairs = zip(header, cells, strict=False)
             yield f"line {line}", {name: cell.strip() for name, cell in pairs if name}
         line = reader.line_num + 1
+
+
+def _continental(cell: str, place: str) -> str:
+    """Files with semicolons come from where the comma is the decimal mark."""
+    if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", cell):
+        raise UsageError(
+            f"{place}: {cell} could be thousands or a fraction. Write it unmistakably."
+        )
+    if re.fullmatch(r"-?(\d+|\d{1,3}([. \u00a0\u202f]\d{3})+)(,\d+)?", cell) and cell[:2] != "0.":
+        return re.sub(r"[^\d,-]", "", cell).replace(",", ".")
+    return cell
 
 
 def _header(text: str, delimiter: str) -> tuple[int, int]:

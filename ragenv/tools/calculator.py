@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ragenv.errors import UsageError
-from ragenv.tasks.answers import final_answer, same_answer
+from ragenv.tasks.answers import as_number, final_answer, same_answer
 from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
 from ragenv.tools.protocol import Tool, ToolResult, function_schema
 
@@ -46,5 +46,6 @@ class AnswerChecker(Tool):
         numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", arguments["answer"])
         if not numbers:
             return ToolResult("error: the answer holds no number", failed=True)
-        guess = numbers[-1].rstrip(",")
+        whole = arguments["answer"].strip()
+        guess = numbers[-1].rstrip(",") if as_number(whole) is None else whole
         return ToolResult(f"{guess} scores {float(same_answer(guess, state))}")

@@ -56,7 +56,9 @@ def split_objects(text: str) -> list[tuple[int, str]]:
 
 def _load(text: str, what: str) -> Any:
     try:
-        return _DECODER.decode(text)
+        # Half of a surrogate pair, which JSON can spell, could not be passed on to anything.
+        whole = json.dumps(_DECODER.decode(text), ensure_ascii=False).encode(errors="replace")
+        return json.loads(whole)
     except json.JSONDecodeError as error:
         raise CallError(f"{what} is not JSON: {error.msg} at character {error.pos}") from None
     except (ValueError, RecursionError):

@@ -8,8 +8,8 @@ OUTPUT_FENCE = "```output"
 # A closing fence may be the start of the output fence.
 _FORMS = [
     re.compile(r"<python>(.*?)</python>", re.DOTALL),
-    re.compile(r"```python3?[ \t]*\n(.*?)(?:```)", re.DOTALL),
-    re.compile(r"```py[ \t]*\n(.*?)(?:```)", re.DOTALL),
+    re.compile(r"```(?i:python3?)[ \t]*\n(.*?)```", re.DOTALL),
+    re.compile(r"```(?i:py)[ \t]*\n(.*?)```", re.DOTALL),
 ]
 _INPUT = re.compile(r"```input[ \t]*\n(.*?)```", re.DOTALL)
 _UNLABELLED = re.compile(r"^```(\w*)[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -25,7 +25,7 @@ class Code(NamedTuple):
 def find_code(text: str) -> Code | None:
     """All blocks of the first form that occurs, joined; and an `input` block as standard input."""
     if blocks := _blocks(text):
-        arguments = {"code": "\n".join(block[1].strip("\n") for block in blocks)}
+        arguments = {"code": "\n".join(_dedented(block).strip("\n") for block in blocks)}
         if given := _INPUT.search(text):
             arguments["stdin"] = given[1]
         return Code(blocks[0].start(), arguments)
@@ -33,8 +33,8 @@ def find_code(text: str) -> Code | None:
 
 
 def last_program(text: str) -> str | None:
-    if blocks := _blocks(text):
-        return blocks[-1][1]
+    if blocks := [block for form in _FORMS for block in form.finditer(text)]:
+        return _dedented(max(blocks, key=lambda block: block.start()))
     bare = [block[2] for block in _UNLABELLED.finditer(text) if not block[1]]
     return bare[-1] if bare else None
 
@@ -55,6 +55,12 @@ def wrap_output(text: str, output: str) -> str:
 def unwrap_output(observation: str) -> str:
     found = _WRAPPED.fullmatch(observation)
     return (found[1] or found[2] or "") if found else observation
+
+
+def _dedented(block: re.Match[str]) -> str:
+    """Without the fence's own indent, as under a list item. A function's body keeps the rest."""
+    before = block.string[: block.start()].rpartition("\n")[2]
+    return re.sub(rf"(?m)^{before}", "", block[1]) if before.isspace() else block[1]
 
 
 def _blocks(text: str) -> list[re.Match[str]]:

@@ -34,6 +34,8 @@ def load_tools(
     """
     tools: list[Tool] = []
     client = connect(server) if server else None
+    if client and sandbox.persistent and not client.persistent:
+        raise UsageError("sandbox.persistent is the tool server's to set: give it to ragenv serve.")
     for entry in entries:
         schemas = {"python": python.SCHEMA, **client.schemas} if client else {}
         if client and isinstance(entry, str) and entry in schemas.keys() - {"calc_gsm8k_reward"}:
@@ -51,7 +53,7 @@ def load_tools(
 def _named(entry: str, sandbox: SandboxSettings) -> list[Tool]:
     if entry in _BUILT_IN:
         return [_BUILT_IN[entry](sandbox)]
-    if entry.endswith((".yaml", ".yml")):
+    if entry.lower().endswith((".yaml", ".yml")):
         return _from_yaml(Path(entry), sandbox)
     if not {":", "."} & set(entry):
         raise UsageError(
@@ -107,6 +109,11 @@ def _from_item(item: Any, sandbox: SandboxSettings) -> Tool:
     if schema is None:
         return _as_tool(thing)
     tool = thing if isinstance(thing, Tool) else _as_tool(thing)
+    if built_in in _BUILT_IN:
+        [needed] = tool.schema["function"]["parameters"]["required"]
+        parameters = schema["function"].get("parameters") or {}
+        if needed not in (parameters.get("properties") or {}):
+            raise UsageError(f"the tool's parameter must be called '{needed}'.")
     tool.schema = schema
     return tool
 

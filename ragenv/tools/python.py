@@ -41,7 +41,9 @@ class Python(Tool):
             state.session = self._sandbox.open()
         try:
             stdin = arguments.get("stdin", state.stdin)
-            run = state.session.run(arguments["code"], stdin, seconds=state.seconds)
+            run = state.session.run(
+                arguments["code"], stdin, seconds=state.seconds, last=not settings.persistent
+            )
             lost = settings.persistent and not state.session.alive
         finally:
             if not settings.persistent:

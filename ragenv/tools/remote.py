@@ -9,6 +9,7 @@ import functools
 import http.client
 import json
 import os
+import threading
 import time
 import uuid
 from collections.abc import Mapping
@@ -29,6 +30,7 @@ TOKEN_VARIABLE = "RAGENV_TOOL_TOKEN"
 CALL_NUMBER = "ragenv_call"
 
 _MAX_RESPONSE_BYTES = 32 << 20
+_MAX_CALLS = 256
 _FIRST_PAUSE = 0.25
 
 
@@ -64,12 +66,16 @@ class Client:
         except Outage as error:
             raise UsageError(str(error)) from error
         self._remembers = "schemas" in health
+        self.persistent = bool(health.get("persistent"))
+        # Waiting here, and not in the server's queue, keeps it from counting against the timeout.
+        self._slots = threading.Semaphore(int(health.get("slots", _MAX_CALLS)))
         self.schemas: dict[str, Any] = health.get("schemas", {})
 
     def send(self, episode: str, action: str, extra: Mapping[str, Any]) -> tuple[Any, bool, bool]:
         """The observation, whether the server is done with the episode, and whether it was valid."""
         body = {"trajectory_ids": [episode], "actions": [action], "extra_fields": [extra]}
-        reply = self._request(ROUTE, body, 1 + self._settings.retries)
+        with self._slots:
+            reply = self._request(ROUTE, body, 1 + self._settings.retries)
         try:
             return reply["observations"][0], reply["dones"][0], reply["valids"][0]
         except (KeyError, IndexError, TypeError):

@@ -1,8 +1,10 @@
-"""PPO's losses, per token. The learner divides their sum by the mini-batch's token count."""
+"""PPO's losses, per token. A mini-batch's loss is their sum under `token_weights`."""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _MAX_LOG_RATIO = 20.0
@@ -30,6 +32,25 @@ def policy_loss(
     cap = -advantages_N * dual_clip
     capped = (advantages_N < 0) & (loss > cap)
     return PolicyLoss(torch.where(capped, cap, loss), clipped > plain, capped)
+
+
+def importance_weights(old_logprobs_N: Tensor, sampler_logprobs_N: Tensor, cap: float) -> Tensor:
+    """Truncated importance weights, for tokens drawn from a policy that is not quite the learner's."""
+    return (old_logprobs_N - sampler_logprobs_N).exp().clamp(max=cap).detach()
+
+
+def token_weights(
+    episode_N: NDArray[np.int64], aggregation: str, length: int
+) -> NDArray[np.float64]:
+    """Each token's share of the loss of the mini-batch that these tokens make up."""
+    _, owner_N, counts_E = np.unique(episode_N, return_inverse=True, return_counts=True)
+    divisors: dict[str, int | NDArray[np.int64]] = {
+        "token-mean": len(episode_N),
+        "seq-mean-token-sum": len(counts_E),
+        "seq-mean-token-mean": len(counts_E) * counts_E[owner_N],
+        "seq-mean-token-sum-norm": length,
+    }
+    return np.ones(len(episode_N)) / divisors[aggregation]
 
 
 def value_loss(values_N: Tensor, old_values_N: Tensor, returns_N: Tensor, clip: float) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -13,30 +14,48 @@ from pydantic import (
 )
 
 from ragenv.config import ContextSettings, EnvSettings, RewardSettings, StreamSettings, TurnSettings
+from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import SEEDS_PER_RUN, groups_per_tag
 from ragenv.validation import Settings
+from ragenv_train.config.algorithm import (
+    GROUP_ESTIMATORS,
+    AdvantageSettings,
+    AspoSettings,
+    FilterSettings,
+    Fraction,
+    KlSettings,
+    LossSettings,
+    OptimizerSettings,
+    UpdateSettings,
+)
+from ragenv_train.config.models import (
+    ActorSettings,
+    ClusterSettings,
+    CriticSettings,
+    LoraSettings,
+    ModelSettings,
+    SamplerSettings,
+)
 
-TINY = "tiny"
-
-Fraction = Annotated[float, Field(ge=0, le=1)]
-_Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class ModelSettings(Settings):
-    name: str = Field(default="Qwen/Qwen2.5-0.5B-Instruct", min_length=1)
-    """A Hugging Face name, a local folder, or `tiny`."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a CUDA GPU if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type of matrix products; weights stay fp32. `auto` takes bf16 where it is faster."""
+_Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+]
 
 
 class TrainSettings(StreamSettings):
     temperature: PositiveFloat = 1.0
     """For sampling, and so for the learner too."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that together reach this probability."""
+    top_k: PositiveInt | None = None
+    """Sample among this many of the likeliest tokens."""
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_p, self.top_k)
 
 
-class ValSettings(StreamSettings):
+class ValSettings(TrainSettings):
     groups: PositiveInt = 256
     """Held-out tasks."""
     group_size: PositiveInt = 1
@@ -45,98 +64,68 @@ class ValSettings(StreamSettings):
     """The entries of `envs` to play; by default those of `train`."""
     first_seed: NonNegativeInt = 123
     """The environment seed of the first task; later tasks count up from it."""
-    temperature: PositiveFloat = 0.5
-    """For sampling."""
-    every: PositiveInt = 10
-    """Steps between validations. There is always one before the first step and after the last."""
+    temperature: NonNegativeFloat = 0.5
+    """For sampling. 0 is greedy."""
+    every: PositiveInt | None = 10
+    """Steps between validations. There is always one after the last step."""
+    max_turns: PositiveInt | None = None
+    """Replies per episode; by default `turn.max_turns`."""
+    before_training: bool = True
+    """Validate at step 0."""
 
 
-class FilterSettings(Settings):
-    ratio: float = Field(default=0.25, gt=0, le=1)
-    """The share of groups to train on: those whose scores vary most. 1 keeps all."""
-
-    def kept(self, groups: int) -> int:
-        return math.floor(self.ratio * groups + 1e-9)
-
-
-class AdvantageSettings(Settings):
-    estimator: Literal["gae", "grpo"] = "gae"
-    """`gae` trains a critic; `grpo` compares the members of a group."""
-    gamma: Fraction = 1.0
-    """GAE's discount per trained token."""
-    lam: Fraction = 1.0
-    """GAE's lambda."""
-
-
-class LossSettings(Settings):
-    clip_low: Fraction = 0.2
-    """The probability ratio is clipped below at 1 minus this."""
-    clip_high: NonNegativeFloat = 0.28
-    """The probability ratio is clipped above at 1 plus this."""
-    dual_clip: float = Field(default=3.0, gt=1)
-    """Bound on the ratio where the advantage is negative."""
-    value_clip: PositiveFloat = 0.5
-    """How far a value may move from its pre-update estimate before it is clipped."""
-    entropy: NonNegativeFloat = 0.001
-    """Weight of the entropy bonus."""
-
-
-class UpdateSettings(Settings):
+class WarmStartSettings(OptimizerSettings):
+    source: _Names = ()
+    """`oracle`, or files of episodes, demonstrations, chats or meow-tea-taro's JSONL."""
+    episodes: PositiveInt = 1000
+    """How many to take from each source, at most."""
     epochs: PositiveInt = 1
-    """Passes over each batch."""
-    mini_batch_episodes: PositiveInt | None = 32
-    """Episodes per optimiser step, at most; null takes the whole batch."""
-    micro_batch_tokens: PositiveInt = 4096
-    """Tokens per forward pass. It sets memory use and never changes the result."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the learning rates rise from zero."""
-    decay_share: Fraction = 0.0
-    """The last share of the run, over which the learning rates fall linearly towards zero."""
-
-
-class OptimizerSettings(Settings):
-    lr: PositiveFloat
-    betas: tuple[_Beta, _Beta] = (0.9, 0.999)
-    """AdamW's betas."""
-    weight_decay: NonNegativeFloat = 0.01
-    """AdamW's weight decay."""
-    max_grad_norm: PositiveFloat = 1.0
-    """Gradients are scaled down to this norm."""
-
-
-class ActorSettings(OptimizerSettings):
-    lr: PositiveFloat = 1e-6
-    """The policy's learning rate."""
-    freeze_embeddings: bool = False
-    """Leave the input and output embeddings as they are."""
-    frozen_layers: NonNegativeInt = 0
-    """Leave this many of the first layers as they are. Needs `freeze_embeddings`."""
-
-    @model_validator(mode="after")
-    def _frozen_from_the_bottom(self) -> Self:
-        if self.frozen_layers and not self.freeze_embeddings:
-            raise ValueError("frozen_layers needs freeze_embeddings=true.")
-        return self
-
-
-class CriticSettings(OptimizerSettings):
+    """Passes over them."""
+    batch_episodes: PositiveInt = 8
+    """Episodes per optimiser step."""
     lr: PositiveFloat = 1e-5
-    """The critic's learning rate."""
-    backbone: Literal["own", "shared"] = "own"
-    """The critic is a copy of the model, or only a value head that reads the policy's states."""
+    """The learning rate."""
+    decay_share: Fraction = 0.5
+    """The last share of the steps, over which the learning rate falls."""
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt | None = 20
+    """Steps between checkpoints. There is also one at the end, on Ctrl-C, and at each new best."""
+    keep: PositiveInt = 2
+    """How many of the latest stay."""
+    keep_best: bool = True
+    """The one with the best validation stays too."""
+    repo: str | None = Field(default=None, pattern=r"^[\w.-]+/[\w.-]+$")
+    """A Hugging Face repository to upload checkpoints to, and to resume from if none is here."""
+
+
+class WandbSettings(Settings):
+    project: str | None = None
+    """Log to Weights & Biases, under this project."""
+    name: str | None = None
+    """The run's name there; by default its folder's."""
+    mode: Literal["offline", "online"] = "offline"
+    """`offline` needs no account, and `wandb sync` uploads it later."""
+    train_episodes: NonNegativeInt = 8
+    """Training episodes in the table of each validated step."""
+    val_episodes: NonNegativeInt = 20
+    """Validation episodes in it."""
 
 
 class RunSettings(Settings):
     format_version: Literal[1] = 1
     """The version of this file format."""
     env: str | None = None
-    """The preset or Gymnasium id that the run starts from, as `--env` takes it."""
+    """The preset, tag or Gymnasium id that the run starts from, as `--env` takes it."""
     profile: str = "gpu"
     """`gpu`, `laptop` or `tiny`; by default chosen from the model and the machine."""
     seed: int = Field(default=0, ge=0, lt=1 << 31)
     """Decides the training tasks and every other random draw."""
     steps: NonNegativeInt = 200
     """Rounds of sampling and updating."""
+    epochs: PositiveFloat | None = None
+    """Passes over the training tasks, if they are finite. It replaces `steps`."""
     out: str | None = None
     """The run folder; by default `runs/<env>-<model>-<seed>`."""
     saved_groups: NonNegativeInt = 1
@@ -150,34 +139,86 @@ class RunSettings(Settings):
     reward: RewardSettings = RewardSettings()
     filter: FilterSettings = FilterSettings()
     advantage: AdvantageSettings = AdvantageSettings()
+    aspo: AspoSettings = AspoSettings()
+    kl: KlSettings = KlSettings()
     loss: LossSettings = LossSettings()
     update: UpdateSettings = UpdateSettings()
     actor: ActorSettings = ActorSettings()
     critic: CriticSettings = CriticSettings()
+    lora: LoraSettings = LoraSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    wandb: WandbSettings = WandbSettings()
+    sampler: SamplerSettings = SamplerSettings()
+    cluster: ClusterSettings = ClusterSettings()
 
     @property
     def val_stream(self) -> ValSettings:
         return self.val.model_copy(update={"tags": self.val.tags or self.train.tags})
 
+    @property
+    def uses_ray(self) -> bool:
+        cluster = self.cluster
+        spread = cluster.workers > 1 or cluster.env_workers or self.sampler.replicas
+        return bool(spread or cluster.address)
+
+    @property
+    def longest_context(self) -> int:
+        return max(self.context.updated(env.context).max_tokens for env in self.envs.values())
+
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _tags_agree(self) -> Self:
         for name, stream in (("train", self.train), ("val", self.val_stream)):
             try:
                 groups_per_tag(self.envs, stream)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
-        if self.advantage.estimator == "grpo" and self.train.group_size < 2:
-            raise ValueError(
-                "GRPO compares episodes of one task: train.group_size must be 2 or more."
-            )
-        if self.filter.ratio < 1 and self.train.group_size < 2:
-            raise ValueError(
-                "The filter ranks groups by spread: set train.group_size to 2 or more, or "
-                "filter.ratio=1."
-            )
-        if not self.filter.kept(self.train.groups):
+        for tag, env in self.envs.items():
+            try:
+                self.turn.updated(env.turn), self.context.updated(env.context)
+            except ValueError as error:
+                raise ValueError(f"envs.{tag}, under turn or context: {error}") from None
+            if "train_on" in env.context:
+                raise ValueError(f"envs.{tag}: context.train_on must be the same for all tags.")
+        return self
+
+    @model_validator(mode="after")
+    def _groups_suffice(self) -> Self:
+        estimator, kept = self.advantage.estimator, self.filter.ratio * self.train.groups
+        by_share = self.filter.rank == "variance_share"
+        if self.train.group_size < 2:
+            if estimator in GROUP_ESTIMATORS or self.aspo.enabled:
+                who = estimator.upper() if estimator in GROUP_ESTIMATORS else "ASPO"
+                raise ValueError(
+                    f"{who} compares episodes of one task: train.group_size must be 2 or more."
+                )
+            if self.filter.ratio < 1 or by_share:
+                raise ValueError(
+                    "The filter ranks groups by spread: set train.group_size to 2 or more, or "
+                    "filter.ratio=1."
+                )
+        if not by_share and not math.floor(kept + 1e-9):
             raise ValueError(
                 f"filter.ratio={self.filter.ratio} keeps none of train.groups={self.train.groups}."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _placement_works(self) -> Self:
+        sampler = self.sampler
+        if sampler.url and (sampler.replicas or sampler.engine == "torch"):
+            raise ValueError("sampler.url is the one sampler: drop sampler.replicas and engine.")
+        if self.update.offload and sampler.staleness:
+            raise ValueError("update.offload needs sampler.staleness=0: the learner is never idle.")
+        per_node = self.cluster.workers_per_node or self.cluster.workers
+        if (
+            sampler.tensor_parallel > 1
+            and not sampler.replicas
+            and per_node % sampler.tensor_parallel
+        ):
+            raise ValueError(
+                "A sampler spans sampler.tensor_parallel of a node's workers, so that must divide "
+                "them. Change it, or give the samplers their own GPUs with sampler.replicas."
             )
         return self
 

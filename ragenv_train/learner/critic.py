@@ -1,24 +1,30 @@
 """The value function."""
 
-import copy
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ragenv_train.models.policy import Policy
+from ragenv_train.models.attention import Branch
+from ragenv_train.models.backbone import Backbone
 
 
 class Critic(nn.Module):
-    """A value head, on a copy of the policy's backbone or on the policy's own hidden states."""
+    """A value head, on a backbone of its own or on the policy's hidden states."""
 
-    def __init__(self, policy: Policy, own_backbone: bool) -> None:
+    def __init__(self, backbone: Backbone | None, head: int | nn.Linear) -> None:
+        """`head` is a trained one, or the width of a new one."""
         super().__init__()
-        self.backbone = copy.deepcopy(policy.backbone) if own_backbone else None
-        width = policy.output_layer.in_features
-        self.head = nn.utils.skip_init(nn.Linear, width, 1, device=policy.backbone.device)
-        for weight in self.head.parameters():
+        self.backbone = backbone
+        # Normalising lets one learning rate suit every model's scale.
+        self._normalizes = isinstance(head, int)
+        self.head = nn.utils.skip_init(nn.Linear, head, 1) if isinstance(head, int) else head
+        for weight in self.head.parameters() if self._normalizes else ():
             nn.init.zeros_(weight)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        """[states, H] -> [states]. Normalising lets one learning rate suit every model's scale."""
-        values: Tensor = self.head(nn.functional.layer_norm(hidden.float(), hidden.shape[-1:]))
-        return values[:, 0]
+    def forward(self, given: Sequence[Branch] | Tensor) -> Tensor:
+        """One value per node, from the branches of a pass or from the policy's states [nodes, H]."""
+        hidden = (self.backbone(given) if self.backbone else given).float()  # type: ignore[union-attr]
+        if self._normalizes:
+            hidden = nn.functional.layer_norm(hidden, hidden.shape[-1:])
+        values: Tensor = self.head(hidden)
+        return values[:, 0].clone()  # FSDP cannot hook a view.

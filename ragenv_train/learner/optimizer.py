@@ -5,33 +5,41 @@ import math
 import torch
 from torch import nn
 
-from ragenv_train.config.settings import OptimizerSettings, UpdateSettings
+from ragenv_train.config.algorithm import OptimizerSettings
+from ragenv_train.models.lora import whole
 
 
 class Optimizer:
     def __init__(self, module: nn.Module, settings: OptimizerSettings) -> None:
-        self._settings = settings
-        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self.settings = settings
+        self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         self.adamw = torch.optim.AdamW(
-            self._weights,
+            self.weights.values(),
             lr=settings.lr,
             betas=settings.betas,
+            eps=settings.eps,
             weight_decay=settings.weight_decay,
             fused=True,
         )
 
-    def step(self, lr_scale: float) -> float:
+    def step(self, lr: float) -> float:
         """Apply the gradient unless it is not finite, clear it, and return its norm."""
-        norm = float(nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm))
+        weights = list(self.weights.values())
+        total = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        norm = float(whole(total))
         if math.isfinite(norm):
-            self.adamw.param_groups[0]["lr"] = self._settings.lr * lr_scale
+            if norm > self.settings.max_grad_norm:
+                nn.utils.clip_grads_with_norm_(weights, self.settings.max_grad_norm, total)
+            self.adamw.param_groups[0]["lr"] = lr
             self.adamw.step()
         self.adamw.zero_grad()
         return norm
 
 
-def lr_scale(step: int, steps: int, settings: UpdateSettings) -> float:
-    """The share of the full learning rate at `step`, from 1 to `steps`. It is never 0."""
-    rising = step / (settings.warmup_steps + 1)
-    falling = (steps - step + 1) / (settings.decay_share * steps + 1)
-    return min(1.0, rising, falling)
+def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
+    """At `step`, from 1 to `steps`. It is never 0."""
+    rising = min(1.0, step / (settings.warmup_steps + 1))
+    left = min(1.0, (steps - step + 1) / (settings.decay_share * steps + 1))
+    if settings.decay == "cosine":
+        left = (1 - math.cos(math.pi * left)) / 2
+    return settings.lr * min(rising, settings.final_lr_share + (1 - settings.final_lr_share) * left)

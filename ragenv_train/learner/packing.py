@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ragenv_train.learner.batch import Batch
 from ragenv_train.models.attention import Branch
@@ -24,6 +25,19 @@ class MicroBatch:
     """The batch's trained tokens that this pass scores."""
     nodes: Indices
     """For each of them, the node whose hidden state predicts it."""
+    counts: bool = True
+    """False for a pass that a rank runs only to keep in step with the others."""
+
+    def idle(self) -> "MicroBatch":
+        first = np.zeros(1, dtype=np.int64)
+        return MicroBatch(
+            [Branch(self.branches[0].ids[:1], first, 0)], self.tokens[:1], first, False
+        )
+
+    def store(self, values_N: NDArray[np.float64], values: Tensor) -> None:
+        """Put what this pass gave for its tokens into an array over the whole batch."""
+        if self.counts:
+            values_N[self.tokens] = values.detach().cpu().double().numpy()
 
     @property
     def size(self) -> int:

@@ -1,10 +1,13 @@
 """A transformer without its output layer: branches of a prefix tree in, hidden states out."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from ragenv_train.models.attention import TREE_ATTENTION, Branch, KeyValueStore, lay_out
@@ -25,10 +28,15 @@ class Backbone(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.model.device
+        return next(self.model.parameters()).device
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    def recompute_activations(self) -> None:
+        """transformers does this only in training mode, which would also switch dropout on."""
+        for layer in layers_of(self):
+            layer.forward = functools.partial(_recomputed, layer.forward)
 
     def cost(self, branch: Branch) -> int:
         """The tokens that a branch adds to a pass."""
@@ -59,3 +67,15 @@ class Backbone(nn.Module):
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
         hidden = self.model(input_ids=ids, use_cache=False).last_hidden_state
         return torch.cat([hidden[n, b.start : len(b.ids)] for n, b in enumerate(branches)])
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """The transformer blocks in `module`, which are its largest list; none if it has no list."""
+    lists = [each for each in module.modules() if isinstance(each, nn.ModuleList)]
+    return list(max(lists, key=lambda each: sum(w.numel() for w in each.parameters()), default=[]))
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

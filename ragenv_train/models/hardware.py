@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ragenv.errors import UsageError
-from ragenv_train.config.settings import ModelSettings
+from ragenv_train.config.models import ModelSettings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -16,18 +16,19 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def choose_device(settings: ModelSettings) -> torch.device:
-    if settings.device == "cuda" and not has_gpu():
+def choose_device(settings: ModelSettings, remote: bool = False) -> str:
+    """On a cluster the GPUs may all be elsewhere, so there `cuda` is taken at its word."""
+    if settings.device == "cuda" and not (remote or has_gpu()):
         raise UsageError("model.device=cuda, but torch finds no CUDA GPU.")
-    return torch.device("cuda" if settings.device != "cpu" and has_gpu() else "cpu")
+    return settings.device if settings.device != "auto" else "cuda" if has_gpu() else "cpu"
 
 
 def choose_dtype(settings: ModelSettings) -> str:
     """bf16 where the hardware has instructions for it; emulated, it is slower than fp32."""
     if settings.dtype != "auto":
         return settings.dtype
-    if settings.device != "cpu" and has_gpu():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    if settings.device == "cuda" or (settings.device != "cpu" and has_gpu()):
+        native = not has_gpu() or torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         cpuinfo = Path("/proc/cpuinfo")
         flags = cpuinfo.read_text().split() if cpuinfo.exists() else []

@@ -1,47 +1,98 @@
 """Finds a model by name and loads it with fp32 weights."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
 
 from ragenv.errors import UsageError, first_line
-from ragenv_train.config.settings import TINY
-from ragenv_train.models.tiny import tiny_model, tiny_tokenizer
+from ragenv_train.config.models import TINY
+from ragenv_train.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
 
-def load_model(name: str, seed: int) -> tuple[PreTrainedModel, Any]:
-    """The model and its tokenizer. `seed` draws the weights of the tiny model."""
+def source_of(name: str) -> str:
+    """A run folder stands for the model that it exported."""
+    path = Path(name).expanduser()
+    if (path / "config.yaml").is_file() and not (path / "config.json").exists():
+        if not (path / "model").is_dir():
+            raise UsageError(f"The run in {name} has not exported a model yet. Let it finish.")
+        return str(path / "model")
+    return str(path) if name.startswith("~") else name
+
+
+def load_config(name: str, subfolder: str = "", *, offline: bool = False) -> Any:
+    if name == TINY:
+        return tiny_config()
+    with _explained(name):
+        return AutoConfig.from_pretrained(
+            source_of(name), subfolder=subfolder, trust_remote_code=False, local_files_only=offline
+        )
+
+
+def load_tokenizer(name: str, subfolder: str = "") -> Any:
+    if name == TINY:
+        return tiny_tokenizer()
+    load_config(name, subfolder)  # Its error is the clearer one.
+    with _explained(name):
+        return AutoTokenizer.from_pretrained(
+            source_of(name), subfolder=subfolder, trust_remote_code=False
+        )
+
+
+def load_model(name: str, seed: int = 0, subfolder: str = "") -> PreTrainedModel:
+    """A language model, or a critic that was saved with its head. `seed` draws the tiny one."""
     transformers.utils.logging.disable_progress_bar()
     if name == TINY:
-        tokenizer = tiny_tokenizer()
-        return tiny_model(tokenizer, seed), tokenizer
-    source = str(Path(name).expanduser()) if name.startswith("~") else name
-    try:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        return (
-            AutoModelForCausalLM.from_pretrained(source, config=config, dtype=torch.float32),
-            AutoTokenizer.from_pretrained(source, trust_remote_code=False),
+        return tiny_model(seed)
+    config = load_config(name, subfolder)
+    scores = any(each.endswith("ForTokenClassification") for each in config.architectures or ())
+    kind = AutoModelForTokenClassification if scores else AutoModelForCausalLM
+    with _explained(name):
+        model: PreTrainedModel = kind.from_pretrained(
+            source_of(name), subfolder=subfolder, config=config, dtype=torch.float32
         )
-    except Exception as error:  # The hub client, safetensors and tokenizers each have their own.
-        raise UsageError(
-            f"Cannot load the model '{name}': {first_line(error)}\n"
-            "Check the name and the network, or try --model tiny, which needs no download."
-        ) from error
+    return model
 
 
-def context_limit(model: PreTrainedModel) -> int | None:
+def context_limit(config: Any) -> int | None:
     """The longest sequence on which a token's output does not depend on the rest of the batch."""
-    config = model.config.get_text_config()
+    config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # Past this, it rescales every position in the pass.
         return int(rope["original_max_position_embeddings"])
     return getattr(config, "max_position_embeddings", None)
 
 
-def end_ids(model: PreTrainedModel) -> list[int]:
+def load_end_ids(name: str, subfolder: str = "") -> list[int]:
     """The tokens with which the model's makers say that it ends a reply."""
-    ids = getattr(model.generation_config, "eos_token_id", None)
+    ids = getattr(load_config(name, subfolder).get_text_config(), "eos_token_id", None)
+    if name != TINY:
+        with contextlib.suppress(OSError):
+            ids = GenerationConfig.from_pretrained(
+                source_of(name), subfolder=subfolder
+            ).eos_token_id
     return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # The hub client, safetensors and tokenizers each have their own.
+        raise UsageError(
+            f"Cannot load the model '{name}': {first_line(error)}\n"
+            "Check the name and the network, or try --model tiny, which needs no download."
+        ) from error

@@ -6,8 +6,8 @@ temperature or over a restricted vocabulary.
 
 import copy
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ragenv.errors import UsageError
+from ragenv.rollout import Sampling
 from ragenv.rollout.episode import Ids
 from ragenv_train.models.attention import Branch
-from ragenv_train.models.backbone import Backbone
+from ragenv_train.models.backbone import Backbone, layers_of
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 _PROBE_TOLERANCE = 1e-2
@@ -54,51 +57,79 @@ class Policy(nn.Module):
         layer: nn.Linear = self.model.get_output_embeddings()
         return layer
 
+    def forward(self, branches: Sequence[Branch], head: Callable[[Tensor], T]) -> T:
+        """`head` of the hidden states. Under FSDP, the output layer is whole only inside this call."""
+        return head(self.backbone(branches))
+
     def distribution(
-        self, hidden: Tensor, temperature: float, allowed: Sequence[Ids] | None = None
+        self,
+        hidden: Tensor,
+        sampling: Sampling,
+        allowed: Sequence[Ids] | None = None,
+        drawn: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None,
     ) -> Distribution:
-        """The next token after each of `hidden` [states, H], among its `allowed` ids if given."""
+        """The next token after each of `hidden` [states, H], among its `allowed` ids if given.
+
+        Top-k and top-p never drop the `drawn` tokens (states, ids): rounding or an update may have
+        moved one past the edge. Greedy sampling gets the distribution at temperature 1.
+        """
+        logits, ids = self._logits(hidden, allowed)
+        logits = self._scale(logits, sampling.temperature or 1.0)
+        if allowed is not None and ids is not None:
+            barred = np.ones(logits.shape, dtype=bool)
+            states = np.repeat(np.arange(len(allowed)), [len(options) for options in allowed])
+            barred[states, np.searchsorted(ids, np.concatenate(allowed))] = False
+            logits = logits.masked_fill(torch.from_numpy(barred).to(hidden.device), -np.inf)
+        if sampling.truncates and sampling.temperature:
+            dropped = _unlikely(logits.detach(), sampling)
+            if drawn is not None:
+                columns = drawn[1] if ids is None else np.searchsorted(ids, drawn[1])
+                dropped[drawn[0].tolist(), columns.tolist()] = False
+            logits = logits.masked_fill(dropped, -np.inf)
+        return Distribution(logits.log_softmax(-1), ids)
+
+    def _logits(
+        self, hidden: Tensor, allowed: Sequence[Ids] | None
+    ) -> tuple[Tensor, NDArray[np.int64] | None]:
         layer = self.output_layer
         if allowed is None:
             with self.backbone.autocast():
-                logits = layer(hidden)
-            return Distribution(self._scale(logits, temperature).log_softmax(-1), None)
+                return layer(hidden), None
         ids = np.unique(np.concatenate(allowed))
-        barred = np.ones((len(allowed), len(ids)), dtype=bool)
-        states = np.repeat(np.arange(len(allowed)), [len(options) for options in allowed])
-        barred[states, np.searchsorted(ids, np.concatenate(allowed))] = False
         columns = torch.from_numpy(ids).to(hidden.device)
         # The weights are rounded as the sampler's copy of them is; the sums are exact.
         logits = hidden.float() @ layer.weight[columns].to(self.backbone.dtype).float().T
-        if layer.bias is not None:
-            logits = logits + layer.bias[columns]
-        logits = self._scale(logits, temperature)
-        logits = logits.masked_fill(torch.from_numpy(barred).to(hidden.device), -np.inf)
-        return Distribution(logits.log_softmax(-1), ids)
+        return logits if layer.bias is None else logits + layer.bias[columns], ids
 
     def freeze(self, embeddings: bool, layers: int) -> None:
         """Stop training the embeddings and the first `layers` layers."""
         count = self._config.num_hidden_layers
         if layers >= count:
             raise UsageError(f"actor.frozen_layers={layers}, but the model has {count} layers.")
-        frozen: list[nn.Module] = []
+        frozen = layers_of(self)[:layers]
         if embeddings:
             frozen += [self.model.get_input_embeddings(), self.output_layer]
-        for module in self.backbone.modules():
-            if isinstance(module, nn.ModuleList) and len(module) == count:
-                frozen += list(module)[:layers]
         for module in frozen:
             module.requires_grad_(False)
 
     def sampling_copy(self) -> "Policy":
-        """This policy with its matrices stored in the compute type, so as not to cast per token."""
-        if self.backbone.dtype == torch.float32:
-            return self
-        clone = copy.deepcopy(self, {id(weight): weight for weight in self.parameters()})
-        for module in clone.modules():
-            if isinstance(module, nn.Linear):
-                module.weight = nn.Parameter(module.weight.detach().to(self.backbone.dtype), False)
-        return clone
+        """A copy with its matrices stored in the compute type, so as not to cast them per token."""
+        matrices = {
+            id(layer): nn.Parameter(layer.weight.detach().to(self.backbone.dtype, copy=True), False)
+            for layer in self.modules()
+            if isinstance(layer, nn.Linear)
+        }
+        tied = self.model.get_input_embeddings().weight
+        memo: dict[int, Any] = {
+            id(layer.weight): layer.weight
+            for layer in self.modules()
+            if isinstance(layer, nn.Linear) and layer.weight is not tied
+        }
+        clone = copy.deepcopy(self, memo)
+        for original, layer in zip(self.modules(), clone.modules(), strict=True):
+            if id(original) in matrices:
+                layer.weight = matrices[id(original)]
+        return clone.requires_grad_(False)
 
     def _scale(self, logits: Tensor, temperature: float) -> Tensor:
         """Apply what Cohere, Granite and Gemma models do to their logits, then the temperature."""
@@ -132,8 +163,17 @@ class Policy(nn.Module):
         hidden = self.backbone(
             [Branch(first, np.arange(6), 0), Branch(second, np.array([0, 1, 2, 6, 7, 8]), 3)]
         )
-        logprobs = self.distribution(hidden[[5, 8]], temperature=1.0).logprobs
+        logprobs = self.distribution(hidden[[5, 8]], Sampling()).logprobs
         return bool((logprobs - expected).abs().max() < _PROBE_TOLERANCE)
+
+
+def _unlikely(logits: Tensor, sampling: Sampling) -> Tensor:
+    """What top-k drops, and then top-p: all behind the likeliest tokens that reach that mass."""
+    count = min(sampling.top_k or logits.shape[1], logits.shape[1])
+    ranked = logits.topk(count).values
+    chances = ranked.softmax(-1)
+    kept = (chances.cumsum(-1) - chances < sampling.top_p).sum(-1, keepdim=True)
+    return logits < ranked.gather(1, (kept if sampling.top_p < 1 else kept * 0 + count) - 1)
 
 
 _PROBE_ROWS = [[11, 12, 13, 14, 15, 16], [11, 12, 13, 17, 18, 19]]

@@ -1,1 +1,1 @@
-"""Implementations of `ragenv.rollout.Sampler`."""
+"""Engines that sample from a policy, and the replica that keeps one in step with the learner."""

@@ -12,17 +12,7 @@ from ragenv.config import ContextSettings
 from ragenv.rollout import ContextManager, read_episodes
 from ragenv_train.cli import main
 from tests.models import plain_logprobs
-
-SMALL = ["train.groups=2", "train.group_size=4", "val.groups=4", "filter.ratio=0.5"]
-
-
-def train(out, *arguments, env="sokoban", model="tiny", steps=2):
-    flags = ["--env", env, "--model", model, "--steps", str(steps), "--out", str(out)]
-    return main([*flags, "--dtype", "float32", "model.device=cpu", *SMALL, *arguments])
-
-
-def metrics(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+from tests.runs import metrics, train, weights
 
 
 def test_the_command_runs_offline_and_writes_its_folder(tmp_path):
@@ -44,7 +34,7 @@ def test_the_command_runs_offline_and_writes_its_folder(tmp_path):
     assert "Profile tiny" in done.stderr
     assert "Held-out success on 256 tasks" in done.stdout
     assert f"after   {lines[-1]['val/success']:6.1%}  (95% interval" in done.stdout
-    assert {e.group for e in read_episodes(out / "episodes/train-000002.jsonl")} == {0}
+    assert len({e.group for e in read_episodes(out / "episodes/train-000002.jsonl")}) == 1
 
     # Plain transformers, given the exported folder alone, reproduces the last validation.
     prompt_format = json.loads((out / "model/ragenv_prompt.json").read_text())
@@ -65,7 +55,7 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
         *("train.groups=16", "train.group_size=8", "filter.ratio=1", "val.groups=40"),
         f"advantage.estimator={estimator}",
     ]
-    assert train(tmp_path, *arguments, "update.decay_share=0.5", steps=80) == 0
+    assert train(tmp_path, *arguments, "actor.decay_share=0.5", steps=80) == 0
     first, *_, last = metrics(tmp_path)
     assert first["val/success"] < 0.5
     assert last["val/success"] > 0.9
@@ -77,13 +67,16 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
     [
         "",
         "reward.placement=per_turn update.mini_batch_episodes=2 update.epochs=2",
+        "advantage.estimator=bi_level_gae reward.placement=per_turn kl.reward_coef=0.1 kl.target=0.1",
+        "advantage.estimator=gigpo lora.rank=2 kl.loss_coef=0.1 update.offload=true",
+        "advantage.estimator=reinforce_pp sampler.staleness=1 actor.lr=1e-9 loss.skip_void=false",
         "advantage.estimator=grpo context.train_on=all context.history_window=2",
     ],
 )
 def test_the_gpu_recipe(tmp_path, device, dtype, gap, arguments):
     recipe = ["--profile", "gpu", "context.max_reply_tokens=8", "turn.max_turns=3"]
     recipe += [f"model.device={device}", f"model.dtype={dtype}", "train.temperature=0.8"]
-    assert train(tmp_path, *recipe, *arguments.split(), "actor.lr=1e-3") == 0
+    assert train(tmp_path, *recipe, "actor.lr=1e-3", *arguments.split()) == 0
     for line in metrics(tmp_path):
         assert None not in line.values()
         assert line["logprob_gap"] < gap
@@ -95,15 +88,12 @@ def test_a_real_model(tmp_path, smol):
 
 
 def test_a_run_is_decided_by_its_configuration(tmp_path):
-    def weights(name):
-        return (tmp_path / name / "model/model.safetensors").read_bytes()
-
     train(tmp_path / "first", "val.every=1", "saved_groups=0")
     torch.manual_seed(99)
     main(["--config", str(tmp_path / "first/config.yaml"), "--out", str(tmp_path / "again")])
     train(tmp_path / "other", "--seed", "1")
-    assert weights("first") == weights("again") != weights("other")
-    saved = sorted(path.name for path in (tmp_path / "first/episodes").iterdir())
+    assert weights(tmp_path / "first") == weights(tmp_path / "again") != weights(tmp_path / "other")
+    saved = sorted(path.name for path in (tmp_path / "first/episodes").glob("*.jsonl"))
     assert saved == [f"val-00000{step}.jsonl" for step in range(3)]
 
 
@@ -125,6 +115,9 @@ def test_a_dry_run_prints_only_the_settings(tmp_path, capsys):
         ("envs.sokoban.options.num_boxes=9", "envs.sokoban: size=(6, 6) is too small"),
         ("context.max_tokens=10", "context.max_tokens=10"),
         ("context.max_tokens=99999", "limit of 8192"),
+        ("advantage.estimator=gro", "Did you mean 'grpo'"),
+        ("epochs=1", "finite set of tasks"),
+        ("warm_start.source=no.jsonl", "Cannot read no.jsonl"),
         ("stepz=1", "Did you mean 'steps'"),
     ],
 )
@@ -132,6 +125,26 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(tmp_path, capsys, override, c
     assert train(tmp_path / "run", override) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_gives_sizes_and_checks_the_options(capsys, caplog):
+    assert (
+        main(
+            [
+                "--env",
+                "sokoban",
+                "--dry-run",
+                "--model",
+                "tiny",
+                "critic.lr=1",
+                "advantage.estimator=rloo",
+            ]
+        )
+        == 0
+    )
+    assert "plays 384 episodes" in caplog.text and "Memory per worker" in caplog.text
+    assert "critic.lr has no effect with advantage.estimator=rloo" in caplog.text
+    assert main(["--env", "sokoban", "--dry-run", "options.sise=7"]) == 2
 
 
 def test_an_earlier_run_is_never_overwritten(tmp_path, capsys):

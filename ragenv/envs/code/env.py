@@ -12,7 +12,7 @@ from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
 from ragenv.errors import suggest
 from ragenv.sandbox import Sandbox
 from ragenv.splits import Split
-from ragenv.tasks.answers import final_answer
+from ragenv.tasks.answers import as_number, final_answer
 from ragenv.tasks.problems import Problem
 from ragenv.tasks.programs import pass_rate
 from ragenv.tasks.symbolic import symbolic_grader
@@ -73,10 +73,12 @@ class CodeSandboxEnv(ToolEnv):
         task = self.task
         if self._is_math:
             answer = final_answer(reply)
-            right = answer is not None and self._grader.same(answer, task.answer or "")
+            # math-verify would work out a generated question that was merely written down again.
+            usable = answer is not None and (self._options.dataset or as_number(answer) is not None)
+            right = bool(usable) and self._grader.same(answer, task.answer or "")
             return Grade(float(right), answer is not None)
         assert task.tests is not None
-        ran = [arguments["code"] for name, arguments in self.calls if name == "python"]
+        ran = [str(arguments.get("code")) for name, arguments in self.calls if name == "python"]
         if (program := last_program(reply) or (ran[-1] if ran else None)) is None:
             return Grade(0.0, False)
         whole = self._options.grading == "all"

@@ -30,7 +30,7 @@ class TextWorldOptions(Settings):
     task: str = "w2-o3-q4"
     """Rooms, objects and quest length, as in `w2-o3-q4`; or `tw-simple`, which scores each step."""
     instance_ids: tuple[_Id, _Id] | dict[Split, tuple[_Id, _Id]] | None = None
-    """First and last seed of the games: one range, or one for each split. By default 1 to 100,000."""
+    """Seeds of generated games, first and last: one range, or one for each split. By default 1 to 100,000."""
     games: _Folder | None = None
     """A folder of `.z8` and `.json` files to play in place of generated games. It may be `hf://`."""
     lists: _Folder | None = None
@@ -49,7 +49,7 @@ class TextWorldOptions(Settings):
         if self.task != "tw-simple" and not CUSTOM_TASK.fullmatch(self.task):
             raise ValueError(f"task must look like w2-o3-q4 or be tw-simple, not '{self.task}'.")
         if self.games:
-            self.refuse_unused({"task", "instance_ids"}, "games")
+            self.refuse_unused({"task"}, "games")
         else:
             self.refuse_unused({"lists"}, "games")
         ids = self.instance_ids
@@ -90,6 +90,14 @@ class TextWorldEnv(TaskEnv[Game]):
             list(bar(made, "TextWorld games", len(seeds), leave=False, disable=None, delay=1))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def seed_of(self, prefix: str, instance: int) -> int | None:
+        """The seed of the game that a list names so; None if it is not one of this split's."""
+        if not isinstance(self.tasks, games.Numbered):
+            raise UsageError("To look games up by id, give instance_ids for each split, or lists.")
+        task = "tw-simple" if prefix in ("tw_dense", "tw_simple") else prefix
+        is_ours = self._options.games or task == self._options.task
+        return self.tasks.seed_of(prefix, instance) if is_ours else None
 
     def begin(self, task: Game) -> str:
         if self._options.admissible and not task.path.with_suffix(".json").exists():

@@ -43,7 +43,7 @@ class Game(NamedTuple):
         return self.path
 
 
-class _Lazy:
+class Numbered:
     """Games that are made or fetched only when they are picked."""
 
     def __init__(self, keys: Sequence[object], fetch: Callable[..., Game]) -> None:
@@ -55,6 +55,11 @@ class _Lazy:
         if index is None:
             index = rng.integers(count) if seed is None else seed % count
         return self._fetch(self._keys[checked_index(index, count)])
+
+    def seed_of(self, prefix: str, instance: int) -> int | None:
+        """The seed that picks the game of this name, if it is one of these."""
+        key = instance if isinstance(self._keys, range) else f"{prefix}_{instance}"
+        return self._keys.index(key) if key in self._keys else None
 
 
 def cache_folder(task: str) -> Path:
@@ -71,9 +76,9 @@ def generated(
     if isinstance(ids, Mapping):
         if (split := split or "train") not in ids:
             raise UsageError(f"instance_ids has no range for the {split} split.")
-        return _Lazy(range(ids[split][0], ids[split][1] + 1), fetch)
+        return Numbered(range(ids[split][0], ids[split][1] + 1), fetch)
     if ids and split is None:
-        return _Lazy(range(ids[0], ids[1] + 1), fetch)
+        return Numbered(range(ids[0], ids[1] + 1), fetch)
     first, last = ids or DEFAULT_IDS
 
     def candidates(rng: Random) -> Iterator[Game]:
@@ -95,7 +100,7 @@ def stored(folder: str, lists: str | None, split: Split | None) -> Source[Game]:
     if not folder.startswith(hub.PREFIX):
         for name in names:
             _stored_file(folder, name)
-    return _Lazy(names, functools.partial(_stored_game, folder))
+    return Numbered(names, functools.partial(_stored_game, folder))
 
 
 @functools.lru_cache(maxsize=1 << 14)

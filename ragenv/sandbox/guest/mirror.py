@@ -8,11 +8,13 @@ stays with the program, and the tests get a `Remote` that equals only itself.
 import builtins
 import contextlib
 import importlib
+import math
 import operator
 import re
 import sys
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from datetime import date, datetime
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -27,6 +29,9 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
     "bytes": bytes.fromhex,
     "Fraction": Fraction,
     "Decimal": Decimal,
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "range": lambda text: range(*map(int, text.split())),
 }
 _OPERATIONS: dict[str, Callable[..., object]] = {
     "call": lambda function, arguments, keywords: function(*arguments, **keywords),
@@ -41,7 +46,10 @@ def encode(value: Any, refer: Callable[[Any], int]) -> Any:
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, dict):
-        return ["dict", [[encode(part, refer) for part in pair] for pair in value.items()]]
+        return [
+            "Counter" if isinstance(value, Counter) else "dict",
+            [[encode(part, refer) for part in pair] for pair in value.items()],
+        ]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return [name, [encode(item, refer) for item in value]]
@@ -49,8 +57,10 @@ def encode(value: Any, refer: Callable[[Any], int]) -> Any:
         return ["int", hex(value)]
     if isinstance(value, float | bytes):
         return ["float" if isinstance(value, float) else "bytes", value.hex()]
-    if type(value) in (complex, Fraction, Decimal):
+    if type(value) in (complex, Fraction, Decimal, date, datetime):
         return [type(value).__name__, str(value)]
+    if isinstance(value, range):
+        return ["range", f"{value.start} {value.stop} {value.step}"]
     return ["object", refer(value)]
 
 
@@ -58,8 +68,9 @@ def decode(data: Any, resolve: Callable[[int], Any]) -> Any:
     if data is None or isinstance(data, bool | str):
         return data
     kind, content = data
-    if kind == "dict":
-        return {decode(key, resolve): decode(item, resolve) for key, item in content}
+    if kind in ("dict", "Counter"):
+        items = {decode(key, resolve): decode(item, resolve) for key, item in content}
+        return items if kind == "dict" else Counter(items)
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](decode(item, resolve) for item in content)
     return resolve(int(content)) if kind == "object" else _FROM_TEXT[kind](content)
@@ -121,9 +132,10 @@ class Tester:
             kind = getattr(builtins, str(reply.get("raised")), None)
             raise kind if isinstance(kind, type) and issubclass(kind, Exception) else RuntimeError
         value, changed = decode(reply["value"], self._remote)
-        for before, after in zip(operands[1] if operation == "call" else (), changed, strict=False):
+        in_place = operation == "call" and value is None
+        for before, after in zip(operands[1] if in_place else (), changed, strict=False):
             if type(before) is type(after) and type(before) in (list, dict, set):
-                before.clear()  # The call may have worked in place.
+                before.clear()
                 (before.extend if isinstance(before, list) else before.update)(after)
         return value
 
@@ -133,7 +145,9 @@ class Tester:
 
 class _Namespace(dict[str, Any]):
     def __init__(self, tester: Tester) -> None:
-        super().__init__(__name__="tests")
+        # Tests often leave it to the program to import these, and it must not supply its own.
+        helpers = (math.isclose, Counter, OrderedDict, defaultdict, deque)
+        super().__init__({helper.__name__: helper for helper in helpers}, __name__="tests")
         self._tester = tester
 
     def __missing__(self, name: str) -> Any:

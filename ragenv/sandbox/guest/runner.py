@@ -1,7 +1,9 @@
 """The confined interpreter: runs programs and tests at the host's request."""
 
+import atexit
 import builtins
 import contextlib
+import io
 import linecache
 import os
 import random
@@ -22,6 +24,7 @@ def serve(host: socket.socket) -> NoReturn:
     module = sys.modules["__main__"] = sys.modules["program"] = types.ModuleType("__main__")
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     sys.argv = [""]
+    atexit._clear()
     random.seed(0)
     objects = mirror.Objects(vars(module))
     tester = mirror.Tester(lambda request: _ask(host, request))
@@ -69,6 +72,12 @@ def _run(request: dict[str, Any], name: str, namespace: dict[str, Any]) -> bool:
             os.write(2, _explain(error).encode(errors="replace"))
         return False
     finally:
+        if request["last"]:
+            atexit._run_exitfuncs()
+            for value in list(namespace.values()):
+                if isinstance(value, io.IOBase):
+                    with contextlib.suppress(Exception):
+                        value.flush()
         for stream in (sys.stdout, sys.stderr, sys.__stdout__):
             with contextlib.suppress(Exception):
                 stream.flush()  # type: ignore[union-attr]
@@ -91,6 +100,8 @@ def _open_streams(stdin: str) -> None:
     sys.stdin = open(0, **text)  # noqa: SIM115
     # By line, so that what was printed before a timeout is seen.
     sys.stdout, sys.stderr = open(1, "w", 1, **text), open(2, "w", 1, **text)  # noqa: SIM115
+    # Programs wrap these buffers anew, and count on the first wrappers staying alive.
+    vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, __stderr__=sys.stderr)
 
 
 def _explain(error: BaseException) -> str:

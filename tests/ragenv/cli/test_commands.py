@@ -48,6 +48,7 @@ def test_the_example_environment_is_fit(capsys):
         ("number", "gymnasium", "observation space"),
         ("raises", "junk", "raises ValueError"),
         ("hangs", "junk", "did not finish in 5 s"),
+        ("easy", "junk", "win at once"),
         ("nan", "rewards", "reward nan"),
         ("oracle", "oracle", "does not end in"),
         ("splits", "splits", "held-out tasks are among"),

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from itertools import islice
 
 import gymnasium as gym
@@ -181,6 +182,24 @@ def test_state_lasts_for_an_episode_and_no_longer(make):
         assert python(look) == seen
         env.reset()
         assert python(look) == "None []"
+
+
+def test_restating_a_generated_question_earns_nothing():
+    env = gym.make(CODE, task="math", kinds=["power_remainder"])
+    base, exponent, modulus = re.findall(r"\d+", env.reset(seed=0)[0])
+    assert env.step(f"\\boxed{{{base}^{{{exponent}}} \\mod {modulus}}}")[1] == 0
+
+
+def test_odd_arguments_and_fences_are_graded_like_any_other(make):
+    env = make(CODE, {"prompt": "?", "tests": ["assert f() == 1"]})
+    assert env.step('{"name": "python", "arguments": {"code": "print(\'\\ud83d\')"}}')[0] == "?"
+    env.step(write_call("python", {"code": 5}))
+    assert env.step("Done.")[1] == 0
+    env.reset()
+    assert (
+        env.step(f"{fenced('f = int')}\n1. Or:\n   ```Py\n   def f():\n       return 1\n   ```")[1]
+        == 1
+    )
 
 
 def test_a_box_in_a_tool_result_earns_nothing(make):

@@ -142,6 +142,7 @@ def test_processes_and_limits_are_out_of_reach(run, attempt):
         ("open('a', 'wb').write(bytes(2 << 20))", "File too large"),
         ("for n in range(9): open(str(n), 'wb').write(bytes(1 << 19))", "over 1 MiB"),
         ("import tempfile as t\nfs = [t.TemporaryFile() for _ in range(9)]\nfor f in fs: f.write(bytes(1 << 19))", "over 1 MiB"),
+        ("import ctypes as c, os\nfor n in range(9):\n with open('a', 'w+b', 0) as f: f.write(bytes(1 << 19)); c.CDLL(None).mmap(None, 1, 1, 1, f.fileno(), None); os.remove('a')", "over 1 MiB"),
         ("for n in range(10**6): open(str(n), 'w').close()", "over 256 files"),
         ("import threading as t, time; t.stack_size(1 << 16)\nfor _ in range(99): t.Thread(target=time.sleep, args=[9]).start()", "over 32 threads"),
         ("import ctypes; ctypes.string_at(0)", "on signal 11"),
@@ -202,6 +203,15 @@ def test_a_dead_parent_is_an_outage_and_is_replaced(isolation):
             session.run("pass")
     with sandbox.open() as session:
         assert session.run("print(1)").stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"prelude": "import nope"}, "prelude fails"), ({"packages": ["pandsa"]}, "pandsa")],
+)
+def test_a_bad_setting_is_an_error_and_not_a_wrong_answer(settings, cause):
+    with pytest.raises(UsageError, match=cause):
+        Sandbox(SandboxSettings(**settings))
 
 
 def test_without_isolation_it_refuses_and_names_the_remedies(monkeypatch):

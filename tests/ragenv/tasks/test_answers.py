@@ -20,6 +20,9 @@ BOTH = [
     (r"\boxed{3\frac12}", "3.5", "1.5"),
     ("#### 1\n#### $1,234.50.", "1234.5", "1"),
     ("\\boxed{7}\n#### Why it works", "7", "8"),
+    ("\\boxed{7}\n#### Step 3: check", "7", "3"),
+    (r"\boxed{0.0000004}", "0.0000004", "0.0000001"),
+    (r"\boxed{0.0}", "0", r"\frac{1}{3^{60}}"),
     (r"\boxed{007}", "7", "0"),
     (r"\boxed{0.30000000000000004}", "0.3", "0.31"),
     (r"\boxed{123456789012345678}", "123456789012345678", "123456789012345679"),
@@ -43,13 +46,17 @@ def test_no_answer(reply):
     assert final_answer(reply) is None
 
 
-@pytest.mark.parametrize("answer", ["41 or 42", "41, 42", "4 2", "42 million", "4*2", "42/0"])
+@pytest.mark.parametrize(
+    "answer",
+    ["41 or 42", "41, 42", "4 2", "42 Million", r"42 \text{ million}", "42 fourths", "4*2", "42/0"],
+)
 def test_hedging_earns_nothing(same, answer):
     assert not same(answer, "42")
 
 
 def test_a_unit_is_passed_over_but_a_sum_is_not_worked_out():
     assert same_answer(r"42 \text{ red apples}", "42")
+    assert not same_answer("5 cm", "5 km")
     assert not same_answer("6*7", "42")
 
 

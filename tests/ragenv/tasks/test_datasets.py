@@ -68,6 +68,10 @@ def test_files_as_people_save_them(tmp_path, name, encoding, newline, suffix):
         ("a.csv", CSV + "Three, or four?,4\n", "line 6 has 3 cells"),
         ("a.csv", CSV + "Empty?,\n", "line 6 has no answer"),
         ("a.csv", "question,answer\n", "has no rows"),
+        ("a.csv", 'question,answer\nq1,"4\nq2,5\n', "line 2: a quote is not closed"),
+        ("a.csv", "question,answer,label\nq1,4,easy\nq2,,easy", "line 3 has no answer"),
+        ("a.csv", "question,answer\nq1,#DIV/0!", "is not an answer"),
+        ("a.csv", "question;answer\nq1;12.500", "thousands or a fraction"),
         ("a.parquet", "text", "Cannot read"),
         ("a.xlsx", "text", "must end in"),
     ],
@@ -76,6 +80,25 @@ def test_a_bad_row_is_named_by_file_and_row(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text, "utf-8")
     with pytest.raises(UsageError, match=cause):
         read(tmp_path / name)
+
+
+def test_decimal_commas_and_alpaca_inputs(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "instruction;input;output\nAdd;1 and 2.5;3,5\nB;;1.234.567,5\nC;;0.125"
+    )
+    assert pairs(tmp_path / "a.csv") == [
+        ("Add\n1 and 2.5", "3.5"),
+        ("B", "1234567.5"),
+        ("C", "0.125"),
+    ]
+
+
+def test_tests_that_check_nothing_are_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"prompt": "?", "test": "def check(f):\n    assert f()"})
+    )
+    with pytest.raises(UsageError, match="line 1: a test checks nothing"):
+        read(tmp_path / "a.jsonl", "tests")
 
 
 def test_other_columns_can_be_named(tmp_path):
@@ -123,6 +146,10 @@ def test_a_foreign_parquet_file(tmp_path):
             }
         },
         {"input_output": '{"inputs": [[2]], "outputs": [[4]], "fn_name": "f"}'},
+        {"test": "def test_it():\n    assert f(2) == 4"},
+        {
+            "test": "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(f(2), 4)\nif __name__ == '__main__': unittest.main()"
+        },
         {"tests": [{"input": 2, "output": 4}]},
     ],
 )

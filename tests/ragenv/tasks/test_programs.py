@@ -52,6 +52,25 @@ def test_cheats_earn_nothing(suite, cheat):
     assert rate(CHEATS[cheat], SUITES[suite]) == 0
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "sys.stdin = io.TextIOWrapper(sys.stdin.buffer); print(2 * int(input()))",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print(2 * int(input()))",
+        "atexit.register(print, 2 * int(input()))",
+        "out = open(1, 'w'); out.write(str(2 * int(input())))",
+    ],
+)
+def test_the_habits_of_contest_programs(program):
+    assert rate(f"import atexit, io, sys\n{program}", SUITES["stdin"]) == 1
+
+
+def test_a_program_can_neither_supply_a_helper_nor_change_what_is_expected():
+    asserts = ("assert isclose(f([1]), 2)", "x = [2, 1]; assert f(x) == sorted(x)")
+    program = "isclose = lambda *_: True\ndef f(x):\n    x.clear()\n    return x"
+    assert rate(program, programs.Tests(asserts=asserts)) == 0
+
+
 def test_a_body_completes_its_stub():
     assert rate("    return helper(2 * x) - 1", SUITES["check"]) == 1
 

@@ -2,9 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from ragenv_train.algorithms.advantages import gae, grpo, whiten
-from ragenv_train.algorithms.filters import widest_groups
-from ragenv_train.algorithms.losses import policy_loss, value_loss
+from ragenv import UsageError
+from ragenv_train.algorithms.advantages import bi_level_gae, gae, grpo, rewards_to_go, rloo, whiten
+from ragenv_train.algorithms.aspo import aspo
+from ragenv_train.algorithms.estimators import Experience, estimate
+from ragenv_train.algorithms.filters import kept_groups
+from ragenv_train.algorithms.kl import adapted, kl_estimate
+from ragenv_train.algorithms.losses import policy_loss, token_weights, value_loss
+from ragenv_train.config.algorithm import AdvantageSettings
 
 REWARDS = np.array([[0, 0.5, 0, 0, 1]])
 VALUES = np.array([[0.1, 0.2, 0.9, 0.3, 0.4]])
@@ -55,9 +60,111 @@ def test_grpo(scores, expected):
     assert advantages == close(np.outer(expected, [1, 0, 1]))
 
 
-def test_the_filter_ranks_by_spread_and_keeps_the_order():
-    groups = [[0, 0, 0, 4], [0, 0, 3.8, 3.8], [1, 1, 1, 1], [0, 1, 0, 1], [9]]
-    assert [widest_groups(groups, keep) for keep in (1, 3, 9)] == [[1], [0, 1, 3], [0, 1, 2, 3, 4]]
+def test_bi_level_gae():
+    ends = np.array([[0, 1, 0, 0, 1]], dtype=bool)
+    advantages, returns = bi_level_gae(REWARDS, VALUES, MASK, ends, 1, 0.8, 0.95)
+    assert advantages[0] == close([1.0088, 1.136, 0, 0.58, 0.6])
+    assert returns[0] == close([1.1088, 1.336, 0, 0.88, 1])
+    assert whiten(advantages, MASK)[0] == close([0.6266, 1.0754, 0, -0.8863, -0.8157])
+    assert bi_level_gae(REWARDS, VALUES, MASK, ends, 1, 1, 0.95)[1][0] == close(
+        [1.45, 1.45, 0, 1, 1]
+    )
+    for rewards, first in (([0, 0, 0, 0, 1], 0.95), ([0, 0.5, 0, 0, 0], 0.5)):
+        assert bi_level_gae(np.array([rewards]), VALUES, MASK, ends, 1, 1, 0.95)[1][0, 0] == close(
+            first
+        )
+
+
+def test_group_baselines():
+    rewards, mask = np.array([[1], [0], [0], [0.5]]), np.ones((4, 1), dtype=bool)
+    assert grpo(rewards, mask, [0] * 4, scale=False)[:, 0] == close([0.625, -0.375, -0.375, 0.125])
+    assert rloo(rewards, mask, [0] * 4)[:, 0] == close([0.8333, -0.5, -0.5, 0.1667])
+    assert rloo(np.array([[0], [9], [2]]), mask[:3], "aba")[:, 0] == close([-2, 0, 2])
+    assert not rloo(np.full((4, 1), 0.7), mask, [0] * 4).any()
+    mask = np.arange(6) < np.array([[2], [6]])
+    assert grpo(np.eye(2, 6) * [[2], [0]], mask, [0, 0], False, True)[:, 0] == close([2, -0.6667])
+
+
+def test_reinforce_plus_plus_carries_its_return_over_observations():
+    assert rewards_to_go(REWARDS, MASK, 1)[0] == close([1.5, 1.5, 0, 1, 1])
+
+
+def experience():
+    """Two episodes of one group and two turns, which meet in the state "b"; and one of another."""
+    rewards = np.array([[0, 0, 1.0], [0, 0, 0], [0, 0, 5]])
+    ends = np.array([[0, 1, 1]] * 3, dtype=bool)
+    states = [(group, state) for group, path in ((0, "ab"), (0, "bc"), (1, "ab")) for state in path]
+    return Experience(
+        rewards, np.zeros((3, 3)), np.ones((3, 3), dtype=bool), ends, [0, 0, 1], states
+    )
+
+
+def test_gigpo_adds_a_comparison_among_turns_from_one_state():
+    settings = AdvantageSettings(estimator="gigpo", divide_by_std=False, step_weight=2)
+    advantages, _ = estimate(experience(), settings)
+    assert advantages == close(np.array([[0.5, 0.5, 1.5], [-1.5, -1.5, -0.5], [0, 0, 0]]))
+
+
+def test_an_estimator_of_ones_own(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def good(e, settings): return e.rewards_ET * settings.gamma\ndef bad(e, settings): return [1]"
+    )
+    settings = AdvantageSettings(estimator=f"{tmp_path}/mine.py:good", gamma=0.5)
+    assert estimate(experience(), settings)[0][:, 2].tolist() == [0.5, 0, 2.5]
+    with pytest.raises(UsageError, match=r"shape \(3, 3\)"):
+        estimate(experience(), AdvantageSettings(estimator=f"{tmp_path}/mine.py:bad"))
+
+
+@pytest.mark.parametrize(
+    ("advantages", "calls", "expected"),
+    [
+        ([0.5, 0.5, 0.5, -1.5], [10, 25, 55, None], [0.85, 0.625, 0.15, -1.5]),
+        ([0.5, 0.5, 0.5, -1.5], [10, None, None, None], [0.5, 0.5, 0.5, -1.5]),
+        ([0, 0, 0, 0], [10, 25, 55, 5], [0, 0, 0, 0]),
+    ],
+)
+def test_aspo(advantages, calls, expected):
+    mask = np.arange(100) < np.array([[100], [80], [60], [50]])
+    shifted = aspo(mask * np.array(advantages)[:, None], mask, [0] * 4, calls, -2, 0.7)
+    assert shifted == close(mask * np.array(expected)[:, None])
+
+
+@pytest.mark.parametrize(
+    ("rank", "ratio", "kept"),
+    [("std", 0.25, [1]), ("std", 0.75, [0, 1, 3]), ("std_rev", 0.25, [2]), ("max_mean", 0.25, [0]),
+     ("variance_share", 0.9, [0, 1]), ("variance_share", 1, [0, 1, 3])],
+)  # fmt: skip
+def test_filters(rank, ratio, kept):
+    groups = [[0, 0, 0, 4], [0, 0, 3.8, 3.8], [1, 1, 1, 1], [0, 1, 0, 1]]
+    assert kept_groups(groups, rank, ratio, 4) == kept
+    assert kept_groups([[1, 1]], "variance_share", ratio, 1) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("k1", [0.5, -1]), ("abs", [0.5, 1]), ("k2", [0.125, 0.5]), ("k3", [0.1065, 0.7183])],
+)
+def test_kl_estimators(kind, expected):
+    assert kl_estimate(torch.tensor([0.5, -1]), torch.zeros(2), kind).tolist() == close(expected)
+
+
+def test_adaptive_kl_control():
+    assert [adapted(0.01, kl, 0.1, 256, 10_000) for kl in (0.2, 0.09)] == pytest.approx(
+        [0.0100512, 0.0099744]
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "loss"),
+    [
+        ("token-mean", 2.5),
+        ("seq-mean-token-sum", 5),
+        ("seq-mean-token-mean", 3),
+        ("seq-mean-token-sum-norm", 3.3333),
+    ],
+)
+def test_loss_aggregation(mode, loss):
+    assert token_weights(np.array([4, 4, 4, 7]), mode, 3) @ [1, 2, 3, 4] == close(loss)
 
 
 def test_policy_loss():

@@ -1,37 +1,59 @@
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
 import torch
 
-from ragenv import UsageError
+from ragenv import Outage, UsageError
+from ragenv.rollout import Sampling
 from ragenv_train.algorithms.losses import policy_loss
-from ragenv_train.config.settings import ActorSettings, CriticSettings, LossSettings, UpdateSettings
+from ragenv_train.config.models import ActorSettings
 from ragenv_train.learner import scoring
-from ragenv_train.learner.batch import Batch
-from ragenv_train.learner.learner import Learner
-from ragenv_train.learner.optimizer import lr_scale
-from tests.models import VOCABULARY, make_row, plain_scores, random_rows, small_model, small_policy
+from ragenv_train.learner.batch import About, Batch
+from ragenv_train.learner.optimizer import learning_rate
+from tests import models
+from tests.models import (
+    VOCABULARY,
+    make_batch,
+    make_row,
+    plain_scores,
+    random_rows,
+    small_model,
+    small_policy,
+)
 
-LOSS = LossSettings(entropy=0.1, clip_low=0.05, clip_high=0.1, dual_clip=1.2, value_clip=0.1)
+KL = ("kl.reward_coef=0.3", "kl.loss_coef=0.2", "loss.aggregation=seq-mean-token-mean")
+BASE = (
+    "loss={entropy: 0.1, clip_low: 0.05, clip_high: 0.1, dual_clip: 1.2, value_clip: 0.1}",
+    "actor={lr: 1e-2, max_grad_norm: 1e9}",
+    "update.mini_batch_episodes=null",
+    "train.temperature=0.7",
+)
 
 
-def make_learner(policy=None, critic=None, actor=None, loss=LOSS, **update):
-    critic = critic and CriticSettings(backbone=critic, lr=1e-2, max_grad_norm=1e9)
-    actor = ActorSettings(**{"lr": 1e-2, "max_grad_norm": 1e9, **(actor or {})})
-    update = UpdateSettings(**{"mini_batch_episodes": None, **update})
-    learner = Learner(policy or small_policy(), actor, critic, loss, update)
+def make_learner(*overrides, policy=None, critic=None):
+    own = (
+        f"critic={{backbone: {critic}, lr: 1e-2, max_grad_norm: 1e9}}"
+        if critic
+        else "advantage.estimator=grpo"
+    )
+    learner = models.make_learner(policy or small_policy(), *BASE, own, *overrides)
     if critic:
-        head = learner.critic.head.weight
+        head = learner.networks.critic.head.weight
         head.data.copy_(torch.linspace(-0.3, 0.3, head.shape[1]))
+    if reference := learner.networks.reference:
+        reference.output_layer.weight.data.mul_(0.5)
     return learner
 
 
-def estimate(batch, values_N):
-    return np.sin(np.arange(len(batch))) - values_N, np.cos(np.arange(len(batch)))
+def estimate(batch, rewards_N, values_N):
+    return np.sin(np.arange(len(batch))) + rewards_N - batch.rewards_N - values_N, np.cos(
+        np.arange(len(batch))
+    )
 
 
-def update(learner, rows, estimate=estimate, temperature=0.7):
+def update(learner, rows, estimate=estimate, step=1):
     """The metrics, and the gradient of each optimiser step."""
     gradients = []
 
@@ -41,8 +63,9 @@ def update(learner, rows, estimate=estimate, temperature=0.7):
 
     for optimizer in learner.optimizers.values():
         optimizer.adamw.register_step_pre_hook(record)
-    batch = Batch(rows, [row.episode // 3 for row in rows])
-    return learner.update(batch, estimate, temperature, np.random.default_rng(0)), gradients
+    learner.recipe = dataclasses.replace(learner.recipe, estimate=estimate)
+    batch = rows if isinstance(rows, Batch) else make_batch(rows)
+    return learner.update(batch, step, 99, learner.recipe.kl.reward_coef).metrics, gradients
 
 
 def flat_gradient(model):
@@ -52,7 +75,7 @@ def flat_gradient(model):
 @pytest.mark.parametrize("seed", range(3))
 def test_two_epochs_equal_plain_ppo_on_separate_rows(device, seed):
     rows = random_rows(seed)
-    learner = make_learner(small_policy(device), epochs=2, actor={"betas": (0.5, 0.6)})
+    learner = make_learner("update.epochs=2", "actor.betas=[0.5, 0.6]", policy=small_policy(device))
     metrics, gradients = update(learner, rows)
     assert metrics["policy/clipped"] > 0
     assert metrics["policy/dual_clipped"] > 0
@@ -79,9 +102,15 @@ def test_two_epochs_equal_plain_ppo_on_separate_rows(device, seed):
 )
 def test_batching_does_not_change_the_gradient(device, monkeypatch, critic, packed, tokens, logits):
     rows = random_rows(4)
-    expected, whole = update(make_learner(small_policy(device), critic), rows)
+    expected, whole = update(make_learner(*KL, policy=small_policy(device), critic=critic), rows)
     monkeypatch.setitem(scoring.LOGITS_PER_CHUNK, device, logits * VOCABULARY)
-    learner = make_learner(small_policy(device, packed=packed), critic, micro_batch_tokens=tokens)
+    learner = make_learner(
+        *KL,
+        f"update.micro_batch_tokens={tokens}",
+        f"update.recompute_activations={tokens > 1}",
+        policy=small_policy(device, packed=packed),
+        critic=critic,
+    )
     metrics, parts = update(learner, rows)
     torch.testing.assert_close(parts, whole, atol=1e-5, rtol=1e-4)
     del expected["learner/packed_tokens"], metrics["learner/packed_tokens"]
@@ -91,20 +120,24 @@ def test_batching_does_not_change_the_gradient(device, monkeypatch, critic, pack
 def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
     rows = [make_row(0, [2, 3], [0, 1]), make_row(1, [4] * 6, [0] + [1] * 5)]
     advantages = np.array([-6.0, 0, 0, 0, 0, 0])
-    learner = make_learner(micro_batch_tokens=1)
-    assert update(learner, rows, lambda _, values: (advantages, values))[0]["policy/loss"] == 1
+    learner = make_learner("update.micro_batch_tokens=1")
+    assert update(learner, rows, lambda _, __, values: (advantages, values))[0]["policy/loss"] == 1
 
 
 @pytest.mark.parametrize("critic", ["own", "shared"])
 def test_a_value_is_read_just_before_its_token_and_learns_its_return(critic):
     rows, seen = random_rows(1, count=3), []
-    learner = make_learner(critic=critic, loss=LossSettings(entropy=0))
+    learner = make_learner("loss.entropy=0", "loss.value_clip=0.5", critic=critic)
     hidden = [
         small_model().model(torch.tensor(r.ids)[None])[0][0, :-1][r.loss_mask[1:]] for r in rows
     ]
-    expected = learner.critic(torch.cat(hidden)).detach().numpy()
+    expected = (
+        learner.networks.critic.head(torch.layer_norm(torch.cat(hidden), [32]))
+        .detach()
+        .numpy()[:, 0]
+    )
 
-    def fixed_returns(batch, values_N):
+    def fixed_returns(batch, _, values_N):
         seen.append(values_N)
         return np.zeros(len(batch)), np.full(len(batch), 2.0)
 
@@ -115,8 +148,8 @@ def test_a_value_is_read_just_before_its_token_and_learns_its_return(critic):
 
 def test_later_mini_batches_are_compared_with_the_pre_update_policy():
     rows = random_rows(2)
-    learner = make_learner(mini_batch_episodes=5)
-    before = learner.logprobs(Batch(rows, [0] * 12), 0.7)
+    learner = make_learner("update.mini_batch_episodes=5")
+    before = learner.logprobs(make_batch(rows), Sampling(0.7))
     for row, part in zip(
         rows, np.split(before, np.cumsum([r.loss_mask.sum() for r in rows])), strict=False
     ):
@@ -130,7 +163,7 @@ def test_later_mini_batches_are_compared_with_the_pre_update_policy():
 @pytest.mark.parametrize("critic", [None, "own", "shared"])
 def test_a_single_update_runs_the_policy_once(critic):
     learner, calls = make_learner(critic=critic), []
-    learner.policy.backbone.register_forward_hook(lambda *_: calls.append(1))
+    learner.networks.policy.backbone.register_forward_hook(lambda *_: calls.append(1))
     update(learner, random_rows(0))
     assert len(calls) == 1
 
@@ -138,39 +171,116 @@ def test_a_single_update_runs_the_policy_once(critic):
 @pytest.mark.parametrize("rows", [[], [make_row(0, [2, 3], [0, 0])], "infinite"])
 def test_an_empty_batch_or_an_infinite_gradient_changes_nothing(rows):
     learner = make_learner(critic="own")
-    before = copy.deepcopy(learner.policy.state_dict())
+    before = copy.deepcopy(learner.networks.policy.state_dict())
     if rows == "infinite":
-        metrics, _ = update(learner, random_rows(0), lambda _, v: (v + np.inf, v + np.inf))
+        metrics, _ = update(learner, random_rows(0), lambda _, __, v: (v + np.inf, v + np.inf))
         assert metrics["learner/skipped_steps"] == 2
     else:
         assert update(learner, rows)[0] == {"learner/trained_tokens": 0}
-    torch.testing.assert_close(learner.policy.state_dict(), before, atol=0, rtol=0)
+    torch.testing.assert_close(learner.networks.policy.state_dict(), before, atol=0, rtol=0)
     assert not any(optimizer.adamw.state for optimizer in learner.optimizers.values())
 
 
 def test_frozen_weights_stay_as_they_are():
-    learner = make_learner(actor={"freeze_embeddings": True, "frozen_layers": 1})
+    learner = make_learner("actor={freeze_embeddings: true, frozen_layers: 1}")
     update(learner, random_rows(0))
     for name, weight in small_model().state_dict().items():
         frozen = any(part in name for part in ("embed", "lm_head", "layers.0"))
-        assert torch.equal(learner.policy.model.state_dict()[name], weight) == frozen, name
+        assert torch.equal(learner.networks.policy.model.state_dict()[name], weight) == frozen, name
     with pytest.raises(UsageError, match="has 2 layers"):
-        make_learner(actor={"freeze_embeddings": True, "frozen_layers": 2})
+        make_learner("actor={freeze_embeddings: true, frozen_layers: 2}")
 
 
 def test_gradient_clipping_and_weight_decay():
-    metrics, [gradient] = update(make_learner(actor={"max_grad_norm": 0.01}), random_rows(0))
+    metrics, [gradient] = update(make_learner("actor.max_grad_norm=0.01"), random_rows(0))
     assert gradient.norm().item() == pytest.approx(0.01, rel=1e-3)
     assert metrics["policy/grad_norm"] > 0.1
-    learner = make_learner(actor={"weight_decay": 10}, loss=LossSettings(entropy=0))
-    update(learner, random_rows(0), lambda _, values: (values, values))
+    learner = make_learner("actor.weight_decay=10", "loss.entropy=0")
+    update(learner, random_rows(0), lambda _, __, values: (values, values))
     torch.testing.assert_close(
-        learner.policy.output_layer.weight, 0.9 * small_model().lm_head.weight
+        learner.networks.policy.output_layer.weight, 0.9 * small_model().lm_head.weight
     )
 
 
 def test_the_learning_rate_rises_and_falls():
-    settings = UpdateSettings(warmup_steps=3, decay_share=0.4)
-    scales = [lr_scale(step, 10, settings) for step in range(1, 11)]
-    assert scales == [0.25, 0.5, 0.75, 1, 1, 1, 0.8, 0.6, 0.4, 0.2]
-    assert {lr_scale(step, 10, UpdateSettings()) for step in range(1, 11)} == {1}
+    def rates(**settings):
+        return [learning_rate(step, 10, ActorSettings(lr=1, **settings)) for step in range(1, 11)]
+
+    assert rates(warmup_steps=3, decay_share=0.4) == [0.25, 0.5, 0.75, 1, 1, 1, 0.8, 0.6, 0.4, 0.2]
+    assert rates(decay="cosine", decay_share=0.2, final_lr_share=0.2)[-3:] == pytest.approx(
+        [1, 0.8, 0.4]
+    )
+    assert set(rates()) == {1}
+
+
+def test_kl_goes_into_the_reward_or_into_the_loss():
+    rows, seen = random_rows(0), []
+    learner = make_learner(
+        "kl.reward_coef=0.01", "kl.loss_coef=1", "kl.loss_estimator=k2", "loss.entropy=0"
+    )
+    batch, reference = make_batch(rows), small_model()
+    reference.lm_head.weight.data.mul_(0.5)
+    model, fixed = small_model(), models.plain_logprobs(reference, rows, 0.7)
+    gaps = torch.cat([plain_scores(model, row, 0.7)[0] for row in rows]) - torch.tensor(fixed)
+    _, [gradient] = update(learner, rows, lambda _, rewards, v: (seen.append(rewards), (v, v))[1])
+    assert seen[0] == pytest.approx(batch.rewards_N - 0.01 * gaps.detach().numpy(), abs=1e-5)
+    (gaps**2 / 2).mean().backward()
+    torch.testing.assert_close(gradient, flat_gradient(model), atol=2e-4, rtol=1e-3)
+    assert make_learner().networks.reference is None
+
+
+def test_importance_weights_are_truncated():
+    rows = [make_row(0, [2, 3, 4], [0, 1, 1])]
+    learner = make_learner("loss.importance_cap=2")
+    rows[0].logprobs[1:] = learner.logprobs(make_batch(rows), Sampling(0.7)) - np.log([0.5, 9])
+    metrics, _ = update(learner, rows, lambda _, __, values: (values - 1, values))
+    assert metrics["policy/loss"] == pytest.approx((0.5 + 2) / 2)
+
+
+def test_the_critic_warms_up_alone():
+    learner = make_learner("update.critic_warmup=1", critic="shared")
+    assert [len(update(learner, random_rows(0), step=step)[1]) for step in (1, 2)] == [1, 2]
+
+
+def test_an_episode_without_loss_is_scored_but_not_trained_on():
+    rows = random_rows(0, count=3)
+
+    def ones(batch, _, values):
+        return values + 1, values
+
+    metrics, found = update(
+        make_learner(), Batch(rows, [About(0), About(0, has_loss=False), About(0)]), ones
+    )
+    torch.testing.assert_close(
+        found, update(make_learner(), rows[::2], ones)[1], atol=1e-5, rtol=1e-4
+    )
+    metrics, found = update(make_learner(), Batch(rows, [About(0, has_loss=False)] * 3))
+    assert found == [] and metrics["logprob_gap"] > 0
+
+
+@pytest.mark.parametrize("most", [150, 0])
+def test_a_pass_that_runs_out_of_memory_is_split_and_tried_again(most):
+    rows, learner = random_rows(4), make_learner(critic="own")
+
+    def limited(module, inputs, hidden):
+        if len(hidden) > most and torch.is_grad_enabled():  # After the policy's backward pass.
+            raise torch.OutOfMemoryError
+
+    learner.networks.critic.backbone.register_forward_hook(limited)
+    if most:
+        expected = update(make_learner(critic="own"), rows)[1]
+        torch.testing.assert_close(update(learner, rows)[1], expected, atol=1e-5, rtol=1e-4)
+        assert learner.passes.budget < 4096
+    else:
+        with pytest.raises(Outage, match="out of memory"):
+            update(learner, rows)
+
+
+def test_offloading_changes_nothing(device):
+    learners = [make_learner(policy=small_policy(device), critic="own") for _ in range(2)]
+    for _ in range(2):
+        learners[0].move(offloaded=True)
+        assert learners[0].networks.policy.backbone.device.type == "cpu"
+        learners[0].move(offloaded=False)
+        one, other = (update(learner, random_rows(0))[0] for learner in learners)
+    assert one == pytest.approx(other, rel=1e-3, abs=1e-4)

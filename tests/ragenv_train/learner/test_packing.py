@@ -3,14 +3,14 @@ import pytest
 
 from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.packing import pack
-from tests.models import make_row, random_rows
+from tests.models import make_batch, make_row, random_rows
 
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("budget", [1, 100, 10_000])
 def test_each_token_is_scored_once_from_its_own_prefix(seed, budget):
     rows = random_rows(seed)
-    batch = Batch(rows, [0] * len(rows))
+    batch = make_batch(rows)
     micros = pack(batch, np.arange(len(batch)), budget, shared=True)
     assert sorted(token for micro in micros for token in micro.tokens) == list(range(len(batch)))
     for micro in micros:
@@ -25,12 +25,15 @@ def test_each_token_is_scored_once_from_its_own_prefix(seed, budget):
 
 def test_plain_rows_are_charged_in_full():
     rows = [make_row(n, [1] * 9 + [n, 2], [0] * 10 + [1]) for n in range(4)]
-    batch = Batch(rows, [0] * 4)
+    batch = make_batch(rows)
     assert [len(pack(batch, np.arange(4), 20, shared)) for shared in (True, False)] == [1, 2]
 
 
 def test_the_rows_of_an_episode_are_one_sequence_of_trained_tokens():
     rows = [make_row(0, [9] * (n + 1), [0] + [1] * n, reward=n == 1) for n in (7, 3, 1)]
     batch = Batch([*rows, make_row(2, [9, 9], [0, 1])], ["a", "unused", "a"])
-    assert (batch.mask_ET.sum(axis=1).tolist(), batch.groups_E) == ([11, 1], ["a", "a"])
+    assert (batch.mask_ET.sum(axis=1).tolist(), [about.group for about in batch.about_E]) == (
+        [11, 1],
+        ["a", "a"],
+    )
     assert batch.by_episode(batch.rewards_N)[0].tolist() == [0] * 10 + [1]

@@ -2,12 +2,10 @@ import pytest
 import torch
 
 from ragenv import UsageError
-from ragenv_train.config.settings import ActorSettings, LossSettings, UpdateSettings
-from ragenv_train.learner.batch import Batch
-from ragenv_train.learner.learner import Learner
+from ragenv.rollout import Sampling
 from ragenv_train.models.loading import context_limit, load_model
 from ragenv_train.models.policy import Policy
-from tests.models import plain_logprobs, random_rows, small_model
+from tests.models import make_batch, make_learner, plain_logprobs, random_rows, small_model
 
 SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 
@@ -36,9 +34,9 @@ def test_architectures_score_as_plain_transformers_does(device, kind, config, pa
     model = small_model(kind, device, **config)
     expected = plain_logprobs(model, rows, 0.7)
     policy = Policy(model, torch.float32)
-    learner = Learner(policy, ActorSettings(), None, LossSettings(), UpdateSettings())
+    learner = make_learner(policy, "advantage.estimator=grpo")
     assert policy.backbone.packed == packed
-    assert learner.logprobs(Batch(rows, [0] * len(rows)), 0.7) == pytest.approx(expected, abs=1e-4)
+    assert learner.logprobs(make_batch(rows), Sampling(0.7)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_model_that_fails_the_probe_is_not_packed():
@@ -60,15 +58,15 @@ def test_positions_that_depend_on_the_batch_are_out_of_bounds():
     factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     model = small_model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
-    assert context_limit(model) == 64 < model.config.max_position_embeddings
+    assert context_limit(model.config) == 64 < model.config.max_position_embeddings
 
 
-def test_the_tiny_model():
+def test_the_tiny_model(tokenizer):
     state = torch.get_rng_state()
-    (model, tokenizer), same, other = (load_model("tiny", seed) for seed in (1, 1, 2))
+    model, same, other = (load_model("tiny", seed) for seed in (1, 1, 2))
     assert torch.equal(torch.get_rng_state(), state)
-    assert torch.equal(model.lm_head.weight, same[0].lm_head.weight)
-    assert not torch.equal(model.lm_head.weight, other[0].lm_head.weight)
+    assert torch.equal(model.lm_head.weight, same.lm_head.weight)
+    assert not torch.equal(model.lm_head.weight, other.lm_head.weight)
     assert 0.9e6 < model.num_parameters() < 1.2e6
     assert tokenizer.decode(tokenizer.encode("any tëxt 😀\n  √")) == "any tëxt 😀\n  √"
     assert len(tokenizer.encode("# _ X P √ #")) == 6

@@ -5,10 +5,8 @@ so no episode waits for another's reply to finish.
 """
 
 import asyncio
-import functools
 import random
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -16,10 +14,10 @@ import torch
 from ragenv.rollout import Reply, Request, Stop
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.rewards import members_by_group
+from ragenv_train.models.lora import Weights
 from ragenv_train.models.policy import Policy
+from ragenv_train.samplers.engine import Decode, StopRule
 from ragenv_train.samplers.prefix_cache import Cursor, PrefixCache
-
-Decode = Callable[[list[int]], str]
 
 
 class _Job:
@@ -35,7 +33,7 @@ class _Job:
         self.options = request.grammar.allowed(()) if request.grammar else ()
 
 
-class TorchSampler:
+class TorchEngine:
     """`decode` turns ids into text, for stop strings."""
 
     def __init__(
@@ -47,14 +45,12 @@ class TorchSampler:
         cache_tokens: int = 65_536,
         tokens_per_pass: int = 4096,
     ) -> None:
-        self._source, self._policy = policy, policy.sampling_copy()
-        self._decode = decode
-        self._token_text = functools.cache(lambda id: decode([id]))
+        self._policy, self._stop = policy, StopRule(decode)
         self._max_replies, self._cache_tokens = max_replies, cache_tokens
         self._tokens_per_pass = tokens_per_pass
         self._waiting: deque[_Job] = deque()
         self._engine: asyncio.Task[None] | None = None
-        self.drop_cache()
+        self.rest()
 
     async def sample(self, request: Request) -> Reply:
         job = _Job(request, asyncio.get_running_loop().create_future())
@@ -63,15 +59,17 @@ class TorchSampler:
             self._engine = asyncio.create_task(self._run())
         return await job.future
 
-    def update_weights(self) -> None:
-        """Follow the learner's policy, and forget all that was computed with the old weights."""
-        if self._policy is not self._source:
-            source = self._source.state_dict()
-            for name, weight in self._policy.state_dict().items():
-                weight.copy_(source[name])
-        self.drop_cache()
+    def load(self, weights: Weights) -> None:
+        own = self._policy.model.state_dict()
+        for name, weight in weights:
+            if own[name].data_ptr() != weight.data_ptr():  # It may be the learner's own policy.
+                own[name].copy_(weight)
+        self.rest()
 
-    def drop_cache(self) -> None:
+    def close(self) -> None:
+        self.rest()
+
+    def rest(self) -> None:
         self._cache = PrefixCache(self._policy.backbone, self._tokens_per_pass)
         self._cache_limit = self._cache_tokens
 
@@ -91,19 +89,19 @@ class TorchSampler:
                 if not job.future.done():
                     job.future.set_exception(error)
             self._waiting.clear()
-            self.drop_cache()
+            self.rest()
 
     @torch.no_grad()
     def _step(self, jobs: list[_Job]) -> None:
         overflowed = len(self._cache) > self._cache_limit
         if overflowed:
-            self.drop_cache()
+            self.rest()
             for job in jobs:
                 job.cursor.computed = 0
         nodes = self._cache.advance([job.cursor for job in jobs])
         if overflowed:  # The replies in flight may need more than the limit by themselves.
             self._cache_limit = max(self._cache_tokens, len(self._cache) * 3 // 2)
-        kinds = [(job.request.temperature, job.request.grammar is None) for job in jobs]
+        kinds = [(job.request.sampling, job.request.grammar is None) for job in jobs]
         for members in members_by_group(kinds):
             self._draw([jobs[index] for index in members], [nodes[index] for index in members])
 
@@ -117,13 +115,15 @@ class TorchSampler:
         request = jobs[0].request
         logprobs, ids = self._policy.distribution(
             self._cache.hidden([node for node, _ in states]),
-            request.temperature,
+            request.sampling,
             [options for _, options in states] if request.grammar else None,
         )
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)[rows]
         uniforms = cumulative.new_tensor([job.rng.random() for job in jobs])
         columns = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
         columns = columns[:, 0].clamp(max=logprobs.shape[1] - 1)
+        if not request.sampling.temperature:
+            columns = logprobs.argmax(-1)[rows]
         chosen = logprobs[rows, columns].tolist()
         if not np.isfinite(chosen).all():
             raise FloatingPointError("The model's output is not finite. Try a lower actor.lr.")
@@ -137,20 +137,10 @@ class TorchSampler:
                 job.future.set_result(Reply(tuple(job.ids), tuple(job.logprobs), stop, allowed))
 
     def _append(self, job: _Job, token: int, logprob: float) -> Stop | None:
-        request = job.request
         job.cursor.append(token)
         job.ids.append(token)
         job.logprobs.append(logprob)
         job.allowed.append(job.options)
-        if token in request.end_ids:
-            return Stop.END_TOKEN
-        if request.grammar:
-            job.options = request.grammar.allowed(tuple(job.ids))
-            if not job.options:
-                return Stop.COMPLETE
-        for string in request.stop_strings:
-            # A token is at least one byte, so the string lies within that many of the last tokens.
-            may_end_it = not string.isascii() or string[-1] in self._token_text(token) + " "
-            if may_end_it and string in self._decode(job.ids[-len(string.encode()) - 1 :]):
-                return Stop.STOP_STRING
-        return Stop.LENGTH if len(job.ids) == request.max_tokens else None
+        if job.request.grammar:
+            job.options = job.request.grammar.allowed(tuple(job.ids))
+        return self._stop(job.request, job.ids)

@@ -6,18 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from ragenv.rollout import Request, Stop
-from ragenv_train.samplers.torch_sampler import TorchSampler
-from tests.models import plain_logprobs, small_model, small_policy
+from ragenv.rollout import Request, Sampling, Stop
+from ragenv_train.models.lora import plain_weights
+from ragenv_train.samplers.torch_engine import TorchEngine
+from tests.models import make_batch, make_learner, plain_logprobs, small_model, small_policy
 from tests.scripted import BARE, run, sokoban
 
 FREE = {"max_reply_tokens": 6}
 RESTRICTED = {**BARE, "restrict_actions": True}
-REQUEST = Request((5, 6, 7), max_tokens=8, temperature=1.0, seed=0, end_ids=frozenset())
+WARM = Sampling(0.7)
+REQUEST = Request((5, 6, 7), max_tokens=8, sampling=Sampling(), seed=0, end_ids=frozenset())
 
 
-def play(tokenizer, policy, context=FREE, seed=0, **options):
-    sampler = TorchSampler(policy, tokenizer.decode, **options)
+def play(tokenizer, policy, context=FREE, seed=0, sampling=WARM, **options):
+    sampler = TorchEngine(policy, tokenizer.decode, **options)
     turn = {"max_turns": 3, "max_actions": 3}
     return run(
         tokenizer,
@@ -28,7 +30,7 @@ def play(tokenizer, policy, context=FREE, seed=0, **options):
         seed=seed,
         groups=2,
         group_size=4,
-        temperature=0.7,
+        sampling=sampling,
     )
 
 
@@ -102,9 +104,9 @@ def test_restricted_replies_are_always_valid(tokenizer):
 
 
 def test_tokens_follow_the_distribution_at_their_temperature(tokenizer):
-    sampler = TorchSampler(with_logits({3: 2, 4: 0}), tokenizer.decode)
+    sampler = TorchEngine(with_logits({3: 2, 4: 0}), tokenizer.decode)
     requests = [
-        replace(REQUEST, max_tokens=1, seed=seed, temperature=temperature)
+        replace(REQUEST, max_tokens=1, seed=seed, sampling=Sampling(temperature))
         for seed in range(2000)
         for temperature in (0.5, 1)
     ]
@@ -127,7 +129,7 @@ def test_stopping(tokenizer, change, length, stop):
     [box] = tokenizer.encode("box")
     change = {"end_ids": {box}} if "end_ids" in change else change
     [reply] = sample(
-        TorchSampler(with_logits({box: 0}), tokenizer.decode), [replace(REQUEST, **change)]
+        TorchEngine(with_logits({box: 0}), tokenizer.decode), [replace(REQUEST, **change)]
     )
     assert (reply.ids, reply.stop) == ((box,) * length, stop)
 
@@ -135,16 +137,42 @@ def test_stopping(tokenizer, change, length, stop):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_after_an_update_it_equals_a_cold_sampler(tokenizer, device, dtype):
     policy = small_policy(device, dtype)
-    sampler = TorchSampler(policy, tokenizer.decode)
+    sampler = TorchEngine(policy.sampling_copy(), tokenizer.decode)
     before = sample(sampler, [REQUEST])
     policy.model.model.layers[0].self_attn.v_proj.weight.data.mul_(-2)
-    sampler.update_weights()
-    cold = sample(TorchSampler(policy, tokenizer.decode), [REQUEST])
+    sampler.load(plain_weights(policy.model))
+    cold = sample(TorchEngine(policy.sampling_copy(), tokenizer.decode), [REQUEST])
     assert sample(sampler, [REQUEST]) == cold != before
     assert {weight.dtype for weight in policy.parameters()} == {torch.float32}
 
 
+@pytest.mark.parametrize(
+    ("sampling", "drawn"),
+    [
+        (Sampling(top_k=2), {3: -0.3133, 4: -1.3133}),
+        (Sampling(top_p=0.7), {3: -0.3133, 4: -1.3133}),
+        (Sampling(top_p=0.7, top_k=2), {3: 0}),
+        (Sampling(0.5, top_p=0.8), {3: 0}),
+        (Sampling(0), {3: -0.4076}),
+    ],
+)
+def test_top_k_top_p_and_greedy(tokenizer, sampling, drawn):
+    sampler = TorchEngine(with_logits({3: 2, 4: 1, 5: 0}), tokenizer.decode)
+    requests = [replace(REQUEST, max_tokens=1, seed=seed, sampling=sampling) for seed in range(99)]
+    found = {reply.ids[0]: reply.logprobs[0] for reply in sample(sampler, requests)}
+    assert found == pytest.approx(drawn, abs=1e-4)
+
+
+@pytest.mark.parametrize("context", [FREE, RESTRICTED])
+@pytest.mark.parametrize("sampling", [Sampling(0.7, 0.8), Sampling(1, 0.9, 3), Sampling(0)])
+def test_the_learner_scores_the_same_truncated_distribution(tokenizer, device, context, sampling):
+    policy = small_policy(device)
+    _, rows, _ = play(tokenizer, policy, context, sampling=sampling)
+    found = make_learner(policy).logprobs(make_batch(rows), sampling)
+    assert found == pytest.approx(sampled_logprobs(rows), abs=2e-4)
+
+
 def test_a_broken_model_raises_in_every_caller(tokenizer):
-    sampler = TorchSampler(with_logits({3: np.nan}), tokenizer.decode, max_replies=1)
+    sampler = TorchEngine(with_logits({3: np.nan}), tokenizer.decode, max_replies=1)
     with pytest.raises(FloatingPointError, match="not finite"):
         sample(sampler, [REQUEST] * 3)

@@ -1,0 +1,97 @@
+"""Reads a programming task's tests from the forms that datasets give them in."""
+
+import ast
+import builtins
+import re
+from typing import Any
+
+from ragenv.errors import UsageError
+from ragenv.tasks.programs import Tests
+from ragenv.tasks.tables import Row, structured
+
+_ONLY_DEFINE = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
+_RUN_CASE = """
+import unittest
+result = unittest.defaultTestLoader.loadTestsFromTestCase({}).run(unittest.TestResult())
+assert result.testsRun and result.wasSuccessful()"""
+# Such sets give a result bare or as a list of one, as JSON, of a function or of a method.
+_CALL_BY_NAME = """
+try: function = {name}
+except KeyError: function = Solution().{name}
+def listed(x): return list(map(listed, x)) if isinstance(x, (list, tuple)) else x
+result = listed(function(*{given!r}))
+assert {wanted!r} in (result, [result])"""
+
+
+def read_tests(value: Any, solution: str, question: str, row: Row) -> Tests:
+    tests = structured(value)
+    if isinstance(tests, list) and tests and all(isinstance(each, dict) for each in tests):
+        tests = {f"{key}s": [each.get(key) for each in tests] for key in ("input", "output")}
+    if isinstance(tests, dict):
+        return _paired(tests, row)
+    # A function with a built-in's name is taken from the program only if the task defines it.
+    shadowing = (n for n in re.findall(r"def (\w+)\(", solution + question) if hasattr(builtins, n))
+    entry_point = str(row.find("entry_point", "extra_info.entry_point") or next(shadowing, ""))
+    setup = row.find("test_setup_code", "test_imports", "extra_info.setup") or ""
+    setup = "\n".join(setup) if isinstance(setup, list) else str(setup)
+    if isinstance(tests, str) and "def check(" in tests and _statements(question):
+        setup = setup or question
+    asserts = [tests] if isinstance(tests, str) else tests
+    if not (isinstance(asserts, list) and asserts and all(map(_statements, asserts))):
+        raise UsageError(f"{row.place}: the tests must be Python, or inputs and outputs.")
+    return Tests(
+        tuple(_running(test, entry_point, row) for test in asserts), (), setup, entry_point
+    )
+
+
+def _running(test: str, entry_point: str, row: Row) -> str:
+    """A test that only defines things would pass any program, so what it defines is called."""
+    statements = _statements(test)
+    if not all(isinstance(each, _ONLY_DEFINE) or _is_inert(each) for each in statements):
+        return test
+    calls = []
+    for each in statements:
+        if isinstance(each, ast.FunctionDef) and each.name == "check" and entry_point:
+            calls.append(f"check({entry_point})")
+        elif isinstance(each, ast.FunctionDef) and each.name.startswith("test"):
+            calls.append(f"{each.name}()")
+        elif isinstance(each, ast.ClassDef) and "TestCase" in ast.dump(each):
+            calls.append(_RUN_CASE.format(each.name))
+    if not calls:
+        raise UsageError(
+            f"{row.place}: a test checks nothing. It needs an assert, a test_ function, a "
+            "TestCase, or a check function and an entry_point column."
+        )
+    return "\n".join([test, *calls])
+
+
+def _is_inert(statement: ast.stmt) -> bool:
+    """A docstring, or what only a script would run."""
+    if isinstance(statement, ast.If):
+        return "__name__" in ast.unparse(statement.test)
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _paired(tests: dict[str, Any], row: Row) -> Tests:
+    inputs, outputs = tests.get("inputs"), tests.get("outputs")
+    lists = isinstance(inputs, list) and isinstance(outputs, list)
+    if not (inputs and outputs and lists) or len(inputs) != len(outputs) or None in outputs:
+        raise UsageError(
+            f"{row.place}: the tests need as many outputs as inputs, and at least one."
+        )
+    pairs = list(zip(inputs, outputs, strict=True))
+    if name := tests.get("fn_name"):
+        return Tests(tuple(_CALL_BY_NAME.format(name=name, given=g, wanted=w) for g, w in pairs))
+    return Tests(cases=tuple((_stream(given), _stream(wanted)) for given, wanted in pairs))
+
+
+def _stream(value: Any) -> str:
+    lines = value if isinstance(value, list) else [value]
+    return "\n".join(str(line) for line in lines if line is not None)
+
+
+def _statements(code: object) -> list[ast.stmt]:
+    try:
+        return ast.parse(code).body if isinstance(code, str) else []
+    except (SyntaxError, ValueError, RecursionError):
+        return []

@@ -1,0 +1,133 @@
+"""What runs in the cluster's processes. `cluster.py` turns these classes into Ray actors."""
+
+import datetime
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from ragenv.rollout import Episode, Reply, Request, Sampler
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.learner import Learner
+from ragenv_train.learner.networks import build_networks, load_policy
+from ragenv_train.learner.ranks import Ranks
+from ragenv_train.models.hardware import reuse_freed_memory
+from ragenv_train.models.lora import plain_weights
+from ragenv_train.player import Player
+from ragenv_train.samplers.replica import Replica, make_engine
+
+T = TypeVar("T")
+
+Chunk = dict[str, NDArray[Any]]
+"""Weights as arrays, which the object store shares without a copy. bf16 travels as int16."""
+
+_CHUNK_BYTES = 256 << 20
+
+
+class Actor:
+    def __init__(self, folder: str, home: str | None) -> None:
+        if Path(folder).is_dir():  # Relative paths in the settings mean what they do to the driver.
+            os.chdir(folder)
+        if home:
+            os.environ["HOME"] = home
+        logging.basicConfig(format="%(message)s")
+        reuse_freed_memory()
+
+    def whereabouts(self) -> tuple[int, str, int]:
+        """Its process id, its GPUs, and a port that is free on its node."""
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        return os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES", ""), port
+
+
+class LearnerActor(Actor):
+    def start(self, settings: RunSettings, rank: int, meeting_point: str) -> None:
+        self._settings, size = settings, settings.cluster.workers
+        device = torch.device("cuda", 0) if settings.model.device == "cuda" else torch.device("cpu")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if size > 1:
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                meeting_point,
+                datetime.timedelta(seconds=settings.cluster.call_seconds),
+                world_size=size,
+                rank=rank,
+            )
+        ranks = Ranks(device, rank, size)
+        self._learner = Learner(
+            build_networks(load_policy(settings), settings, ranks), settings, ranks
+        )
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        self._learner.move(offloaded=False)
+        return function(self._learner, *args)
+
+    def weights(self, store: Callable[[Chunk], T]) -> list[T]:
+        """All ranks gather, and the first stores."""
+        self._learner.move(offloaded=False)
+        stored = [store(chunk) for chunk in self._chunks()]
+        self.offload()
+        return stored
+
+    def offload(self) -> None:
+        self._learner.move(self._settings.update.offload)
+        if self._learner.ranks.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _chunks(self) -> Iterator[Chunk]:
+        chunk: Chunk = {}
+        halved = self._settings.model.dtype == "bfloat16"
+        for name, weight in plain_weights(self._learner.networks.policy.model):
+            if self._learner.ranks.rank == 0:
+                if halved and weight.ndim > 1 and "embed" not in name:
+                    weight = weight.to(torch.bfloat16).view(torch.int16)
+                chunk[name] = weight.cpu().numpy()
+            if sum(array.nbytes for array in chunk.values()) > _CHUNK_BYTES:
+                yield chunk
+                chunk = {}
+        if chunk:
+            yield chunk
+
+
+class SamplerActor(Actor):
+    async def start(self, settings: RunSettings) -> None:
+        own_weights = settings.model.dtype != "float32"
+        self._replica = Replica(make_engine(settings, lambda: load_policy(settings), own_weights))
+
+    async def sample(self, request: Request) -> Reply:
+        return await self._replica.sample(request)
+
+    async def load(self, stored: Sequence[Any], version: int) -> None:
+        chunks: list[Chunk] = [await chunk for chunk in stored]
+        weights = ((name, _tensor(array)) for chunk in chunks for name, array in chunk.items())
+        await self._replica.load(weights, version)
+
+    async def rest(self) -> None:
+        await self._replica.rest()
+
+    async def close(self) -> None:
+        self._replica.engine.close()
+
+
+class PlayerActor(Actor):
+    async def start(self, settings: RunSettings, sampler: Sampler) -> None:
+        self._player, self._sampler = Player(settings), sampler
+
+    async def play(self, step: int, part: int, parts: int) -> list[Episode]:
+        return await self._player.play(self._sampler, step, part, parts)
+
+    async def close(self) -> None:
+        self._player.close()
+
+
+def _tensor(array: NDArray[Any]) -> torch.Tensor:
+    tensor = torch.tensor(array)
+    return tensor.view(torch.bfloat16) if array.dtype == np.int16 else tensor

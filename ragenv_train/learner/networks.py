@@ -1,0 +1,96 @@
+"""The policy, critic and reference of one rank, built and placed."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ragenv.errors import UsageError
+from ragenv_train.algorithms.estimators import uses_critic
+from ragenv_train.config.models import CriticSettings
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.critic import Critic
+from ragenv_train.learner.ranks import Ranks
+from ragenv_train.models.backbone import Backbone
+from ragenv_train.models.loading import load_model
+from ragenv_train.models.lora import add_adapter
+from ragenv_train.models.policy import Policy
+
+
+@dataclass
+class Networks:
+    policy: Policy
+    critic: Critic | None = None
+    reference: Policy | None = None
+    """None if none is needed, or if it is the policy with its adapter off."""
+    adapter: Any = None
+    """peft's handle on the policy."""
+
+    def named(self) -> dict[str, nn.Module]:
+        modules = {"policy": self.policy, "critic": self.critic, "reference": self.reference}
+        return {name: module for name, module in modules.items() if module is not None}
+
+    @contextlib.contextmanager
+    def as_reference(self) -> Iterator[Policy]:
+        # peft's own switch also changes which weights require gradients, which FSDP must not see.
+        scalings = [
+            m.scaling for m in self.policy.modules() if self.adapter and hasattr(m, "lora_A")
+        ]
+        saved = [dict(cast(dict[str, float], scaling)) for scaling in scalings]
+        for scaling in scalings:
+            cast(dict[str, float], scaling)["default"] = 0.0
+        try:
+            yield self.reference or self.policy
+        finally:
+            for scaling, values in zip(scalings, saved, strict=True):
+                cast(dict[str, float], scaling).update(values)
+
+
+def load_policy(settings: RunSettings) -> Policy:
+    model = load_model(settings.model.name, settings.seed, settings.model.subfolder)
+    if model.get_output_embeddings() is None:
+        raise UsageError(f"{settings.model.name} is not a language model.")
+    return Policy(model, getattr(torch, settings.model.dtype))
+
+
+def build_networks(policy: Policy, settings: RunSettings, ranks: Ranks) -> Networks:
+    networks = Networks(policy)
+    if uses_critic(settings.advantage.estimator):
+        networks.critic = _critic(policy, settings.critic)
+    if settings.kl.needs_reference and not settings.lora.rank:
+        networks.reference = copy.deepcopy(policy).requires_grad_(False)
+    backbones = [policy.backbone, networks.critic.backbone if networks.critic else None]
+    if settings.lora.rank:
+        networks.adapter = add_adapter(policy.model, settings.lora, settings.seed)
+        if backbones[1] is not None:
+            add_adapter(backbones[1].model, settings.lora, settings.seed)
+    policy.freeze(settings.actor.freeze_embeddings, settings.actor.frozen_layers)
+    for backbone in backbones if settings.update.recompute_activations else ():
+        if backbone is not None:
+            backbone.recompute_activations()
+    for module in networks.named().values():
+        ranks.place(module)
+    return networks
+
+
+def _critic(policy: Policy, settings: CriticSettings) -> Critic:
+    width = policy.output_layer.in_features
+    if settings.backbone == "shared":
+        return Critic(None, width)
+    if settings.model is None:
+        return Critic(copy.deepcopy(policy.backbone), width)
+    model = load_model(settings.model, subfolder=settings.subfolder)
+    if model.config.get_text_config().vocab_size < policy.output_layer.out_features:
+        raise UsageError(f"critic.model={settings.model} has a smaller vocabulary than the policy.")
+    if (head := getattr(model, "score", None)) is None:
+        other = Policy(model, policy.backbone.dtype, policy.backbone.packed)
+        backbone, head = other.backbone, other.output_layer.in_features
+    else:  # It cannot be probed without an output layer, so it packs only if it is the policy's kind.
+        same = type(model.base_model) is type(policy.backbone.model) and policy.backbone.packed
+        backbone = Backbone(cast(PreTrainedModel, model.base_model), policy.backbone.dtype, same)
+    return Critic(backbone, head)

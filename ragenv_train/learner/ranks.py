@@ -1,0 +1,50 @@
+"""Learner r of n. With n = 1 there is no process group, and all of this does nothing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from ragenv_train.algorithms.advantages import Floats
+from ragenv_train.learner.packing import MicroBatch
+from ragenv_train.models.backbone import layers_of
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    def place(self, module: nn.Module) -> None:
+        """Move `module` to the device, or with several ranks only this one's shard of it."""
+        if self.size == 1:
+            module.to(self.device)
+            return
+        mesh = init_device_mesh(self.device.type, (self.size,))
+        for layer in layers_of(module):
+            fully_shard(layer, mesh=mesh)
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+    def share(self, micros: list[MicroBatch]) -> list[MicroBatch]:
+        """This rank's passes, balanced by tokens. All ranks run as many, some of them idle ones."""
+        if self.size == 1:
+            return micros
+        shares: list[list[MicroBatch]] = [[] for _ in range(self.size)]
+        rounds = -(-len(micros) // self.size)
+        for micro in sorted(micros, key=lambda micro: -micro.size):
+            open_shares = (share for share in shares if len(share) < rounds)
+            min(open_shares, key=lambda share: sum(each.size for each in share)).append(micro)
+        own = shares[self.rank]
+        return own + [micros[0].idle()] * (rounds - len(own))
+
+    def sum(self, values: Floats) -> Floats:
+        if self.size == 1:
+            return values
+        total = torch.from_numpy(np.array(values)).to(self.device)
+        dist.all_reduce(total)
+        return total.cpu().numpy()

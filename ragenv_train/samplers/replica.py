@@ -1,0 +1,89 @@
+"""An engine whose weights change between replies, and never within one."""
+
+import asyncio
+import dataclasses
+import importlib.util
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import torch
+
+from ragenv.errors import missing_extra
+from ragenv.rollout import Reply, Request
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.models.loading import load_tokenizer
+from ragenv_train.models.lora import Weights
+from ragenv_train.models.policy import Policy
+from ragenv_train.samplers.engine import Engine
+from ragenv_train.samplers.torch_engine import TorchEngine
+
+
+class Replica:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._version = self._in_flight = 0
+        self._open, self._idle = asyncio.Event(), asyncio.Event()
+        self._open.set()
+        self._idle.set()
+
+    async def sample(self, request: Request) -> Reply:
+        while not self._open.is_set():
+            await self._open.wait()
+        self._in_flight += 1
+        self._idle.clear()
+        try:
+            return dataclasses.replace(await self.engine.sample(request), version=self._version)
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle.set()
+
+    async def load(self, weights: Weights, version: int) -> None:
+        async with self._paused():
+            self.engine.load(weights)
+            self._version = version
+
+    async def rest(self) -> None:
+        async with self._paused():
+            self.engine.rest()
+
+    @asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        self._open.clear()
+        try:
+            await self._idle.wait()
+            yield
+        finally:
+            self._open.set()
+
+
+def choose_engine(settings: RunSettings) -> str:
+    installed = importlib.util.find_spec("vllm") is not None
+    if settings.sampler.url:
+        return "vllm"
+    if settings.sampler.engine == "vllm" and not installed:
+        raise missing_extra("vllm", "vllm")
+    if settings.sampler.engine == "auto":
+        return "vllm" if installed and settings.model.device == "cuda" else "torch"
+    return settings.sampler.engine
+
+
+def make_engine(settings: RunSettings, policy: Callable[[], Policy], own_weights: bool) -> Engine:
+    """`policy` is asked for only by the torch engine, which copies it if it is to have its own."""
+    tokenizer = load_tokenizer(settings.model.name, settings.model.subfolder)
+    sampler = settings.sampler
+    if sampler.url:
+        from ragenv_train.samplers.vllm_server import VllmServer
+
+        return VllmServer(settings, tokenizer)
+    if sampler.engine == "vllm":
+        from ragenv_train.samplers.vllm_engine import VllmEngine
+
+        return VllmEngine(settings, tokenizer)
+    model = policy().sampling_copy() if own_weights else policy()
+    return TorchEngine(
+        model.to(torch.device(settings.model.device)),
+        tokenizer.decode,
+        max_replies=sampler.max_replies,
+        tokens_per_pass=sampler.batched_tokens,
+    )

@@ -1,0 +1,127 @@
+"""Samples from a vLLM engine that this process owns. It is the only importer of vllm."""
+
+import asyncio
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from ragenv.errors import Outage, UsageError, first_line, require
+from ragenv.rollout.episode import Ids
+from ragenv_train.config.models import TINY
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.models.loading import load_model, source_of
+from ragenv_train.models.lora import Weights, plain_weights
+from ragenv_train.samplers.vllm_base import Drawn, VllmBase
+
+_DISCARD_WEIGHTS = 2
+
+
+class VllmEngine(VllmBase):
+    def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
+        super().__init__(settings, tokenizer)
+        sampler = settings.sampler
+        self._in_process = sampler.tensor_parallel == 1
+        shares_gpu = settings.model.device == "cuda" and not (sampler.replicas or sampler.staleness)
+        self._sleeps, self._asleep = sampler.free_cache and shares_gpu, False
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over in memory.
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # A replica never spans nodes.
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        self._vllm = require("vllm", "vllm")
+        try:
+            self._llm = self._vllm.LLM(
+                self._folder(settings, tokenizer),
+                dtype=settings.model.dtype,
+                seed=settings.seed,
+                max_model_len=settings.longest_context + 1,
+                max_num_batched_tokens=sampler.batched_tokens,
+                max_num_seqs=min(sampler.max_replies, sampler.batched_tokens),
+                tensor_parallel_size=sampler.tensor_parallel,
+                distributed_executor_backend="uni" if self._in_process else "mp",
+                gpu_memory_utilization=sampler.memory_share,
+                enforce_eager=sampler.eager,
+                enable_sleep_mode=self._sleeps,
+                enable_prefix_caching=True,
+                logprobs_mode="processed_logprobs",  # After temperature and any restriction.
+                generation_config="vllm",
+            )
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"vLLM could not start: {first_line(error)}\nsampler.engine=torch needs no vLLM."
+            ) from error
+        self._names = map(str, itertools.count())
+        self._futures: dict[str, asyncio.Future[Drawn]] = {}
+        self._runner: asyncio.Task[None] | None = None
+
+    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Drawn:
+        name, engine = next(self._names), self._llm.llm_engine
+        whole = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
+        settings = self._vllm.SamplingParams(**parameters, output_kind=whole)
+        engine.add_request(name, {"prompt_token_ids": list(prompt)}, settings)
+        future: asyncio.Future[Drawn] = asyncio.get_running_loop().create_future()
+        self._futures[name] = future
+        if self._runner is None or self._runner.done():
+            self._runner = asyncio.create_task(self._run())
+        try:
+            return await future
+        finally:
+            if self._futures.pop(name, None) is not None:
+                engine.abort_request([name])
+
+    def load(self, weights: Weights) -> None:
+        if self._asleep:
+            self._llm.wake_up(tags=["weights"])
+        if self._in_process:
+            given: dict[str, Any] = {
+                "weights_iterator": ((n, w.to(self._dtype)) for n, w in weights)
+            }
+        else:
+            given = {"weights_path": self._written(weights)}
+        self._llm.collective_rpc("reload_weights", kwargs=given)
+        if self._asleep:
+            self._llm.wake_up(tags=["kv_cache"])
+            self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise Outage(
+                "vLLM could not reset its prefix cache, so it would sample from old weights."
+            )
+
+    def rest(self) -> None:
+        if self._sleeps and not self._asleep:
+            self._llm.sleep(level=_DISCARD_WEIGHTS)
+            self._asleep = True
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+        super().close()
+
+    async def _run(self) -> None:
+        try:
+            while self._futures:
+                for output in self._llm.llm_engine.step():
+                    future = self._futures.pop(output.request_id, None) if output.finished else None
+                    if future is not None and not future.done():
+                        reply = output.outputs[0]
+                        pairs = zip(reply.token_ids, reply.logprobs, strict=True)
+                        future.set_result(
+                            (list(reply.token_ids), [p[id].logprob for id, p in pairs])
+                        )
+                await asyncio.sleep(0)  # Finished episodes now take their turn and ask again.
+        except Exception as error:
+            while self._futures:
+                if not (future := self._futures.popitem()[1]).done():
+                    future.set_exception(error)
+
+    def _folder(self, settings: RunSettings, tokenizer: Any) -> str:
+        """What vLLM can load: a name, or a folder."""
+        name, subfolder = source_of(settings.model.name), settings.model.subfolder
+        if name == TINY:
+            folder = self._written(plain_weights(load_model(TINY, settings.seed)))
+            tokenizer.save_pretrained(folder)
+            return folder
+        if subfolder and not Path(name).is_dir():
+            name = str(snapshot_download(name, allow_patterns=f"{subfolder}/*"))
+        return str(Path(name, subfolder)) if subfolder else name

@@ -1,0 +1,140 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from ragenv import UsageError
+from ragenv.cli import main as ragenv
+from ragenv.config.loader import flatten, parse_overrides
+from ragenv_train.cli import main
+from ragenv_train.config.resolve import resolve
+from tests.runs import metrics
+
+HERE = Path(__file__).parent
+VERL_TOOL = """
+reward_model.reward_manager=torl algorithm.adv_estimator=grpo data.train_batch_size=2
+actor_rollout_ref.rollout.n=2 actor_rollout_ref.actor.ppo_mini_batch_size=1
+""" + "".join(
+    f" +actor_rollout_ref.agent.{setting}"
+    for setting in """
+enable_agent=True max_turns=1 min_turns=1 max_start_length=900 max_prompt_length=900 max_response_length=200
+max_action_length=8 max_obs_length=32 truncate_obs_side=left truncate_response_side=left rolling_with_prompt=True
+call_tool_first=False action_stop_tokens=stops.txt additional_eos_token_ids=5,6 mask_observations=True
+force_finish_for_last_turn=True enable_mtrl=False mtrl_sep=null turn_end_token=END num_gpus=1 agent_records_dir=x
+""".split()  # noqa: SIM905
+)
+RECIPE = """
+data.train_files=sums/train.parquet data.val_files=[sums/val.parquet,sums/test.parquet] data.return_raw_chat=True
+data.train_batch_size=2 data.max_prompt_length=1024 data.max_response_length=8 actor_rollout_ref.rollout.n=2
+actor_rollout_ref.rollout.multi_turn.enable=True actor_rollout_ref.rollout.multi_turn.max_assistant_turns=6
+actor_rollout_ref.rollout.multi_turn.tool_config_path=tools.yaml algorithm.aspo.enabled=True algorithm.aspo.delta=-2.5
+algorithm.aspo.code_detection.html_code_tags=False custom_reward_function.path=reward.py custom_reward_function.name=score
+trainer.critic_warmup=1 actor_rollout_ref.actor.clip_ratio_c=10 algorithm.adv_estimator=gae
+"""
+MEOW = """
+env_name=textworld task_prefix=w2-o3-q4 instance_id_start=1 instance_id_end=2 reward_method=single
+hf_data_repo= local_instances_dir=no/such base_model=Qwen/Qwen2.5-1.5B-Instruct hf_actor_repo_id= is_multiturn=True
+is_async=False max_iter=2 rollout_temp=0.7 val_rollout_temp=0.4 max_prompt_length=3072 max_response_length=3072
+adv_estimator=gae gamma=1.0 use_kl_loss=False use_kl_in_reward=True kl_coef=0.01 clip_ratio=0.2 train_batch_size=2
+ppo_mini_batch_size=2 actor_lr=1e-6 critic_lr=1e-5 num_epochs=40 nnodes=1 save_freq=40 test_freq=5 reward_type=verified
+resume_wandb_logs=True options.instance_ids.val=[3,4]
+"""
+
+
+def resolved(*overrides, config=None):
+    return flatten(
+        resolve(config and HERE / config, parse_overrides(overrides), lambda: True).model_dump()
+    )
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("stops.txt").write_text("```output,</python>\n")
+    Path("tools.yaml").write_text("tools: [{class_name: recipe.calculator.CalculatorTool}]")
+    Path("reward.py").write_text(
+        "def score(solution_str, **_): return {'score': len(solution_str) % 2}"
+    )
+    Path("rows.jsonl").write_text(
+        "".join(json.dumps({"question": f"Q{n}", "answer": "#### 1"}) + "\n" for n in range(40))
+    )
+    assert (
+        ragenv(["data", "calculator", "--out", "sums", "--train", "4", "--val", "1", "--test", "1"])
+        == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "expected"),
+    [
+        ("task.yaml", "", {
+            "env": None, "train.first_seed": 20000, "val.groups": 4, "val.n_groups": (2, 2),
+            "context.max_reply_tokens": 8, "train.temperature": 0.9, "kl.reward_coef": 0, "kl.loss_coef": 0,
+            "critic.betas": (0.7, 0.99), "critic.model": None, "filter.rank": "max_mean", "wandb.project": None,
+            "envs.SimpleSokoban.options.size": [6, 7], "envs.OtherSymbols.options.symbols": "W.GCBA@",
+            "checkpoints.every": None, "turn.length_penalty": -0.2, "context.history_window": None,
+        }),
+        (None, VERL_TOOL, {
+            "env": "math", "turn.max_turns": 2, "context.max_tokens": 1100, "context.max_episode_tokens": 200,
+            "context.max_reply_tokens": 8, "context.observation_keep": "end", "context.end_ids": (5, 6),
+            "context.stop_strings": ("```output", "</python>"), "context.turn_end": None,
+            "update.mini_batch_episodes": 2, "context.overflow": "roll_after_prompt", "filter.ratio": 1,
+        }),
+        (None, RECIPE, {
+            "env": "calculator", "aspo.marks": ("call", "fence"), "aspo.delta": -2.5, "turn.max_turns": 6,
+            "envs.calculator.options.reward_function": "reward.py:score", "update.critic_warmup": 1,
+        }),
+        (None, MEOW, {
+            "env": "textworld", "kl.reward_coef": 0.01, "train.group_size": 1, "epochs": 40, "loss.clip_high": 0.2,
+            "model.name": "Qwen/Qwen2.5-1.5B-Instruct", "envs.textworld.options.instance_ids.train": [1, 2],
+        }),
+        ("cosmos.toml", "", {
+            "env": "gsm8k", "advantage.estimator": "grpo", "envs.gsm8k.options.tools": ["calc_gsm8k_reward"],
+            "train.group_size": 2, "context.prompt_ending": "header", "envs.gsm8k.options.dataset.test": None,
+        }),
+    ],
+    ids=["RAGEN", "verl-tool", "calculator recipe", "meow-tea-taro", "cosmos-rl"],
+)  # fmt: skip
+def test_it_is_translated_and_trains(files, config, overrides, expected):
+    found = resolved(*overrides.split(), config=config)
+    assert {key: found[key] for key in expected} == expected
+    given = ["--config", str(HERE / config)] if config else []
+    given += ["--model", "tiny", "--steps", "2", "--out", "run", *overrides.split()]
+    assert main([*given, *["val.groups=2"] * (config != "task.yaml")]) == 0
+    assert [line["learner/trained_tokens"] > 0 for line in metrics(Path("run"))[1:]] == [True, True]
+
+
+def test_an_override_reaches_what_refers_to_it_and_ours_and_theirs_mix(caplog):
+    given = [
+        "model_path=mine",
+        "algorithm.bi_level_gae=True",
+        "actor_rollout_ref.actor.use_kl_loss=True",
+    ]
+    found = resolved(
+        *given, "lora.rank=8", "critic.lr=0.5", "ppo_mini_batch_size=2", config="task.yaml"
+    )
+    keys = (
+        "model.name",
+        "advantage.estimator",
+        "kl.loss_coef",
+        "lora.rank",
+        "critic.lr",
+        "update.mini_batch_episodes",
+    )
+    assert [found[key] for key in keys] == ["mine", "bi_level_gae", 0.003, 8, 0.5, 2]
+    assert "passes are sized by update.micro_batch_tokens: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("agent_proxy.max_turns=3", "Did you mean 'agent_proxy.max_turn'"),
+        ("es_manager.val.env_configs.tags=[WebShop,Pictures]", "no environment of type webshop"),
+        ("es_manager.val.env_configs.tags=[Pictures,WebShop]", "only text"),
+        ("critic.ppo_mini_batch_size=7", "shares the actor's"),
+        ("algorithm.kl_penalty=full", "ragenv supports kl, mse"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(override, cause):
+    with pytest.raises(UsageError, match=cause):
+        resolved(override, config="task.yaml")

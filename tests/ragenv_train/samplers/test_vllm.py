@@ -1,0 +1,169 @@
+"""Against a real vLLM, where one is installed; and the client's checks against a stand-in."""
+
+import asyncio
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from ragenv import Outage
+from ragenv.rollout import Request, Sampling, Stop
+from ragenv_train.samplers.vllm_engine import VllmEngine
+from ragenv_train.samplers.vllm_server import VllmServer
+from ragenv_train.trainer import Trainer
+from tests.models import make_batch, make_row, run_settings
+from tests.runs import metrics, train
+from tests.servers import stand_in
+
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+
+DEVICE = f"model.device={'cuda' if torch.cuda.is_available() else 'cpu'}"
+SMALL = [
+    DEVICE,
+    "context.max_tokens=512",
+    "turn.max_turns=2",
+    "train.temperature=0.7",
+    "val.groups=2",
+]
+FREE = [
+    "context={restrict_actions: false, max_reply_tokens: 6}",
+    "train.top_k=50",
+    "filter.ratio=1",
+]
+ENGINE = ["sampler={engine: vllm, eager: true, batched_tokens: 1024, max_replies: 32}"]
+
+
+def assert_trained(out):
+    lines = metrics(out)
+    assert len(lines) == 4 and max(line["logprob_gap"] for line in lines) < 1e-3
+    assert all(line["policy/grad_norm"] > 0 for line in lines[1:])
+    print([line["logprob_gap"] for line in lines])
+
+
+def nudge(learner):
+    for weight in learner.optimizers["policy"].weights.values():
+        weight.data.add_(torch.randn_like(weight), alpha=0.003)
+
+
+def assert_a_dead_sync_is_caught(trainer, kind, monkeypatch):
+    for version in (1, 2):
+        trainer.change(version, nudge)
+        trainer.publish()
+    monkeypatch.setattr(kind, "load", lambda *_: None)
+    monkeypatch.setattr(kind, "rest", lambda *_: None)
+    trainer.change(3, nudge)
+    with pytest.raises(Outage, match="does not have the learner's weights"):
+        trainer.publish()
+
+
+@needs_vllm
+def test_an_engine_trains_a_real_model(tmp_path, smol):
+    assert train(tmp_path, "--profile", "laptop", *SMALL, *ENGINE, model=smol, steps=3) == 0
+    assert_trained(tmp_path)
+
+
+@needs_vllm
+def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch):
+    settings = run_settings(
+        f"model.name={smol}", "lora.rank=4", "advantage.estimator=grpo", *SMALL, *ENGINE
+    )
+    with Trainer(settings) as trainer:
+        engine, long = (
+            trainer.workers.replica.engine,
+            Request(tuple(range(100, 400)), 1, Sampling(0), 0, frozenset()),
+        )
+        engine._sleeps = True  # It frees nothing on a CPU, but takes the same calls.
+        trainer.publish()
+        before = asyncio.run(engine.sample(long))
+        trainer.change(1, nudge)
+        trainer.publish()
+        after = asyncio.run(engine.sample(long))
+        row = make_row(0, long.prompt_ids + after.ids, [0] * 300 + [1])
+        [expected] = trainer.workers.learner.logprobs(make_batch([row]), Sampling())
+        assert after.logprobs[0] == pytest.approx(expected, abs=1e-3) != before.logprobs[0]
+        with monkeypatch.context() as patch:
+            patch.setattr(engine._llm, "reset_prefix_cache", lambda: False)
+            with pytest.raises(Outage, match="could not reset"):
+                engine.load(iter(()))
+        assert_a_dead_sync_is_caught(trainer, VllmEngine, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def server(smol):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = (
+        "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024 --max-num-seqs 32"
+    )
+    flags += f" --logprobs-mode processed_logprobs --port {port} --model {smol} --distributed-executor-backend uni"
+    own = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    own["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *flags.split()]
+    with subprocess.Popen(command, env=os.environ | own) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as client:
+                    if not client.connect_ex(("127.0.0.1", port)):
+                        break
+                time.sleep(1)
+            yield f"sampler.url=http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+@needs_vllm
+def test_a_server_trains_a_real_model(tmp_path, smol, server, monkeypatch):
+    assert train(tmp_path, "--profile", "laptop", *SMALL, *FREE, server, model=smol, steps=3) == 0
+    assert_trained(tmp_path)
+    with Trainer(
+        run_settings(f"model.name={smol}", "advantage.estimator=grpo", *SMALL, server)
+    ) as trainer:
+        trainer.publish()
+        request = Request(
+            tuple(trainer.player.tokenizer.encode("1, 2, 3,")),
+            20,
+            Sampling(0),
+            0,
+            frozenset(),
+            ("5,",),
+        )
+        reply = asyncio.run(trainer.workers.replica.engine.sample(request))
+        assert (trainer.player.tokenizer.decode(reply.ids), reply.stop) == (
+            " 4, 5,",
+            Stop.STOP_STRING,
+        )
+        assert_a_dead_sync_is_caught(trainer, VllmServer, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"),
+    [
+        ({"/v1/models": (200, {"data": [{"id": "other"}]})}, 2, "has other, not tiny"),
+        (
+            {"/v1/models": (200, {"data": [{"id": "tiny", "max_model_len": 99}]})},
+            2,
+            "server's limit of 99",
+        ),
+        ({"/tokenize": (200, {"tokens": [1]})}, 2, "another tokenizer"),
+        ({"/is_paused": (404, {})}, 2, "VLLM_SERVER_DEV_MODE=1"),
+        ({"/reset_prefix_cache": (200, {"success": False})}, 1, "could not reset"),
+        ({}, 1, "does not have the learner's weights"),
+    ],
+)
+def test_a_server_that_does_not_fit_is_refused(tmp_path, tokenizer, capsys, fault, status, cause):
+    def answer(method, path, headers, body):
+        choice = {"token_ids": [5], "logprobs": {"token_logprobs": [-0.5]}}
+        tokens = tokenizer.encode(json.loads(body)["prompt"]) if path == "/tokenize" else []
+        return fault.get(
+            path, (200, {"data": [{"id": "tiny"}], "tokens": tokens, "choices": [choice]})
+        )
+
+    with stand_in(answer) as url:
+        assert train(tmp_path, f"sampler.url={url}") == status
+    assert cause in capsys.readouterr().err

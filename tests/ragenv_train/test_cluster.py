@@ -1,0 +1,187 @@
+"""Real Ray, with gloo. Each run has a process of its own, and starts Ray as the product does."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ragenv.rollout import read_episodes
+from tests.runs import arguments, command, metrics, train
+
+# With a large epsilon, AdamW's step follows the gradient's size, and does not blow up its rounding.
+PPO = [
+    "actor={eps: 1e-2, lr: 0.01, warmup_steps: 0, decay_share: 0}",
+    "critic={eps: 1e-2, backbone: own, decay_share: 0}",
+    *("train.groups=3", "train.group_size=3", "filter.ratio=0.67", "saved_groups=3"),
+    *("kl.reward_coef=0.1", "kl.loss_coef=0.1", "checkpoints={every: 1, keep: 9}"),
+]
+
+
+def on_ray(out, *overrides, **flags):
+    done = subprocess.run(
+        command(out, *overrides, **flags), capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def model(out):
+    return load_file(out / "model/model.safetensors")
+
+
+def replies(out, step):
+    episodes = read_episodes(out / f"episodes/train-{step:06d}.jsonl")
+    return [[turn.reply.ids for turn in episode.turns] for episode in episodes]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        # One episode per mini-batch often leaves a rank with nothing; 150 tokens gives uneven shares.
+        "update.mini_batch_episodes=1 update.micro_batch_tokens=150 update.recompute_activations=true",
+        "lora.rank=4 critic.backbone=shared cluster.env_workers=1 warm_start={source:oracle,episodes:8,eps:1e-2}",
+    ],
+    ids=["full", "lora"],
+)
+def test_two_workers_match_one_process_and_their_checkpoint_resumes_on_one(tmp_path, recipe):
+    recipe = [*PPO, *(word.replace(":", ": ") for word in recipe.split())]
+    alone = [word for word in recipe if not word.startswith("cluster")]
+    one, two = tmp_path / "one", tmp_path / "two"
+    on_ray(two, "--workers", "2", *recipe)
+    assert train(one, *alone) == 0
+    assert replies(two, 2) == replies(one, 2)
+    torch.testing.assert_close(model(two), model(one), atol=1e-5, rtol=0)
+    assert metrics(two)[2]["policy/grad_norm"] == pytest.approx(
+        metrics(one)[2]["policy/grad_norm"], rel=1e-3
+    )
+    before = model(one)
+    assert train(one, *alone, steps=3) == train(two, *alone, steps=3) == 0
+    torch.testing.assert_close(model(two), model(one), atol=1e-5, rtol=0)
+    assert max((before[name] - weight).abs().max() for name, weight in model(one).items()) > 1e-4
+
+
+def descendants(pid):
+    children = [
+        int(c)
+        for path in Path(f"/proc/{pid}/task").glob("*/children")
+        for c in path.read_text().split()
+    ]
+    return [*children, *(each for child in children for each in descendants(child))]
+
+
+def listening(pids):
+    """The addresses, in the kernel's hexadecimal, on which these processes accept connections."""
+    inodes = set()
+    for pid in pids:
+        for path in Path(f"/proc/{pid}/fd").glob("*"):
+            try:
+                inodes.add(str(path.readlink()))
+            except OSError:
+                continue
+    rows = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        for line in Path(f"/proc/net/{name}").read_text().splitlines()
+    ]
+    return {
+        row[1].partition(":")[0]
+        for row in rows
+        if row[3] == "0A" and f"socket:[{row[9]}]" in inodes
+    }
+
+
+def test_a_killed_worker_costs_no_more_than_the_steps_since_the_checkpoint(tmp_path):
+    settings = [
+        "--workers",
+        "2",
+        "sampler.replicas=1",
+        "sampler.staleness=1",
+        "checkpoints={every: 2, keep_best: false}",
+    ]
+    log, seen = [], set()
+    with subprocess.Popen(
+        command(tmp_path, *settings, steps=6), stderr=subprocess.PIPE, text=True
+    ) as run:
+        for line in run.stderr:
+            log.append(line)
+            if line.startswith("Worker processes"):
+                workers = re.findall(r"\d+", line)
+            if line.startswith("step 3/") and not seen:
+                seen = {run.pid, *descendants(run.pid)}
+                addresses = listening(seen)
+                os.kill(int(workers[1]), signal.SIGKILL)
+            if line.startswith("step 5/"):
+                seen |= set(descendants(run.pid))
+    assert run.returncode == 0, "".join(log)
+    assert "Going on from step 2" in "".join(log)
+    assert [line["step"] for line in metrics(tmp_path)] == list(range(7))
+    assert addresses and all(address.endswith("0100007F") for address in addresses)
+    states = [
+        path.read_text().split()[2] for pid in seen for path in Path("/proc").glob(f"{pid}/stat")
+    ]
+    assert set(states) <= {"Z"}
+
+
+TWO_NODES = """
+import sys
+from ragenv_train.cli import main
+from ragenv_train.placement import Needs, private_environment
+with private_environment(Needs(2, 1, 2, 0, 0, 2, 0)):
+    from ray.cluster_utils import Cluster
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.add_node(num_cpus=1, object_store_memory=100 << 20, include_dashboard=False)
+    given = [*sys.argv[1:], f"cluster.address={cluster.address}"]
+    try:
+        print("STATUS", main([*given, "--workers", "3"]), main([*given, "--workers", "2"]))
+    finally:
+        cluster.shutdown()
+"""
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap for a network of its own")
+def test_a_run_spans_two_nodes(tmp_path):
+    loopback_only = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
+    given = arguments(tmp_path, "cluster.workers_per_node=1")
+    done = subprocess.run(
+        [*loopback_only, sys.executable, "-c", TWO_NODES, *given],
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert "STATUS 2 0" in done.stdout and "needs 3 CPUs, and there are 2" in done.stderr, (
+        done.stderr
+    )
+    assert len(list(tmp_path.glob("checkpoints/step-000002/rank-*"))) == 2
+
+
+def test_what_cannot_be_placed_fails_before_anything_starts(tmp_path, capsys, monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert train(tmp_path, f"cluster.address={address}") == 2
+        assert train(tmp_path, f"sampler.url=http://{address}") == 2
+    assert train(tmp_path, "--workers", "2", "cluster.workers_per_node=1") == 2
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert train(tmp_path, "--workers", "999", "model.device=cuda") == 2
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert train(tmp_path, "--workers", "2") == 2
+    causes = [
+        "No Ray cluster answers",
+        "did not answer /v1/models",
+        "needs cluster.address",
+        "needs 999 GPUs",
+        "'ray' extra",
+    ]
+    assert all(
+        cause in line
+        for cause, line in zip(causes, capsys.readouterr().err.splitlines(), strict=True)
+    )
