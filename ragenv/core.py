@@ -49,6 +49,11 @@ class TextEnv(gymnasium.Env[str, str]):
         """How many tasks the split has, or None if they are generated without end."""
         return None
 
+    @property
+    def picture(self) -> str:
+        """The state as a grid for the report to draw: Sokoban's notation, with `o` a hole."""
+        return ""
+
     def prepare(self, seeds: Sequence[int]) -> None:
         """Called with the seeds of the coming resets, to do their slow work all at once."""
 

@@ -1,6 +1,7 @@
 """The files of a run folder that are read without the trainer."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ragenv.textfiles import read_text, write_text
 
 PROMPT_FORMAT_FILE = "ragenv_prompt.json"
 PROMPT_FORMAT_VERSION = 1
+BASELINES_FILE = "baselines.json"
 VOCABULARY_FILE = "vocabulary.json"
 
 _MAX_BYTES = 1 << 32
@@ -38,16 +40,29 @@ def write_vocabulary(folder: Path, tokenizer: Any) -> None:
         write_text(folder / VOCABULARY_FILE, json.dumps(texts))
 
 
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    """A last line that was never finished is dropped first."""
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        if file.read(1) not in (b"", b"\n"):
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+        file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    try:
+        stored = dict(json.loads(read_text(path)))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is not a JSON object: {error}") from None
+    if (found := stored.get("format_version")) != version:
+        raise UsageError(f"{path} has format version {found}; upgrade ragenv to read it.")
+    return stored
+
+
 def read_prompt_format(model: str) -> dict[str, Any] | None:
-    """The `env`, `envs`, `turn` and `context` that a local model or run was trained with."""
+    """What a local model or run was trained with and from; None if ragenv did not train it."""
     folder = Path(model).expanduser()
     for path in (folder / PROMPT_FORMAT_FILE, folder / "model" / PROMPT_FORMAT_FILE):
         if path.is_file():
-            try:
-                stored = dict(json.loads(read_text(path)))
-            except (ValueError, TypeError) as error:
-                raise UsageError(f"{path} is not a JSON object: {error}") from None
-            if (version := stored.get("format_version")) != PROMPT_FORMAT_VERSION:
-                raise UsageError(f"{path} has format version {version}; upgrade ragenv to read it.")
-            return {key: stored[key] for key in ("env", "envs", "turn", "context") if key in stored}
+            return read_versioned(path, PROMPT_FORMAT_VERSION)
     return None

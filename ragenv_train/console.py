@@ -75,7 +75,9 @@ def summary(
         low, high = wilson_interval(rate, tasks)
         text += [f"Held-out success on {tasks} tasks"] * (number == 0)
         text.append(f"  {label:<7} {rate:6.1%}  (95% interval {low:.1%} to {high:.1%})")
-    return "\n".join([*text, f"The model is in {folder / 'model'}"])
+    return "\n".join(
+        [*text, f"The model is in {folder / 'model'}, and the report is {folder / 'report.html'}"]
+    )
 
 
 def transcript(episode: Episode) -> str:

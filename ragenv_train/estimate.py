@@ -29,7 +29,8 @@ def describe(settings: RunSettings) -> Iterator[str]:
     yield (
         f"A step plays {played} episodes ({train.groups} tasks x {train.group_size}) and trains on "
         f"{'up to ' * by_share}{kept}: {parts * update.epochs} optimiser steps of "
-        f"{math.ceil(kept / parts)} episodes. Validation plays {settings.val.groups * settings.val.group_size}."
+        f"{math.ceil(kept / parts)} episodes. "
+        f"Validation plays {settings.val.groups * settings.val.group_size}."
     )
     try:
         parameters, memory = memory_per_worker(settings)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.estimate import memory_per_worker
 
 _HELLO_SECONDS = 5
+_TOKEN = secrets.token_hex(32)  # Ray reads it once per process, so a restart needs the same one.
 _LEAST_STORE_BYTES = 200 << 20
 
 
@@ -100,6 +102,7 @@ def private_environment(needs: Needs) -> Iterator[str]:
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
             "HOME": scratch,
+            "RAY_AUTH_TOKEN": _TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Selects loopback, on Linux too.
             "GLOO_SOCKET_IFNAME": loopback,

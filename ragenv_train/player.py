@@ -1,6 +1,7 @@
 """The environments and the context manager of a run, which play its episodes."""
 
 from contextlib import ExitStack
+from typing import Any
 
 from ragenv.errors import UsageError
 from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler
@@ -13,9 +14,19 @@ VALIDATION = -1
 """The step whose random draws every validation uses, so that its results pair up."""
 
 
+def load_context(settings: RunSettings) -> tuple[Any, ContextManager]:
+    """The model's tokenizer, and a context manager on it."""
+    place = (settings.model.name, settings.model.subfolder)
+    limit = context_limit(load_config(*place))
+    if limit and settings.longest_context > limit:
+        raise UsageError(f"context.max_tokens is above the model's own limit of {limit}.")
+    tokenizer, ends = load_tokenizer(*place), load_end_ids(*place)
+    return tokenizer, ContextManager(tokenizer, settings.context, settings.reward, end_ids=ends)
+
+
 class Player:
     def __init__(self, settings: RunSettings) -> None:
-        self._settings, model = settings, settings.model
+        self._settings = settings
         with ExitStack() as stack:
             # Environments come first: their mistakes should not wait for a download.
             envs, turn, seed = settings.envs, settings.turn, settings.seed
@@ -24,14 +35,7 @@ class Player:
             self.val = stack.enter_context(
                 EnvStateManager(envs, settings.val_stream, turn, split="val", seed=seed)
             )
-            limit = context_limit(load_config(model.name, model.subfolder))
-            if limit and settings.longest_context > limit:
-                raise UsageError(f"context.max_tokens is above the model's own limit of {limit}.")
-            self.tokenizer = load_tokenizer(model.name, model.subfolder)
-            ends = load_end_ids(model.name, model.subfolder)
-            self.context = ContextManager(
-                self.tokenizer, settings.context, settings.reward, end_ids=ends
-            )
+            self.tokenizer, self.context = load_context(settings)
             self.close = stack.pop_all().close
 
     async def play(

@@ -7,7 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Self
 
+from ragenv.config.presets import PlaySettings
 from ragenv.errors import Outage, UsageError
+from ragenv.evaluation.baselines import Baselines
+from ragenv.evaluation.report import write_report
+from ragenv.evaluation.scores import success
 from ragenv.rollout import Episode, episode_metrics
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.console import Progress
@@ -26,6 +30,7 @@ from ragenv_train.warm_start import warm_start
 logger = logging.getLogger(__name__)
 
 _MAX_FAILED_STEPS = 3
+_REPORT_SECONDS = 30
 
 
 def prepare(settings: RunSettings, folder: RunFolder) -> tuple[RunSettings, Checkpoint | None]:
@@ -59,7 +64,7 @@ class Run:
         self._examples: Sequence[Episode] = ()
         self._val_success: float | None = None
         self._saved: int | None = None
-        self._failed_steps = 0
+        self._failed_steps, self._next_report = 0, 0.0
         self._exit = ExitStack()
         self.step = 0
         self.held_out: Sequence[Episode] = ()
@@ -85,6 +90,8 @@ class Run:
             self._metrics |= {f"warm_start/{name}": value for name, value in learned.items()}
             self._validate("warm_start/val")
         self._open(None)
+        if settings.val.baselines:
+            self._save_baselines()
         self._folder.save_episodes("val", 0, before)
         if settings.warm_start.source:
             self._folder.save_episodes("warm", 0, self.held_out)
@@ -143,6 +150,9 @@ class Run:
         finally:
             if len(self._guards.warnings) > known:
                 self._folder.save_warnings(self._guards.warnings)
+            if self.step == self._settings.steps or time.monotonic() > self._next_report:
+                write_report([self._folder.path])
+                self._next_report = time.monotonic() + _REPORT_SECONDS
 
     def save_if_due(self) -> None:
         if _due(self.step, self._settings.checkpoints.every) or self._checkpoints.is_best(
@@ -176,6 +186,14 @@ class Run:
         self._tracker = Tracker(self._settings, self._folder.path, self._wandb_id)
         self._exit.callback(self._tracker.close)
         self._progress = self._exit.enter_context(Progress(self.step, self._settings.steps))
+
+    def _save_baselines(self) -> None:
+        settings, val = self._settings, self._trainer.player.val
+        envs = {tag: settings.envs[tag] for tag in val.pools}
+        played = Baselines(
+            PlaySettings(envs=envs, turn=settings.turn, context=settings.context)
+        ).play(val)
+        self._folder.save_baselines({name: success(episodes) for name, episodes in played.items()})
 
     def _validate(self, prefix: str) -> list[Episode]:
         with self._timed("validate"):

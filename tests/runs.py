@@ -5,7 +5,13 @@ import sys
 
 from ragenv_train.cli import main
 
-SMALL = ["train.groups=2", "train.group_size=4", "val.groups=4", "filter.ratio=0.5"]
+SMALL = [
+    "train.groups=2",
+    "train.group_size=4",
+    "val.groups=4",
+    "val.baselines=false",
+    "filter.ratio=0.5",
+]
 
 
 def arguments(out, *overrides, env="sokoban", model="tiny", steps=2):

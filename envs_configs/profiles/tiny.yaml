@@ -7,3 +7,5 @@ actor:
   freeze_embeddings: false
 warm_start:
   lr: 2e-3
+val:
+  baselines: false

@@ -11,6 +11,8 @@ _COMMANDS = {
     "list": ("listing", "show the presets, tags and environment ids"),
     "play": ("play", "play an environment in the terminal"),
     "check": ("check", "test whether an environment is fit to train on"),
+    "eval": ("evaluate", "score a model or a baseline on held-out tasks"),
+    "report": ("report", "write one HTML file about runs and evaluations"),
     "data": ("data", "write tasks and demonstrations to files"),
     "serve": ("serve", "offer tools over HTTP"),
 }

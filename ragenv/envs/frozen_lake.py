@@ -80,6 +80,10 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         """A shortest path, which wins for certain only if the ice is not slippery."""
         return _path(self.task.rows, self._at)
 
+    @property
+    def picture(self) -> str:
+        return self._view().replace(" ", "").translate(str.maketrans("_OGPX√", " o.@x+"))
+
     def _under(self) -> str:
         return self.task.rows[self._at[0]][self._at[1]]
 

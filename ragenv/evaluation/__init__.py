@@ -1,1 +1,1 @@
-"""Judging a policy from its episodes."""
+"""Scores a policy on held-out tasks, beside baselines and with intervals."""

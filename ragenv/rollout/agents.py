@@ -10,7 +10,6 @@ from ragenv.rollout.episode import Move, Prompt, Reply, Stop, Turn
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.situation import Briefing
-from ragenv.tools.calls import is_call
 
 Script = Callable[[Instance, Sequence[Turn], int], Awaitable[str | Sequence[str]]]
 """(instance, turns so far, seed) -> the next reply's text, or its actions."""
@@ -78,5 +77,4 @@ async def oracle(instance: Instance, turns: Sequence[Turn], seed: int) -> Sequen
 def portion(instance: Instance, actions: Sequence[str]) -> Sequence[str]:
     """As many of `actions` as one turn takes. A call waits for its result."""
     briefing = instance.situations[-1].briefing
-    one_call = briefing.tools is not None and actions and is_call(actions[0])
-    return actions[: 1 if one_call else briefing.actions_per_turn]
+    return actions[: briefing.actions_per_turn if briefing.tools is None else 1]

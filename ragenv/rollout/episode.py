@@ -89,6 +89,7 @@ class Turn:
     outcome: Outcome
     call_starts: tuple[int, ...] = ()
     """For each tool call that was made, the index in `reply.ids` at which it starts."""
+    picture: str = ""
     advantages: tuple[float, ...] = ()
     """For each id of the reply, in the training episodes that a run saves."""
 
@@ -108,6 +109,7 @@ class Episode:
     error: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What the environment reported under `info["metrics"]`."""
+    final_picture: str = ""
 
     @property
     def score(self) -> float:

@@ -37,7 +37,7 @@ class Instance:
     def __init__(self, slot: Slot, pool: EnvPool, turns: TurnSettings) -> None:
         self.slot = slot
         self.task_id: str | None = None
-        self.instructions = self.observation = ""
+        self.instructions = self.observation = self.picture = ""
         self.situations: list[Situation] = []
         """One for each turn so far, and one for the coming turn."""
         self.success = False
@@ -184,7 +184,7 @@ class Instance:
         if not isinstance(observation, str):
             kind = type(observation).__name__
             raise UsageError(f"{self._settings.id} must give text observations, not {kind}.")
-        self.observation = observation
+        self.observation, self.picture = observation, self._text("picture")
         listed = self._own("actions")
         self._actions = None if listed is None else tuple(listed)
 

@@ -44,14 +44,16 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
     try:
         await instance.reset()
         while instance.ending is None:
-            observation = instance.observation
+            observation, picture = instance.observation, instance.picture
             move = await agent.move(instance, turns, _turn_seed(slot, len(turns)))
             if move is None:
                 instance.ending = Ending.CONTEXT_LIMIT
                 break
             outcome = await instance.act(move.actions, cut_off=move.reply.stop is Stop.LENGTH)
             starts = move.call_starts[: len(outcome.executed)]
-            turns.append(Turn(observation, move.prompt, move.reply, move.text, outcome, starts))
+            turns.append(
+                Turn(observation, move.prompt, move.reply, move.text, outcome, starts, picture)
+            )
         await instance.finish()
     except Outage as failure:
         instance.ending, error = Ending.ERROR, str(failure)
@@ -75,6 +77,7 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
         success=instance.success and error is None,
         error=error,
         metrics=instance.metrics,
+        final_picture=instance.picture,
     )
 
 

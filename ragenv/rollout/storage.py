@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -17,15 +18,14 @@ _EPISODE = TypeAdapter(Episode)
 def write_episodes(path: str | Path, episodes: Iterable[Episode]) -> None:
     with Path(path).open("w", encoding="utf-8") as file:
         for episode in episodes:
-            record = {"format_version": FORMAT_VERSION, **_EPISODE.dump_python(episode)}
-            file.write(json.dumps(record, separators=(",", ":")) + "\n")
+            file.write(json.dumps(to_record(episode), separators=(",", ":")) + "\n")
 
 
 def read_episodes(path: str | Path) -> list[Episode]:
     try:
         with Path(path).open("rb") as file:
             return [
-                _parse(line, f"{path}, line {number}")
+                from_record(line, f"{path}, line {number}")
                 for number, line in enumerate(file, start=1)
                 if line.strip()
             ]
@@ -33,9 +33,14 @@ def read_episodes(path: str | Path) -> list[Episode]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _parse(line: bytes, where: str) -> Episode:
+def to_record(episode: Episode) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **_EPISODE.dump_python(episode)}
+
+
+def from_record(record: Any, where: str) -> Episode:
+    """`record` is an object, or its line."""
     try:
-        record = json.loads(line)
+        record = json.loads(record) if isinstance(record, bytes) else record
         version = record["format_version"]
         if version == FORMAT_VERSION:
             return _EPISODE.validate_python(record)

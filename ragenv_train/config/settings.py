@@ -70,6 +70,8 @@ class ValSettings(TrainSettings):
     """Steps between validations. There is always one after the last step."""
     max_turns: PositiveInt | None = None
     """Replies per episode; by default `turn.max_turns`."""
+    baselines: bool = True
+    """Play random, blind and oracle on these tasks once, for the report."""
     before_training: bool = True
     """Validate at step 0."""
 

@@ -1,14 +1,15 @@
 """Writes the final policy, and proves that plain transformers gets the same model back."""
 
+import copy
 from collections import deque
 from pathlib import Path
 
 import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ragenv.errors import Outage
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.probe import PROBE_IDS, PROBE_LENGTHS, PROBE_SAMPLING, probe
-from ragenv_train.models.folders import write_model
 from ragenv_train.models.loading import load_model
 from ragenv_train.models.lora import plain_weights, whole
 
@@ -29,7 +30,7 @@ def export(learner: Learner, folder: Path) -> None:
         deque(plain_weights(policy.model), maxlen=0)  # Gathering needs every rank.
         return
     model = policy.model
-    write_model(folder, model.config, plain_weights(model), model.generation_config)
+    _write_model(folder, model)
     if adapter:
         adapter.save_pretrained(
             folder / "adapter", state_dict=adapter_weights, save_embedding_layers=False
@@ -44,3 +45,16 @@ def export(learner: Learner, folder: Path) -> None:
     )
     if not (gap := abs(found - expected).max()) < _TOLERANCE:
         raise Outage(f"The model in {folder} differs from the trained one by {gap:.2g} nats.")
+
+
+def _write_model(folder: Path, model: PreTrainedModel) -> None:
+    with torch.device("meta"):
+        plain = AutoModelForCausalLM.from_config(
+            copy.deepcopy(model.config), attn_implementation="eager"
+        )
+    plain.load_state_dict(
+        {name: weight.cpu() for name, weight in plain_weights(model)}, assign=True
+    )
+    plain.tie_weights()
+    plain.generation_config = model.generation_config
+    plain.save_pretrained(folder)

@@ -44,6 +44,7 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
 def tiny_config() -> LlamaConfig:
     tokenizer = tiny_tokenizer()
     return LlamaConfig(
+        architectures=[LlamaForCausalLM.__name__],
         vocab_size=len(tokenizer),
         hidden_size=128,
         intermediate_size=448,

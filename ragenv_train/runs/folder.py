@@ -12,7 +12,14 @@ from typing import IO, Any, Self
 from ragenv.config.loader import dump
 from ragenv.errors import UsageError
 from ragenv.rollout import Episode, write_episodes
-from ragenv.runs import PROMPT_FORMAT_FILE, PROMPT_FORMAT_VERSION, read_metrics, write_vocabulary
+from ragenv.runs import (
+    BASELINES_FILE,
+    PROMPT_FORMAT_FILE,
+    PROMPT_FORMAT_VERSION,
+    append_line,
+    read_metrics,
+    write_vocabulary,
+)
 from ragenv.textfiles import read_text, write_text
 from ragenv_train.config.settings import RunSettings
 
@@ -70,8 +77,7 @@ class RunFolder:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Append a step's metrics. JSON has no NaN, so what is not finite becomes null."""
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **finite}) + "\n")
+        append_line(self.path / "metrics.jsonl", {"step": step, **finite})
 
     def metrics(self) -> list[dict[str, Any]]:
         return read_metrics(self.path)
@@ -84,6 +90,11 @@ class RunFolder:
     def save_episodes(self, kind: str, step: int, episodes: Sequence[Episode]) -> None:
         if episodes:
             write_episodes(self.path / "episodes" / f"{kind}-{step:06d}.jsonl", episodes)
+
+    def save_baselines(self, figures: Mapping[str, Any]) -> None:
+        write_text(
+            self.path / BASELINES_FILE, json.dumps({"format_version": 1, "baselines": figures})
+        )
 
     def exported_step(self) -> int | None:
         path = self.path / "model" / PROMPT_FORMAT_FILE
@@ -107,6 +118,12 @@ class RunFolder:
             tag: stored["envs"][tag] for tag in settings.val_stream.tags or settings.envs
         }
         stored |= {"format_version": PROMPT_FORMAT_VERSION, "step": step, "env": settings.env}
+        base = {
+            "name": settings.model.name,
+            "subfolder": settings.model.subfolder,
+            "seed": settings.seed,
+        }
+        stored |= {"profile": settings.profile, "base": base}
         write_text(draft / PROMPT_FORMAT_FILE, json.dumps(stored, indent=2) + "\n")
         shutil.rmtree(old, ignore_errors=True)
         if (self.path / "model").exists():

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from ragenv.errors import Outage
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.episode import Ids
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.models.folders import write_model
 from ragenv_train.models.loading import load_config
 from ragenv_train.models.lora import Weights
 from ragenv_train.samplers.engine import StopRule
@@ -59,9 +59,15 @@ class VllmBase:
         self._scratch.cleanup()
 
     def _written(self, weights: Weights) -> str:
-        """A folder with these weights, for a vLLM in another process."""
-        folder = Path(self._scratch.name, "weights").resolve()
-        write_model(folder, self._config, ((name, w.to(self._dtype)) for name, w in weights))
+        """A folder with these weights, for a vLLM in another process.
+
+        A tied output layer is written too: vLLM may hold a packed copy of it, which it renews only
+        if the file has that name.
+        """
+        folder = Path(self._scratch.name).resolve()
+        self._config.save_pretrained(folder)
+        tensors = {name: w.to("cpu", self._dtype, copy=True).contiguous() for name, w in weights}
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         return str(folder)
 
 

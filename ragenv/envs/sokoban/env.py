@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ragenv.envs.base import TaskEnv
-from ragenv.envs.sokoban.board import DIRECTIONS, Board
+from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board
 from ragenv.envs.sokoban.generator import Generator
 from ragenv.envs.sokoban.image import draw
 from ragenv.envs.sokoban.search import solve
@@ -135,6 +135,10 @@ class SokobanEnv(TaskEnv[Task]):
     def solve(self) -> list[str] | None:
         """A shortest win; None if there is none, or after `search.SOLVE_BUDGET` box layouts."""
         return solve(self.board)
+
+    @property
+    def picture(self) -> str:
+        return as_grid(NOTATION, "", self.board)
 
     @property
     def board(self) -> Board:

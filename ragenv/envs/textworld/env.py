@@ -30,7 +30,7 @@ class TextWorldOptions(Settings):
     task: str = "w2-o3-q4"
     """Rooms, objects and quest length, as in `w2-o3-q4`; or `tw-simple`, which scores each step."""
     instance_ids: tuple[_Id, _Id] | dict[Split, tuple[_Id, _Id]] | None = None
-    """Seeds of generated games, first and last: one range, or one for each split. By default 1 to 100,000."""
+    """First and last seed of generated games: one range, or one per split. By default 1 to 100,000."""
     games: _Folder | None = None
     """A folder of `.z8` and `.json` files to play in place of generated games. It may be `hf://`."""
     lists: _Folder | None = None

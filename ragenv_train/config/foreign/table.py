@@ -260,7 +260,8 @@ _VERL = _under("data.", {
     "reward_model.launch_reward_fn_async": _BUILT_IN,
     "*micro_batch_size* *.use_dynamic_bsz *_use_dynamic_bsz *max_token_len_per_gpu": _BUDGET,
     "*.fsdp_config.* actor_rollout_ref.ref.ulysses_sequence_parallel_size": _LAYOUT,
-    "actor_rollout_ref.*.lora actor_rollout_ref.*.lora.* critic.lora critic.*lora.* critic.*.lora": _SAME_LORA,
+    "actor_rollout_ref.*.lora actor_rollout_ref.*.lora.*": _SAME_LORA,
+    "critic.lora critic.*lora.* critic.*.lora": _SAME_LORA,
 })
 
 _VERL_TOOL = _under(AGENT, {

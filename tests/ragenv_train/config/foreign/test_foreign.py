@@ -37,7 +37,7 @@ hf_data_repo= local_instances_dir=no/such base_model=Qwen/Qwen2.5-1.5B-Instruct 
 is_async=False max_iter=2 rollout_temp=0.7 val_rollout_temp=0.4 max_prompt_length=3072 max_response_length=3072
 adv_estimator=gae gamma=1.0 use_kl_loss=False use_kl_in_reward=True kl_coef=0.01 clip_ratio=0.2 train_batch_size=2
 ppo_mini_batch_size=2 actor_lr=1e-6 critic_lr=1e-5 num_epochs=40 nnodes=1 save_freq=40 test_freq=5 reward_type=verified
-resume_wandb_logs=True options.instance_ids.val=[3,4]
+resume_wandb_logs=True options.instance_ids.val=[3,4] options.instance_ids.test=[5,5]
 """
 
 

@@ -1,0 +1,109 @@
+"""Scores one player on the fixed test suite, and writes the results table.
+
+python benchmarks/suite.py --out results --policy oracle
+python benchmarks/suite.py --out results --model runs/my-run --only sokoban
+python benchmarks/suite.py --out results --api-base URL --model NAME --gsm8k openai/gsm8k:main@test
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from ragenv.evaluation.api import public_url
+from ragenv.evaluation.baselines import POLICIES
+from ragenv.evaluation.evaluate import Contestant, Evaluation
+from ragenv.evaluation.formats import settings_for
+from ragenv.evaluation.scores import Figures
+from ragenv.terminal import run_command
+
+VERSION = 1
+"""Raised whenever a set's tasks change. A test pins them."""
+
+# Name: the preset, how many tasks, and what differs from the preset.
+SETS: dict[str, tuple[str, int, list[str]]] = {
+    "sokoban": ("sokoban", 256, []),
+    "sokoban-larger": ("sokoban", 256, ["options={size: 8, num_boxes: 2, solution_length: [1, 10]}"]),
+    "sokoban-symbols": ("sokoban", 256, ["options={symbols: W.GCBA@, observation: grid}"]),
+    "frozen-lake": ("frozen_lake", 256, []),
+    "frozen-lake-firm": ("frozen_lake", 256, ["options.slippery=false"]),
+    "bandit": ("bandit", 64, []),
+    "bandit-names": ("bandit", 64, ["options={low_arm: Trader, high_arm: Librarian}"]),
+    "countdown": ("countdown", 256, []),
+    "textworld": ("textworld", 100, []),
+    "textworld-longer": (
+        "textworld", 50, ["options.task=w4-o6-q8", "turn.max_turns=24", "envs.textworld.max_actions=24"]
+    ),
+    "calculator": ("calculator", 256, []),
+    "calculator-longer": ("calculator", 256, ["options={steps: 4, digits: 6}"]),
+    "math": ("math", 256, []),
+    "code": ("code", 128, []),
+}  # fmt: skip
+PUBLIC = {
+    "gsm8k": ("gsm8k", 1319, ["envs.gsm8k.max_actions=16", "turn.max_turns=16"], "dataset"),
+    "humaneval": ("code", 164, [], "dataset"),
+    "boxoban": (
+        "sokoban",
+        1000,
+        ["envs.sokoban.max_actions=200", "turn.max_turns=200", "options.max_steps=200"],
+        "levels",
+    ),
+}
+
+
+def table(player: str, results: dict[str, Figures]) -> str:
+    lines = [
+        f"Suite version {VERSION}, test split: {player}\n",
+        "| Set | Tasks | Success (95% interval) | Random | Blind | Oracle |",
+        "|---" * 6 + "|",
+    ]
+    for name, result in results.items():
+        beside = [
+            f"{result['baselines'][p]['success']:.1%}" if p in result["baselines"] else ""
+            for p in POLICIES
+        ]
+        own = f"{result['success']:.1%} ({100 * result['ci_low']:.1f} to {100 * result['ci_high']:.1f})"
+        own += f", {outages} outages" if (outages := result["failures"]["outage"]) else ""
+        lines.append(f"| {' | '.join([name, str(result['tasks']), own, *beside])} |")
+    return "\n".join(lines) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    who = parser.add_mutually_exclusive_group(required=True)
+    who.add_argument("--model")
+    who.add_argument("--policy", choices=POLICIES)
+    parser.add_argument("--api-base")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", default=[""], help="the sets whose names start so")
+    parser.add_argument("--most", type=int, help="fewer tasks per set, for a quick look")
+    for name in PUBLIC:
+        parser.add_argument(f"--{name}", metavar="NAME", help="a path or a hub name")
+    args = parser.parse_args()
+    sets = dict(SETS)
+    for name, (env, count, overrides, option) in PUBLIC.items():
+        if path := getattr(args, name):
+            sets[name] = (
+                env,
+                count,
+                [*overrides, f"options.{option}={{train: null, test: {json.dumps(path)}}}"],
+            )
+    player, results = (
+        Contestant(args.policy, args.model, args.api_base and public_url(args.api_base)),
+        {},
+    )
+    for name, (env, count, overrides) in sets.items():
+        if name.startswith(tuple(args.only)):
+            settings = settings_for(player, env, overrides)
+            evaluation = Evaluation(
+                settings, player, tasks=min(count, args.most or count), baselines=name not in PUBLIC
+            )
+            results[name] = evaluation.run(args.out / name)[0]
+            (args.out / "results.md").write_text(table(player.name, results), encoding="utf-8")
+    print(table(player.name, results), end="")
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_command(main))

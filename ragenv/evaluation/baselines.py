@@ -1,0 +1,128 @@
+"""Policies that need no model: random play, the best fixed sequence, and the oracle."""
+
+import asyncio
+import functools
+import random
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+
+from ragenv.config import EnvSettings
+from ragenv.config.presets import PlaySettings
+from ragenv.rollout import EnvStateManager, Episode, Turn
+from ragenv.rollout.agents import Script, TextAgent, oracle, portion
+from ragenv.rollout.instance import Instance
+from ragenv.rollout.loop import play_all
+from ragenv.rollout.pool import EnvPool
+from ragenv.tools.calls import is_call
+
+POLICIES = ("random", "blind", "oracle")
+
+_FIRST_SEED = 1 << 20
+_TASKS, _SLOW_TASKS = 512, 12
+_BEAM = 12
+_COMMON_PLANS = 12
+_AT_ONCE = 256
+
+Plan = tuple[str, ...]
+
+
+class _Training:
+    """What a policy that never sees an observation can learn from one tag's training tasks."""
+
+    def __init__(self, tag: str, settings: EnvSettings) -> None:
+        self._tag, self._settings = tag, settings
+
+    @functools.cached_property
+    def plans(self) -> list[Plan]:
+        """The oracle's, without their tool calls."""
+        with closing(EnvPool(self._tag, self._settings, "train")) as pool:
+            env, plans = pool.acquire(), []
+            for seed in self._seeds(pool):
+                env.reset(seed=seed)
+                plan = getattr(env.unwrapped, "solve", lambda: None)() or ()
+                plans.append(tuple(action for action in plan if not is_call(action)))
+            pool.release(env)
+        return list(filter(None, plans))
+
+    @functools.cached_property
+    def best(self) -> Plan:
+        """The best of the oracle's commonest plans and, if actions are listed, of a beam search."""
+        with closing(EnvPool(self._tag, self._settings, "train")) as pool:
+            env, seeds = pool.acquire(), self._seeds(pool)
+
+            def still_open(plan: Plan, among: Sequence[int]) -> tuple[int, list[int]]:
+                """How many of these tasks the plan wins, and those that it does not end."""
+                wins, going_on = 0, []
+                for seed in among:
+                    env.reset(seed=seed)
+                    for action in plan:
+                        *_, terminated, truncated, info = env.step(action)
+                        if terminated or truncated:
+                            wins += bool(info.get("success"))
+                            break
+                    else:
+                        going_on.append(seed)
+                return wins, going_on
+
+            env.reset(seed=seeds[0])
+            actions = () if pool.threaded else tuple(getattr(env.unwrapped, "actions", None) or ())
+            budget = self._settings.max_actions
+            common = [plan[:budget] for plan, _ in Counter(self.plans).most_common(_COMMON_PLANS)]
+            found = [(still_open(plan, seeds)[0], plan) for plan in common]
+            beam: list[tuple[int, Plan, list[int]]] = [(0, (), list(seeds))]
+            for _ in range(budget if actions else 0):
+                longer = [
+                    (wins + more, (*plan, action), left)
+                    for wins, plan, among in beam
+                    for action in actions
+                    for more, left in [still_open((*plan, action), among)]
+                ]
+                beam = sorted(longer, key=lambda entry: -entry[0])[:_BEAM]
+            pool.release(env)
+        return max([*found, beam[0][:2]], key=lambda entry: entry[0])[1]
+
+    def _seeds(self, pool: EnvPool) -> range:
+        seeds = range(_FIRST_SEED, _FIRST_SEED + (_SLOW_TASKS if pool.threaded else _TASKS))
+        pool.prepare(seeds)
+        return seeds
+
+
+class Baselines:
+    def __init__(self, settings: PlaySettings) -> None:
+        self._context = settings.context
+        self._training = {tag: _Training(tag, env) for tag, env in settings.envs.items()}
+
+    def agent(self, policy: str) -> TextAgent:
+        scripts: dict[str, Script] = {
+            "random": self._random,
+            "blind": self._blind,
+            "oracle": oracle,
+        }
+        for training in self._training.values() if policy == "blind" else ():
+            training.best  # noqa: B018 - Searched now, and not in the middle of an episode.
+        return TextAgent(scripts[policy], self._context)
+
+    def play(self, manager: EnvStateManager) -> dict[str, list[Episode]]:
+        """Each policy's episodes on the manager's tasks. One that has nothing to go on is left out."""
+        played = {}
+        for policy in POLICIES:
+            agent, instances = self.agent(policy), manager.instances(0)
+            parts = (instances[at : at + _AT_ONCE] for at in range(0, len(instances), _AT_ONCE))
+            episodes = [episode for part in parts for episode in asyncio.run(play_all(part, agent))]
+            if any(turn.outcome.valid for episode in episodes for turn in episode.turns):
+                played[policy] = episodes
+        return played
+
+    async def _random(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
+        """Among the listed actions; with free text, among those that win some training task."""
+        options = instance.situations[-1].actions
+        options = options or tuple(
+            a for plan in self._training[instance.slot.tag].plans for a in plan
+        )
+        count = instance.situations[-1].briefing.actions_per_turn
+        return portion(instance, random.Random(seed).choices(options, k=count) if options else ())
+
+    async def _blind(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
+        done = sum(len(turn.outcome.proposed) for turn in turns)
+        return portion(instance, self._training[instance.slot.tag].best[done:])

@@ -1,0 +1,174 @@
+"""Plays a fixed set of held-out tasks through the episode loop."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import logging
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ragenv.config import StreamSettings
+from ragenv.config.presets import PlaySettings
+from ragenv.errors import UsageError, missing_extra
+from ragenv.evaluation import scores
+from ragenv.evaluation.api import ApiAgent
+from ragenv.evaluation.baselines import Baselines
+from ragenv.evaluation.results import ResultFolder
+from ragenv.rollout import Ending, EnvStateManager, Episode
+from ragenv.rollout.agents import Agent
+from ragenv.rollout.instance import Slot
+from ragenv.rollout.loop import play_one
+from ragenv.splits import Split
+
+logger = logging.getLogger(__name__)
+
+FIRST_SEED = 123
+"""As in a run's validation, so that `--split val` plays the same tasks."""
+
+_EPISODES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Contestant:
+    """Who plays: a `policy`, a local `model`, or a `model` at `api_base`."""
+
+    policy: str | None = None
+    model: str | None = None
+    api_base: str | None = None
+    temperature: float = 0.5
+    local: Mapping[str, Any] = field(default_factory=dict)
+    """For a local model: `subfolder`, `seed`, `engine` and `dtype`."""
+
+    @property
+    def name(self) -> str:
+        return self.policy or str(self.model)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    settings: PlaySettings
+    player: Contestant
+    split: Split = "test"
+    tasks: int = 256
+    samples: int = 1
+    seed: int = 0
+    baselines: bool = True
+    api: Mapping[str, Any] = field(
+        default_factory=lambda: {"concurrency": 8, "seconds": 120, "retries": 5}
+    )
+
+    def plan(self) -> dict[str, Any]:
+        """All that decides an episode. More tasks or samples only add to the ones there are."""
+        folder = Path(self.player.name).expanduser()
+        weights = [
+            file
+            for each in (folder, folder / "model")
+            for file in sorted(each.glob("*.safetensors"))
+        ]
+        return {
+            "player": asdict(self.player),
+            "set of weights": [(file.stat().st_size, file.stat().st_mtime_ns) for file in weights],
+            "split": self.split,
+            "seed": self.seed,
+            **self.settings.model_dump(mode="json"),
+        }
+
+    def run(self, out: Path | None) -> tuple[scores.Figures, list[Episode]]:
+        folder, settings = ResultFolder(out, self.plan()), self.settings
+        stream = StreamSettings(groups=self.tasks, group_size=self.samples, first_seed=FIRST_SEED)
+        baselines = Baselines(settings)
+        with EnvStateManager(
+            settings.envs, stream, settings.turn, split=self.split, fixed=True
+        ) as manager:
+            slots = [
+                # Its draws depend on its task, and not on how many others there are.
+                Slot(tag, self.seed, -1, env_seed, member, env_seed)
+                for tag, env_seed in manager.tasks(0)
+                for member in range(self.samples)
+            ]
+            folder.open()
+            try:
+                tokens = asyncio.run(self._play(manager, slots, folder, baselines))
+            finally:
+                folder.discard_if_empty()
+            episodes = [folder.episodes[slot.tag, slot.env_seed, slot.member] for slot in slots]
+            beside = baselines.play(manager) if self.baselines else {}
+        result = {"player": self.player.name, "env": "+".join(settings.envs), "split": self.split}
+        figures = scores.figures(episodes, beside.get("oracle", ()))
+        figures |= {
+            "tokens": tokens,
+            "baselines": {name: scores.success(each) for name, each in beside.items()},
+        }
+        folder.finish(result | figures)
+        return result | figures, episodes
+
+    async def _play(
+        self,
+        manager: EnvStateManager,
+        slots: Sequence[Slot],
+        folder: ResultFolder,
+        baselines: Baselines,
+    ) -> dict[str, int] | None:
+        """Play what is missing, and return the API's token counts."""
+        done = {
+            key for key, episode in folder.episodes.items() if episode.ending is not Ending.ERROR
+        }
+        missing = [slot for slot in slots if (slot.tag, slot.env_seed, slot.member) not in done]
+        if len(missing) < len(slots):
+            logger.info(
+                "%d of %d episodes are already in %s.",
+                len(slots) - len(missing),
+                len(slots),
+                folder.path,
+            )
+        if not missing and not self.player.api_base:
+            return None
+        waiting = iter(missing)
+
+        async def worker(agent: Agent) -> None:
+            for slot in waiting:
+                folder.add(await play_one(manager.instance(slot), agent))
+                if sys.stderr.isatty():
+                    print(
+                        f"{len(folder.episodes)}/{len(slots)} episodes", end="\r", file=sys.stderr
+                    )
+
+        async with self._agent(folder, baselines) as agent:
+            count = 2 * self.api["concurrency"] if self.player.api_base else _EPISODES_AT_ONCE
+            try:
+                async with asyncio.TaskGroup() as workers:
+                    for _ in range(count):
+                        workers.create_task(worker(agent))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            return agent.tokens if isinstance(agent, ApiAgent) else None
+
+    @contextlib.asynccontextmanager
+    async def _agent(self, folder: ResultFolder, baselines: Baselines) -> AsyncIterator[Agent]:
+        player = self.player
+        if player.policy:
+            yield baselines.agent(player.policy)
+        elif player.api_base:
+            if folder.path is None:
+                raise UsageError("An evaluation through an API needs a folder for its answers.")
+            given = (player.api_base, str(player.model), self.settings.context, player.temperature)
+            async with contextlib.aclosing(
+                ApiAgent(*given, folder.path / "replies.jsonl", **self.api)
+            ) as api:
+                yield api
+        else:
+            with local_models().open_agent(self.settings, player, folder.path) as agent:
+                yield agent
+
+
+def local_models() -> Any:
+    """The trainer's module that plays local models, found by name since ragenv cannot import it."""
+    for entry in importlib.metadata.entry_points(group="ragenv.models", name="local"):
+        try:
+            return entry.load()
+        except ModuleNotFoundError as error:
+            raise missing_extra(str(error.name), "train") from error
+    raise UsageError("Local models need ragenv to be installed, with its 'train' extra.")

@@ -1,0 +1,42 @@
+"""Plays local models for `ragenv eval`, which finds this module through an entry point."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ragenv.config.presets import PlaySettings
+from ragenv.evaluation.evaluate import Contestant
+from ragenv.rollout import Sampling
+from ragenv.rollout.agents import Agent, SamplingAgent
+from ragenv.runs import write_vocabulary
+from ragenv_train.config.models import TINY
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.networks import load_policy
+from ragenv_train.models import hardware
+from ragenv_train.player import load_context
+from ragenv_train.samplers.replica import make_engine
+from ragenv_train.settling import settle
+
+
+def default_profile(model: str) -> str:
+    return TINY if model == TINY else "gpu" if hardware.has_gpu() else "laptop"
+
+
+@contextlib.contextmanager
+def open_agent(play: PlaySettings, player: Contestant, folder: Path | None) -> Iterator[Agent]:
+    own = player.local
+    model = {
+        "name": player.model,
+        "subfolder": own.get("subfolder", ""),
+        "dtype": own.get("dtype", "auto"),
+    }
+    sampler = {"engine": own.get("engine", "auto"), "memory_share": 0.8, "free_cache": False}
+    given = {**play.model_dump(), "model": model, "sampler": sampler, "seed": own.get("seed", 0)}
+    settings = settle(RunSettings.parse({**given, "train": {"groups": max(8, len(play.envs))}}))
+    hardware.reuse_freed_memory()
+    tokenizer, context = load_context(settings)
+    halved = settings.model.dtype != "float32"
+    with contextlib.closing(make_engine(settings, lambda: load_policy(settings), halved)) as engine:
+        yield SamplingAgent(context, engine, Sampling(player.temperature))
+    if folder is not None:
+        write_vocabulary(folder, tokenizer)
