@@ -12,3 +12,13 @@ envs:
 turn:
   max_turns: 5
   unfinished_penalty: 0
+
+profiles:
+  # cosmos-rl's GRPO example. Its tool is options.tools=calc_gsm8k_reward.
+  gpu:
+    model: {name: Qwen/Qwen2.5-3B-Instruct}
+    train: {group_size: 16, temperature: 0.9}
+    context: {max_episode_tokens: 1024, max_reply_tokens: 1024}
+    filter: {ratio: 1}
+    advantage: {estimator: grpo}
+    loss: {clip_high: 0.2, entropy: 0}

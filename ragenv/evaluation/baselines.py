@@ -9,6 +9,7 @@ from contextlib import closing
 
 from ragenv.config import EnvSettings
 from ragenv.config.presets import PlaySettings
+from ragenv.evaluation.blind import Plan, beam_search, outcome
 from ragenv.rollout import EnvStateManager, Episode, Turn
 from ragenv.rollout.agents import Script, TextAgent, oracle, portion
 from ragenv.rollout.instance import Instance
@@ -20,11 +21,8 @@ POLICIES = ("random", "blind", "oracle")
 
 _FIRST_SEED = 1 << 20
 _TASKS, _SLOW_TASKS = 512, 12
-_BEAM = 12
 _COMMON_PLANS = 12
 _AT_ONCE = 256
-
-Plan = tuple[str, ...]
 
 
 class _Training:
@@ -50,37 +48,14 @@ class _Training:
         """The best of the oracle's commonest plans and, if actions are listed, of a beam search."""
         with closing(EnvPool(self._tag, self._settings, "train")) as pool:
             env, seeds = pool.acquire(), self._seeds(pool)
-
-            def still_open(plan: Plan, among: Sequence[int]) -> tuple[int, list[int]]:
-                """How many of these tasks the plan wins, and those that it does not end."""
-                wins, going_on = 0, []
-                for seed in among:
-                    env.reset(seed=seed)
-                    for action in plan:
-                        *_, terminated, truncated, info = env.step(action)
-                        if terminated or truncated:
-                            wins += bool(info.get("success"))
-                            break
-                    else:
-                        going_on.append(seed)
-                return wins, going_on
-
-            env.reset(seed=seeds[0])
-            actions = () if pool.threaded else tuple(getattr(env.unwrapped, "actions", None) or ())
             budget = self._settings.max_actions
-            common = [plan[:budget] for plan, _ in Counter(self.plans).most_common(_COMMON_PLANS)]
-            found = [(still_open(plan, seeds)[0], plan) for plan in common]
-            beam: list[tuple[int, Plan, list[int]]] = [(0, (), list(seeds))]
-            for _ in range(budget if actions else 0):
-                longer = [
-                    (wins + more, (*plan, action), left)
-                    for wins, plan, among in beam
-                    for action in actions
-                    for more, left in [still_open((*plan, action), among)]
-                ]
-                beam = sorted(longer, key=lambda entry: -entry[0])[:_BEAM]
+            plans = [plan[:budget] for plan, _ in Counter(self.plans).most_common(_COMMON_PLANS)]
+            env.reset(seed=seeds[0])
+            if (actions := getattr(env.unwrapped, "actions", None)) and not pool.threaded:
+                plans.append(beam_search(env, _FIRST_SEED, tuple(actions), budget))
+            wins = {plan: sum(bool(outcome(env, seed, plan)) for seed in seeds) for plan in plans}
             pool.release(env)
-        return max([*found, beam[0][:2]], key=lambda entry: entry[0])[1]
+        return max(wins, key=wins.__getitem__, default=())
 
     def _seeds(self, pool: EnvPool) -> range:
         seeds = range(_FIRST_SEED, _FIRST_SEED + (_SLOW_TASKS if pool.threaded else _TASKS))

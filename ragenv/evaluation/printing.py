@@ -9,7 +9,9 @@ def lines(result: Figures) -> Iterator[str]:
     yield "{player} on {env}: {tasks} {split} tasks, {episodes} episodes".format(**result)
     rows = {"success": result} | {f"  {tag}": each for tag, each in result.get("tags", {}).items()}
     for label, each in (rows | result["baselines"]).items():
-        yield "  {:<14}{success:6.1%}  (95% interval {ci_low:.1%} to {ci_high:.1%})".format(label, **each)
+        yield "  {:<14}{success:6.1%}  (95% interval {ci_low:.1%} to {ci_high:.1%})".format(
+            label, **each
+        )
     if len(result["pass_at_k"]) > 1:
         yield "  " + ", ".join(f"pass@{k} {rate:.1%}" for k, rate in result["pass_at_k"].items())
     extra = result["steps_above_optimal"]

@@ -71,7 +71,7 @@ class Generated(Generic[T]):
             raise UsageError("The index option needs tasks from a file; generated ones go by seed.")
         return self.draw(rng.bit_generator.random_raw())
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019 - The members of a group all ask for one task.
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - The members of a group all ask for one task.
     def draw(self, seed: int) -> T:
         for task in itertools.islice(self._candidates(random.Random(seed)), _MAX_DRAWS):
             if split_of(task.id) == self._split:

@@ -75,6 +75,7 @@ def _default(field: FieldInfo) -> str:
         return "required"
     value = field.get_default(call_default_factory=True)
     text = value if isinstance(value, str) else json.dumps(value)
+    text = text or '""'
     return "`" + text.replace("|", r"\|") + "`"
 
 

@@ -44,6 +44,12 @@ def test_it_trains(tmp_path, env):
         )
 
 
+@pytest.mark.parametrize("env", names_in(PRESETS))
+def test_its_gpu_recipe_resolves(env, capsys):
+    assert main(["--env", env, "--profile", "gpu", "--dry-run"]) == 0
+    assert "name: Qwen/" in capsys.readouterr().out
+
+
 def test_a_step_through_a_real_tool_server(tmp_path):
     # A random model never writes a call, so each episode is made to start with one.
     with tool_server() as (url, _):

@@ -1,0 +1,8 @@
+# Sokoban under RAGEN's plain StarPO: no filter, a symmetric clip and a KL penalty.
+defaults: [sokoban]
+filter:
+  ratio: 1
+loss:
+  clip_high: 0.2
+kl:
+  reward_coef: 0.001

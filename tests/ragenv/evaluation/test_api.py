@@ -1,0 +1,198 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from ragenv.cli import main
+from ragenv.rollout import read_episodes
+from tests.servers import stand_in
+
+KEY = "sk-very-secret-key"
+
+
+def completion(content, finish="stop", **more):
+    message = {"role": "assistant", "content": content, **more}
+    usage = {"prompt_tokens": 10, "completion_tokens": 2}
+    return 200, {
+        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
+        "usage": usage,
+    }
+
+
+@pytest.fixture
+def evaluate(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+    def evaluate(url, *arguments, env="bandit", model="m"):
+        given = [
+            "--env",
+            env,
+            "--api-base",
+            f"{url}/v1",
+            "--model",
+            model,
+            "--out",
+            str(tmp_path / "out"),
+        ]
+        status = main(["eval", *given, "--no-baselines", "--episodes", "4", "--json", *arguments])
+        out, err = capsys.readouterr()
+        files = [path.read_text("utf-8") for path in (tmp_path / "out").glob("*")]
+        assert not any(KEY in text for text in (out, err, *files))
+        return json.loads(out) if not status else (status, err)
+
+    return evaluate
+
+
+def test_native_tool_calls(evaluate):
+    requests = []
+
+    def answer(method, path, headers, body):
+        requests.append(request := json.loads(body))
+        assert headers["Authorization"] == f"Bearer {KEY}"
+        last = request["messages"][-1]
+        if last["role"] == "tool":
+            return completion(f"\\boxed{{{last['content']}}} {KEY}")
+        arguments = json.dumps({"expression": last["content"].rpartition("is ")[2][:-1]})
+        call = {
+            "id": "x",
+            "type": "function",
+            "function": {"name": "calculator", "arguments": arguments},
+        }
+        return completion(None, "tool_calls", tool_calls=[call])
+
+    with stand_in(answer) as url:
+        result = evaluate(url, "options.style=arithmetic", env="calculator")
+    assert (result["success"], result["tokens"]) == (1, {"prompt": 80, "completion": 16})
+    _, called, told = requests[-1]["messages"]
+    assert called["tool_calls"][0]["id"] == told["tool_call_id"]
+    assert requests[0]["tools"][0]["function"]["name"] == "calculator"
+
+
+def test_rate_limits_are_waited_out_and_concurrency_is_bounded(evaluate):
+    seen, active, lock = [], [], threading.Lock()
+
+    def answer(*_):
+        with lock:
+            seen.append((time.monotonic(), len(active)))
+            active.append(1)
+            number = len(seen)
+        time.sleep(0.02)
+        active.pop()
+        return (
+            (429, {}, {"Retry-After": "1.5"})
+            if number == 1
+            else completion("Hm. <answer>Dragon</answer> So.")
+        )
+
+    with stand_in(answer) as url:
+        assert evaluate(url, "--episodes", "12", "--concurrency", "2")["success"] == 1
+    assert (
+        len(seen) == 13
+        and seen[1][0] - seen[0][0] >= 1.5
+        and max(others for _, others in seen) <= 1
+    )
+
+
+def test_outages_are_apart_from_failures_and_only_they_are_paid_for_again(evaluate):
+    script = [
+        completion("<answer>Dragon</answer>"),
+        completion(None),
+        completion("<ans", "length"),
+        "hang",
+        (500, {}),
+    ]
+    asked = []
+
+    def answer(*_):
+        asked.append(reply := script[len(asked) % len(script)])
+        return time.sleep(2) if reply == "hang" else reply
+
+    flags = [
+        "--episodes",
+        "5",
+        "--retries",
+        "0",
+        "--timeout",
+        "1",
+        "--concurrency",
+        "1",
+        "turn.max_turns=1",
+    ]
+    with stand_in(answer) as url:
+        first, second = evaluate(url, *flags), evaluate(url, *flags)
+    assert (first["success"], first["failures"]) == (
+        1 / 3,
+        {"format": 1, "length": 1, "wrong": 0, "outage": 2},
+    )
+    assert (len(asked), second["episodes"], second["failures"]["outage"]) == (7, 5, 0)
+
+
+def test_the_turns_of_a_broken_episode_are_not_paid_for_twice(evaluate):
+    asked = []
+
+    def answer(*_):
+        asked.append(1)
+        return (503, {}) if len(asked) == 3 else completion("<answer>jump</answer>")
+
+    with stand_in(answer) as url:
+        flags = ["--episodes", "1", "--retries", "0"]
+        assert evaluate(url, *flags, env="sokoban")[0] == 1
+        assert evaluate(url, *flags, env="sokoban")["turns"] == 5
+    assert len(asked) == 6
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ((401, {"error": {"message": f"Wrong key {KEY}"}}), "Check OPENAI_API_KEY"),
+        ((404, {"error": {"message": "No model m"}}), "No model m"),
+        ((200, {"hello": 1}), "not a chat completion"),
+        (None, "Connection error"),
+    ],
+)
+def test_a_wrong_url_key_or_model_fails_on_the_first_request(evaluate, tmp_path, reply, cause):
+    asked = []
+    with stand_in(lambda *_: asked.append(1) or reply) as url:
+        status, message = evaluate(url, "--retries", "0")
+    assert (status, len(asked)) == (2, 1) and cause in message and not (tmp_path / "out").exists()
+
+
+def test_a_real_model_through_a_real_server(evaluate, smol, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "transformers.cli.transformers",
+        "serve",
+        smol,
+        "--device",
+        "cpu",
+    ]
+    own = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--port", str(port)], env=own
+    ) as server:
+        try:
+            while server.poll() is None:
+                with socket.socket() as client:
+                    if not client.connect_ex(("127.0.0.1", port)):
+                        break
+                time.sleep(0.2)
+            short = ["context.max_reply_tokens=8", "turn.max_turns=2", "--episodes", "2"]
+            result = evaluate(f"http://127.0.0.1:{port}", *short, env="sokoban", model=smol)
+        finally:
+            server.terminate()
+    assert (result["episodes"], result["failures"]["outage"]) == (2, 0) and result["tokens"][
+        "completion"
+    ] > 0
+    assert all(
+        turn.text
+        for episode in read_episodes(tmp_path / "out/episodes.jsonl")
+        for turn in episode.turns
+    )
