@@ -22,3 +22,4 @@ profiles:
     filter: {ratio: 1}
     advantage: {estimator: grpo}
     loss: {clip_high: 0.2, entropy: 0}
+    update: {offload: true}

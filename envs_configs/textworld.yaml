@@ -26,9 +26,9 @@ profiles:
     epochs: 40
     train: {groups: 256, group_size: 1, temperature: 0.7}
     val: {temperature: 0.4, every: 5}
-    context: {max_tokens: 6144}
+    context: {max_tokens: 3072}
     filter: {ratio: 1}
     kl: {reward_coef: 0.01}
     loss: {clip_high: 0.2, entropy: 0}
-    update: {mini_batch_episodes: 256}
+    update: {mini_batch_episodes: 256, offload: true}
     checkpoints: {every: 40}

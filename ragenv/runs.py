@@ -59,10 +59,6 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     return stored
 
 
-def read_prompt_format(model: str) -> dict[str, Any] | None:
-    """What a local model or run was trained with and from; None if ragenv did not train it."""
-    folder = Path(model).expanduser()
-    for path in (folder / PROMPT_FORMAT_FILE, folder / "model" / PROMPT_FORMAT_FILE):
-        if path.is_file():
-            return read_versioned(path, PROMPT_FORMAT_VERSION)
-    return None
+def read_prompt_format(model_folder: str) -> dict[str, Any] | None:
+    path = Path(model_folder, PROMPT_FORMAT_FILE)
+    return read_versioned(path, PROMPT_FORMAT_VERSION) if path.is_file() else None

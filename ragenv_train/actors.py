@@ -74,13 +74,10 @@ class LearnerActor(Actor):
         """All ranks gather, and the first stores."""
         self._learner.move(offloaded=False)
         stored = [store(chunk) for chunk in self._chunks()]
-        self.offload()
-        return stored
-
-    def offload(self) -> None:
         self._learner.move(self._settings.update.offload)
         if self._learner.ranks.device.type == "cuda":
-            torch.cuda.empty_cache()
+            torch.cuda.empty_cache()  # vLLM wakes into memory that torch would otherwise hold.
+        return stored
 
     def _chunks(self) -> Iterator[Chunk]:
         chunk: Chunk = {}

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PASSED_ON = (UsageError, Outage, WorkerLost, FloatingPointError, OSError)
+_NO_ROOM = "The cluster made no room for the workers within cluster.start_seconds."
 _CALLS_IN_FLIGHT = 1 << 17
 _GOODBYE_SECONDS = 10
 
@@ -62,8 +63,6 @@ class RayWorkers:
         return first
 
     async def play(self, step: int) -> list[Episode]:
-        if self._settings.update.offload:
-            await self._all(actor.offload.remote() for actor in self._learners)
         if not self._players:
             return await self._in_time(self._player.play(_Routed(self._samplers), step))
         count = len(self._players)
@@ -115,9 +114,7 @@ class RayWorkers:
         group = ray.util.placement_group(needs.bundles(), strategy=spread)
         self._exit.callback(ray.util.remove_placement_group, group)
         if not group.wait(settings.cluster.start_seconds):
-            raise UsageError(
-                "The cluster made no room for the workers within cluster.start_seconds."
-            )
+            raise UsageError(_NO_ROOM)
 
         def beside(rank: int) -> Any:
             strategies = ray.util.scheduling_strategies
@@ -136,7 +133,11 @@ class RayWorkers:
         self._place_samplers([gpus for _, gpus, _ in places], beside)
         for _ in range(settings.cluster.env_workers):
             self._players.append(self._actor(PlayerActor, num_cpus=1))
-        others = await self._all(a.whereabouts.remote() for a in (*self._samplers, *self._players))
+        asked = [actor.whereabouts.remote() for actor in (*self._samplers, *self._players)]
+        try:
+            others = await asyncio.wait_for(self._all(asked), settings.cluster.start_seconds)
+        except TimeoutError:
+            raise UsageError(_NO_ROOM) from None
         logger.info("Worker processes: %s.", ", ".join(str(pid) for pid, *_ in (*places, *others)))
         if self._home:  # A TCP store would listen on every interface.
             meeting_point = f"file://{self._scratch}/rendezvous"

@@ -3,19 +3,32 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
 
 from ragenv.config.presets import PlaySettings
 from ragenv.evaluation.evaluate import Contestant
 from ragenv.rollout import Sampling
 from ragenv.rollout.agents import Agent, SamplingAgent
-from ragenv.runs import write_vocabulary
+from ragenv.runs import PROMPT_FORMAT_FILE, read_prompt_format, write_vocabulary
 from ragenv_train.config.models import TINY
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.models import hardware
+from ragenv_train.models.loading import source_of
 from ragenv_train.player import load_context
 from ragenv_train.samplers.replica import make_engine
 from ragenv_train.settling import settle
+
+
+def prompt_format(model: str) -> dict[str, Any] | None:
+    """What the model was trained with and from; None if ragenv did not train it."""
+    folder = source_of(model)
+    if model != TINY and not Path(folder).exists():
+        with contextlib.suppress(Exception):  # If it cannot be fetched at all, loading it says why.
+            folder = str(Path(hf_hub_download(model, PROMPT_FORMAT_FILE)).parent)
+    return read_prompt_format(folder)
 
 
 def default_profile(model: str) -> str:

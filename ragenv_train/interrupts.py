@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM stop a run at a point from which it can be saved."""
 
+import asyncio
 import contextlib
 import logging
 import signal
@@ -19,7 +20,7 @@ class Interrupts:
         self.received: int | None = None
         self.forced = False
         """A second signal broke into a held block, so the state may be half changed."""
-        self._holding = False
+        self._holding = self._due = False
 
     def __enter__(self) -> Self:
         main = threading.current_thread() is threading.main_thread()
@@ -32,17 +33,27 @@ class Interrupts:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        earlier, self._holding = self.received, True
+        self._holding = True
         try:
             yield
         finally:
             self._holding = False
-        if self.received and not earlier:
-            raise KeyboardInterrupt
+        self._raise_if_due()
 
     def _handle(self, number: int, _: object) -> None:
         again, self.received = self.received is not None, number
-        self.forced = self._holding and again
-        if again or not self._holding:
+        self.forced, self._due = self._holding and again, not again
+        if again:
             raise KeyboardInterrupt
-        logger.warning("Finishing the step and saving. Ctrl-C again stops at once.")
+        if self._holding:
+            logger.warning("Finishing the step and saving. Ctrl-C again stops at once.")
+            return
+        try:  # Between two tasks, so that none of them ends in this exception.
+            asyncio.get_running_loop().call_soon_threadsafe(self._raise_if_due)
+        except RuntimeError:
+            self._raise_if_due()
+
+    def _raise_if_due(self) -> None:
+        if self._due and not self._holding:
+            self._due = False
+            raise KeyboardInterrupt

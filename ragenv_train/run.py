@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Self
 
 from ragenv.config.presets import PlaySettings
@@ -183,6 +184,8 @@ class Run:
     def _open(self, checkpoint: Checkpoint | None) -> None:
         tokenizer = self._trainer.player.tokenizer
         self._folder.begin(self._settings, tokenizer, checkpoint and checkpoint.path, self.step)
+        if self._settings.cluster.address:
+            self._trainer.run(_check_shared, self._folder.path)
         self._tracker = Tracker(self._settings, self._folder.path, self._wandb_id)
         self._exit.callback(self._tracker.close)
         self._progress = self._exit.enter_context(Progress(self.step, self._settings.steps))
@@ -192,7 +195,7 @@ class Run:
         envs = {tag: settings.envs[tag] for tag in val.pools}
         played = Baselines(
             PlaySettings(envs=envs, turn=settings.turn, context=settings.context)
-        ).play(val)
+        ).play(lambda: val.instances(-1))
         self._folder.save_baselines({name: success(episodes) for name, episodes in played.items()})
 
     def _validate(self, prefix: str) -> list[Episode]:
@@ -208,6 +211,13 @@ class Run:
         yield
         self._metrics[f"time/{name}"] = (
             self._metrics.get(f"time/{name}", 0) + time.perf_counter() - start
+        )
+
+
+def _check_shared(_: object, folder: Path) -> None:
+    if not (folder / "config.yaml").exists():
+        raise UsageError(
+            f"A worker cannot see {folder}. Put --out on a file system that all nodes share."
         )
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any, NamedTuple, Self, TypeVar
@@ -60,21 +60,24 @@ class Trainer:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """`function(learner, *args)`, on every rank."""
-        return self._loop.run_until_complete(self.workers.run(function, *args))
+        if self._published and self._settings.update.offload:  # Both would not fit on the GPU.
+            self._wait(self.workers.rest())
+            self._published = False
+        return self._wait(self.workers.run(function, *args))
 
     def change(self, version: int, function: Callable[..., T], *args: Any) -> T:
         """`run` something that changes the weights. The samplers follow before they are next used."""
         if self._published and not self._settings.sampler.staleness:
-            self._loop.run_until_complete(self.workers.rest())
+            self._wait(self.workers.rest())
         self._version, self._published = version, False
         return self.run(function, *args)
 
     def publish(self) -> None:
         if not self._published:
             expected = self.run(probe) if self.workers.copies else None
-            self._loop.run_until_complete(self.workers.publish(self._version))
+            self._wait(self.workers.publish(self._version))
             if expected is not None:
-                self._loop.run_until_complete(self._check(self.workers.copies, expected))
+                self._wait(self._check(self.workers.copies, expected))
             self._published = True
 
     def collect(self, step: int) -> list[Episode]:
@@ -84,11 +87,11 @@ class Trainer:
         for coming in range(step, last + 1):
             if coming not in self._ahead:
                 self._ahead[coming] = self._loop.create_task(self.workers.play(coming - 1))
-        return self._checked(self._loop.run_until_complete(self._ahead.pop(step)))
+        return self._checked(self._wait(self._ahead.pop(step)))
 
     def validate(self) -> list[Episode]:
         self.publish()
-        return self._checked(self._loop.run_until_complete(self.workers.play(VALIDATION)))
+        return self._checked(self._wait(self.workers.play(VALIDATION)))
 
     def learn(self, step: int, episodes: Sequence[Episode]) -> Learned:
         """Filter the groups, update on those that stay, and hand the samplers the new weights."""
@@ -117,6 +120,17 @@ class Trainer:
         first = [episode for episode in trainable if episode.group == trainable[0].group]
         batch = Batch(self.player.context.rows(first), [About(0)] * len(first))
         return logprob_gap(batch, self.run(Learner.logprobs, batch, self._settings.val.sampling))
+
+    def _wait(self, work: Awaitable[T]) -> T:
+        try:
+            return self._loop.run_until_complete(work)
+        except KeyboardInterrupt:  # No episode may play on while the run is saved.
+            self._ahead.clear()
+            while tasks := asyncio.all_tasks(self._loop):
+                for task in tasks:
+                    task.cancel()
+                self._loop.run_until_complete(asyncio.wait(tasks))
+            raise
 
     def _checked(self, episodes: list[Episode]) -> list[Episode]:
         if failed := [episode for episode in episodes if episode.ending is Ending.ERROR]:

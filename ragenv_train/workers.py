@@ -68,12 +68,11 @@ class LocalWorkers:
         return function(self.learner, *args)
 
     async def play(self, step: int) -> list[Episode]:
-        self.learner.move(self._offloads)
         return await self._player.play(self.replica, step)
 
     async def publish(self, version: int) -> None:
         self.learner.move(self._offloads)
-        if self._policy.backbone.device.type == "cuda":
+        if self.learner.ranks.device.type == "cuda":
             torch.cuda.empty_cache()  # vLLM wakes into memory that torch would otherwise hold.
         await self.replica.load(plain_weights(self._policy.model), version)
 

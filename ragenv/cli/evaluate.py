@@ -13,12 +13,11 @@ from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
 from ragenv.evaluation.baselines import POLICIES
-from ragenv.evaluation.evaluate import Contestant, Evaluation
+from ragenv.evaluation.evaluate import Contestant, Evaluation, local_models
 from ragenv.evaluation.formats import settings_for
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import PLAN, read_played
 from ragenv.rollout import Episode
-from ragenv.runs import read_prompt_format
 from ragenv.splits import task_id
 
 _UNTRAINED = "untrained"
@@ -148,7 +147,7 @@ def _rival(name: str, player: Contestant) -> Contestant | Path:
         return Contestant(policy=name)
     if name != _UNTRAINED:
         return dataclasses.replace(player, policy=None, model=name)
-    if player.api_base or (stored := read_prompt_format(player.model or "")) is None:
+    if not player.local or (stored := local_models().prompt_format(player.model)) is None:
         raise UsageError(f"--against {_UNTRAINED} needs a --model that ragenv trained.")
     base = dict(stored["base"])
     return dataclasses.replace(player, model=base.pop("name"), local={**player.local, **base})

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from ragenv.tools import calls
 from ragenv.tools.protocol import CallError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
+
+_MAX_FAILURES = 20
 
 _Said = dict[str, Any]
 
@@ -70,7 +73,7 @@ class ApiAgent:
         )
         self._log, self._answers = log, {said["request"]: said for said in read_lines(log)}
         self._slots, self._first = asyncio.Semaphore(concurrency), asyncio.Lock()
-        self._proven = False
+        self._proven, self._failures = False, 0
         self._limit_name = "max_tokens"
 
     @property
@@ -130,6 +133,9 @@ class ApiAgent:
                 **{self._limit_name: limit},
             )
             choice, usage = response.choices[0], response.usage
+            if choice.finish_reason in ("error", "abort"):
+                raise self._openai.OpenAIError(f"the reply ended in '{choice.finish_reason}'")
+            self._failures = 0
             return {
                 "text": self._hidden(choice.message.content or ""),
                 "calls": [
@@ -154,20 +160,22 @@ class ApiAgent:
             ):
                 self._limit_name = "max_completion_tokens"
                 return await self._ask(request, limit)
-            if status == 400 and any(
-                words in cause for words in ("context length", "context_length")
-            ):
+            if status == 400 and self._proven and re.search("context.length", cause):
                 return None
-            if not isinstance(error, self._openai.OpenAIError):
-                cause = "its answer is not a chat completion"
-            hint = f" Check {KEY_VARIABLE}." * (status in (401, 403))
-            hint += " Check --api-base and --model." * (status in (None, 404))
-            passing = (
-                self._proven or status == 429 or isinstance(error, self._openai.APITimeoutError)
-            )
-            raise (Outage if passing else UsageError)(
-                f"{self._url} failed: {cause}{hint}"
-            ) from None
+            raise self._failure(error, status, cause) from None
+
+    def _failure(self, error: Exception, status: int | None, cause: str) -> Exception:
+        """An outage ends one episode. Before any answer, or after many, the evaluation stops."""
+        if not isinstance(error, self._openai.OpenAIError):
+            cause = "its answer is not a chat completion"
+        hint = f" Check {KEY_VARIABLE}." * (status in (401, 403))
+        hint += " Check --api-base and --model." * (status in (None, 404) and not self._proven)
+        self._failures += 1
+        kind: type[Exception] = Outage if self._failures < _MAX_FAILURES else ConnectionError
+        if not self._proven:
+            passing = status == 429 or isinstance(error, self._openai.APITimeoutError)
+            kind = ConnectionError if passing else UsageError
+        return kind(f"{self._url} failed: {cause}{hint}")
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text

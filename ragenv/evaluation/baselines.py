@@ -4,13 +4,13 @@ import asyncio
 import functools
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from ragenv.config import EnvSettings
 from ragenv.config.presets import PlaySettings
 from ragenv.evaluation.blind import Plan, beam_search, outcome
-from ragenv.rollout import EnvStateManager, Episode, Turn
+from ragenv.rollout import Episode, Turn
 from ragenv.rollout.agents import Script, TextAgent, oracle, portion
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
@@ -78,11 +78,11 @@ class Baselines:
             training.best  # noqa: B018 - Searched now, and not in the middle of an episode.
         return TextAgent(scripts[policy], self._context)
 
-    def play(self, manager: EnvStateManager) -> dict[str, list[Episode]]:
-        """Each policy's episodes on the manager's tasks. One that has nothing to go on is left out."""
+    def play(self, fresh: Callable[[], list[Instance]]) -> dict[str, list[Episode]]:
+        """Each policy's episodes on `fresh` instances. One that has nothing to go on is left out."""
         played = {}
         for policy in POLICIES:
-            agent, instances = self.agent(policy), manager.instances(0)
+            agent, instances = self.agent(policy), fresh()
             parts = (instances[at : at + _AT_ONCE] for at in range(0, len(instances), _AT_ONCE))
             episodes = [episode for part in parts for episode in asyncio.run(play_all(part, agent))]
             if any(turn.outcome.valid for episode in episodes for turn in episode.turns):

@@ -95,7 +95,9 @@ class Evaluation:
             finally:
                 folder.discard_if_empty()
             episodes = [folder.episodes[slot.tag, slot.env_seed, slot.member] for slot in slots]
-            beside = baselines.play(manager) if self.baselines else {}
+            beside = (
+                baselines.play(lambda: list(map(manager.instance, slots))) if self.baselines else {}
+            )
         result = {"player": self.player.name, "env": "+".join(settings.envs), "split": self.split}
         figures = scores.figures(episodes, beside.get("oracle", ()))
         figures |= {

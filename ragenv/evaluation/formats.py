@@ -6,7 +6,6 @@ from pathlib import Path
 from ragenv.config.loader import Layer
 from ragenv.config.presets import PlaySettings, env_layer, play_settings, profile_chain
 from ragenv.evaluation.evaluate import Contestant, local_models
-from ragenv.runs import read_prompt_format
 
 
 def settings_for(
@@ -18,7 +17,7 @@ def settings_for(
 ) -> PlaySettings:
     """A model that ragenv has not trained gets the profile that training it here would use."""
     is_local = player.model is not None and not player.api_base
-    stored = read_prompt_format(str(player.model)) if is_local and not profile else None
+    stored = local_models().prompt_format(player.model) if is_local and not profile else None
     if stored is None:
         profile = profile or (local_models().default_profile(player.model) if is_local else "gpu")
         return play_settings(env, overrides, config=config, profile=profile)

@@ -37,12 +37,15 @@ def resolve(config: Path | None, given: Layer, has_gpu: Callable[[], bool]) -> R
         merge([env_layer(first.env, []) if first.env else {}, first.layer]), has_gpu
     )
     chain = profile_chain(profile)
-    user = Translation(read_config(config, chain) if config else {}, given)
-    preset = env_layer(user.env, chain) if user.env and not (whole and "envs" in file) else {}
-    merged = completed(merge([read_layer(PROFILES / f"{profile}.yaml"), preset, user.layer]))
-    if "steps" in flatten(given) and "epochs" not in given:
-        merged["epochs"] = None
+    preset = env_layer(first.env, chain) if first.env and not (whole and "envs" in file) else {}
     defaults = RunSettings.model_construct().model_dump(mode="json")
+    below = merge([read_layer(PROFILES / f"{profile}.yaml"), preset])
+    user = Translation(
+        read_config(config, chain) if config else {}, given, merge([defaults, below])
+    )
+    merged = completed(merge([below, user.layer]))
+    if any("steps" in layer and "epochs" not in layer for layer in (given, user.layer)):
+        merged["epochs"] = None
     settings = RunSettings.parse(interpolate({**merged, "profile": profile}, defaults))
     for note in (*user.notes, *idle_settings(settings, flatten(given if whole else user.own))):
         logger.warning("%s", note)

@@ -18,6 +18,10 @@ def has_gpu() -> bool:
 
 def choose_device(settings: ModelSettings, remote: bool = False) -> str:
     """On a cluster the GPUs may all be elsewhere, so there `cuda` is taken at its word."""
+    if settings.device == "auto" and remote and not has_gpu():
+        raise UsageError(
+            "This machine has no GPU, and the cluster may. Set model.device to cuda or cpu."
+        )
     if settings.device == "cuda" and not (remote or has_gpu()):
         raise UsageError("model.device=cuda, but torch finds no CUDA GPU.")
     return settings.device if settings.device != "auto" else "cuda" if has_gpu() else "cpu"

@@ -12,8 +12,8 @@ logger = logging.getLogger(__name__)
 
 # With any of these changed, the checkpoint's tensors or its place in the run mean something else.
 _FIXED = (
-    "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings", "actor.frozen_layers",
-    "critic.backbone", "critic.model", "critic.subfolder", "warm_start.",
+    "env", "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings",
+    "actor.frozen_layers", "critic.backbone", "critic.model", "critic.subfolder", "warm_start.",
 )  # fmt: skip
 
 
@@ -28,7 +28,11 @@ def check_changes(before: RunSettings, now: RunSettings) -> None:
         for key in old | new
         if old.get(key) != new.get(key)
     }
-    refused = [text for key, text in changed.items() if key.startswith(_FIXED)]
+    refused = [
+        text
+        for key, text in changed.items()
+        if _is_fixed(key) or (key.endswith(".id") and key in old.keys() & new)
+    ]
     if uses_critic(now.advantage.estimator) and "advantage.estimator" in changed:
         refused += [changed["advantage.estimator"]] * (not uses_critic(before.advantage.estimator))
     if now.kl.needs_reference and not (before.kl.needs_reference or now.lora.rank):
@@ -40,3 +44,7 @@ def check_changes(before: RunSettings, now: RunSettings) -> None:
         )
     if changed:
         logger.warning("Settings that have changed:\n  %s", "\n  ".join(changed.values()))
+
+
+def _is_fixed(key: str) -> bool:
+    return key in _FIXED or f"{key.partition('.')[0]}." in _FIXED

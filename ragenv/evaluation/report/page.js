@@ -41,13 +41,13 @@ function curves(runs) {
       lineChart("Success", [...runs.map((run) => ({ points: run.validations, tint: run.tint })), ...of("train/success", { faint: true })], {
         wide: true, share: true, levels: Object.entries(runs[0].baselines).map(([name, each]) => [name, each.success]),
         legend: [el("span", { class: "soft" }, "Held out, with its 95% interval. Faint: training. Dashed: baselines.")] }),
-      lineChart("Reward", of("train/score")), lineChart("Reward spread in a group", of("filter/spread")),
+      lineChart("Reward", of("train/score")), lineChart("Reward spread", of("filter/spread")),
       lineChart("Entropy", of("policy/entropy")), lineChart("Log-prob gap", of("logprob_gap")),
       lineChart("KL from the reference", [...of("kl/reward"), ...of("kl/loss")]),
       lineChart("Reply tokens", of("train/reply_tokens")),
       lineChart("Seconds per step", [...of("time/learn"), ...of("time/sample", { faint: true })],
         { legend: [el("span", { class: "soft" }, "Learning. Faint: sampling.")] }),
-      el("div", { class: "card" }, el("h3", {}, "Where the time went"), runs.map((run) => [
+      el("div", { class: "card time" }, el("h3", {}, "Where the time went"), runs.map((run) => [
         runs.length > 1 && el("div", { style: "margin-top:8px" }, key(run.name, run.tint)),
         shares(Object.entries(run.seconds).map(([name, seconds], n) => [name.replace("_", " "), seconds, colour(n + 1)]), duration)]))),
     averaged > 1 && el("p", { class: "soft" }, `Each point is the mean of up to ${averaged} steps.`));

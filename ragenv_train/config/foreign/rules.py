@@ -13,15 +13,22 @@ AGENT, ROLLOUT = "actor_rollout_ref.agent.", "actor_rollout_ref.rollout."
 
 Ours = Mapping[str, Any]
 
+_USUAL_KL = 0.001
+
 
 class Theirs(dict[str, Any]):
+    below: Mapping[str, Any]
+    """Our own settings that these go on top of, if the user chose a preset."""
+
     def first(self, *keys: str, default: Any = None) -> Any:
         return next((self[key] for key in keys if self.get(key) not in (None, "")), default)
 
     @property
     def samples(self) -> int:
         """verl counts batches in prompts, each of which has this many episodes."""
-        return int(self.first(f"{ROLLOUT}n", f"{AGENT}n", default=1))
+        is_ragen = any(key.startswith(("es_manager", "agent_proxy", "ppo_mini")) for key in self)
+        usual = 1 if is_ragen else self.below.get("train.group_size", 1)
+        return int(self.first(f"{ROLLOUT}n", f"{AGENT}n", default=usual))
 
     @property
     def uses_tools(self) -> bool:
@@ -29,7 +36,8 @@ class Theirs(dict[str, Any]):
         return any(key.startswith(marks) for key in self)
 
 
-Function = Callable[[Any, Theirs], Ours]
+Function = Callable[[Any, Theirs], Ours | None]
+"""It gives None if the key has no effect beside the others."""
 
 
 class Plumbing(NamedTuple):
@@ -64,20 +72,25 @@ def only(*values: Any) -> Function:
     return rule
 
 
-def when(condition: str | tuple[str, ...], rule: str | Function) -> Function:
-    """A key that its own trainer reads only if one of the `condition` keys is on."""
+def when(condition: str | tuple[str, ...], rule: str | Function, ours: str = "") -> Function:
+    """A key that is read only if a `condition` key is on; if none is given, if `ours` is."""
     keys = (condition,) if isinstance(condition, str) else condition
 
-    def conditional(value: Any, theirs: Theirs) -> Ours:
-        if not theirs.first(*keys):
-            return {}
+    def conditional(value: Any, theirs: Theirs) -> Ours | None:
+        if not theirs.first(*keys, default=theirs.below.get(ours)):
+            return None
         return {rule: value} if isinstance(rule, str) else rule(value, theirs)
 
     return conditional
 
 
-def read_by_others(value: Any, theirs: Theirs) -> Ours:
-    return {}
+def read_with(*keys: str) -> Function:
+    """A key that the rule of one of these reads."""
+    return when(keys, lambda *_: {})
+
+
+def kl_switch(ours: str) -> Function:
+    return lambda on, theirs: {ours: (theirs.below.get(ours) or _USUAL_KL) * bool(on)}
 
 
 def positive_or_none(value: Any) -> int | None:
@@ -94,6 +107,28 @@ def estimator(value: str, theirs: Theirs) -> Ours:
     return {"advantage.estimator": "bi_level_gae" if bi_level else name}
 
 
+def normalization(method: str, theirs: Theirs) -> Ours | None:
+    """In RAGEN, this is what makes GRPO's advantage."""
+    if theirs.get("agent_proxy.use_turn_scores"):
+        return {"reward.normalization": "identity"}
+    if theirs.get("algorithm.adv_estimator") != "grpo":
+        return {"reward.normalization": method}
+    if method == "asym_clip" or theirs.first("agent_proxy.reward_normalization.grouping") not in (
+        None,
+        "state",
+    ):
+        raise ValueError(
+            "GRPO here takes mean or mean_std, within a group. Use reinforce_pp for this."
+        )
+    return None if method == "identity" else {"advantage.divide_by_std": method == "mean_std"}
+
+
+def meow_actor(repo: str, theirs: Theirs) -> Ours:
+    """Its critic starts from the base model, not from the actor."""
+    base = theirs.first("base_model")
+    return {"model.name": repo} | ({"critic.backbone": "own", "critic.model": base} if base else {})
+
+
 def mini_batch(value: int, theirs: Theirs) -> Ours:
     return {"update.mini_batch_episodes": int(value) * theirs.samples}
 
@@ -108,6 +143,8 @@ def critic_mini_batch(value: int, theirs: Theirs) -> Ours:
 def prompts_per_step(value: int, theirs: Theirs) -> Ours:
     if "es_manager.train.env_groups" in theirs:
         return {}  # RAGEN sets it from its groups.
+    if theirs.below:
+        return {"train.groups": value}
     # verl has no rollout filter, and one sample per prompt unless told otherwise.
     return {"train.groups": value, "train.group_size": theirs.samples, "filter.ratio": 1}
 

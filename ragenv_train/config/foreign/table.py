@@ -14,7 +14,7 @@ from ragenv_train.config.foreign.rules import (
     listed,
     only,
     positive_or_none,
-    read_by_others,
+    read_with,
     to,
     when,
 )
@@ -66,7 +66,7 @@ _RAGEN = _under("", {
     "seed.train": "train.first_seed",
     "seed.val": "val.first_seed",
     "system.CUDA_VISIBLE_DEVICES": Plumbing("the GPUs are those of the variable CUDA_VISIBLE_DEVICES"),
-    "lora.enabled": Plumbing("RAGEN and ragenv both go by lora.rank"),
+    "lora.enabled": lambda *_: {},  # The translation gives it a rank if it has none.
     "lora.local_temp_dir hydra.*": _STORAGE,
 }) | _under("agent_proxy.", {
     "max_turn": "turn.max_turns",
@@ -76,9 +76,7 @@ _RAGEN = _under("", {
     "enable_think": "context.think",
     "max_context_window": to("context.history_window", positive_or_none),
     "reward_normalization.grouping": "reward.grouping",
-    "reward_normalization.method": lambda method, theirs: {
-        "reward.normalization": "identity" if theirs.get("agent_proxy.use_turn_scores") else method
-    },
+    "reward_normalization.method": rules.normalization,
 }) | _under("es_manager.", {
     "format_penalty": "turn.format_penalty turn.length_penalty",
     "train.env_groups": "train.groups",
@@ -105,7 +103,8 @@ _MEOW = _under("", {
     "hf_data_repo hf_instances_dir hf_train_data_dir local_instances_dir local_train_data_dir":
         rules.meow_data,
     "local_parquet_dir": _STORAGE,
-    "base_model actor_model_path hf_actor_repo_id": "model.name",
+    "base_model actor_model_path": "model.name",
+    "hf_actor_repo_id": rules.meow_actor,
     "hf_actor_model_path": when("hf_actor_repo_id", "model.subfolder"),
     "critic_model_path hf_critic_repo_id": rules.critic_model,
     "hf_critic_model_path": when("hf_critic_repo_id", lambda inside, theirs: {
@@ -116,15 +115,16 @@ _MEOW = _under("", {
     "is_async": Plumbing("episodes never wait for one another"),
     "rollout_temp": "train.temperature",
     "val_rollout_temp": "val.temperature",
-    "max_prompt_length max_response_length": rules.context_length,
+    "max_prompt_length": "context.max_tokens",
+    "max_response_length": "context.max_episode_tokens",
     "max_num_batched_tokens": "sampler.batched_tokens",
     "gpu_memory_utilization": "sampler.memory_share",
     "reward_type reward_manager rollout_name": _BUILT_IN,
     "adv_estimator": rules.estimator,
     "gamma": "advantage.gamma",
-    "use_kl_in_reward algorithm.use_kl_in_reward": to("kl.reward_coef", lambda on: 0.001 * on),
-    f"use_kl_loss {_ACTOR}use_kl_loss": to("kl.loss_coef", lambda on: 0.001 * on),
-    "kl_coef": when(_KL_IN_REWARD, "kl.reward_coef"),
+    "use_kl_in_reward algorithm.use_kl_in_reward": rules.kl_switch("kl.reward_coef"),
+    f"use_kl_loss {_ACTOR}use_kl_loss": rules.kl_switch("kl.loss_coef"),
+    "kl_coef": when(_KL_IN_REWARD, "kl.reward_coef", "kl.reward_coef"),
     "clip_ratio": "loss.clip_low loss.clip_high",
     "train_batch_size": rules.prompts_per_step,
     "actor_lr": "actor.lr",
@@ -158,9 +158,8 @@ _VERL = _under("data.", {
 }) | _optimizer(_ACTOR, "actor") | _optimizer("critic.", "critic") | _under(_ACTOR, {
     "ppo_mini_batch_size": rules.mini_batch,
     "ppo_epochs": "update.epochs",
-    "use_ref": lambda on, theirs: {} if on else {"kl.reward_coef": 0, "kl.loss_coef": 0},
     "entropy_coeff": "loss.entropy",
-    "kl_loss_coef": when(_KL_IN_LOSS, "kl.loss_coef"),
+    "kl_loss_coef": when(_KL_IN_LOSS, "kl.loss_coef", "kl.loss_coef"),
     "kl_loss_type": choice("kl.loss_estimator", _KL_KINDS),
     "clip_ratio": "loss.clip_low loss.clip_high",
     "clip_ratio_low": "loss.clip_low",
@@ -221,11 +220,11 @@ _VERL = _under("data.", {
     "adv_estimator": rules.estimator,
     "norm_adv_by_std_in_grpo": "advantage.divide_by_std",
     "kl_penalty": choice("kl.reward_estimator", _KL_KINDS),
-    "kl_ctrl.kl_coef": when(_KL_IN_REWARD, "kl.reward_coef"),
+    "kl_ctrl.kl_coef": when(_KL_IN_REWARD, "kl.reward_coef", "kl.reward_coef"),
     "kl_ctrl.type": when(_KL_IN_REWARD, lambda kind, theirs: choice("kl.target", {
         "fixed": None, "adaptive": theirs.first("algorithm.kl_ctrl.target_kl", default=0.1)
-    })(kind, theirs)),
-    "kl_ctrl.target_kl": read_by_others,
+    })(kind, theirs), "kl.reward_coef"),
+    "kl_ctrl.target_kl": read_with("algorithm.kl_ctrl.type"),
     "kl_ctrl.horizon": "kl.horizon",
     "aspo.enabled": "aspo.enabled",
     "aspo.delta": "aspo.delta",
@@ -239,7 +238,7 @@ _VERL = _under("data.", {
     "logger": rules.loggers,
     "total_epochs": "epochs",
     "total_training_steps": lambda steps, _: {"steps": steps, "epochs": None},
-    "validation_steps": read_by_others,
+    "validation_steps": read_with("es_manager.val.env_groups"),
     "val_before_train": "val.before_training",
     "n_gpus_per_node nnodes": rules.workers,
     "test_freq": to("val.every", positive_or_none),
@@ -255,7 +254,10 @@ _VERL = _under("data.", {
         f"{ENV}options.reward_function":
             f"{path}:{theirs.first('custom_reward_function.name', default='compute_score')}",
     },
-    "custom_reward_function.name": read_by_others,
+    "custom_reward_function.name": read_with("custom_reward_function.path"),
+    f"{_ACTOR}use_ref": lambda on, _: (
+        {} if on else {"kl.reward_coef": 0, "kl.loss_coef": 0, "kl.target": None}
+    ),
     "reward_model.reward_manager": only("naive", "dapo", "torl", "acecoder"),
     "reward_model.launch_reward_fn_async": _BUILT_IN,
     "*micro_batch_size* *.use_dynamic_bsz *_use_dynamic_bsz *max_token_len_per_gpu": _BUDGET,
@@ -345,7 +347,7 @@ _COSMOS_RL = _under("rollout.", {
 }) | _under(_COSMOS, {
     "type": choice("advantage.estimator", {"grpo": "grpo"}),
     "dataset.name": rules.cosmos_dataset,
-    "dataset.subset dataset.split": read_by_others,
+    "dataset.subset dataset.split": read_with(f"{_COSMOS}dataset.name"),
     "prompt_column_name": f"{ENV}options.columns.question",
     "response_column_name": f"{ENV}options.columns.answer",
     "reward_function": only("gsm8k", ["gsm8k"], "boxed_math", ["boxed_math"]),

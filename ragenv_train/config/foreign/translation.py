@@ -12,11 +12,12 @@ from ragenv.config.presets import env_layer
 from ragenv.errors import UsageError, suggest
 from ragenv.textfiles import read_text
 from ragenv_train.config.foreign.ragen_envs import translate_tags
-from ragenv_train.config.foreign.rules import ENV, Plumbing, Theirs
+from ragenv_train.config.foreign.rules import ENV, Function, Ours, Plumbing, Theirs
 from ragenv_train.config.foreign.table import TABLE, VERL_DEFAULTS, implied_env
 from ragenv_train.config.settings import RunSettings
 
 _TAGS = "custom_envs"
+_RAGEN_RANK = 64
 _PATTERNS = [key for key in TABLE if "*" in key]
 _OWN_SECTIONS = {*RunSettings.model_fields, "options"}
 
@@ -37,9 +38,11 @@ class Translation:
     An override under a foreign name also reaches every key of the file that refers to it.
     """
 
-    def __init__(self, file: Layer, given: Layer) -> None:
+    def __init__(self, file: Layer, given: Layer, below: Layer | None = None) -> None:
         (their_file, own_file), (their_given, own_given) = _separate(file), _separate(given)
         self.own = merge([own_file, own_given])
+        # With --env, their keys adjust that preset. Without, they describe a run of their trainer's.
+        self._below = flatten(merge([below or {}, self.own])) if "env" in self.own else {}
         self.notes: list[str] = []
         """The keys that have no effect here, with the reason."""
         both = merge([their_file, their_given])
@@ -58,6 +61,8 @@ class Translation:
         }
         implied = {"env": self.env} if self.env else {}
         self.layer = merge([implied, nest(final), own_file, nest(overridden), own_given])
+        if flatten(both).get("lora.enabled") is True and not _lora(self.layer)["rank"]:
+            self.layer = merge([self.layer, {"lora": {"rank": _RAGEN_RANK}}])
 
     def _translate(self, layer: Layer) -> dict[str, Any]:
         if not layer:
@@ -66,6 +71,7 @@ class Translation:
         resolved = interpolate(layer, merge([VERL_DEFAULTS, {"lora": _lora(self.own)}]))
         tags = resolved.pop(_TAGS, None) or {}
         theirs = Theirs({key: value for key, value in flatten(resolved).items() if key in given})
+        theirs.below = self._below
         ours: dict[str, Any] = {}
         idle: dict[str, list[str]] = {}
         for key in sorted(theirs, key=lambda key: list(TABLE).index(_entry(key) or "")):
@@ -73,7 +79,10 @@ class Translation:
             if isinstance(rule, Plumbing):
                 idle.setdefault(rule.reason, []).append(key)
             elif theirs[key] not in (None, ""):
-                ours |= _apply(key, rule, theirs)
+                found = _apply(key, rule, theirs)
+                ours |= found or {}
+                if found is None:
+                    idle.setdefault("what they adjust is off or not given", []).append(key)
         selected = [*ours.get("train.tags", ()), *ours.get("val.tags", ()), self.env]
         ours |= translate_tags(tags, [tag for tag in selected if tag], idle)
         self.notes = [f"No effect, as {why}: {', '.join(keys)}." for why, keys in idle.items()]
@@ -90,11 +99,11 @@ class Translation:
         return f"envs.{next(iter(envs))}.{key.removeprefix(ENV)}"
 
 
-def _apply(key: str, rule: Any, theirs: Theirs) -> dict[str, Any]:
+def _apply(key: str, rule: str | Function, theirs: Theirs) -> Ours | None:
     if isinstance(rule, str):
         return dict.fromkeys(rule.split(), theirs[key])
     try:
-        return dict(rule(theirs[key], theirs))
+        return rule(theirs[key], theirs)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{key}={theirs[key]!r}: {error}") from None
 

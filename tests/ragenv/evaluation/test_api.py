@@ -151,6 +151,7 @@ def test_the_turns_of_a_broken_episode_are_not_paid_for_twice(evaluate):
     [
         ((401, {"error": {"message": f"Wrong key {KEY}"}}), "Check OPENAI_API_KEY"),
         ((404, {"error": {"message": "No model m"}}), "No model m"),
+        ((400, {"error": {"message": "maximum context length is 9"}}), "context length is 9"),
         ((200, {"hello": 1}), "not a chat completion"),
         (None, "Connection error"),
     ],
@@ -160,6 +161,25 @@ def test_a_wrong_url_key_or_model_fails_on_the_first_request(evaluate, tmp_path,
     with stand_in(lambda *_: asked.append(1) or reply) as url:
         status, message = evaluate(url, "--retries", "0")
     assert (status, len(asked)) == (2, 1) and cause in message and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("good", "most"), [(0, 1), (1, 24)])
+def test_a_server_that_stays_down_stops_the_evaluation(evaluate, good, most):
+    asked = []
+
+    def answer(*_):
+        asked.append(1)
+        return (
+            completion("")
+            if len(asked) <= good
+            else completion(None, "error")
+            if good
+            else (429, {})
+        )
+
+    with stand_in(answer) as url:
+        assert evaluate(url, "--episodes", "99", "--retries", "0", "--concurrency", "1")[0] == 1
+    assert len(asked) <= most
 
 
 def test_a_real_model_through_a_real_server(evaluate, smol, tmp_path):

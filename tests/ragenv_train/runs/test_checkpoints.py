@@ -27,6 +27,7 @@ sys.exit(main(arguments))
 """
 IN_UPDATE = ("ragenv_train.learner.learner", "Updated")
 IN_SAMPLING = ("ragenv_train.player", "play_all")
+IN_A_REPLY = ("ragenv_train.samplers.torch_engine", "members_by_group")
 IN_SAVE = ("ragenv_train.runs.checkpoints", "_flush")
 OFTEN = ["checkpoints.every=2", "val.every=3"]
 
@@ -68,7 +69,12 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("where", "count", "number"), [(IN_UPDATE, 1, signal.SIGTERM), (IN_SAMPLING, 3, signal.SIGINT)]
+    ("where", "count", "number"),
+    [
+        (IN_UPDATE, 1, signal.SIGTERM),
+        (IN_SAMPLING, 3, signal.SIGINT),
+        (IN_A_REPLY, 25, signal.SIGTERM),
+    ],
 )
 def test_a_signal_saves_first(tmp_path, where, count, number):
     done = sabotaged(tmp_path, where, count, number)
@@ -85,7 +91,7 @@ def test_a_finished_run_says_so_and_can_be_extended(tmp_path, capsys, caplog):
     assert "has finished" in capsys.readouterr().out and weights(tmp_path) == before
     assert train(tmp_path, "actor.lr=0.01", steps=3) == 0
     assert "actor.lr: 0.001 -> 0.01" in caplog.text and weights(tmp_path) != before
-    for change in ("seed=1", "lora.rank=2", "kl.loss_coef=1"):
+    for change in ("env=frozen_lake", "seed=1", "lora.rank=2", "kl.loss_coef=1"):
         assert train(tmp_path, change, steps=4) == 2
         assert "cannot go on" in capsys.readouterr().err
     assert len(metrics(tmp_path)) == 4

@@ -126,6 +126,37 @@ def test_an_override_reaches_what_refers_to_it_and_ours_and_theirs_mix(caplog):
 
 
 @pytest.mark.parametrize(
+    ("overrides", "key", "value"),
+    [
+        ("env=textworld kl_coef=0.05", "kl.reward_coef", 0.05),
+        ("env=textworld use_kl_in_reward=True", "kl.reward_coef", 0.01),
+        ("env=textworld trainer.total_training_steps=5", "epochs", None),
+        ("env=math data.train_batch_size=32", "train.group_size", 16),
+        (
+            "env=math actor_rollout_ref.actor.ppo_mini_batch_size=8",
+            "update.mini_batch_episodes",
+            128,
+        ),
+        ("env=sokoban ppo_mini_batch_size=8", "update.mini_batch_episodes", 8),
+        ("env=sokoban lora.enabled=True", "lora.rank", 64),
+        (
+            "env=sokoban algorithm.adv_estimator=grpo agent_proxy.reward_normalization.method=mean",
+            "advantage.divide_by_std",
+            False,
+        ),
+        ("env_name=textworld base_model=base hf_actor_repo_id=me/sft", "critic.model", "base"),
+    ],
+)
+def test_their_keys_adjust_a_preset(overrides, key, value):
+    assert resolved(*overrides.split())[key] == value
+
+
+def test_a_key_whose_switch_is_off_is_listed(caplog):
+    assert resolved("env=sokoban", "actor_rollout_ref.actor.kl_loss_coef=0.1")["kl.loss_coef"] == 0
+    assert "is off or not given: actor_rollout_ref.actor.kl_loss_coef" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("override", "cause"),
     [
         ("agent_proxy.max_turns=3", "Did you mean 'agent_proxy.max_turn'"),
