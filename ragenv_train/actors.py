@@ -18,7 +18,7 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import build_networks, load_policy
 from ragenv_train.learner.ranks import Ranks
-from ragenv_train.models.hardware import reuse_freed_memory
+from ragenv_train.models.hardware import tune_process
 from ragenv_train.models.lora import plain_weights
 from ragenv_train.player import Player
 from ragenv_train.samplers.replica import Replica, make_engine
@@ -38,7 +38,7 @@ class Actor:
         if home:
             os.environ["HOME"] = home
         logging.basicConfig(format="%(message)s")
-        reuse_freed_memory()
+        tune_process()
 
     def whereabouts(self) -> tuple[int, str, int]:
         """Its process id, its GPUs, and a port that is free on its node."""

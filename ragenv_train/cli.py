@@ -31,7 +31,7 @@ def _run(args: argparse.Namespace) -> int:
         return 0
     from ragenv_train.loop import train
 
-    hardware.reuse_freed_memory()
+    hardware.tune_process()
     print(train(settings))
     return 0
 

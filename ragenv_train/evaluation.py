@@ -46,7 +46,7 @@ def open_agent(play: PlaySettings, player: Contestant, folder: Path | None) -> I
     sampler = {"engine": own.get("engine", "auto"), "memory_share": 0.8, "free_cache": False}
     given = {**play.model_dump(), "model": model, "sampler": sampler, "seed": own.get("seed", 0)}
     settings = settle(RunSettings.parse({**given, "train": {"groups": max(8, len(play.envs))}}))
-    hardware.reuse_freed_memory()
+    hardware.tune_process()
     tokenizer, context = load_context(settings)
     halved = settings.model.dtype != "float32"
     with contextlib.closing(make_engine(settings, lambda: load_policy(settings), halved)) as engine:

@@ -98,6 +98,7 @@ class Run:
             self._folder.save_episodes("warm", 0, self.held_out)
         self.record()
         if settings.warm_start.source:
+            self.export("warm_model")
             self.save()
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -177,9 +178,9 @@ class Run:
             self._guards.warnings.append({"step": self.step, "kind": "upload", "text": failure})
             self._folder.save_warnings(self._guards.warnings)
 
-    def export(self) -> None:
+    def export(self, name: str = "model") -> None:
         self._trainer.run(export, self._folder.draft_model())
-        self._folder.finish_model(self._settings, self._trainer.player.tokenizer, self.step)
+        self._folder.finish_model(name, self._settings, self._trainer.player.tokenizer, self.step)
 
     def _open(self, checkpoint: Checkpoint | None) -> None:
         tokenizer = self._trainer.player.tokenizer

@@ -13,10 +13,12 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     Episodes that ended in an error are counted in `errors`, and are in no mean.
     """
     group_size = 1 + max((episode.member for episode in episodes), default=0)
-    metrics = _summarize(episodes, group_size)
+    overall = _summarize(episodes, group_size)
+    metrics = dict(overall)
     for members in members_by_group([episode.tag for episode in episodes]):
         tagged = [episodes[index] for index in members]
-        for name, value in _summarize(tagged, group_size).items():
+        own = overall if len(tagged) == len(episodes) else _summarize(tagged, group_size)
+        for name, value in own.items():
             metrics[f"{tagged[0].tag}/{name}"] = value
     return metrics
 

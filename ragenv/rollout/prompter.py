@@ -45,6 +45,7 @@ class Prompter:
         self._end_id, self._end_ids = ends[0], frozenset((*ends, *end_ids, *settings.end_ids))
         self._grammar = functools.lru_cache(maxsize=256)(self._make_grammar)
         self._shortened = functools.lru_cache(maxsize=1024)(self._shorten)
+        self._preamble = functools.lru_cache(maxsize=256)(self._measure_preamble)
         self.history = self._choose_history(briefing)
         """`append` or `rerender`."""
 
@@ -182,9 +183,12 @@ class Prompter:
                 ids += turns[index].reply.ids + self._bridge(situations, turns, index + 1)
         if oldest < now:
             return ids, len(self._bridge(situations, turns, now))
-        system = opening[: opening[0][0] == "system"]
+        return ids, len(ids) - self._preamble(opening[: opening[0][0] == "system"], tools)
+
+    def _measure_preamble(self, system: tuple[Message, ...], tools: tuple[str, ...]) -> int:
+        """How many ids come before the first user's own words."""
         one, other = (self._template.prompt((*system, ("user", x)), tools, "") for x in "AB")
-        return ids, len(ids) - next((n for n, id in enumerate(one) if id != other[n]), 0)
+        return next((n for n, id in enumerate(one) if id != other[n]), 0)
 
     def _bridge(self, situations: Sequence[Situation], turns: Sequence[Turn], index: int) -> Ids:
         """The ids between the reply before turn `index` and that turn's own."""

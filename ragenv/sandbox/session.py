@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import os
 import re
+import select
 import selectors
 import signal
 import socket
@@ -37,6 +38,7 @@ _START_SECONDS = 60.0
 
 # Time limits start once a slot is free, so waiting for other programs never counts against them.
 _slots = threading.BoundedSemaphore(SLOTS)
+_spares: dict[object, "Session"] = {}
 
 
 class Stopped(Exception):
@@ -76,7 +78,23 @@ class Sandbox:
         return shared_launcher(self.isolation, self.settings.packages, self._warm_up)
 
     def open(self) -> "Session":
-        return Session(self.launcher, self.settings)
+        """The next session is forked now too, and confines itself while this one is in use."""
+        launcher, key = self.launcher, (os.getpid(), self.settings, self._warm_up)
+        session = _spares.pop(key, None)
+        if session is not None and not session.waits_under(launcher):
+            session.close()
+            session = None
+        session = session or Session(launcher, self.settings)
+        try:
+            if key not in _spares:
+                spare = Session(launcher, self.settings)
+                if _spares.setdefault(key, spare) is not spare:  # Another thread was quicker.
+                    spare.close()
+            session.await_start()
+        except BaseException:
+            session.close()
+            raise
+        return session
 
 
 @functools.cache
@@ -111,7 +129,6 @@ class Session:
                 os.close(their_err)
             for pipe in self._output:
                 os.set_blocking(pipe, False)
-            self._proc = Path(f"/proc/{self._await_start()}")
         except BaseException:
             self.close()
             raise
@@ -194,8 +211,13 @@ class Session:
                 for pipe in self._output:
                     os.close(pipe)
 
-    def _await_start(self) -> int:
-        """The interpreter's process id. It is not the child's own if that is bubblewrap."""
+    def waits_under(self, launcher: Launcher) -> bool:
+        """Whether an unused session is this launcher's, and nothing has killed it."""
+        hung_up = select.poll()
+        hung_up.register(self._control, select.POLLHUP)
+        return launcher is self._launcher and not hung_up.poll(0)
+
+    def await_start(self) -> None:
         assert self._pid is not None
         self._leader = self._pid
         self._control.settimeout(_START_SECONDS)
@@ -203,7 +225,10 @@ class Session:
             ready, credentials, *_ = self._control.recvmsg(1, socket.CMSG_SPACE(12))
             if ready:
                 self._control.setblocking(False)
-                return int(struct.unpack("3i", credentials[0][2])[0]) if credentials else self._pid
+                # The interpreter's process id is not the child's own if that is bubblewrap.
+                pid = struct.unpack("3i", credentials[0][2])[0] if credentials else self._pid
+                self._proc = Path(f"/proc/{pid}")
+                return
         self._keep = 2000
         self._drain()
         cause = b"".join(self._output.values()).decode(errors="replace").strip()

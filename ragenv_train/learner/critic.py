@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ragenv_train.models.attention import Branch
 from ragenv_train.models.backbone import Backbone
+from ragenv_train.models.layout import Branch
 
 
 class Critic(nn.Module):

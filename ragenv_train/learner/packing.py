@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ragenv_train.learner.batch import Batch
-from ragenv_train.models.attention import Branch
+from ragenv_train.models.layout import Branch
 
 Indices = NDArray[np.int64]
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from ragenv.rollout import Sampling
 from ragenv_train.learner.learner import Learner
-from ragenv_train.models.attention import Branch
+from ragenv_train.models.layout import Branch
 
 PROBE_IDS = tuple(range(40, 64))
 PROBE_LENGTHS = (6, 12, 18, 24)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ragenv_train.models.attention import TREE_ATTENTION, Branch, KeyValueStore, lay_out
+from ragenv_train.models.attention import TREE_ATTENTION
+from ragenv_train.models.layout import Branch, KeyValueStore, lay_out
 
 
 class Backbone(nn.Module):

@@ -1,6 +1,7 @@
 """Choices that depend on the machine."""
 
 import ctypes
+import gc
 import platform
 from pathlib import Path
 
@@ -40,8 +41,11 @@ def choose_dtype(settings: ModelSettings) -> str:
     return "bfloat16" if native else "float32"
 
 
-def reuse_freed_memory() -> None:
-    """Stop glibc from unmapping each large tensor, only to fault the pages in again next pass."""
+def tune_process() -> None:
+    """For a process that ragenv has to itself, once its imports are done."""
+    gc.freeze()  # Each full collection would otherwise walk through all of torch.
+    gc.set_threshold(20_000)
+    # glibc would unmap each large tensor, only to fault the pages in again on the next pass.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -18,8 +18,8 @@ from transformers import PreTrainedModel
 from ragenv.errors import UsageError
 from ragenv.rollout import Sampling
 from ragenv.rollout.episode import Ids
-from ragenv_train.models.attention import Branch
 from ragenv_train.models.backbone import Backbone, layers_of
+from ragenv_train.models.layout import Branch
 
 logger = logging.getLogger(__name__)
 

@@ -104,7 +104,7 @@ class RunFolder:
         shutil.rmtree(draft := self.path / "model.partial", ignore_errors=True)
         return draft
 
-    def finish_model(self, settings: RunSettings, tokenizer: Any, step: int) -> None:
+    def finish_model(self, name: str, settings: RunSettings, tokenizer: Any, step: int) -> None:
         """Add what a user of the weights needs, and only then give the folder its name."""
         draft, old = self.path / "model.partial", self.path / "model.old"
         stored = settings.model_dump(mode="json", include={"envs", "turn", "context"})
@@ -126,9 +126,9 @@ class RunFolder:
         stored |= {"profile": settings.profile, "base": base}
         write_text(draft / PROMPT_FORMAT_FILE, json.dumps(stored, indent=2) + "\n")
         shutil.rmtree(old, ignore_errors=True)
-        if (self.path / "model").exists():
-            (self.path / "model").rename(old)
-        draft.rename(self.path / "model")
+        if (self.path / name).exists():
+            (self.path / name).rename(old)
+        draft.rename(self.path / name)
         shutil.rmtree(old, ignore_errors=True)
 
     def _acquire(self) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from ragenv_train.models.attention import Branch, KeyValueStore
 from ragenv_train.models.backbone import Backbone
+from ragenv_train.models.layout import Branch, KeyValueStore
 
 
 class Cursor:
@@ -22,6 +22,14 @@ class Cursor:
     def append(self, id: int) -> None:
         self.ids[self.length] = id
         self.length += 1
+
+    def follow(self, other: "Cursor") -> None:
+        """Take the nodes of the prefix that the two share, which is quicker than looking them up."""
+        both = min(self.length, other.computed)
+        differs = self.ids[:both] != other.ids[:both]
+        first = int(differs.argmax())
+        self.computed = common = first if differs[first] else both
+        self.nodes[:common] = other.nodes[:common]
 
 
 class PrefixCache:
@@ -51,7 +59,9 @@ class PrefixCache:
     def _advance(self, cursors: Sequence[Cursor]) -> None:
         branches: list[Branch] = []
         cost = 0
-        for cursor in cursors:
+        for number, cursor in enumerate(cursors):
+            if number and not cursor.computed:
+                cursor.follow(cursors[number - 1])
             if (branch := self._extend(cursor)) is None:
                 continue
             if branches and cost + self._backbone.cost(branch) > self._tokens_per_pass:

@@ -18,6 +18,7 @@ from ragenv_train.models.lora import Weights
 from ragenv_train.models.policy import Policy
 from ragenv_train.samplers.engine import Decode, StopRule
 from ragenv_train.samplers.prefix_cache import Cursor, PrefixCache
+from ragenv_train.samplers.prepacking import prepack
 
 
 class _Job:
@@ -50,6 +51,7 @@ class TorchEngine:
         self._tokens_per_pass = tokens_per_pass
         self._waiting: deque[_Job] = deque()
         self._engine: asyncio.Task[None] | None = None
+        prepack(policy)
         self.rest()
 
     async def sample(self, request: Request) -> Reply:
@@ -64,6 +66,7 @@ class TorchEngine:
         for name, weight in weights:
             if own[name].data_ptr() != weight.data_ptr():  # It may be the learner's own policy.
                 own[name].copy_(weight)
+        prepack(self._policy)
         self.rest()
 
     def close(self) -> None:

@@ -9,10 +9,14 @@ from ragenv_train.cli import main
 from tests.servers import ask, tool_server
 
 SMALL = ["train.groups=3", "train.group_size=2", "val.groups=3", "filter.ratio=1"]
+SMALL += ["val.before_training=true", "val.baselines=false"]
 FEW_GAMES = "envs.textworld.options.instance_ids={train: [1, 2], val: [3, 5], test: [6, 6]}"
 TOOLS = "[calculator, examples/notebook_tool.py:gcd, examples/notebook_tool.py:Notebook]"
 EXTRA = {
     "textworld": [FEW_GAMES, "turn.max_turns=3"],
+    "textworld_warm": [FEW_GAMES, "turn.max_turns=4", "warm_start.episodes=2"],
+    "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
+    "sokoban_grid": ["warm_start.episodes=4"],
     "mix": [FEW_GAMES, "envs.textworld.turn.max_turns=3"],
     "calculator": [f"options.tools={TOOLS}"],
 }
@@ -47,7 +51,7 @@ def test_it_trains(tmp_path, env):
 @pytest.mark.parametrize("env", names_in(PRESETS))
 def test_its_gpu_recipe_resolves(env, capsys):
     assert main(["--env", env, "--profile", "gpu", "--dry-run"]) == 0
-    assert "name: Qwen/" in capsys.readouterr().out
+    assert ("name: tiny" if env == "sokoban_grid" else "name: Qwen/") in capsys.readouterr().out
 
 
 def test_a_step_through_a_real_tool_server(tmp_path):

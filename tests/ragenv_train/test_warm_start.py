@@ -37,6 +37,9 @@ def test_it_teaches_and_the_metrics_keep_its_share_apart(tmp_path, capsys):
     assert first["val/success"] < 0.5 and first["warm_start/val/success"] > 0.9
     assert first["warm_start/loss"] < first["warm_start/first_loss"] / 5
     assert second["kl/loss"] < 1e-6 and "warmed " in capsys.readouterr().out
+    warm = ["--model", str(tmp_path / "warm_model"), "--out", str(tmp_path / "scores")]
+    assert ragenv(["eval", *warm, "--episodes", "20", "--no-baselines", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["success"] > 0.8
 
 
 @pytest.mark.parametrize("env", ["sokoban", "calculator", "math"])

@@ -14,6 +14,7 @@ import pytest
 
 from ragenv import Outage, UsageError
 from ragenv.sandbox import Sandbox, SandboxSettings, launcher
+from ragenv.sandbox import session as sessions
 from ragenv.tools.python import Python
 
 NOBODY = 65534
@@ -244,3 +245,15 @@ def test_all_this_holds_for_an_ordinary_user_too():
         done = subprocess.run([*drop, *command], env=own, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_waiting_session_that_was_killed_is_not_taken_for_a_failed_program(isolation):
+    sandbox = Sandbox(SandboxSettings(isolation=isolation, packages=(), seconds=9))
+    sandbox.open().close()
+    spare = sessions._spares[os.getpid(), sandbox.settings, ""]
+    spare._control.recv(1, socket.MSG_PEEK)
+    os.killpg(spare._pid, signal.SIGKILL)
+    while spare.waits_under(sandbox.launcher):
+        os.sched_yield()
+    with sandbox.open() as session:
+        assert session.run("print(1)").stdout == "1\n"

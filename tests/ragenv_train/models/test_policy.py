@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from ragenv import UsageError
 from ragenv.rollout import Sampling
+from ragenv_train.learner.packing import pack
 from ragenv_train.models.loading import context_limit, load_model
 from ragenv_train.models.policy import Policy
 from tests.models import make_batch, make_learner, plain_logprobs, random_rows, small_model
@@ -70,3 +72,26 @@ def test_the_tiny_model(tokenizer):
     assert 0.9e6 < model.num_parameters() < 1.2e6
     assert tokenizer.decode(tokenizer.encode("any tëxt 😀\n  √")) == "any tëxt 😀\n  √"
     assert len(tokenizer.encode("# _ X P √ #")) == 6
+
+
+@pytest.mark.parametrize(("key_bias", "plain"), [(0, True), (3000, False)])
+def test_bf16_attention_rounds_scores_only_where_they_are_small(key_bias, plain):
+    model = small_model("qwen2", use_sliding_window=True, **SLIDING)
+    layer = model.model.layers[0].self_attn
+    layer.k_proj.bias.data[3] = key_bias  # As in Qwen2.5, on a dimension that hardly rotates.
+    rows = random_rows(0)
+    expected = plain_logprobs(model, rows)
+    learner = make_learner(Policy(model, torch.bfloat16), "advantage.estimator=grpo")
+    assert layer.ragenv_has_small_scores == plain
+    if plain:
+        assert abs(learner.logprobs(make_batch(rows), Sampling()) - expected).mean() < 0.03
+
+
+def test_bf16_gradients_point_where_those_of_fp32_do():
+    [micro] = pack(batch := make_batch(random_rows(1)), np.arange(len(batch)), 10_000, shared=True)
+    gradients = []
+    for dtype in (torch.float32, torch.bfloat16):
+        backbone = Policy(small_model(), dtype).backbone
+        backbone(micro.branches)[:, 0].sum().backward()
+        gradients.append(backbone.model.layers[0].self_attn.k_proj.weight.grad.flatten())
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99

@@ -8,6 +8,7 @@ import torch
 
 from ragenv.rollout import Request, Sampling, Stop
 from ragenv_train.models.lora import plain_weights
+from ragenv_train.samplers.prepacking import prepack
 from ragenv_train.samplers.torch_engine import TorchEngine
 from tests.models import make_batch, make_learner, plain_logprobs, small_model, small_policy
 from tests.scripted import BARE, run, sokoban
@@ -176,3 +177,10 @@ def test_a_broken_model_raises_in_every_caller(tokenizer):
     sampler = TorchEngine(with_logits({3: np.nan}), tokenizer.decode, max_replies=1)
     with pytest.raises(FloatingPointError, match="not finite"):
         sample(sampler, [REQUEST] * 3)
+
+
+def test_prepacked_matrices_give_the_plain_products():
+    layer, rows = torch.nn.Linear(64, 48).bfloat16().requires_grad_(False), torch.randn(1, 5, 64)
+    expected = layer(rows.bfloat16())
+    prepack(layer)
+    torch.testing.assert_close(layer(rows.bfloat16()), expected, atol=0.02, rtol=0)

@@ -1,0 +1,87 @@
+"""How time and memory grow at ten times the episodes, turns, dataset rows and steps.
+
+    python -m benchmarks.growth [episodes] [turns] [rows] [steps]
+
+Each size trains the tiny model in a process of its own. Memory is what the steps add to the process.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from ragenv.config.loader import merge, parse_overrides
+from ragenv_train.config.resolve import resolve
+from ragenv_train.models import hardware
+from ragenv_train.run import Run, prepare
+from ragenv_train.runs.folder import RunFolder
+from ragenv_train.trainer import Trainer
+
+_SMALL = (
+    "model.name=tiny steps=2 train.groups=2 train.group_size=4 val.groups=2 val.every=null "
+    "context.max_reply_tokens=4 context.max_tokens=8192 checkpoints.every=100"
+)
+# What grows: its smaller size, and the settings for a size.
+_KINDS = {
+    "episodes": (64, "env=SimpleSokoban train.group_size={half}"),
+    "turns": (5, "env=SimpleSokoban turn.max_turns={size}"),
+    "rows": (20_000, "env=calculator options.dataset={folder}/rows.jsonl turn.max_turns=1"),
+    "steps": (100, "env=sokoban steps={size} val.every=50"),
+}
+
+
+class Cost(NamedTuple):
+    tokens: float
+    seconds: float
+    mib: float
+
+
+def train(kind: str, size: int) -> Cost:
+    hardware.tune_process()
+    with tempfile.TemporaryDirectory() as scratch:
+        with Path(scratch, "rows.jsonl").open("w") as file:
+            for n in range(size if kind == "rows" else 0):
+                print(json.dumps({"question": f"What is {n} + 1?", "answer": n + 1}), file=file)
+        own = _KINDS[kind][1].format(size=size, half=size // 2, folder=scratch)
+        given = merge([parse_overrides(f"{_SMALL} {own}".split()), {"out": f"{scratch}/run"}])
+        settings, tokens = resolve(None, given, hardware.has_gpu), 0
+        with RunFolder(settings.out) as folder:
+            start, before = time.perf_counter(), _peak_mib()
+            settings = prepare(settings, folder)[0]
+            with Trainer(settings) as trainer, Run(settings, folder, trainer) as run:
+                run.start()
+                for step in range(1, settings.steps + 1):
+                    episodes = run.collect(step)
+                    turns = [turn for episode in episodes for turn in episode.turns]
+                    tokens += sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
+                    run.learn(step, episodes)
+                    run.validate_if_due()
+                    run.record()
+                    run.save_if_due()
+            return Cost(tokens, time.perf_counter() - start, _peak_mib() - before)
+
+
+def _peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=list(_KINDS))
+    for kind in parser.parse_args().kinds:
+        costs = []
+        for size in (_KINDS[kind][0], 10 * _KINDS[kind][0]):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                costs.append(process.submit(train, kind, size).result())
+        pairs = zip(Cost._fields, *costs, strict=True)
+        changes = (f"{name} {small:.1f} -> {large:.1f}" for name, small, large in pairs)
+        print(f"{kind} from {_KINDS[kind][0]}: {', '.join(changes)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

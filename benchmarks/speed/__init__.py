@@ -1,0 +1,1 @@
+"""ragenv's speed beside its peers'."""

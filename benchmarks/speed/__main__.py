@@ -1,0 +1,51 @@
+"""ragenv's speed beside its peers'. It needs the extra `bench`.
+
+    python -m benchmarks.speed [RACE ...] [--model M] [--repeats N]
+
+Each side runs alone, in a process of its own, on the same model, precision and threads. The model
+may be `qwen-shape`, a random one of Qwen2.5-0.5B's shape that needs no download.
+"""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.speed.work import measure
+
+RACES = {
+    "grpo": ("ragenv", "trl"),
+    "ppo": ("ragenv", "plain"),
+    "sampling": ("ragenv", "generate"),
+    "learner": ("ragenv",),
+    "overhead": ("listed_moves", "free_replies"),
+    "step": ("ragenv", "gem"),
+    "reset": ("ragenv", "textarena"),
+    "sandbox": ("ragenv", "interpreter"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("races", nargs="*", metavar="RACE", help=f"of {', '.join(RACES)}")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--trl-rows", type=int, default=8, help="rows per pass for TRL")
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    args = parser.parse_args()
+    if unknown := set(args.races) - RACES.keys():
+        parser.error(f"there is no race {min(unknown)}")
+    for race in args.races or RACES:
+        results = []
+        for name in RACES[race][: 1 if args.alone else None]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                results.append(result := process.submit(measure, race, name, args).result())
+            ratio = f"{result.seconds / results[0].seconds:.2f}x"
+            figures = f"{result.seconds:>10.4g} s{result.peak_gib:>7.2f} GiB{ratio:>9}"
+            print(f"{race:<9}{name:<13}{figures}  {result.remark}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The model and the precision that both sides of a race use."""
+
+import argparse
+import atexit
+import functools
+import shutil
+import tempfile
+
+import torch
+from transformers import Qwen2Config, Qwen2ForCausalLM
+
+from ragenv.config.loader import Layer, merge
+from ragenv_train.config.resolve import resolve
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.models import hardware
+from ragenv_train.models.tiny import tiny_tokenizer
+from ragenv_train.settling import settle
+
+
+def run_settings(args: argparse.Namespace, changes: Layer | None = None) -> RunSettings:
+    """RAGEN's Sokoban recipe with `changes`. The peers get ragenv's allocator settings too."""
+    hardware.tune_process()
+    name = _qwen_shape() if args.model == "qwen-shape" else args.model
+    given = {
+        "env": "sokoban",
+        "profile": "gpu",
+        "model": {"name": name, "dtype": args.dtype},
+        "sampler": {"engine": "torch"},
+        "update": {"recompute_activations": False},
+    }
+    return settle(resolve(None, merge([given, changes or {}]), hardware.has_gpu))
+
+
+@functools.cache
+def _qwen_shape() -> str:
+    folder = tempfile.mkdtemp(prefix="ragenv-model-")
+    atexit.register(shutil.rmtree, folder)
+    config = Qwen2Config(
+        vocab_size=151_936,
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=24,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if hardware.has_gpu() else "cpu"):
+        Qwen2ForCausalLM(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,148 @@
+"""One PPO step with a critic of its own, on Sokoban: 8 groups of 16 episodes, 5 turns of 24 tokens.
+
+Both sides play through ragenv's episode loop, keep the top quarter of the groups, and make the same
+passes: the critic's without a gradient, and then the policy's and the critic's with one.
+"""
+
+import argparse
+import asyncio
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.speed.models import run_settings
+from benchmarks.speed.work import Done
+from ragenv.rollout import Episode, Reply, Request, Stop
+from ragenv_train.algorithms.estimators import estimate
+from ragenv_train.algorithms.losses import policy_loss, value_loss
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.batch import Batch
+from ragenv_train.models.loading import load_model
+from ragenv_train.player import Player
+from ragenv_train.samplers.engine import Decode, StopRule
+from ragenv_train.selection import Selection
+from ragenv_train.trainer import Trainer
+
+_CHANGES = {"context": {"max_reply_tokens": 24}, "val": {"groups": 1}}
+_ROWS_PER_PASS = {"cpu": 4, "cuda": 16}
+
+
+def ragenv(args: argparse.Namespace) -> Iterator[Done]:
+    with Trainer(run_settings(args, _CHANGES)) as trainer:
+        yield Done()
+        for step in itertools.count(1):
+            episodes = trainer.collect(step)
+            metrics = trainer.learn(step, episodes).metrics
+            yield _done(episodes, int(metrics["learner/row_tokens"]))
+
+
+def plain(args: argparse.Namespace) -> Iterator[Done]:
+    settings = run_settings(args, _CHANGES)
+    player, learner = Player(settings), _PaddedLearner(settings)
+    sampling_model = copy.deepcopy(learner.policy).to(getattr(torch, settings.model.dtype))
+    sampler = _Lockstep(sampling_model, player.tokenizer.decode)
+    yield Done()
+    for step in itertools.count():
+        episodes = asyncio.run(player.play(sampler, step))
+        batch = Selection(episodes, player.context, settings).batch
+        learner.update(batch)
+        sampling_model.load_state_dict(learner.policy.state_dict())
+        yield _done(episodes, sum(map(len, batch.rows)))
+
+
+def _done(episodes: Sequence[Episode], trained: int) -> Done:
+    sampled = sum(len(turn.reply.ids) for episode in episodes for turn in episode.turns)
+    return Done(remark=f"{sampled} tokens sampled, {trained} in the rows kept")
+
+
+class _Lockstep:
+    """One call of `generate` per turn, for all the episodes."""
+
+    def __init__(self, model: Any, decode: Decode) -> None:
+        self._model, self._stop = model, StopRule(decode)
+        self._waiting: list[tuple[Request, asyncio.Future[Reply]]] = []
+
+    async def sample(self, request: Request) -> Reply:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._generate)
+        self._waiting.append((request, future := loop.create_future()))
+        reply: Reply = await future
+        return reply
+
+    def _generate(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        rows, first = [torch.tensor(request.prompt_ids) for request, _ in waiting], waiting[0][0]
+        ids = nn.utils.rnn.pad_sequence(rows, True, -1, "left").to(self._model.device)
+        output = self._model.generate(
+            ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=first.max_tokens,
+            eos_token_id=list(first.end_ids),
+            pad_token_id=0,
+        )
+        for (request, future), reply in zip(
+            waiting, output[:, ids.shape[1] :].tolist(), strict=True
+        ):
+            stops = ((n, self._stop(request, reply[:n])) for n in range(1, len(reply) + 1))
+            length, stop = next(((n, stop) for n, stop in stops if stop), (len(reply), Stop.LENGTH))
+            future.set_result(Reply(tuple(reply[:length]), (0.0,) * length, stop))
+
+
+class _PaddedLearner:
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings, self._device = settings, settings.model.device
+        self.policy: Any = load_model(settings.model.name)
+        self._critic = copy.deepcopy(self.policy.base_model)
+        self._head = nn.Linear(self.policy.config.hidden_size, 1)
+        self._all = nn.ModuleList([self.policy, self._critic, self._head]).to(self._device)
+        self._adamw = torch.optim.AdamW(self._all.parameters(), settings.actor.lr, fused=True)
+
+    def update(self, batch: Batch) -> None:
+        loss, size = self._settings.loss, _ROWS_PER_PASS[self._device]
+        parts = [range(at, at + size) for at in range(0, len(batch.rows), size)]
+        with torch.no_grad():
+            old = torch.cat([self._values(*self._padded(batch, part)[:2]) for part in parts])
+        experience = batch.experience(batch.rewards_N, old.cpu().double().numpy())
+        advantages, returns = (
+            old.new_tensor(batch.by_token(each))
+            for each in estimate(experience, self._settings.advantage)
+        )
+        for part in parts:
+            ids, at, tokens = self._padded(batch, part)
+            with self._autocast():
+                logits = self.policy(ids, use_cache=False).logits
+            everything = logits[at].float().log_softmax(-1)
+            logprobs = everything.gather(1, ids[at[0], at[1] + 1][:, None])[:, 0]
+            clips = (loss.clip_low, loss.clip_high, loss.dual_clip)
+            terms = policy_loss(logprobs, logprobs.detach(), advantages[tokens], *clips).loss_N
+            terms = terms + loss.entropy * (everything.exp() * everything).sum(-1)
+            (terms.sum() / len(batch)).backward()
+            terms = value_loss(self._values(ids, at), old[tokens], returns[tokens], loss.value_clip)
+            (terms.sum() / len(batch)).backward()
+        nn.utils.clip_grad_norm_(self._all.parameters(), self._settings.actor.max_grad_norm)
+        self._adamw.step()
+        self._adamw.zero_grad()
+
+    def _padded(self, batch: Batch, part: range) -> tuple[Tensor, tuple[Any, Any], Any]:
+        """Rows padded on the right, the places that predict trained tokens, and those tokens."""
+        rows = [torch.from_numpy(row) for row in batch.rows[part.start : part.stop]]
+        tokens = np.flatnonzero(np.isin(batch.row_N, part))
+        at = (batch.row_N[tokens] - part.start, batch.position_N[tokens] - 1)
+        return nn.utils.rnn.pad_sequence(rows, True).to(self._device), at, tokens
+
+    def _values(self, ids: Tensor, at: tuple[Any, Any]) -> Tensor:
+        with self._autocast():
+            hidden = self._critic(ids, use_cache=False).last_hidden_state
+        values: Tensor = self._head(hidden[at].float())
+        return values[:, 0]
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device, torch.bfloat16, self._settings.model.dtype != "float32")

@@ -1,0 +1,44 @@
+"""What every side of a race provides, and how it is timed."""
+
+import argparse
+import importlib
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import NamedTuple
+
+
+class Done(NamedTuple):
+    """One repeat is over. The clock runs from one of these to the next."""
+
+    calls: int = 1
+    """The time is divided by this."""
+    remark: str = ""
+    """Evidence that both sides did the same work."""
+
+
+Side = Callable[[argparse.Namespace], Iterator[Done]]
+"""Yields once when it is set up and warm, and then after each repeat."""
+
+
+class Result(NamedTuple):
+    seconds: float
+    peak_gib: float
+    remark: str
+
+
+def measure(race: str, name: str, args: argparse.Namespace) -> Result:
+    side: Side = getattr(importlib.import_module(f"benchmarks.speed.{race}"), name)
+    work, seconds = side(args), []
+    next(work)
+    for _ in range(args.repeats):
+        start = time.perf_counter()
+        done = next(work)
+        if on_gpu := "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+            sys.modules["torch"].cuda.synchronize()
+        seconds.append((time.perf_counter() - start) / done.calls)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    peak = sys.modules["torch"].cuda.max_memory_allocated() if on_gpu else peak
+    return Result(median(seconds), peak / 2**30, done.remark)

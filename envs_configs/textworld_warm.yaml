@@ -1,0 +1,14 @@
+# TextWorld on a laptop: a warm start from the oracle, and then PPO.
+defaults: [textworld]
+warm_start:
+  source: oracle
+
+profiles:
+  laptop:
+    steps: 8
+    warm_start: {episodes: 800, batch_episodes: 4}
+    train: {groups: 16, group_size: 4}
+    val: {groups: 100, every: null, before_training: false}
+    filter: {ratio: 0.25}
+    actor: {lr: 1e-5}
+    loss: {entropy: 0}

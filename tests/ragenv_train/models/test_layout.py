@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+import torch
+
+from ragenv_train.models.layout import Branch, lay_out
+
+
+def random_pass(rng):
+    """Branches in any order over a tree of which a part is already stored, as in the sampler."""
+    paths, branches = [np.arange(rng.integers(1, 200))], []
+    count = len(paths[0])
+    for number in range(rng.integers(1, 30) + 8):
+        parent = paths[rng.integers(len(paths))]
+        start = int(rng.integers(len(parent) + 1))
+        new = int(rng.choice([1, 1, 5, 130]))
+        paths.append(np.concatenate([parent[:start], count + np.arange(new)]))
+        count += new
+        branches += [Branch(paths[-1], paths[-1], start)] * (number >= 8)
+    return branches
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_token_sees_each_of_its_ancestors_once_and_nothing_else(seed):
+    branches = random_pass(np.random.default_rng(seed))
+    layout = lay_out(branches, torch.device("cpu"))
+    wanted = [
+        nodes[: n + 1].tolist() for _, nodes, start in branches for n in range(start, len(nodes))
+    ]
+    size = layout.queries.shape[1]
+    for token, (slot, ancestors) in enumerate(zip(layout.slots.tolist(), wanted, strict=True)):
+        block, place = divmod(slot, size)
+        assert layout.queries[block, place] == token
+        assert sorted(layout.keys[block][layout.visible[block, place]].tolist()) == ancestors
+    assert layout.visible.any(-1).all()  # A spare slot that saw nothing would give NaN.
+
+
+def test_long_separate_histories_do_not_share_a_block():
+    paths = [np.concatenate([np.arange(10), 10 + 300 * n + np.arange(300)]) for n in range(16)]
+    layout = lay_out([Branch(path, path, 309) for path in paths], torch.device("cpu"))
+    assert layout.visible.shape == (16, 1, 320)
