@@ -20,37 +20,13 @@ from ragenv_train.cli import main as train
 from ragenv_train.config.algorithm import ESTIMATORS
 
 # Boards that take one or two moves. No fixed pair of moves wins more than about a quarter of them.
-BOARDS = [
-    *(
-        "--env",
-        "sokoban",
-        "--steps",
-        "100",
-        "options.solution_length=[1,2]",
-        "envs.sokoban.max_actions=2",
-    ),
-    *("train.groups=16", "train.group_size=8", "filter.ratio=1", "val.groups=128"),
-]
+BOARDS = """--env sokoban --steps 100 options.solution_length=[1,2] envs.sokoban.max_actions=2
+train.groups=16 train.group_size=8 filter.ratio=1 val.groups=128"""
+DAWDLE = """--env Dawdle-v0 --steps 30 advantage.estimator=grpo filter.ratio=1 actor.lr=3e-4
+train.groups=4 train.group_size=32 val.groups=1 turn.max_turns=40 turn.max_actions=1
+context.dialect=bare context.restrict_actions=true context.show_status=false context.history_window=1
+aspo.marks=[fence] envs.Dawdle.max_actions=40"""
 _COINS = random.Random(0)  # Not the seeded generator, which the members of a group share.
-DAWDLE = [
-    *(
-        "--env",
-        "Dawdle-v0",
-        "--steps",
-        "30",
-        "advantage.estimator=grpo",
-        "filter.ratio=1",
-        "actor.lr=3e-4",
-    ),
-    *(
-        "train.groups=4",
-        "train.group_size=32",
-        "val.groups=1",
-        "turn={max_turns: 40, max_actions: 1}",
-    ),
-    *("context={dialect: bare, restrict_actions: true, show_status: false, history_window: 1}",),
-    *("aspo.marks=[fence]", "envs.Dawdle.max_actions=40"),
-]
 
 
 class Dawdle(TextEnv):
@@ -87,11 +63,11 @@ def main() -> None:
     parts = parser.parse_args().parts
     variants = [*(f"advantage.estimator={name}" for name in ESTIMATORS), "sampler.staleness=2"]
     for variant in variants if "estimators" in parts else ():
-        first, *_, last = run([*BOARDS, variant])
+        first, *_, last = run([*BOARDS.split(), variant])
         print(f"{variant:<45}{first['val/success']:6.1%} -> {last['val/success']:6.1%}", flush=True)
     for seed in range(3) if "aspo" in parts else ():
         for enabled in (False, True):
-            lines = run([*DAWDLE, f"seed={seed}", f"aspo.enabled={enabled}"])[-5:]
+            lines = run([*DAWDLE.split(), f"seed={seed}", f"aspo.enabled={enabled}"])[-5:]
             call, success = (
                 fmean(line[f"train/{key}"] for line in lines) for key in ("env/waits", "success")
             )

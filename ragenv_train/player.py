@@ -19,7 +19,7 @@ def load_context(settings: RunSettings) -> tuple[Any, ContextManager]:
     place = (settings.model.name, settings.model.subfolder)
     limit = context_limit(load_config(*place))
     if limit and settings.longest_context > limit:
-        raise UsageError(f"context.max_tokens is above the model's own limit of {limit}.")
+        raise UsageError(f"The model takes {limit} tokens at most. Set context.max_tokens={limit}.")
     tokenizer, ends = load_tokenizer(*place), load_end_ids(*place)
     return tokenizer, ContextManager(tokenizer, settings.context, settings.reward, end_ids=ends)
 

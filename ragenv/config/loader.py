@@ -3,6 +3,7 @@
 Layers go in and out as plain dictionaries, so OmegaConf's objects stay inside this module.
 """
 
+import itertools
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from importlib import resources
@@ -13,7 +14,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ragenv.errors import UsageError, suggest
+from ragenv.config import limits
+from ragenv.errors import UsageError, first_line, suggest
 from ragenv.textfiles import read_text
 
 Layer = dict[str, Any]
@@ -21,33 +23,34 @@ Layer = dict[str, Any]
 PRESETS = Path(str(resources.files("envs_configs")))
 
 _SUFFIXES = (".yaml", ".yml")
+# PyYAML lets Python's own errors through where a tag or a number does not fit its value.
+_UNREADABLE = (yaml.YAMLError, OmegaConfBaseException, ValueError, LookupError, AttributeError)
 
 
 def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.iterdir() if path.suffix in _SUFFIXES)
 
 
-def read_layer(
-    path: Path,
-    profiles: Sequence[str] = (),
-    within: Sequence[Path] = (),
-    skipped: Container[str] = (),
-) -> Layer:
+def read_layer(path: Path, profiles: Sequence[str] = (), skipped: Container[str] = ()) -> Layer:
     """A file on top of its `defaults:`, with its sections for `profiles` on top of both."""
-    if path.resolve() in map(Path.resolve, within):
-        chain = " -> ".join(file.name for file in (*within, path))
-        raise UsageError(f"The defaults: lists form a cycle: {chain}.")
-    body = _parse(read_text(path), str(path))
-    defaults = body.pop("defaults", None) or []
-    if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
-        raise UsageError(f"{path}: defaults must be a list of file or preset names.")
-    sections = _profile_sections(body.pop("profiles", None) or {}, path)
-    below = [
-        read_layer(_find(name, path), profiles, (*within, path), skipped)
-        for name in defaults
-        if name != "_self_" and name not in skipped
-    ]
-    return merge([*below, body, *(sections.get(profile) or {} for profile in profiles)])
+    counter = itertools.count(1)
+
+    def read(file: Path, within: Sequence[Path]) -> Layer:
+        if file.resolve() in map(Path.resolve, within):
+            chain = " -> ".join(each.name for each in (*within, file))
+            raise UsageError(f"The defaults: lists form a cycle: {chain}.")
+        if next(counter) > limits.MAX_FILES:
+            raise UsageError(f"{path}: its defaults: lists take in over {limits.MAX_FILES} files.")
+        body = _parse(read_text(file, limits.MAX_BYTES), str(file))
+        defaults = body.pop("defaults", None) or []
+        if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
+            raise UsageError(f"{file}: defaults must be a list of file or preset names.")
+        sections = _profile_sections(body.pop("profiles", None) or {}, file)
+        names = [name for name in defaults if name != "_self_" and name not in skipped]
+        below = [read(_find(name, file), (*within, file)) for name in names]
+        return merge([*below, body, *(sections.get(profile) or {} for profile in profiles)])
+
+    return read(path, ())
 
 
 def parse_overrides(overrides: Iterable[str]) -> Layer:
@@ -55,13 +58,17 @@ def parse_overrides(overrides: Iterable[str]) -> Layer:
     layers = []
     for override in overrides:
         override = override.lstrip("+")  # Hydra's mark for a new key.
-        key, equals, _ = override.partition("=")
+        key, equals, value = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UsageError(f"'{override}' is not of the form key=value.")
         try:
+            limits.check_yaml("[" * key.count(".") + "]" * key.count("."))
+            limits.check_yaml(value)
             layers.append(cast(Layer, OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
-            raise UsageError(f"Cannot read the value of '{override}': {_cause(error)}") from None
+        except _UNREADABLE as error:
+            raise UsageError(
+                f"Cannot read the value of '{override[:200]}': {_cause(error)}"
+            ) from None
     return merge(layers)
 
 
@@ -96,8 +103,9 @@ def nest(flat: Mapping[str, Any]) -> Layer:
 
 def interpolate(layer: Layer, defaults: Layer) -> Layer:
     """Resolve each `${dotted.key}`, which may also name a setting that only `defaults` holds."""
+    limits.check_references(flatten(whole := merge([defaults, layer])))
     try:
-        resolved = OmegaConf.to_container(OmegaConf.create(merge([defaults, layer])), resolve=True)
+        resolved = OmegaConf.to_container(OmegaConf.create(whole), resolve=True)
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {_cause(error)}") from None
     return cast(Layer, resolved)
@@ -118,11 +126,12 @@ def _escape(value: Any) -> Any:
 
 def _parse(text: str, source: str) -> Layer:
     try:
+        limits.check_yaml(text)
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
-            raise UsageError(f"{source} must hold 'key: value' lines at its top level.")
+            raise ValueError("it must hold 'key: value' lines at its top level")
         return cast(Layer, OmegaConf.to_container(OmegaConf.create(text if root else "{}")))
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+    except _UNREADABLE as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         raise UsageError(f"{source}{line}: {_cause(error)}") from None
@@ -151,4 +160,4 @@ def _find(name: str, including: Path) -> Path:
 
 
 def _cause(error: Exception) -> str:
-    return str(getattr(error, "problem", None) or error).splitlines()[0]
+    return str(getattr(error, "problem", None) or first_line(error))

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 OUTPUT_FENCE = "```output"
 
+_MOST_INDENT = 80
+
 # A closing fence may be the start of the output fence.
 _FORMS = [
-    re.compile(r"<python>(.*?)</python>", re.DOTALL),
+    re.compile(r"<python>((?:(?!<python>).)*?)</python>", re.DOTALL),
     re.compile(r"```(?i:python3?)[ \t]*\n(.*?)```", re.DOTALL),
     re.compile(r"```(?i:py)[ \t]*\n(.*?)```", re.DOTALL),
 ]
@@ -59,7 +61,7 @@ def unwrap_output(observation: str) -> str:
 
 def _dedented(block: re.Match[str]) -> str:
     """Without the fence's own indent, as under a list item. A function's body keeps the rest."""
-    before = block.string[: block.start()].rpartition("\n")[2]
+    before = block.string[max(block.start() - _MOST_INDENT, 0) : block.start()].rpartition("\n")[2]
     return re.sub(rf"(?m)^{before}", "", block[1]) if before.isspace() else block[1]
 
 

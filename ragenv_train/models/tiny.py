@@ -52,6 +52,9 @@ def tiny_config() -> LlamaConfig:
         num_attention_heads=4,
         num_key_value_heads=2,
         max_position_embeddings=8192,
+        # The usual values suit far wider models. With these, it learns to read a grid twice as fast.
+        initializer_range=0.06,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0},
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )

@@ -14,7 +14,7 @@ MAX_SIDE = 128
 
 _FLOORS = str.maketrans("-_\u00a0", "   ")
 _NOT_A_CELL = re.compile(r"[^#@+$*. ]")
-_WALLED = re.compile(r"\s*#\S*#|\s*#.*[@$].*#|\s*#[^\s#].*#")
+_WALLED = re.compile(r"\s*#\S*#|\s*#[^@$]*[@$].*#|\s*#[^\s#].*#")
 _RUN_LENGTH = re.compile(r"(?=.*\d#)(?=.*[@+])(?=.*\|)[\d#@+$*.| ]+")
 
 _Line = tuple[int, str]

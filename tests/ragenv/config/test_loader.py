@@ -60,3 +60,28 @@ def test_bad_files(tmp_path, text, cause):
 def test_bad_overrides(override):
     with pytest.raises(UsageError, match=r"key=value|Cannot read"):
         parse_overrides([override])
+
+
+def doubling(form):
+    return "a0: &a0 [x]\n" + "".join(form.format(n=n, m=n - 1) for n in range(1, 40))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: " + "[" * 3000 + "]" * 3000, "nested more than 32"),
+        (doubling("a{n}: &a{n} [*a{m}]\n"), "nested more than 32"),
+        (doubling("a{n}: &a{n} [*a{m}, *a{m}]\n"), "over 10,000 values"),
+        ("a: &a [*a]", "over 10,000 values"),
+        (doubling("a{n}: ${{a{m}}}${{a{m}}}\n"), "over 10,000 values"),
+        ("a: {b: '${a}'}", "cycle"),
+        ("defaults: [sokoban" + ", sokoban" * 200 + "]", "over 256 files"),
+        ("a: " + "x" * (1 << 20), "larger than 1 MiB"),
+        ("a: " + "1" * 5000, "4300 digits"),
+    ],
+    ids=range(9),
+)
+def test_limits(tmp_path, text, cause):
+    (path := tmp_path / "big.yaml").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        interpolate(read_layer(path), {})

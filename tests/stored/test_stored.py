@@ -1,0 +1,93 @@
+"""What each release stored still opens whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ragenv.cli import main as ragenv
+from ragenv.rollout import read_episodes, write_episodes
+from ragenv_train.cli import main as train
+from tests.runs import metrics
+from tests.runs import train as train_anew
+
+
+@pytest.fixture(
+    autouse=True, params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name
+)
+def in_a_copy(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def holds(new, old):
+    """A later version may add fields."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("run", ["ppo", "lora"])
+def test_a_run_goes_on_as_it_would_have(run):
+    before = metrics(Path(run))
+    assert train(["--config", f"{run}/config.yaml", "--out", run, "--steps", "3"]) == 0
+    assert metrics(Path(run))[:-1] == before
+    expected = load_file(f"{run}-step-3.safetensors")
+    torch.testing.assert_close(
+        load_file(f"{run}/model/model.safetensors"), expected, atol=2e-4, rtol=0
+    )
+
+
+def test_episodes_lose_nothing():
+    for path in Path("ppo/episodes").glob("*.jsonl"):
+        write_episodes("again.jsonl", read_episodes(path))
+        new, old = (
+            list(map(json.loads, each.read_text().splitlines()))
+            for each in (Path("again.jsonl"), path)
+        )
+        assert old and holds(
+            new, [record | {"format_version": new[0]["format_version"]} for record in old]
+        )
+
+
+def test_a_model_plays_in_its_own_format_and_results_can_be_compared(capsys):
+    assert (
+        ragenv(
+            [
+                "eval",
+                "--model",
+                "ppo",
+                "--episodes",
+                "3",
+                "--out",
+                "new",
+                "--against",
+                "evaluation",
+                "--json",
+            ]
+        )
+        == 0
+    )
+    assert json.loads(capsys.readouterr().out)["paired"]["tasks"] == 3
+    new, old = (
+        {e.task_id: e.prompt_ids(0) for e in read_episodes(f"{name}/episodes.jsonl")}
+        for name in ("new", "evaluation")
+    )
+    assert new == old
+    assert ragenv(["report", "ppo", "evaluation"]) == 0
+    assert all(task in Path("ppo/report.html").read_text("utf-8") for task in old)
+
+
+def test_tasks_and_demonstrations():
+    assert (
+        gymnasium.make("ragenv/Calculator-v0", dataset="data/train.parquet").unwrapped.task_count
+        == 3
+    )
+    source = ["warm_start.source=data/demonstrations.jsonl", "context.max_reply_tokens=160"]
+    assert train_anew("warm", *source, "val.groups=1", env="calculator", steps=0) == 0
+    assert metrics(Path("warm"))[0]["warm_start/episodes"] == 3

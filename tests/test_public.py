@@ -1,0 +1,109 @@
+"""What programs may rely on. A line of `public.txt` may be added, and never changed or removed.
+
+`python -m tests.test_public > tests/public.txt` adds the new ones.
+"""
+
+import argparse
+import dataclasses
+import enum
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import gymnasium
+
+from ragenv import cli, splits
+from ragenv.config.loader import PRESETS, names_in
+from ragenv.config.presets import PROFILES, standard_tags
+from ragenv.rollout.episode import Outcome, Prompt
+from ragenv.rollout.sampling import ActionGrammar
+from ragenv.server.app import Batch, make_app
+from ragenv.server.episodes import Episodes
+from ragenv.validation import Settings
+from ragenv_train.algorithms.estimators import Experience
+from ragenv_train.cli import _parser
+
+ROOT = Path(__file__).parent.parent
+MODULES = ("ragenv", "ragenv.config", "ragenv.rollout", "ragenv.tools")
+# What the package's own parts call on one another, and the docs do not present.
+INTERNAL = {"instances", "instance", "prompter", "tasks", "only"}
+
+
+def parameters(name, function):
+    yield name
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name not in {"self", *INTERNAL}:
+            where = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
+            yield f"{name}({where}{each.name}{'' if each.default is each.empty else '=...'})"
+
+
+def members(name, thing):
+    if not isinstance(thing, type):
+        yield from parameters(name, thing)
+        return
+    yield name
+    if issubclass(thing, enum.Enum):
+        yield from (f"{name}.{each.name} = {each.value}" for each in thing)
+    elif issubclass(thing, Settings):
+        yield from (f"{name}.{field}" for field in thing.model_fields)
+    elif dataclasses.is_dataclass(thing) or issubclass(thing, tuple):
+        yield from parameters(name, thing)
+    if not issubclass(thing, enum.Enum | Settings):
+        for key, value in vars(thing).items():
+            own = (
+                key == "__init__" and not dataclasses.is_dataclass(thing) and name[-7:] != "Sampler"
+            )
+            if (own or key[0] != "_") and key not in {
+                *INTERNAL,
+                *getattr(thing, "__match_args__", ()),
+            }:
+                is_method = inspect.isfunction(value)
+                yield from parameters(f"{name}.{key}", value) if is_method else [f"{name}.{key}"]
+
+
+def flags(command, parser):
+    for action in parser._actions:
+        for name in action.option_strings or [action.dest.upper()]:
+            choices = [f"{command} {name} {choice}" for choice in action.choices or ()]
+            yield from [] if action.dest == "help" else choices or [f"{command} {name}"]
+
+
+def documented(page):
+    """The first cell of each row of its tables, under its heading."""
+    heading = ""
+    for line in (ROOT / "docs" / page).read_text("utf-8").splitlines():
+        heading = line.lstrip("# ") if line.startswith("#") else heading
+        if cell := re.match(r"\| (`[^|]+) \|", line):
+            yield from ((heading, name) for name in re.findall("`(.+?)`", cell[1]))
+
+
+def surface():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from members(f"{module.__name__}.{name}", getattr(module, name))
+    for thing in (splits.task_id, splits.split_of, Outcome, Prompt, ActionGrammar, Experience):
+        yield from members(f"{thing.__module__}.{thing.__name__}", thing)
+    for name, (module, _) in cli._COMMANDS.items():
+        importlib.import_module(f"ragenv.cli.{module}").configure(
+            parser := argparse.ArgumentParser()
+        )
+        yield from flags(f"ragenv {name}", parser)
+    yield from flags("ragenv-train", _parser())
+    yield from (f"id {name}" for name in gymnasium.registry if name.startswith("ragenv/"))
+    yield from (f"preset {name}" for name in (*names_in(PRESETS), *standard_tags()))
+    yield from (f"profile {name}" for name in names_in(PROFILES))
+    yield from (f"route {route.path}" for route in make_app(Episodes([], 1), None, False).routes)
+    yield from (f"request field {name}" for name in Batch.model_fields)
+    yield from (f"setting {heading}: {name}" for heading, name in documented("settings.md"))
+    yield from (f"metric {name}" for _, name in documented("metrics.md"))
+
+
+def test_nothing_public_is_lost_and_nothing_new_is_unlisted():
+    pinned, found = set((ROOT / "tests/public.txt").read_text("utf-8").splitlines()), set(surface())
+    assert sorted(pinned - found) == [], "This breaks programs written against a release."
+    assert sorted(found - pinned) == [], "If these are meant to be public, add them to public.txt."
+
+
+if __name__ == "__main__":
+    print(*dict.fromkeys(surface()), sep="\n")
