@@ -72,10 +72,11 @@ def memory_per_worker(settings: RunSettings) -> tuple[int, dict[str, float]]:
             per_token / text.num_hidden_layers + _FP32 * text.hidden_size * text.num_hidden_layers
         )
     sampler = settings.sampler
+    prepacks = settings.model.dtype == "bfloat16" and settings.model.device == "cpu"
     return total, {
         "models and optimisers": models / settings.cluster.workers,
         "activations": per_token * settings.update.micro_batch_tokens,
         "sampler": 0
         if sampler.url or sampler.replicas
-        else number * total / sampler.tensor_parallel,
+        else (1 + prepacks) * number * total / sampler.tensor_parallel,
     }

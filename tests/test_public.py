@@ -10,24 +10,28 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 import gymnasium
 
 from ragenv import cli, splits
 from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.presets import PROFILES, standard_tags
-from ragenv.rollout.episode import Outcome, Prompt
+from ragenv.rollout.episode import Outcome
 from ragenv.rollout.sampling import ActionGrammar
 from ragenv.server.app import Batch, make_app
 from ragenv.server.episodes import Episodes
+from ragenv.tools import Tool
 from ragenv.validation import Settings
 from ragenv_train.algorithms.estimators import Experience
 from ragenv_train.cli import _parser
+from ragenv_train.config.algorithm import ESTIMATORS
+from ragenv_train.config.settings import RunSettings
 
 ROOT = Path(__file__).parent.parent
 MODULES = ("ragenv", "ragenv.config", "ragenv.rollout", "ragenv.tools")
 # What the package's own parts call on one another, and the docs do not present.
-INTERNAL = {"instances", "instance", "prompter", "tasks", "only"}
+INTERNAL = {"instances", "instance", "prompter", "tasks", "only", "fixed"}
 
 
 def parameters(name, function):
@@ -78,12 +82,36 @@ def documented(page):
             yield from ((heading, name) for name in re.findall("`(.+?)`", cell[1]))
 
 
+def choices(prefix, kind):
+    """The words that each setting takes."""
+    if get_origin(kind) is Literal:
+        yield from (f"choice {prefix[:-1]}={word}" for word in get_args(kind))
+    elif isinstance(kind, type) and issubclass(kind, Settings):
+        for name, field in kind.model_fields.items():
+            yield from choices(f"{prefix}{name}.", field.annotation)
+    else:
+        yield from (line for each in get_args(kind) for line in choices(prefix, each))
+
+
 def surface():
+    docs = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
-    for thing in (splits.task_id, splits.split_of, Outcome, Prompt, ActionGrammar, Experience):
+    for thing in (splits.task_id, splits.split_of, Outcome, Experience):
         yield from members(f"{thing.__module__}.{thing.__name__}", thing)
+    yield from parameters(
+        "ragenv.rollout.Request.grammar.allowed", ActionGrammar.allowed.__wrapped__
+    )
+    yield from (f"ragenv.tools.Tool.{name}" for name in Tool.__annotations__)
+    yield from (f"estimator {name}" for name in ESTIMATORS)
+    yield from (f"variable {name}" for name in sorted(re.findall(r"RAGENV_\w+", docs)))
+    yield from (
+        f"eval key {name}"
+        for heading, name in documented("evaluation.md")
+        if heading == "The figures"
+    )
+    yield from choices("", RunSettings)
     for name, (module, _) in cli._COMMANDS.items():
         importlib.import_module(f"ragenv.cli.{module}").configure(
             parser := argparse.ArgumentParser()

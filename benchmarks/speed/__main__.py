@@ -32,14 +32,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--trl-rows", type=int, default=8, help="rows per pass for TRL")
-    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--trl-rows", type=int, choices=[4, 8, 16, 32], default=8, help="per pass")
+    parser.add_argument("--trl-continuous", action="store_true", help="its continuous batching")
     args = parser.parse_args()
     if unknown := set(args.races) - RACES.keys():
         parser.error(f"there is no race {min(unknown)}")
     for race in args.races or RACES:
         results = []
-        for name in RACES[race][: 1 if args.alone else None]:
+        for name in RACES[race]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 results.append(result := process.submit(measure, race, name, args).result())
             ratio = f"{result.seconds / results[0].seconds:.2f}x"

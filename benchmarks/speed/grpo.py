@@ -3,15 +3,16 @@
 import argparse
 import itertools
 import json
-import queue
 import tempfile
-import threading
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 from statistics import fmean
 from typing import Any
+
+import torch
 
 from benchmarks.speed.models import run_settings
 from benchmarks.speed.work import Done
@@ -58,11 +59,11 @@ def ragenv(args: argparse.Namespace) -> Iterator[Done]:
 
 
 def trl(args: argparse.Namespace) -> Iterator[Done]:
-    """With no reference model, no activation checkpointing and no saving, it is at its fastest."""
+    """With no reference model, no activation checkpointing and no saving."""
     peer, datasets = require("trl", "bench"), require("datasets", "bench")
     own, chats = run_settings(args).model, _chats()
     tokenizer = load_tokenizer(own.name)
-    steps: queue.Queue[Done | Exception] = queue.Queue()
+    ends: list[float] = []
     lengths: list[float] = []
 
     def rewards(completions: Any, completion_ids: Any, **_: object) -> list[float]:
@@ -71,14 +72,9 @@ def trl(args: argparse.Namespace) -> Iterator[Done]:
 
     class EachStep(require("transformers", "train").TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, *_: object, **__: object) -> None:
-            prompt = tokenizer.apply_chat_template(chats[0]["prompt"], add_generation_prompt=True)
-            steps.put(Done(remark=_REMARK.format(len(prompt["input_ids"]), lengths[-1])))
-
-    def train() -> None:
-        try:
-            trainer.train()
-        except Exception as error:
-            steps.put(error)
+            if own.device == "cuda":
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as folder:
         config = peer.GRPOConfig(
@@ -89,6 +85,7 @@ def trl(args: argparse.Namespace) -> Iterator[Done]:
             max_completion_length=REPLY_TOKENS,
             max_steps=args.repeats + 1,
             beta=0.0,
+            use_transformers_continuous_batching=args.trl_continuous,
             bf16=own.dtype == "bfloat16",
             use_cpu=own.device == "cpu",
             gradient_checkpointing=False,
@@ -105,10 +102,11 @@ def trl(args: argparse.Namespace) -> Iterator[Done]:
             processing_class=tokenizer,
             callbacks=[EachStep()],
         )
-        threading.Thread(target=train, daemon=True).start()
-        while isinstance(done := steps.get(), Done):
-            yield done
-        raise done
+        trainer.train()
+    prompt = tokenizer.apply_chat_template(chats[0]["prompt"], add_generation_prompt=True)
+    yield Done()
+    for start, end in itertools.pairwise(ends):
+        yield Done(1, _REMARK.format(len(prompt["input_ids"]), lengths[-1]), end - start)
 
 
 def _chats() -> list[dict[str, Any]]:

@@ -16,6 +16,11 @@ from ragenv_train.models import hardware
 from ragenv_train.models.tiny import tiny_tokenizer
 from ragenv_train.settling import settle
 
+PLAIN_SAMPLING = {
+    "do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0
+}  # fmt: skip
+"""For `generate`, which would otherwise do the extra work that a model's own defaults ask for."""
+
 
 def run_settings(args: argparse.Namespace, changes: Layer | None = None) -> RunSettings:
     """RAGEN's Sokoban recipe with `changes`. The peers get ragenv's allocator settings too."""

@@ -1,7 +1,8 @@
 """One PPO step with a critic of its own, on Sokoban: 8 groups of 16 episodes, 5 turns of 24 tokens.
 
 Both sides play through ragenv's episode loop, keep the top quarter of the groups, and make the same
-passes: the critic's without a gradient, and then the policy's and the critic's with one.
+passes: the critic's without a gradient, and then the policy's and the critic's with one. The
+plain side calls `generate` once per turn, pads its rows, and computes logits at every position.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.speed.models import run_settings
+from benchmarks.speed.models import PLAIN_SAMPLING, run_settings
 from benchmarks.speed.work import Done
 from ragenv.rollout import Episode, Reply, Request, Stop
 from ragenv_train.algorithms.estimators import estimate
@@ -82,8 +83,7 @@ class _Lockstep:
         output = self._model.generate(
             ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
-            do_sample=True,
-            top_k=0,
+            **PLAIN_SAMPLING,
             max_new_tokens=first.max_tokens,
             eos_token_id=list(first.end_ids),
             pad_token_id=0,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed.models import run_settings
+from benchmarks.speed.models import PLAIN_SAMPLING, run_settings
 from benchmarks.speed.work import Done
 from ragenv.rollout import Request, Sampling
 from ragenv_train.learner.networks import load_policy
@@ -46,8 +46,7 @@ def generate(args: argparse.Namespace) -> Iterator[Done]:
         rows = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            do_sample=True,
-            top_k=0,
+            **PLAIN_SAMPLING,
             max_new_tokens=REPLY_TOKENS,
             num_return_sequences=REPLIES,
         )

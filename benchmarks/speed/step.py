@@ -23,7 +23,7 @@ def gem(args: argparse.Namespace) -> Iterator[Done]:
 
 
 def _play(make: Callable[[], Any], form: str, repeats: int) -> Iterator[Done]:
-    """Every repeat has boards of its own, so it finds nothing in a cache."""
+    """Every repeat has new seeds. ragenv does not draw a position twice, as when a move is blocked."""
     rng, actions = Random(0), [form.format(move) for move in ("up", "down", "left", "right")]
     games = [(make(), rng.choices(actions, k=_MOVES)) for _ in range(_BOARDS * (repeats + 1))]
     for seed, (env, _) in enumerate(games):

@@ -17,6 +17,8 @@ class Done(NamedTuple):
     """The time is divided by this."""
     remark: str = ""
     """Evidence that both sides did the same work."""
+    seconds: float | None = None
+    """From a side that keeps its own clock."""
 
 
 Side = Callable[[argparse.Namespace], Iterator[Done]]
@@ -26,6 +28,7 @@ Side = Callable[[argparse.Namespace], Iterator[Done]]
 class Result(NamedTuple):
     seconds: float
     peak_gib: float
+    """Of the GPU if one is used, and else of this process without its children."""
     remark: str
 
 
@@ -38,7 +41,7 @@ def measure(race: str, name: str, args: argparse.Namespace) -> Result:
         done = next(work)
         if on_gpu := "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
             sys.modules["torch"].cuda.synchronize()
-        seconds.append((time.perf_counter() - start) / done.calls)
+        seconds.append((done.seconds or time.perf_counter() - start) / done.calls)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     peak = sys.modules["torch"].cuda.max_memory_allocated() if on_gpu else peak
     return Result(median(seconds), peak / 2**30, done.remark)

@@ -1,5 +1,6 @@
 """Bounds on a settings file, so that a few lines cannot grow until they hang the loader."""
 
+import itertools
 import re
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 10_000
 MAX_FILES = 256
 
-_REFERENCE = re.compile(r"\$\{\s*([\w.-]+)\s*\}")
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]+)")
 
 
 def check_yaml(text: str) -> None:
@@ -43,12 +44,20 @@ def check_yaml(text: str) -> None:
 
 def check_references(flat: Mapping[str, object]) -> None:
     """`flat` has dotted keys. Each `${key}` counts for all the references behind it."""
-    named = {key: _REFERENCE.findall(str(value)) for key, value in flat.items()}
-    targets = {
-        key: [other for name in names for other in flat if f"{other}.".startswith(f"{name}.")]
-        for key, names in named.items()
-        if names
-    }
+    below: dict[str, list[str]] = {}
+    for key in flat:
+        for prefix in _prefixes(key):
+            below.setdefault(prefix, []).append(key)
+    targets: dict[str, list[str]] = {}
+    for key, value in flat.items():
+        for text in value if isinstance(value, list) else [value]:
+            for dots, name in _REFERENCE.findall(str(text)):
+                name = ".".join([*key.split(".")[: -len(dots)], name]) if dots else name
+                # A name may also reach into a list, which is one key here.
+                found = below.get(name) or [
+                    each for each in _prefixes(name) if each in flat and each != key
+                ]
+                targets.setdefault(key, []).extend(found)
     counts = dict.fromkeys(targets, 1)
     for _ in range(MAX_DEPTH):
         before = counts
@@ -59,3 +68,7 @@ def check_references(flat: Mapping[str, object]) -> None:
             raise UsageError(f"{worst}: its references expand to over {MAX_VALUES:,} values.")
     key = next(key for key in counts if counts[key] != before[key])
     raise UsageError(f"{key}: its references form a cycle, or a chain of over {MAX_DEPTH}.")
+
+
+def _prefixes(key: str) -> list[str]:
+    return list(itertools.accumulate(key.split("."), "{}.{}".format))

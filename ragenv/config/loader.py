@@ -113,14 +113,15 @@ def interpolate(layer: Layer, defaults: Layer) -> Layer:
 
 def dump(layer: Layer) -> str:
     """YAML that `read_layer` and `interpolate` turn back into `layer`."""
-    return OmegaConf.to_yaml(_escape(layer))
+    return OmegaConf.to_yaml(escape(layer))
 
 
-def _escape(value: Any) -> Any:
+def escape(value: Any) -> Any:
+    """So that `interpolate` takes each `${` as text."""
     if isinstance(value, dict):
-        return {key: _escape(item) for key, item in value.items()}
+        return {key: escape(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escape(item) for item in value]
+        return [escape(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 

@@ -87,9 +87,10 @@ class Sandbox:
         session = session or Session(launcher, self.settings)
         try:
             if key not in _spares:
-                spare = Session(launcher, self.settings)
-                if _spares.setdefault(key, spare) is not spare:  # Another thread was quicker.
-                    spare.close()
+                with contextlib.suppress(Outage):  # If it lasts, the next call reports it.
+                    spare = Session(launcher, self.settings)
+                    if _spares.setdefault(key, spare) is not spare:  # Another thread was quicker.
+                        spare.close()
             session.await_start()
         except BaseException:
             session.close()

@@ -17,7 +17,10 @@ def local_file(name: str, *, optional: bool = False) -> Path | None:
     try:
         return Path(hub.hf_hub_download(repository, inside, repo_type="dataset"))
     except Exception as error:  # The client raises its own errors and those of its transport.
-        if optional and isinstance(error, hub.errors.EntryNotFoundError):
+        # An outage is a LocalEntryNotFoundError too, and must not pass for a missing file.
+        unsure = isinstance(error, hub.errors.LocalEntryNotFoundError)
+        missing = isinstance(error, hub.errors.EntryNotFoundError)
+        if optional and missing and (hub.constants.HF_HUB_OFFLINE or not unsure):
             return None
         raise UsageError(f"Cannot fetch {name}: {first_line(error)}") from error
 

@@ -113,7 +113,7 @@ class UpdateSettings(Settings):
     mini_batch_episodes: PositiveInt | None = 32
     """Episodes per optimiser step, at most; null takes the whole batch."""
     micro_batch_tokens: PositiveInt = 4096
-    """Tokens per forward pass. It sets memory use and never changes the result."""
+    """Tokens per forward pass. It sets memory use, and changes the result only by rounding."""
     critic_warmup: NonNegativeInt = 0
     """First steps in which only the critic is trained."""
     recompute_activations: bool = False

@@ -115,7 +115,7 @@ def lay_out(
     owners = np.repeat(
         np.arange(len(branches)), [len(nodes) - start for _, nodes, start in branches]
     )
-    spans = list(itertools.pairwise(_cuts(branches, _SLACK[device.type])))
+    spans = _spans(branches, _SLACK[device.type])
     blocks = [_block(branches, owners[at:stop], positions[at:stop]) for at, stop in spans]
     starts, stops = np.array(spans).T
     size = int((stops - starts).max())
@@ -142,19 +142,29 @@ def lay_out(
     )
 
 
-def _cuts(branches: Sequence[Branch], slack: float) -> list[int]:
+def _spans(branches: Sequence[Branch], slack: float) -> list[tuple[int, int]]:
+    """Each block's tokens. All blocks are padded to the longest, which may at most double them."""
+    deepest = max(len(branch.nodes) for branch in branches)
+    size = min(max(deepest // 6, 48), 512)
+    while True:
+        cuts = _cuts(branches, size, slack * deepest)
+        longest = int(np.diff(cuts).max())
+        if (len(cuts) - 1) * longest <= 2 * cuts[-1]:
+            return list(itertools.pairwise(cuts))
+        size = longest // 2
+
+
+def _cuts(branches: Sequence[Branch], size: int, most_keys: float) -> list[int]:
     """Where blocks start, and the last one ends, in tokens.
 
     Long blocks gather a shared prefix less often, but each query pays for all the keys of its block.
-    So a block ends before a branch that would take it past `slack` times the deepest one's keys.
+    So a block ends before a branch that would take it past `most_keys`.
     """
-    deepest = max(len(branch.nodes) for branch in branches)
-    size = min(max(deepest // 6, 48), 512)
     cuts, at, keys, before = [0], 0, 0, branches[0].nodes[:0]
     for _, nodes, start in branches:
         both = min(len(before), start)
         own = len(nodes) - int(np.count_nonzero(before[:both] == nodes[:both]))
-        if at > cuts[-1] and keys + own - max(0, len(nodes) - start - size) > slack * deepest:
+        if at > cuts[-1] and keys + own - max(0, len(nodes) - start - size) > most_keys:
             cuts.append(at)
         fresh = at == cuts[-1]
         at += len(nodes) - start

@@ -35,6 +35,7 @@ def upload(repo: str, checkpoint: Path) -> str | None:
 def find(repo: str) -> list[str]:
     """The files of the repository's checkpoint; none if it has none, or does not exist yet."""
     try:
+        HfApi().whoami()  # Without a login, a private repository looks as if it did not exist.
         return _files(HfApi(), repo)
     except errors.RepositoryNotFoundError:
         return []

@@ -32,6 +32,8 @@ class Tracker:
             )
         except self._wandb.Error as error:
             raise UsageError(f"Cannot start W&B: {first_line(error)}") from error
+        # W&B's own step can only rise, and a run that goes back to a checkpoint repeats some.
+        self._run.define_metric("*", step_metric="step")
 
     def log(
         self,
@@ -54,7 +56,7 @@ class Tracker:
             for stream, episodes in shown.items()
             if episodes and val
         }
-        self._run.log({**metrics, **tables}, step=step)
+        self._run.log({"step": step, **metrics, **tables})
 
     def close(self) -> None:
         if self._run is not None:

@@ -16,6 +16,8 @@ from ragenv_train.models.loading import load_config
 from ragenv_train.models.lora import Weights
 from ragenv_train.samplers.engine import StopRule
 
+STALE_CACHE = "vLLM could not reset its prefix cache, so it would sample from old weights."
+
 Drawn = tuple[list[int], list[float]]
 
 
@@ -83,7 +85,7 @@ def _parameters(request: Request, done: int, options: Ids, seed: int) -> dict[st
         "seed": seed,
         "logprobs": 0,
         "allowed_token_ids": list(options) or None,
-        "stop": list(request.stop_strings),
+        "stop": list(request.stop_strings[:4]),  # A server takes no more. `StopRule` has them all.
         "stop_token_ids": sorted(request.end_ids),
         "ignore_eos": True,
         "skip_special_tokens": False,

@@ -14,7 +14,7 @@ from ragenv_train.config.models import TINY
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import load_model, source_of
 from ragenv_train.models.lora import Weights, plain_weights
-from ragenv_train.samplers.vllm_base import Drawn, VllmBase
+from ragenv_train.samplers.vllm_base import STALE_CACHE, Drawn, VllmBase
 
 _DISCARD_WEIGHTS = 2
 
@@ -85,9 +85,7 @@ class VllmEngine(VllmBase):
             self._llm.wake_up(tags=["kv_cache"])
             self._asleep = False
         if not self._llm.reset_prefix_cache():
-            raise Outage(
-                "vLLM could not reset its prefix cache, so it would sample from old weights."
-            )
+            raise Outage(STALE_CACHE)
 
     def rest(self) -> None:
         if self._sleeps and not self._asleep:

@@ -14,7 +14,7 @@ from ragenv.rollout.episode import Ids
 from ragenv.rollout.threads import in_thread
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.lora import Weights
-from ragenv_train.samplers.vllm_base import Drawn, VllmBase
+from ragenv_train.samplers.vllm_base import STALE_CACHE, Drawn, VllmBase
 
 _HELLO_SECONDS = 10.0
 _MAX_CONNECTIONS = 512
@@ -47,9 +47,7 @@ class VllmServer(VllmBase):
         try:
             self._call("/collective_rpc", reload)
             if self._call("/reset_prefix_cache", {}).get("success") is False:
-                raise Outage(
-                    "vLLM could not reset its prefix cache, so it would sample from old weights."
-                )
+                raise Outage(STALE_CACHE)
         finally:
             self._call("/resume", {})
 

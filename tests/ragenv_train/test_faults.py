@@ -78,7 +78,7 @@ def test_environment_workers_that_are_killed(tmp_path):
     (tmp_path / "killing.py").write_text(KILLS_THE_WORKER)
     settings = [
         f"envs.textworld.id={tmp_path}/killing.py:Killing-v0",
-        "options.instance_ids={train: [1, 1], val: [3, 3]}",
+        "options.instance_ids={train: [1, 1], val: [3, 3], test: [6, 6]}",
     ]
     settings += ["val.groups=1", "val.before_training=false"]
     settings += [
@@ -94,12 +94,12 @@ def test_environment_workers_that_are_killed(tmp_path):
         env="textworld",
         steps=1,
     )
+    assert done.returncode == 0, done.stderr
     line = metrics(out)[1]
     assert (
-        done.returncode,
         line["train/episodes"] + line["train/errors"],
         last_checkpoint(out),
-    ) == (0, 2, 1)
+    ) == (2, 1)
 
 
 def test_a_model_that_writes_only_junk_is_trained_on_and_the_run_says_so(tmp_path, caplog):

@@ -189,6 +189,14 @@ def test_run_length_in_epochs(tmp_path):
     assert train(tmp_path / "run", *settings, env="calculator") == 0
     steps = [read_episodes(path) for path in sorted((tmp_path / "run/episodes").glob("train-*"))]
     assert len(steps) == 6 and len({episode.task_id for step in steps[:3] for episode in step}) == 6
+    for stop in (2, 3):  # Within an epoch, and at its end.
+        own = [each for each in settings if each != "epochs=2"]
+        for total in (stop, 6):
+            assert train(tmp_path / str(stop), *own, env="calculator", steps=total) == 0
+        again = map(read_episodes, sorted((tmp_path / f"{stop}/episodes").glob("train-*")))
+        assert [[e.task_id for e in step] for step in again] == [
+            [e.task_id for e in step] for step in steps
+        ]
 
 
 @pytest.mark.parametrize("settings", ["model.dtype=bfloat16", "lora.rank=4"])

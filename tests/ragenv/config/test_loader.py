@@ -74,14 +74,20 @@ def doubling(form):
         (doubling("a{n}: &a{n} [*a{m}, *a{m}]\n"), "over 10,000 values"),
         ("a: &a [*a]", "over 10,000 values"),
         (doubling("a{n}: ${{a{m}}}${{a{m}}}\n"), "over 10,000 values"),
+        (doubling("a{n}: ${{.a{m}}}${{oc.select:a{m}}}\n"), "over 10,000 values"),
+        (doubling("a{n}: ['${{a{m}.0}}${{a{m}.0}}']\n"), "over 10,000 values"),
         ("a: {b: '${a}'}", "cycle"),
         ("defaults: [sokoban" + ", sokoban" * 200 + "]", "over 256 files"),
         ("a: " + "x" * (1 << 20), "larger than 1 MiB"),
         ("a: " + "1" * 5000, "4300 digits"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_limits(tmp_path, text, cause):
     (path := tmp_path / "big.yaml").write_text(text)
     with pytest.raises(UsageError, match=cause):
         interpolate(read_layer(path), {})
+
+
+def test_an_escaped_reference_is_text():
+    assert interpolate({"a": {"b": "\\${a}"}}, {}) == {"a": {"b": "${a}"}}

@@ -1,19 +1,23 @@
 import itertools
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
 from benchmarks.suite import SETS
+from ragenv import UsageError
 from ragenv.cli import main
 from ragenv.config import StreamSettings
 from ragenv.config.presets import play_settings
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import beam_search, outcome
-from ragenv.evaluation.evaluate import FIRST_SEED
+from ragenv.evaluation.evaluate import FIRST_SEED, Contestant
+from ragenv.evaluation.formats import settings_for
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import EnvStateManager, read_episodes
 from ragenv.splits import task_id
@@ -205,3 +209,20 @@ def test_the_suite_is_fixed_and_one_command_writes_its_table(tmp_path):
         "| calculator-longer | 9 | 100.0% (70.1 to 100.0) | 0.0% | 0.0% | 100.0% |"
         in (tmp_path / "results.md").read_text()
     )
+
+
+def test_a_strangers_model_runs_no_code_and_reads_no_variable(tmp_path):
+    model = shutil.copytree(Path(__file__).parents[2] / "stored/v1/ppo/model", tmp_path / "model")
+    stored, player = (
+        json.loads((path := model / "ragenv_prompt.json").read_text()),
+        Contestant(model=str(model)),
+    )
+    stored["context"]["system_message"] = "${oc.env:HOME}"
+    path.write_text(json.dumps(stored))
+    assert settings_for(player, None).context.system_message == "${oc.env:HOME}"
+    for change in ({"id": "mine.py:Mine-v0"}, {"options": {"sandbox": {"prelude": "1"}}}):
+        env = stored["envs"]["sokoban"] | change
+        path.write_text(json.dumps(stored | {"envs": {"sokoban": env}}))
+        with pytest.raises(UsageError, match="can run code"):
+            settings_for(player, "sokoban")
+        assert settings_for(player, None, config=path).envs["sokoban"].id == env["id"]

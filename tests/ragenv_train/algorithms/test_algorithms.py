@@ -184,3 +184,9 @@ def test_a_huge_ratio_leaves_the_gradient_finite():
 def test_value_loss():
     losses = value_loss(torch.tensor([1, 0.2]), torch.zeros(2), torch.ones(2), 0.5)
     assert losses.mean().item() == close(0.2225)
+
+
+def test_equal_bf16_scores_are_no_signal():
+    scores = torch.full((8,), 0.7, dtype=torch.bfloat16).tolist()
+    assert not grpo(np.array(scores)[:, None], np.ones((8, 1), bool), [0] * 8).any()
+    assert kept_groups([scores], "variance_share", 1, 1) == []

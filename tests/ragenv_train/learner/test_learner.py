@@ -284,3 +284,12 @@ def test_offloading_changes_nothing(device):
         learners[0].move(offloaded=False)
         one, other = (update(learner, random_rows(0))[0] for learner in learners)
     assert one == pytest.approx(other, rel=1e-3, abs=1e-4)
+
+
+def test_what_stands_at_a_masked_position_never_reaches_the_loss():
+    rows = random_rows(0)
+    for row in rows:
+        row.logprobs[~row.loss_mask] = row.rewards[~row.loss_mask] = -np.inf
+    learner = make_learner()
+    metrics = learner.update(make_batch(rows), 1, 1, 0).metrics
+    assert metrics["policy/grad_norm"] > 0 and np.isfinite(list(metrics.values())).all()

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForTokenClassification
@@ -22,6 +23,17 @@ from tests.models import (
 from tests.runs import train
 
 LORA = ("lora={rank: 4, alpha: 12}", "actor.lr=0.01", "critic.lr=0.01", "kl.loss_coef=0.1")
+
+
+def test_merging_leaves_a_bf16_base_as_it_is():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32)).bfloat16()
+    before = model[0].weight.clone()
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False), model
+    )
+    payloads = [dict(plain_weights(model))["0.weight"] for _ in range(50)]
+    assert torch.equal(model[0].base_layer.weight, before) and not torch.equal(payloads[0], before)
+    assert all(torch.equal(payload, payloads[0]) for payload in payloads)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

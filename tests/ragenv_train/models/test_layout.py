@@ -31,6 +31,7 @@ def test_each_token_sees_each_of_its_ancestors_once_and_nothing_else(seed):
         block, place = divmod(slot, size)
         assert layout.queries[block, place] == token
         assert sorted(layout.keys[block][layout.visible[block, place]].tolist()) == ancestors
+    assert layout.queries.numel() <= 2 * len(wanted)
     assert layout.visible.any(-1).all()  # A spare slot that saw nothing would give NaN.
 
 

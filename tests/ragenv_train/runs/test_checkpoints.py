@@ -171,9 +171,11 @@ def test_wandb_gets_metrics_and_tables_in_one_run_across_a_resume(tmp_path):
 
 def test_upload_and_resume_from_the_hub(tmp_path):
     (repo := tmp_path / "repo/checkpoint").mkdir(parents=True)
-    commits = []
+    commits, logged_in = [], True
 
     def answer(method, path, headers, body):
+        if "/whoami" in path:
+            return (200, {"name": "me"}) if logged_in else (401, {"error": "bad token"})
         if "/repos/create" in path:
             return 200, {"url": f"{url}/me/mine"}
         if "/preupload/" in path:
@@ -207,6 +209,8 @@ def test_upload_and_resume_from_the_hub(tmp_path):
 
     with stand_in(answer) as url:
         first, second = on_hub("here", 2), on_hub("elsewhere", 3)
+        logged_in = False
+        assert "Cannot look for a checkpoint" in on_hub("nowhere", 3).stderr
     assert first.returncode == 0 and "step-000001 to me/mine FAILED" in first.stderr, first.stderr
     assert "Going on from step 2" in second.stderr, second.stderr
     assert metrics(tmp_path / "elsewhere")[:3] == metrics(tmp_path / "here")

@@ -33,7 +33,7 @@ SMALL = [
 ]
 FREE = [
     "context={restrict_actions: false, max_reply_tokens: 6}",
-    "train.top_k=50",
+    "train={top_k: 50, top_p: 0.8}",
     "filter.ratio=1",
 ]
 ENGINE = ["sampler={engine: vllm, eager: true, batched_tokens: 1024, max_replies: 32}"]
@@ -69,9 +69,10 @@ def test_an_engine_trains_a_real_model(tmp_path, smol):
 
 
 @needs_vllm
-def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch):
+@pytest.mark.parametrize("rank", [0, 4])
+def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank):
     settings = run_settings(
-        f"model.name={smol}", "lora.rank=4", "advantage.estimator=grpo", *SMALL, *ENGINE
+        f"model.name={smol}", f"lora.rank={rank}", "advantage.estimator=grpo", *SMALL, *ENGINE
     )
     with Trainer(settings) as trainer:
         engine, long = (
@@ -84,6 +85,8 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch):
         trainer.change(1, nudge)
         trainer.publish()
         after = asyncio.run(engine.sample(long))
+        again = asyncio.run(engine.sample(long))
+        assert again.logprobs == pytest.approx(after.logprobs, abs=1e-3)
         row = make_row(0, long.prompt_ids + after.ids, [0] * 300 + [1])
         [expected] = trainer.workers.learner.logprobs(make_batch([row]), Sampling())
         assert after.logprobs[0] == pytest.approx(expected, abs=1e-3) != before.logprobs[0]
