@@ -55,7 +55,7 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
         *("train.groups=16", "train.group_size=8", "filter.ratio=1", "val.groups=40"),
         f"advantage.estimator={estimator}",
     ]
-    assert train(tmp_path, *arguments, "actor.decay_share=0.5", steps=80) == 0
+    assert train(tmp_path, *arguments, "actor.lr=3e-4", "actor.decay_share=0.5", steps=80) == 0
     first, *_, last = metrics(tmp_path)
     assert first["val/success"] < 0.5
     assert last["val/success"] > 0.9
@@ -114,7 +114,7 @@ def test_a_dry_run_prints_only_the_settings(tmp_path, capsys):
         ("model.name=./no/such/folder", "--model tiny"),
         ("envs.sokoban.options.num_boxes=9", "envs.sokoban: size=(6, 6) is too small"),
         ("context.max_tokens=10", "context.max_tokens=10"),
-        ("context.max_tokens=99999", "limit of 8192"),
+        ("context.max_tokens=99999", "8192 tokens at most"),
         ("advantage.estimator=gro", "Did you mean 'grpo'"),
         ("epochs=1", "finite set of tasks"),
         ("warm_start.source=no.jsonl", "Cannot read no.jsonl"),
