@@ -39,9 +39,11 @@ def load_module(source: str) -> ModuleType:
 
 @functools.cache
 def _from_file(path: Path) -> ModuleType:
-    name = f"{path.stem}_{task_id(str(path))}"
+    name = f"{path.stem}_{task_id(ascii(path))}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # For the modules beside it. Last, so it hides nothing.
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

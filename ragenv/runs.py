@@ -1,6 +1,7 @@
 """The files of a run folder that are read without the trainer."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ BASELINES_FILE = "baselines.json"
 VOCABULARY_FILE = "vocabulary.json"
 
 _MAX_BYTES = 1 << 32
+# Byte-level BPE writes a printable byte as itself, and the others in order from U+0100.
+_UNPRINTABLE = (*range(33), *range(127, 161), 173)
+_BYTE_OF = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -37,7 +41,20 @@ def write_vocabulary(folder: Path, tokenizer: Any) -> None:
     """The text of each id, so that episodes can be shown token by token without the tokenizer."""
     if not (folder / VOCABULARY_FILE).exists():
         texts = tokenizer.batch_decode([[id] for id in range(len(tokenizer))])
+        for id, text in enumerate(texts):
+            if "\ufffd" in text:
+                texts[id] = _partial_text(tokenizer.convert_ids_to_tokens(id))
         write_text(folder / VOCABULARY_FILE, json.dumps(texts))
+
+
+def _partial_text(token: str) -> str:
+    """A token that holds part of a character. Its stray bytes become lone surrogates."""
+    if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+        return bytes.fromhex(byte[1]).decode(errors="surrogateescape")
+    try:
+        return token.translate(_BYTE_OF).encode("latin-1").decode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return token
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:

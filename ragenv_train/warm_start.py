@@ -83,7 +83,9 @@ class _Sources:
                 f"warm_start.source={source} gives nothing to learn from: none of its {offered} "
                 "episodes is a win on a training task, within the limits of turn and context."
             )
-        logger.info("Warm start: %d of %d episodes from %s.", len(kept), offered, source)
+        why = " The rest are no wins on training tasks, or are past warm_start.episodes."
+        why *= len(kept) < offered
+        logger.info("Warm start: %d of %d episodes from %s.%s", len(kept), offered, source, why)
         return kept
 
     def _from_oracle(self) -> tuple[int, list[Episode]]:
@@ -126,7 +128,7 @@ class _Sources:
     def _demonstration(self, row: Row) -> _Replay:
         if (version := row.find("format_version")) not in (None, 1):
             raise UsageError(
-                f"{row.place} has format version {version}; upgrade ragenv to read it."
+                f"{row.place} has format version {version!r}; upgrade ragenv to read it."
             )
         seed, actions = row.find("env_seed"), row.find("actions")
         if not isinstance(seed, int) or not isinstance(actions, list):

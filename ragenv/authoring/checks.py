@@ -21,6 +21,7 @@ from ragenv.errors import first_line
 from ragenv.rollout.pool import Env, EnvPool
 from ragenv.rollout.threads import in_thread
 from ragenv.splits import Split, task_id
+from ragenv.tools.calls import write_call
 
 JUNK = (
     "", " ", "\n", "\0", "\\", "😀 √", "x" * 5000, "0", "-1", "9" * 400, "9**9**9**9", "{", "[]",
@@ -30,6 +31,7 @@ JUNK = (
 _FIRST_SEED = 1000
 _SAMPLING_SECONDS = 10.0
 _SLOW_STEP_SECONDS = 0.02
+_ARGUMENTS: dict[str, Any] = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 _ELSEWHERE = "import sys; from ragenv.authoring.checks import _report; _report(*sys.argv[1:])"
 
 Status = Literal["ok", "warning", "failed", "skipped"]
@@ -143,6 +145,27 @@ class _Checker:
                     break
         return "ok", f"finite; random play returns {min(returns):g} to {max(returns):g}"
 
+    def tools(self, env: Env) -> tuple[Status, str]:
+        env.reset(seed=_FIRST_SEED)
+        functions = [tool["function"] for tool in getattr(env.unwrapped, "tools", None) or ()]
+        for function in functions:
+            parameters = function.get("parameters") or {}
+            kinds = {
+                key: each.get("type") for key, each in parameters.get("properties", {}).items()
+            }
+            given = {
+                key: _ARGUMENTS.get(str(kinds.get(key)), "1")
+                for key in parameters.get("required") or ()
+            }
+            env.reset(seed=_FIRST_SEED)
+            result, *_, info = env.step(write_call(function["name"], given))
+            if not info.get("effective", True):
+                return (
+                    "warning",
+                    f"{function['name']} answers {json.dumps(given)} with {result[:200]!r}",
+                )
+        return ("ok", "each answers a simple call") if functions else ("skipped", "it has none")
+
     def oracle(self, env: Env) -> tuple[Status, str]:
         results, budget = [], self._settings.max_actions
         for seed in self._seeds():
@@ -209,7 +232,7 @@ _CHECKS = {
     method.__name__: method
     for method in (
         _Checker.gymnasium, _Checker.text, _Checker.seeding, _Checker.junk, _Checker.rewards,
-        _Checker.oracle, _Checker.splits, _Checker.speed,
+        _Checker.tools, _Checker.oracle, _Checker.splits, _Checker.speed,
     )
 }  # fmt: skip
 

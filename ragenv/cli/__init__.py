@@ -1,7 +1,7 @@
 """`python -m ragenv`. Each command is a module with `configure` and `run`."""
 
 import argparse
-import importlib
+import importlib.metadata
 import sys
 from collections.abc import Sequence
 
@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
+    if arguments[:1] == ["--version"]:
+        print(importlib.metadata.version("ragenv"))
+        return 0
     name = parser.parse_args(arguments[:1] or ["--help"]).command
     module, about = _COMMANDS[name]
     command = importlib.import_module(f"ragenv.cli.{module}")

@@ -14,7 +14,7 @@ from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
 from ragenv.evaluation.baselines import POLICIES
 from ragenv.evaluation.evaluate import Contestant, Evaluation, local_models
-from ragenv.evaluation.formats import settings_for
+from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import PLAN, read_played
 from ragenv.rollout import Episode
@@ -115,7 +115,11 @@ def _evaluate(args: argparse.Namespace) -> tuple[scores.Figures, list[str]]:
             folders.append(rival)
             others = list(read_played(rival).values())
         else:
-            second = dataclasses.replace(evaluation, player=rival, baselines=False)
+            if not args.profile:
+                settings = settings_beside(settings, rival, args.overrides, args.config)
+            second = dataclasses.replace(
+                evaluation, settings=settings, player=rival, baselines=False
+            )
             folders.append(_default_out(second))
             result["against"], others = second.run(folders[1])
             text += printing.lines(result["against"])

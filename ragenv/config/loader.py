@@ -126,6 +126,11 @@ def escape(value: Any) -> Any:
 
 
 def _parse(text: str, source: str) -> Layer:
+    if pasted := re.search(r"(?m)^ *(?:-|[\w.]+:)?\xa0", text):
+        number = text.count("\n", 0, pasted.start()) + 1
+        raise UsageError(
+            f"{source}, line {number} has a no-break space where YAML needs a plain one."
+        )
     try:
         limits.check_yaml(text)
         root = yaml.compose(text, Loader=yaml.SafeLoader)

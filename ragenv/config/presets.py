@@ -47,8 +47,13 @@ def env_layer(env: str, profiles: Sequence[str]) -> Layer:
         return read_layer(PRESETS / f"{env}.yaml", profiles)
     if env in (tags := standard_tags()):
         return {"envs": {env: tags[env]}}
+    if env.endswith(".py"):
+        raise UsageError(f"Add the id that the file registers, as in {env}:MyEnv-v0.")
     if gymnasium_id := _GYMNASIUM_ID.fullmatch(env):
-        return {"envs": {gymnasium_id[1] or gymnasium_id[2]: {"id": env}}}
+        layer: Layer = {"envs": {gymnasium_id[1] or gymnasium_id[2]: {"id": env}}}
+        # In an unknown environment, each action may depend on the observation before it.
+        stepwise = {"turn": {"max_actions": 1, "max_turns": EnvSettings(id=env).max_actions}}
+        return layer if env.startswith("ragenv/") else layer | stepwise
     raise UsageError(f"Unknown preset '{env}'. {suggest(env, [*names_in(PRESETS), *tags])}")
 
 

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import importlib.metadata
 import logging
+import os
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,12 +69,14 @@ class Evaluation:
             for each in (folder, folder / "model")
             for file in sorted(each.glob("*.safetensors"))
         ]
+        settings = self.settings.model_dump(mode="json")
         return {
             "player": asdict(self.player),
-            "set of weights": [(file.stat().st_size, file.stat().st_mtime_ns) for file in weights],
+            "set of weights": list(map(_stamp, weights)),
             "split": self.split,
             "seed": self.seed,
-            **self.settings.model_dump(mode="json"),
+            **settings,
+            "version of a file that its settings name": list(map(_stamp, _files_in(settings))),
         }
 
     def run(self, out: Path | None) -> tuple[scores.Figures, list[Episode]]:
@@ -164,6 +167,21 @@ class Evaluation:
         else:
             with local_models().open_agent(self.settings, player, folder.path) as agent:
                 yield agent
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    return file.stat().st_size, file.stat().st_mtime_ns
+
+
+def _files_in(value: object) -> Iterator[Path]:
+    """Such as a dataset, or the `file.py` of `file.py:name`."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _files_in(item)
+    elif isinstance(value, str):
+        # Unlike `Path`, these take any text without raising.
+        names = map(os.path.expanduser, (value, value.rpartition(":")[0]))
+        yield from map(Path, filter(os.path.isfile, names))
 
 
 def local_models() -> Any:

@@ -149,7 +149,7 @@ def _messages(value: Any, row: Row) -> tuple[Mapping[str, str], ...] | None:
         return tuple({"role": each["role"], "content": each["content"]} for each in chat)
     raise UsageError(
         f"{row.place}: the question must be text, or messages with a role and text content, one "
-        "of them from the user."
+        f"of them from the user, and not {value!r:.120}."
     )
 
 

@@ -100,7 +100,7 @@ def _json(path: Path) -> _Records:
     text = read_text(path, MAX_BYTES)
     decoder, at, line = json.JSONDecoder(), 0, 1
     values: list[tuple[str, Any]] = []
-    while start := re.compile(r"\S").search(text, at):
+    while start := re.compile(r"[^\s\ufeff]").search(text, at):  # Joined files keep their marks.
         line += text.count("\n", at, start.start())
         try:
             value, at = decoder.raw_decode(text, start.start())

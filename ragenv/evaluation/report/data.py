@@ -1,5 +1,6 @@
 """What the page shows of one folder. Its size is bounded, however long the run."""
 
+import codecs
 import functools
 import itertools
 import json
@@ -159,16 +160,19 @@ def _episode(episode: Episode, vocabulary: Sequence[str]) -> dict[str, Any]:
 
 
 def _turn(turn: Turn, vocabulary: Sequence[str]) -> dict[str, Any]:
-    def text(id: int) -> str:
-        return vocabulary[id] if id < len(vocabulary) else f"[{id}]"
+    def texts(ids: Sequence[int]) -> list[str]:
+        """A character that spans several tokens is shown on the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        parts = (vocabulary[id] if id < len(vocabulary) else f"[{id}]" for id in ids)
+        return [decoder.decode(part.encode(errors="surrogateescape")) for part in parts]
 
     outcome = turn.outcome
     return {
         "observation": _clipped(turn.observation),
         "picture": turn.picture,
         "text": _clipped(turn.text),
-        "prompt": _clipped("".join(map(text, turn.prompt.ids))),
-        "tokens": list(map(text, turn.reply.ids)),
+        "prompt": _clipped("".join(texts(turn.prompt.ids))),
+        "tokens": texts(turn.reply.ids),
         "logprobs": [round(logprob, 3) for logprob in turn.reply.logprobs],
         "advantages": turn.advantages,
         "actions": list(map(_clipped, outcome.executed)),

@@ -40,7 +40,7 @@ function curves(runs) {
     el("div", { class: "charts" },
       lineChart("Success", [...runs.map((run) => ({ points: run.validations, tint: run.tint })), ...of("train/success", { faint: true })], {
         wide: true, share: true, levels: Object.entries(runs[0].baselines).map(([name, each]) => [name, each.success]),
-        legend: [el("span", { class: "soft" }, "Held out, with its 95% interval. Faint: training. Dashed: baselines.")] }),
+        legend: [el("span", { class: "soft" }, `Held out, with its 95% interval. Faint: training.${Object.keys(runs[0].baselines).length ? " Dashed: baselines." : ""}`)] }),
       lineChart("Reward", of("train/score")), lineChart("Reward spread", of("filter/spread")),
       lineChart("Entropy", of("policy/entropy")), lineChart("Log-prob gap", of("logprob_gap")),
       lineChart("KL from the reference", [...of("kl/reward"), ...of("kl/loss")]),

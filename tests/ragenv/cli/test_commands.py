@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 
 import gymnasium as gym
 import pytest
@@ -36,7 +38,42 @@ def test_play(level, monkeypatch, capsys):
 
 def test_the_example_environment_is_fit(capsys):
     assert main(["check", EXAMPLE, "--json"]) == 0
-    assert {each["status"] for each in json.loads(capsys.readouterr().out)["findings"]} == {"ok"}
+    assert {
+        each["status"]
+        for each in json.loads(capsys.readouterr().out)["findings"]
+        if each["check"] != "tools"
+    } == {"ok"}
+
+
+def test_check_calls_a_tool_that_imports_the_module_beside_it(tmp_path, capsys):
+    (tmp_path / "beside_the_tool.py").write_text("TABLE = {}")
+    (tmp_path / "tool.py").write_text(
+        "from beside_the_tool import TABLE\n"
+        "def look_up(key: str) -> str:\n    'Looks up.'\n    return TABLE.entry(key)"
+    )
+    for tools, status in (
+        (f"calculator, {tmp_path}/tool.py:look_up", "warning"),
+        ("calculator", "ok"),
+    ):
+        assert (
+            main(["check", "calculator", f"options.tools=[{tools}]", "--episodes", "2", "--json"])
+            == 0
+        )
+        [found] = (
+            f for f in json.loads(capsys.readouterr().out)["findings"] if f["check"] == "tools"
+        )
+        assert found["status"] == status and ("AttributeError" in found["detail"]) == (
+            status != "ok"
+        )
+
+
+@pytest.mark.parametrize(
+    "command", ["ragenv --version", "ragenv eval --help", "ragenv_train --help"]
+)
+def test_help_does_not_load_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", *command.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert done.stdout and " ragenv" in done.stderr and " torch" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -98,6 +135,7 @@ def test_written_tasks_are_read_back_and_won(tmp_path, preset, option, suffix):
         ("play sokoban steps=3", "Unknown setting 'steps'"),
         ("play mix", "takes one environment"),
         ("check no_such:Env-v0", "Cannot import no_such"),
+        ("check mine.py", "as in mine.py:MyEnv-v0"),
         ("data sokoban --out tests", "in use"),
         ("data bandit --out no/such", "--demonstrations"),
         ("serve --port 0 --tool calcultor", "Did you mean 'calculator'"),

@@ -91,3 +91,11 @@ def test_limits(tmp_path, text, cause):
 
 def test_an_escaped_reference_is_text():
     assert interpolate({"a": {"b": "\\${a}"}}, {}) == {"a": {"b": "${a}"}}
+
+
+def test_a_pasted_no_break_space_is_named(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "note: a\xa0b\nturn:\n\xa0\xa0max_turns: 3\n", encoding="utf-8"
+    )
+    with pytest.raises(UsageError, match="line 3 has a no-break space"):
+        read_layer(path)

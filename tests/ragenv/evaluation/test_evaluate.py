@@ -17,7 +17,7 @@ from ragenv.config.presets import play_settings
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import beam_search, outcome
 from ragenv.evaluation.evaluate import FIRST_SEED, Contestant
-from ragenv.evaluation.formats import settings_for
+from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import EnvStateManager, read_episodes
 from ragenv.splits import task_id
@@ -226,3 +226,44 @@ def test_a_strangers_model_runs_no_code_and_reads_no_variable(tmp_path):
         with pytest.raises(UsageError, match="can run code"):
             settings_for(player, "sokoban")
         assert settings_for(player, None, config=path).envs["sokoban"].id == env["id"]
+
+
+def test_a_trained_rival_plays_the_same_tasks_in_its_own_format(evaluate, tmp_path):
+    assert train(tmp_path / "words", "options.solution_length=[1,1]", steps=0) == 0
+    assert (
+        train(tmp_path / "grid", "options.observation=grid", "context.history_window=3", steps=0)
+        == 0
+    )
+    evaluate(
+        "--model", "words", "--against", "grid", "--episodes", "3", "--no-baselines", "--out", "a"
+    )
+    [rival] = (tmp_path / "runs").iterdir()
+    first, second = (
+        {
+            each.task_id: each.turns[0].observation
+            for each in read_episodes(folder / "episodes.jsonl")
+        }
+        for folder in (tmp_path / "a", rival)
+    )
+    assert first.keys() == second.keys()
+    assert all("#" not in first[task] and "#" in second[task] for task in first)
+    assert json.loads((rival / "plan.json").read_text())["context"]["history_window"] == 3
+    other = play_settings("bandit")
+    assert settings_beside(other, Contestant(model="grid"), [], None) == other
+
+
+def test_an_own_environment_that_is_moved_and_then_edited(evaluate, tmp_path):
+    source = (Path(__file__).parents[3] / "examples/guess_number.py").read_text()
+    (tmp_path / "old.py").write_text(source.replace("GuessNumber-v0", "Moved-v0"))
+    given = ["--env", "old.py:Moved-v0", "options.width=4", "context.max_reply_tokens=3"]
+    assert train(tmp_path / "run", *given, steps=0) == 0
+    shutil.copytree(tmp_path / "run/model", tmp_path / "copy")
+    path = (tmp_path / "old.py").rename(tmp_path / "new.py")
+    settings = settings_for(Contestant(model="copy"), "./new.py:Moved-v0")
+    assert settings.envs["Moved"].options == {"width": 4}
+    assert (settings.context.max_reply_tokens, settings.turn.max_actions) == (3, 1)
+    for folders, edit in ((1, ""), (1, ""), (2, "\n")):
+        if edit:
+            path.write_text(path.read_text() + edit)
+        evaluate("--model", "copy", "--env", "new.py:Moved-v0", "--episodes", "1", "--no-baselines")
+        assert len(list((tmp_path / "runs").iterdir())) == folders

@@ -144,3 +144,16 @@ def test_an_evaluation_with_tools_beside_a_run(show, trained, tmp_path):
 def test_another_folder_is_refused(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "neither a run" in capsys.readouterr().err
+
+
+def test_characters_that_span_tokens_are_shown_whole(show, tokenizer, tmp_path):
+    (episodes := tmp_path / "episodes").mkdir()
+    write_vocabulary(episodes, tokenizer)
+    env = scripted_env(observations=["Où? í"])
+    played, *_ = run(tokenizer, ["été 😀<|im_end|>"], env, context=BARE)
+    write_episodes(episodes / "val-000000.jsonl", played)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 0}\n')
+    assert main(["report", str(tmp_path)]) == 0
+    page = show(tmp_path / "report.html")
+    page.select_option("[name='Colour tokens by']", "mask")
+    assert all(text in page.inner_text(".reply") for text in ("Où? í", "été 😀"))

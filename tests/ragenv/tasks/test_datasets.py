@@ -201,3 +201,8 @@ def test_splits_of_files(tmp_path, caplog):
     assert "2 of the 7 tasks" in caplog.text
     carved = {"train": big, "val": None, "test": small}
     assert (tasks(carved, "train"), tasks(carved, "val")) == (train | test, val)
+
+
+def test_joined_files_with_byte_order_marks(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes('{"question": "q"}\n'.encode("utf-8-sig") * 2)
+    assert len(read_table(str(path)).rows) == 2
