@@ -3,19 +3,25 @@ defaults: [parts/listed_moves]
 model:
   name: tiny
 envs:
-  sokoban:
+  sokoban: &boards
     id: ragenv/Sokoban-v0
     max_actions: 10
     instructions: Sokoban  # A model that starts from nothing cannot read the rules.
+  # Random boards are mostly a few short ones over and over, which leave little to learn.
+  long:
+    <<: *boards
+    options: {solution_length: [6, 10]}
+val:
+  tags: [sokoban]
 warm_start:
   source: oracle
 
 profiles:
   tiny:
-    steps: 30
-    warm_start: {episodes: 24000, batch_episodes: 20, lr: 1e-3, betas: [0.9, 0.98], warmup_steps: 20}
-    train: {groups: 128, group_size: 4}
+    steps: 40
+    warm_start: {episodes: 30000, batch_episodes: 12, lr: 1e-3, betas: [0.9, 0.98], warmup_steps: 20, weight_decay: 0.1}
+    train: {groups: 128, group_size: 8}
     filter: {ratio: 0.25}
-    val: {every: 10, baselines: true}
-    actor: {lr: 1e-4}
+    val: {groups: 1000, every: 10, baselines: true}
+    actor: {lr: 5e-5}
     loss: {entropy: 0.01}
