@@ -25,7 +25,9 @@ def variant(request):
 def test_it_is_fit_to_train_on(variant):
     findings = list(check("env", EnvSettings(id=variant[0], options=variant[1]), episodes=5))
     unfit = [finding for finding in findings if finding.status != "ok"]
-    assert [finding.check for finding in unfit] == ["splits"] * ("Bandit" in variant[0]), unfit
+    no_tools = not any(name in variant[0] for name in ("Calculator", "CodeSandbox"))
+    skipped = ["tools"] * no_tools + ["splits"] * ("Bandit" in variant[0])
+    assert [(each.check, each.status) for each in unfit] == [(name, "skipped") for name in skipped]
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
