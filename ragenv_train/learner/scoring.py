@@ -52,8 +52,8 @@ def score_tokens(
         else:
             scores.append(_score(*arguments))
         order += indices
-    logprobs, entropies = torch.cat(scores)[np.argsort(order)].unbind(1)
-    return logprobs.clone(), entropies.clone(), hidden.detach()  # FSDP cannot hook views.
+    logprobs, entropies = (torch.cat(each)[np.argsort(order)] for each in zip(*scores, strict=True))
+    return logprobs, entropies, hidden.detach()
 
 
 def _score(
@@ -63,8 +63,8 @@ def _score(
     allowed: list[Ids] | None,
     states: NDArray[np.int64],
     targets: NDArray[np.int64],
-) -> Tensor:
-    """[tokens, 2]: log-prob and entropy, where token i follows `hidden[states[i]]`."""
+) -> tuple[Tensor, Tensor]:
+    """Log-probs and entropies, where token i follows `hidden[states[i]]`."""
     logprobs, ids = policy.distribution(hidden, sampling, allowed, (states, targets))
     columns = targets if ids is None else np.searchsorted(ids, targets)
     finite = (
@@ -77,4 +77,4 @@ def _score(
     picked = logprobs.flatten().index_select(
         0, rows * logprobs.shape[1] + torch.from_numpy(columns).to(hidden.device)
     )
-    return torch.stack([picked, entropies.index_select(0, rows)], dim=1)
+    return picked, entropies.index_select(0, rows)

@@ -185,8 +185,9 @@ class Update:
         numbers = torch.stack([each.detach().sum().float() for each in sums]).tolist()
         for name, number in zip((*_PER_TOKEN, "policy/loss"), numbers, strict=True):
             totals[name] += number * micro.counts
-        loss = loss - settings.entropy * scores.entropies + self._recipe.kl.loss_coef * kl
-        return (weights * loss).sum()
+        if settings.entropy:  # Its gradient takes several passes over all the logits.
+            loss = loss - settings.entropy * scores.entropies
+        return (weights * (loss + self._recipe.kl.loss_coef * kl)).sum()
 
     def _value_loss(self, micro: MicroBatch, scores: Scores, totals: _Totals) -> Tensor:
         values = self._passes.values(micro, scores)

@@ -94,7 +94,7 @@ class TorchEngine:
             self._waiting.clear()
             self.rest()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _step(self, jobs: list[_Job]) -> None:
         overflowed = len(self._cache) > self._cache_limit
         if overflowed:
