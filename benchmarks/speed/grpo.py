@@ -88,7 +88,7 @@ def trl(args: argparse.Namespace) -> Iterator[Done]:
             use_transformers_continuous_batching=args.trl_continuous,
             bf16=own.dtype == "bfloat16",
             use_cpu=own.device == "cpu",
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             save_strategy="no",
             logging_strategy="no",
             report_to="none",
