@@ -10,7 +10,7 @@ envs:
   # Random boards are mostly a few short ones over and over, which leave little to learn.
   long:
     <<: *boards
-    options: {solution_length: [6, 10]}
+    options: {solution_length: [7, 10]}
 val:
   tags: [sokoban]
 warm_start:
