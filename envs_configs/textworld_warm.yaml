@@ -5,8 +5,8 @@ warm_start:
 
 profiles:
   laptop:
-    steps: 8
-    warm_start: {episodes: 800, batch_episodes: 4}
+    steps: 4
+    warm_start: {episodes: 1000, batch_episodes: 4}
     train: {groups: 16, group_size: 4}
     val: {groups: 100, every: null, before_training: false}
     filter: {ratio: 0.25}
