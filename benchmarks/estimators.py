@@ -22,7 +22,7 @@ from ragenv_train.config.algorithm import ESTIMATORS
 # Boards that take one or two moves. No fixed pair of moves wins more than about a quarter of them.
 BOARDS = """--env sokoban --steps 100 options.solution_length=[1,2] envs.sokoban.max_actions=2
 train.groups=16 train.group_size=8 filter.ratio=1 val.groups=128"""
-DAWDLE = """--env Dawdle-v0 --steps 30 advantage.estimator=grpo filter.ratio=1 actor.lr=3e-4
+DAWDLE = """--env Dawdle-v0 --steps 30 advantage.estimator=grpo filter.ratio=1 actor.lr=3e-5
 train.groups=4 train.group_size=32 val.groups=1 turn.max_turns=40 turn.max_actions=1
 context.dialect=bare context.restrict_actions=true context.show_status=false context.history_window=1
 aspo.marks=[fence] envs.Dawdle.max_actions=40"""
@@ -65,7 +65,7 @@ def main() -> None:
     for variant in variants if "estimators" in parts else ():
         first, *_, last = run([*BOARDS.split(), variant])
         print(f"{variant:<45}{first['val/success']:6.1%} -> {last['val/success']:6.1%}", flush=True)
-    for seed in range(3) if "aspo" in parts else ():
+    for seed in range(5) if "aspo" in parts else ():
         for enabled in (False, True):
             lines = run([*DAWDLE.split(), f"seed={seed}", f"aspo.enabled={enabled}"])[-5:]
             call, success = (

@@ -3,7 +3,7 @@ defaults: [laptop]
 model:
   name: tiny
 actor:
-  lr: 1e-3
+  lr: 3e-4
   freeze_embeddings: false
 warm_start:
   lr: 2e-3

@@ -55,7 +55,7 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
         *("train.groups=16", "train.group_size=8", "filter.ratio=1", "val.groups=40"),
         f"advantage.estimator={estimator}",
     ]
-    assert train(tmp_path, *arguments, "actor.lr=3e-4", "actor.decay_share=0.5", steps=80) == 0
+    assert train(tmp_path, *arguments, "actor.decay_share=0.5", steps=80) == 0
     first, *_, last = metrics(tmp_path)
     assert first["val/success"] < 0.5
     assert last["val/success"] > 0.9
