@@ -19,7 +19,7 @@ warm_start:
 profiles:
   tiny:
     steps: 40
-    warm_start: {episodes: 30000, batch_episodes: 12, lr: 1e-3, betas: [0.9, 0.98], warmup_steps: 20, weight_decay: 0.1}
+    warm_start: {episodes: 45000, batch_episodes: 12, lr: 1e-3, betas: [0.9, 0.98], warmup_steps: 20, weight_decay: 0.1}
     train: {groups: 128, group_size: 8}
     filter: {ratio: 0.25}
     val: {groups: 1000, every: 10, baselines: true}
