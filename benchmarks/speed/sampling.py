@@ -22,12 +22,14 @@ PROMPT = torch.randint(100, 600, (315,), generator=torch.Generator().manual_seed
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args)
-    engine = make_engine(settings, lambda: load_policy(settings), own_weights=True)
+    own_weights = settings.model.dtype != "float32"  # As in training.
+    engine = make_engine(settings, lambda: load_policy(settings), own_weights)
 
     async def sample(first_seed: int) -> int:
-        engine.rest()
+        # A new first token leaves nothing to reuse from the last repeat.
+        prompt = (100 + first_seed // REPLIES, *PROMPT[1:].tolist())
         asked = (
-            Request(tuple(PROMPT.tolist()), REPLY_TOKENS, Sampling(), first_seed + n, frozenset())
+            Request(prompt, REPLY_TOKENS, Sampling(), first_seed + n, frozenset())
             for n in range(REPLIES)
         )
         return sum(len(reply.ids) for reply in await asyncio.gather(*map(engine.sample, asked)))

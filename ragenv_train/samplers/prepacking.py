@@ -1,6 +1,6 @@
-"""Keeps a CPU sampler's bf16 matrices in oneDNN's own layout.
+"""Keeps a CPU sampler's matrices in oneDNN's own layout.
 
-oneDNN otherwise rearranges a matrix at every product, which takes as long as multiplying 16 rows by it.
+A product otherwise rearranges its matrix each time, which takes as long as multiplying 16 rows by it.
 """
 
 import functools
@@ -8,25 +8,52 @@ import functools
 import torch
 from torch import Tensor, nn
 
-
-def prepack(model: nn.Module) -> None:
-    """Call it again whenever the weights have changed. Where it cannot help, it does nothing."""
-    ops = torch.ops.mkldnn
-    if not (hasattr(ops, "_reorder_linear_weight") and ops._is_mkldnn_bf16_supported()):
-        return
-    for layer in model.modules():
-        if (
-            type(layer) is nn.Linear
-            and layer.weight.is_cpu
-            and layer.weight.dtype == torch.bfloat16
-        ):
-            bias = None if layer.bias is None else layer.bias.bfloat16()
-            matrix = ops._reorder_linear_weight(layer.weight, 16)
-            layer.forward = functools.partial(_product, matrix, bias)  # type: ignore[method-assign]
+_MIN_FP32_WEIGHTS = 100_000  # A smaller matrix is not worth oneDNN's cost per call.
 
 
-def _product(matrix: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(
-        rows.bfloat16(), matrix, bias, "none", [], ""
-    )
-    return output
+class Prepacked:
+    """Within `with`, the model multiplies by copies of its matrices, each made at its first use.
+
+    Outside it the model is unchanged, so a learner may share it. Make a new one for new weights.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._products = {
+            layer: _Product(layer)
+            for layer in model.modules()
+            if type(layer) is nn.Linear and _gains(layer.weight)
+        }
+
+    def __enter__(self) -> None:
+        for layer, product in self._products.items():
+            vars(layer)["forward"] = product
+
+    def __exit__(self, *_: object) -> None:
+        for layer in self._products:
+            del vars(layer)["forward"]
+
+
+class _Product:
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer, self._dtype = layer, layer.weight.dtype
+
+    @functools.cached_property
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._layer.weight, self._layer.bias
+        matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
+        return matrix, None if bias is None else bias.detach().to(self._dtype)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(
+            rows.to(self._dtype), *self._operands, "none", [], ""
+        )
+        return output
+
+
+def _gains(weight: Tensor) -> bool:
+    if not (weight.is_cpu and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return x86 and weight.numel() >= _MIN_FP32_WEIGHTS

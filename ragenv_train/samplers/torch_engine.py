@@ -18,7 +18,7 @@ from ragenv_train.models.lora import Weights
 from ragenv_train.models.policy import Policy
 from ragenv_train.samplers.engine import Decode, StopRule
 from ragenv_train.samplers.prefix_cache import Cursor, PrefixCache
-from ragenv_train.samplers.prepacking import prepack
+from ragenv_train.samplers.prepacking import Prepacked
 
 
 class _Job:
@@ -51,7 +51,6 @@ class TorchEngine:
         self._tokens_per_pass = tokens_per_pass
         self._waiting: deque[_Job] = deque()
         self._engine: asyncio.Task[None] | None = None
-        prepack(policy)
         self.rest()
 
     async def sample(self, request: Request) -> Reply:
@@ -66,13 +65,16 @@ class TorchEngine:
         for name, weight in weights:
             if own[name].data_ptr() != weight.data_ptr():  # It may be the learner's own policy.
                 own[name].copy_(weight)
-        prepack(self._policy)
         self.rest()
 
     def close(self) -> None:
         self.rest()
 
     def rest(self) -> None:
+        self._prepacked = Prepacked(self._policy)
+        self._clear_cache()
+
+    def _clear_cache(self) -> None:
         self._cache = PrefixCache(self._policy.backbone, self._tokens_per_pass)
         self._cache_limit = self._cache_tokens
 
@@ -84,7 +86,8 @@ class TorchEngine:
                     while self._waiting and len(jobs) < self._max_replies:
                         jobs.append(self._waiting.popleft())
                     jobs.sort(key=lambda job: job.request.prompt_ids)  # Relatives side by side.
-                self._step(jobs)
+                with self._prepacked:
+                    self._step(jobs)
                 await asyncio.sleep(0)  # Finished episodes now take their turn and ask again.
                 jobs = [job for job in jobs if not job.future.done()]
         except Exception as error:
@@ -98,7 +101,7 @@ class TorchEngine:
     def _step(self, jobs: list[_Job]) -> None:
         overflowed = len(self._cache) > self._cache_limit
         if overflowed:
-            self.rest()
+            self._clear_cache()
             for job in jobs:
                 job.cursor.computed = 0
         nodes = self._cache.advance([job.cursor for job in jobs])
@@ -121,7 +124,9 @@ class TorchEngine:
             request.sampling,
             [options for _, options in states] if request.grammar else None,
         )
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)[rows]
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        if len(states) < len(jobs):
+            cumulative = cumulative[rows]
         uniforms = cumulative.new_tensor([job.rng.random() for job in jobs])
         columns = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
         columns = columns[:, 0].clamp(max=logprobs.shape[1] - 1)
