@@ -85,9 +85,9 @@ def test_a_signal_saves_first(tmp_path, where, count, number):
 
 
 def test_a_finished_run_says_so_and_can_be_extended(tmp_path, capsys, caplog):
-    train(tmp_path)
+    train(tmp_path, "actor.lr=0.001")
     before = weights(tmp_path)
-    assert train(tmp_path) == 0
+    assert train(tmp_path, "actor.lr=0.001") == 0
     assert "has finished" in capsys.readouterr().out and weights(tmp_path) == before
     assert train(tmp_path, "actor.lr=0.01", steps=3) == 0
     assert "actor.lr: 0.001 -> 0.01" in caplog.text and weights(tmp_path) != before
