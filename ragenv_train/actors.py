@@ -96,8 +96,7 @@ class LearnerActor(Actor):
 
 class SamplerActor(Actor):
     async def start(self, settings: RunSettings) -> None:
-        own_weights = settings.model.dtype != "float32"
-        self._replica = Replica(make_engine(settings, lambda: load_policy(settings), own_weights))
+        self._replica = Replica(make_engine(settings, lambda: load_policy(settings)))
 
     async def sample(self, request: Request) -> Reply:
         return await self._replica.sample(request)

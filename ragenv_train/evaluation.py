@@ -48,8 +48,7 @@ def open_agent(play: PlaySettings, player: Contestant, folder: Path | None) -> I
     settings = settle(RunSettings.parse({**given, "train": {"groups": max(8, len(play.envs))}}))
     hardware.tune_process()
     tokenizer, context = load_context(settings)
-    halved = settings.model.dtype != "float32"
-    with contextlib.closing(make_engine(settings, lambda: load_policy(settings), halved)) as engine:
+    with contextlib.closing(make_engine(settings, lambda: load_policy(settings))) as engine:
         yield SamplingAgent(context, engine, Sampling(player.temperature))
     if folder is not None:
         write_vocabulary(folder, tokenizer)

@@ -22,8 +22,7 @@ PROMPT = torch.randint(100, 600, (315,), generator=torch.Generator().manual_seed
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args)
-    own_weights = settings.model.dtype != "float32"  # As in training.
-    engine = make_engine(settings, lambda: load_policy(settings), own_weights)
+    engine = make_engine(settings, lambda: load_policy(settings))
 
     async def sample(first_seed: int) -> int:
         # A new first token leaves nothing to reuse from the last repeat.

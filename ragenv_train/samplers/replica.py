@@ -68,8 +68,10 @@ def choose_engine(settings: RunSettings) -> str:
     return settings.sampler.engine
 
 
-def make_engine(settings: RunSettings, policy: Callable[[], Policy], own_weights: bool) -> Engine:
-    """`policy` is asked for only by the torch engine, which copies it if it is to have its own."""
+def make_engine(
+    settings: RunSettings, policy: Callable[[], Policy], own_weights: bool = False
+) -> Engine:
+    """`policy` is asked for only by the torch engine, which copies it in bf16 or for `own_weights`."""
     tokenizer = load_tokenizer(settings.model.name, settings.model.subfolder)
     sampler = settings.sampler
     if sampler.url:
@@ -80,7 +82,8 @@ def make_engine(settings: RunSettings, policy: Callable[[], Policy], own_weights
         from ragenv_train.samplers.vllm_engine import VllmEngine
 
         return VllmEngine(settings, tokenizer)
-    model = policy().sampling_copy() if own_weights else policy()
+    copies = own_weights or settings.model.dtype != "float32"
+    model = policy().sampling_copy() if copies else policy()
     return TorchEngine(
         model.to(torch.device(settings.model.device)),
         tokenizer.decode,
