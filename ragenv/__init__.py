@@ -3,10 +3,10 @@
 import gymnasium
 
 from ragenv.core import TextEnv
-from ragenv.errors import Outage, UsageError
+from ragenv.errors import Outage, RunError, UsageError
 from ragenv.spaces import TextSpace
 
-__all__ = ["Outage", "TextEnv", "TextSpace", "UsageError"]
+__all__ = ["Outage", "RunError", "TextEnv", "TextSpace", "UsageError"]
 
 for _name, _module in {
     "Bandit": "bandit",

@@ -1,4 +1,4 @@
-"""Errors: mistakes that a user can correct, and outages that are nobody's mistake."""
+"""The three kinds of error, and helpers that word their messages."""
 
 import difflib
 import importlib
@@ -12,6 +12,16 @@ class UsageError(ValueError):
 
 class Outage(RuntimeError):
     """A worker, sandbox or server failed. The episode is counted, and is never scored."""
+
+
+class RunError(RuntimeError):
+    """A run or an evaluation could not go on. Commands print the message and exit with status 1."""
+
+
+def check_format_version(found: object, known: int, where: object) -> None:
+    """Refuse a stored file whose format is not the one that this version reads."""
+    if found != known:
+        raise UsageError(f"{where} has format version {found}; upgrade ragenv to read it.")
 
 
 def suggest(name: str, known: Iterable[str], *, list_all: bool = True) -> str:

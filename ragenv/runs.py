@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ragenv.errors import UsageError
+from ragenv.errors import UsageError, check_format_version
 from ragenv.textfiles import read_text, write_text
 
 PROMPT_FORMAT_FILE = "ragenv_prompt.json"
@@ -71,8 +71,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
         stored = dict(json.loads(read_text(path)))
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a JSON object: {error}") from None
-    if (found := stored.get("format_version")) != version:
-        raise UsageError(f"{path} has format version {found}; upgrade ragenv to read it.")
+    check_format_version(stored.get("format_version"), version, path)
     return stored
 
 

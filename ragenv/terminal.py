@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from ragenv.errors import Outage, UsageError
+from ragenv.errors import Outage, RunError, UsageError
 
 
 def run_command(work: Callable[[], int]) -> int:
@@ -22,7 +22,7 @@ def run_command(work: Callable[[], int]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (UsageError, Outage, FloatingPointError, OSError) as error:
+    except (UsageError, RunError, Outage, FloatingPointError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:

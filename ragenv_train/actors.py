@@ -14,12 +14,13 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from ragenv.rollout import Episode, Reply, Request, Sampler
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import build_networks, load_policy
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.hardware import tune_process
-from ragenv_train.models.lora import plain_weights
+from ragenv_train.models.weights import plain_weights
 from ragenv_train.player import Player
 from ragenv_train.samplers.replica import Replica, make_engine
 
@@ -96,7 +97,9 @@ class LearnerActor(Actor):
 
 class SamplerActor(Actor):
     async def start(self, settings: RunSettings) -> None:
-        self._replica = Replica(make_engine(settings, lambda: load_policy(settings)))
+        self._replica = Replica(
+            make_engine(settings.part(EngineSettings), lambda: load_policy(settings))
+        )
 
     async def sample(self, request: Request) -> Reply:
         return await self._replica.sample(request)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ragenv.errors import Outage, UsageError, first_line, require
+from ragenv.errors import Outage, RunError, UsageError, first_line, require
 from ragenv.rollout import Episode, Reply, Request
 from ragenv_train.actors import LearnerActor, PlayerActor, SamplerActor
 from ragenv_train.config.settings import RunSettings
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PASSED_ON = (UsageError, Outage, WorkerLost, FloatingPointError, OSError)
+_PASSED_ON = (UsageError, RunError, Outage, WorkerLost, FloatingPointError, OSError)
 _NO_ROOM = "The cluster made no room for the workers within cluster.start_seconds."
 _CALLS_IN_FLIGHT = 1 << 17
 _GOODBYE_SECONDS = 10

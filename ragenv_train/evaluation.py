@@ -12,7 +12,7 @@ from ragenv.evaluation.evaluate import Contestant
 from ragenv.rollout import Sampling
 from ragenv.rollout.agents import Agent, SamplingAgent
 from ragenv.runs import PROMPT_FORMAT_FILE, read_prompt_format, write_vocabulary
-from ragenv_train.config.models import TINY
+from ragenv_train.config.models import TINY, EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.models import hardware
@@ -48,7 +48,9 @@ def open_agent(play: PlaySettings, player: Contestant, folder: Path | None) -> I
     settings = settle(RunSettings.parse({**given, "train": {"groups": max(8, len(play.envs))}}))
     hardware.tune_process()
     tokenizer, context = load_context(settings)
-    with contextlib.closing(make_engine(settings, lambda: load_policy(settings))) as engine:
+    with contextlib.closing(
+        make_engine(settings.part(EngineSettings), lambda: load_policy(settings))
+    ) as engine:
         yield SamplingAgent(context, engine, Sampling(player.temperature))
     if folder is not None:
         write_vocabulary(folder, tokenizer)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ragenv.errors import Outage
+from ragenv.errors import RunError
 
 logger = logging.getLogger(__name__)
 
@@ -91,4 +91,4 @@ class Guards:
                 if not rule.stops:
                     logger.warning("Warning at step %d: %s", step, rule.text)
             if rule.stops:
-                raise Outage(rule.text)
+                raise RunError(rule.text)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 
-from ragenv.errors import Outage
+from ragenv.errors import RunError
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.console import summary
 from ragenv_train.interrupts import Interrupts
@@ -23,7 +23,7 @@ def train(settings: RunSettings) -> str:
                 return _attempt(settings, folder)
             except WorkerLost as loss:
                 if restarts == settings.cluster.max_restarts:
-                    raise Outage(f"{loss} The run was restarted {restarts} times.") from loss
+                    raise RunError(f"{loss} The run was restarted {restarts} times.") from loss
                 logger.warning("%s Going back to the last checkpoint.", loss)
     raise AssertionError
 

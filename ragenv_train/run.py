@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from ragenv.config.presets import PlaySettings
-from ragenv.errors import Outage, UsageError
+from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.baselines import Baselines
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.scores import success
@@ -83,7 +83,7 @@ class Run:
         if settings.val.before_training:
             before = self._validate("val")
             if not any(episode.trainable for episode in before):
-                raise Outage(f"Every episode failed in its environment: {before[0].error}")
+                raise RunError(f"Every episode failed in its environment: {before[0].error}")
             self._metrics["logprob_gap"] = self._trainer.validation_gap(before)
         if settings.warm_start.source:
             with self._timed("warm_start"):
@@ -119,7 +119,7 @@ class Run:
         if self._failed_steps == _MAX_FAILED_STEPS:
             self.save()
             cause = next(episode.error for episode in episodes if episode.error)
-            raise Outage(
+            raise RunError(
                 f"For {_MAX_FAILED_STEPS} steps, every episode failed in its environment: {cause}"
             )
         return episodes
@@ -130,7 +130,7 @@ class Run:
             learned, self._examples = self._trainer.learn(step, episodes)
         self.step, self.held_out, self._val_success = step, (), None
         metrics |= learned | _prefixed("train", episodes)
-        held_out = self._trainer.player.val.held_out
+        held_out = self._trainer.player.val.first_observations
         metrics["train/held_out"] = len({episode.task_id for episode in episodes} & held_out.keys())
         tokens = sum(len(t.prompt.ids) + len(t.reply.ids) for e in episodes for t in e.turns)
         metrics["tokens_per_second"] = tokens / (metrics["time/sample"] + metrics["time/learn"])

@@ -7,6 +7,7 @@ from ragenv.errors import UsageError, missing_extra
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.state_manager import groups_per_tag
 from ragenv_train.algorithms.estimators import find
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models import hardware
 from ragenv_train.samplers.replica import choose_engine
@@ -27,7 +28,7 @@ def settle(settings: RunSettings, earlier: RunSettings | None = None) -> RunSett
     settings = settings.model_copy(
         update={"model": model.updated({"dtype": hardware.choose_dtype(model)})}
     )
-    engine = choose_engine(settings)
+    engine = choose_engine(settings.part(EngineSettings))
     changes = {"engine": engine} | ({"tensor_parallel": 1} if engine == "torch" else {})
     sampler = settings.sampler.updated(changes)
     if sampler.tensor_parallel > 1 and not (settings.uses_ray or sampler.url):

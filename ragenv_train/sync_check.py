@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ragenv.errors import Outage
+from ragenv.errors import RunError
 from ragenv.rollout import Request, Sampler
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.learner.probe import PROBE_IDS, PROBE_LENGTHS, PROBE_SAMPLING
@@ -37,7 +37,7 @@ class SyncCheck:
             found_before, expected_before = self._previous.get(number, (None, expected))
             stuck = found == found_before and np.abs(expected - expected_before).max() > _MOVED
             if stuck or not gap < self._tolerance:
-                raise Outage(
+                raise RunError(
                     f"Sampler {number} does not have the learner's weights: "
                     + ("its output did not change" if stuck else f"it is {gap:.2g} nats away")
                     + ". A vLLM server needs --logprobs-mode processed_logprobs, the run's dtype, "

@@ -16,13 +16,13 @@ from tqdm import tqdm
 
 from ragenv.errors import UsageError
 from ragenv.rollout import Ending, EnvStateManager, Episode, Turn, read_episodes
-from ragenv.rollout.agents import SpellingAgent, oracle, portion
+from ragenv.rollout.agents import ScriptedTokenAgent, oracle, portion
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.rows import episode_rows
 from ragenv.tasks.problems import read_chat
-from ragenv.tasks.tables import Row, read_table
+from ragenv.tasks.tables import TableRow, read_table
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import About, Batch
 from ragenv_train.learner.learner import Learner
@@ -77,7 +77,11 @@ class _Sources:
 
     def episodes(self, source: str) -> list[Episode]:
         offered, episodes = self._from_oracle() if source == "oracle" else self._from_file(source)
-        kept = [episode for episode in episodes if episode.task_id not in self._player.val.held_out]
+        kept = [
+            episode
+            for episode in episodes
+            if episode.task_id not in self._player.val.first_observations
+        ]
         if not kept:
             raise UsageError(
                 f"warm_start.source={source} gives nothing to learn from: none of its {offered} "
@@ -94,7 +98,7 @@ class _Sources:
         changes = {"group_size": 1, "groups": stream.groups * times, "first_seed": _OWN_SEEDS}
         shares = stream.n_groups and [count * times for count in stream.n_groups]
         stream = stream.updated({**changes, "n_groups": shares})
-        agent, won = SpellingAgent(oracle, self._player.context), list[Episode]()
+        agent, won = ScriptedTokenAgent(oracle, self._player.context), list[Episode]()
         with EnvStateManager(settings.envs, stream, settings.turn, seed=settings.seed) as manager:
             for step in range(math.ceil(self._most / stream.groups)):
                 instances = manager.instances(step)[: self._most - step * stream.groups]
@@ -125,7 +129,7 @@ class _Sources:
             for e in self._played(replays[at : at + _AT_ONCE])
         ]
 
-    def _demonstration(self, row: Row) -> _Replay:
+    def _demonstration(self, row: TableRow) -> _Replay:
         if (version := row.find("format_version")) not in (None, 1):
             raise UsageError(
                 f"{row.place} has format version {version!r}; upgrade ragenv to read it."
@@ -135,7 +139,7 @@ class _Sources:
             raise UsageError(f"{row.place}: env_seed must be a whole number, and actions a list.")
         return _Replay(self._tag(row.find("tag")), seed, row.find("task_id"), actions)
 
-    def _games(self, rows: Sequence[Row]) -> Iterator[_Replay]:
+    def _games(self, rows: Sequence[TableRow]) -> Iterator[_Replay]:
         """meow-tea-taro's rows name a TextWorld game, and give its commands."""
         for tag, pool in self._player.train.pools.items():
             env = pool.acquire()
@@ -161,7 +165,7 @@ class _Sources:
         for tag, pool in manager.pools.items():
             pool.prepare([replay.env_seed for replay in replays if replay.tag == tag])
         slots = (Slot(replay.tag, 0, 0, n, 0, replay.env_seed) for n, replay in enumerate(replays))
-        agent = SpellingAgent(script, self._player.context)
+        agent = ScriptedTokenAgent(script, self._player.context)
         episodes = asyncio.run(play_all(map(manager.instance, slots), agent))
         same = [
             (r, e) for r, e in zip(replays, episodes, strict=True) if r.task_id in (None, e.task_id)
@@ -171,7 +175,7 @@ class _Sources:
             self._played(again) if again else []
         )
 
-    def _chats(self, rows: Sequence[Row]) -> Iterator[Episode]:
+    def _chats(self, rows: Sequence[TableRow]) -> Iterator[Episode]:
         """A chat names no task, so one that quotes a validation task's opening is left out."""
         instance = self._player.train.instances(0)[0]
         asyncio.run(instance.reset())
@@ -180,7 +184,9 @@ class _Sources:
         for row in rows:
             chat = read_chat(row)
             asked = next((text for role, text in chat if role == "user"), "")
-            if not any(opening in asked for opening in self._player.val.held_out.values()):
+            if not any(
+                opening in asked for opening in self._player.val.first_observations.values()
+            ):
                 turns = tuple(
                     Turn("", prompt, reply, "", _NOTHING)
                     for prompt, reply in prompter.transcribe(chat)

@@ -7,11 +7,12 @@ import torch
 
 from ragenv.rollout import Episode, Sampler
 from ragenv.rollout.threads import in_thread
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import build_networks, load_policy
 from ragenv_train.learner.ranks import Ranks
-from ragenv_train.models.lora import plain_weights
+from ragenv_train.models.weights import plain_weights
 from ragenv_train.player import Player
 from ragenv_train.samplers.replica import Replica, make_engine
 
@@ -52,7 +53,9 @@ class LocalWorkers:
         self._policy = policy = load_policy(settings)
         shared = settings.sampler.engine == "torch" and settings.model.dtype == "float32"
         shared &= not (settings.lora.rank or self._overlaps or self._offloads)
-        self.replica = Replica(make_engine(settings, lambda: policy, own_weights=not shared))
+        self.replica = Replica(
+            make_engine(settings.part(EngineSettings), lambda: policy, own_weights=not shared)
+        )
         self.copies = [] if shared else [self.replica]
         try:
             ranks = Ranks(torch.device(settings.model.device))

@@ -15,7 +15,7 @@ from ragenv.errors import UsageError
 from ragenv.splits import Split, task_id
 from ragenv.tasks.arithmetic import ExpressionError, evaluate
 from ragenv.tasks.sources import Files, Generated, from_files
-from ragenv.tasks.tables import Row, Table, read_table
+from ragenv.tasks.tables import Table, TableRow, read_table
 from ragenv.validation import Settings
 
 RIGHT_NUMBERS_REWARD = 0.1
@@ -127,7 +127,7 @@ def _puzzles(table: Table, max_rows: int | None) -> list[Puzzle]:
     return solvable
 
 
-def _from_row(row: Row) -> Puzzle:
+def _from_row(row: TableRow) -> Puzzle:
     numbers = row.find("nums", "numbers", "reward_model.ground_truth.numbers")
     target = row.find("target", "reward_model.ground_truth.target")
     if numbers is None or target is None:

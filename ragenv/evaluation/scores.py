@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ragenv.errors import Outage, UsageError
+from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import Ending, Episode, Stop
 from ragenv.rollout.rewards import spread
@@ -44,7 +44,7 @@ def by_task(episodes: Sequence[Episode]) -> dict[Task, list[Episode]]:
 def success(episodes: Sequence[Episode]) -> Figures:
     groups = list(by_task(episodes).values())
     if not groups:
-        raise Outage(f"Every episode ended in an outage: {episodes[0].error}")
+        raise RunError(f"Every episode ended in an outage: {episodes[0].error}")
     rates = [fmean(episode.success for episode in group) for group in groups]
     several = any(len(group) > 1 for group in groups)
     low, high = bootstrap_interval(rates) if several else wilson_interval(fmean(rates), len(rates))

@@ -37,7 +37,7 @@ class SamplingAgent:
         return prompter.read(asked[0], reply, situations[-1].demand, turns)
 
 
-class SpellingAgent:
+class ScriptedTokenAgent:
     """Follows a script in the very tokens that a sampler would have seen and produced."""
 
     def __init__(self, script: Script, context: ContextManager) -> None:
@@ -48,7 +48,9 @@ class SpellingAgent:
         prompter = self._context.prompter(situations[0].briefing)
         if (asked := prompter.request(situations, turns, Sampling(), seed)) is None:
             return None
-        reply = prompter.spell(await self._script(instance, turns, seed), asked[1], len(turns))
+        reply = prompter.encode_reply(
+            await self._script(instance, turns, seed), asked[1], len(turns)
+        )
         return prompter.read(asked[0], reply, situations[-1].demand, turns)
 
 

@@ -96,7 +96,7 @@ class Prompter:
         actions = self._conversation.completed(reading.actions, turns)
         return Move(prompt, reply, start + self._template.decode(ids), actions, calls)
 
-    def spell(self, said: str | Sequence[str], request: Request, turn: int) -> Reply:
+    def encode_reply(self, said: str | Sequence[str], request: Request, turn: int) -> Reply:
         """The reply that a sampler would have given for this text or these actions."""
         text = said if isinstance(said, str) else self._dialect.write(said)
         if self._start(turn):
@@ -135,7 +135,7 @@ class Prompter:
             if (room := settings.max_tokens - len(ids)) < 1:
                 return
             request = Request(ids, room, Sampling(), 0, self._end_ids, self._dialect.stop_strings)
-            reply = self.spell(text, request, 0)
+            reply = self.encode_reply(text, request, 0)
             continues = bool(before) and ids[: len(before)] == before
             yield Prompt(ids[len(before) * continues :], continues, 0), reply
             before, last = ids + reply.ids, index

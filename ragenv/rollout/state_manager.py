@@ -43,7 +43,7 @@ class EnvStateManager:
             tag: (turns or TurnSettings()).updated(envs[tag].turn) for tag in self._shares
         }
         self.pools = {tag: EnvPool(tag, envs[tag], split) for tag in self._shares}
-        self.held_out: dict[str, str] = {}
+        self.first_observations: dict[str, str] = {}
         """The id and first observation of each task of a fixed stream, bar those of Bandit's kind."""
         self._fixed = self._distinct_tasks() if fixed or split != "train" else None
 
@@ -95,7 +95,7 @@ class EnvStateManager:
             while len(seeds) < count and repeats < _REPEATS_BEFORE_GIVING_UP:
                 name, observation = pool.peek(seed) if pool.has_splits else (None, "")
                 if observation:
-                    self.held_out[name or f"{tag} seed {seed}"] = observation
+                    self.first_observations[name or f"{tag} seed {seed}"] = observation
                 task = name or seed
                 repeats = repeats + 1 if task in seeds else 0
                 seeds.setdefault(task, seed)

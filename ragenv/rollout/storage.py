@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ragenv.errors import UsageError
+from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout.episode import Episode
 
 FORMAT_VERSION = 1
@@ -41,10 +41,10 @@ def from_record(record: Any, where: str) -> Episode:
     """`record` is an object, or its line."""
     try:
         record = json.loads(record) if isinstance(record, bytes) else record
-        version = record["format_version"]
-        if version == FORMAT_VERSION:
-            return _EPISODE.validate_python(record)
+        check_format_version(record["format_version"], FORMAT_VERSION, where)
+        return _EPISODE.validate_python(record)
+    except UsageError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         cause = " ".join(str(error).split("\n")[:3])
         raise UsageError(f"{where} is not an episode: {cause}") from None
-    raise UsageError(f"{where} has format version {version}; upgrade ragenv to read it.")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ragenv.errors import UsageError, first_line, require
+from ragenv.errors import UsageError, check_format_version, first_line, require
 
 FORMAT_VERSION = 1
 
@@ -42,8 +42,7 @@ def read_parquet(path: Path) -> list[dict[str, Any]]:
         raise UsageError(f"Cannot read {path}: {cause}") from error
     rows: list[dict[str, Any]] = table.to_pylist()
     note = json.loads((table.schema.metadata or {}).get(_METADATA, "{}"))
-    if note.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise UsageError(f"{path} has format version {note['format_version']}; upgrade ragenv.")
+    check_format_version(note.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     for name in set(note.get("json_columns", ())) & set(table.column_names):
         for row in rows:
             if (text := row.pop(name)) is not None:

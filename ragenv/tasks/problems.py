@@ -12,7 +12,7 @@ from ragenv.splits import task_id
 from ragenv.tasks.answers import final_answer
 from ragenv.tasks.programs import Tests
 from ragenv.tasks.suites import read_tests
-from ragenv.tasks.tables import Row, Table, structured
+from ragenv.tasks.tables import Table, TableRow, structured
 from ragenv.validation import Settings
 
 _USUAL = {
@@ -81,12 +81,12 @@ def problems(table: Table, columns: Columns, needs: str | None, most: int | None
     return Problems(found, list(switching.values())[::-1])
 
 
-def _usual(name: str, rows: Sequence[Row]) -> str | None:
+def _usual(name: str, rows: Sequence[TableRow]) -> str | None:
     top = rows[:_ROWS_TO_GUESS_FROM]
     return next((c for c in _USUAL[name] if any(row.find(c) is not None for row in top)), None)
 
 
-def _problem(row: Row, columns: Mapping[str, str | None], needs: str | None) -> Problem:
+def _problem(row: TableRow, columns: Mapping[str, str | None], needs: str | None) -> Problem:
     def cell(name: str) -> Any:
         named = columns[name]
         value = row.find(named) if named else None
@@ -128,14 +128,14 @@ def _problem(row: Row, columns: Mapping[str, str | None], needs: str | None) -> 
     )
 
 
-def read_chat(row: Row) -> list[tuple[str, str]]:
+def read_chat(row: TableRow) -> list[tuple[str, str]]:
     """The role and text of each of a row's messages."""
     if (messages := _messages(row.find("messages", "conversation"), row)) is None:
         raise row.missing("messages")
     return [(message["role"], message["content"]) for message in messages]
 
 
-def _messages(value: Any, row: Row) -> tuple[Mapping[str, str], ...] | None:
+def _messages(value: Any, row: TableRow) -> tuple[Mapping[str, str], ...] | None:
     chat = structured(value)
     if isinstance(value, str) and not (isinstance(chat, list) and chat and type(chat[0]) is dict):
         return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from ragenv.errors import UsageError
 from ragenv.tasks.programs import Tests
-from ragenv.tasks.tables import Row, structured
+from ragenv.tasks.tables import TableRow, structured
 
 _ONLY_DEFINE = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
 _RUN_CASE = """
@@ -23,7 +23,7 @@ result = listed(function(*{given!r}))
 assert {wanted!r} in (result, [result])"""
 
 
-def read_tests(value: Any, solution: str, question: str, row: Row) -> Tests:
+def read_tests(value: Any, solution: str, question: str, row: TableRow) -> Tests:
     tests = structured(value)
     if isinstance(tests, list) and tests and all(isinstance(each, dict) for each in tests):
         tests = {f"{key}s": [each.get(key) for each in tests] for key in ("input", "output")}
@@ -44,7 +44,7 @@ def read_tests(value: Any, solution: str, question: str, row: Row) -> Tests:
     )
 
 
-def _running(test: str, entry_point: str, row: Row) -> str:
+def _running(test: str, entry_point: str, row: TableRow) -> str:
     """A test that only defines things would pass any program, so what it defines is called."""
     statements = _statements(test)
     if not all(isinstance(each, _ONLY_DEFINE) or _is_inert(each) for each in statements):
@@ -72,7 +72,7 @@ def _is_inert(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
-def _paired(tests: dict[str, Any], row: Row) -> Tests:
+def _paired(tests: dict[str, Any], row: TableRow) -> Tests:
     inputs, outputs = tests.get("inputs"), tests.get("outputs")
     lists = isinstance(inputs, list) and isinstance(outputs, list)
     if not (inputs and outputs and lists) or len(inputs) != len(outputs) or None in outputs:

@@ -23,7 +23,7 @@ _TITLE_ROWS = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TableRow:
     values: Mapping[str, Any]
     place: str
     """The file and the line or row, for errors."""
@@ -46,7 +46,7 @@ class Row:
 @dataclass(frozen=True, eq=False)
 class Table:
     name: str
-    rows: tuple[Row, ...]
+    rows: tuple[TableRow, ...]
 
 
 def structured(value: Any) -> Any:
@@ -82,7 +82,7 @@ def _read_table(name: str, stamp: object) -> Table:
         if not isinstance(values, dict):
             raise UsageError(f"{name}, {place} is not an object with named fields.")
         if any(value not in (None, "") for value in values.values()):
-            rows.append(Row(values, f"{name}, {place}"))
+            rows.append(TableRow(values, f"{name}, {place}"))
     if not rows:
         raise UsageError(f"{name} has no rows.")
     return Table(name, tuple(rows))

@@ -1,5 +1,6 @@
 """The settings of the models and of where they run."""
 
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import (
@@ -97,6 +98,16 @@ class SamplerSettings(Settings):
     """vLLM: sleep during updates, giving back its memory, if it shares a GPU with the learner."""
     seconds: PositiveFloat = 600.0
     """How long a server may take over one request."""
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """What a sampling engine needs of a run's settings."""
+
+    model: ModelSettings
+    sampler: SamplerSettings
+    seed: int
+    longest_context: int
 
 
 class ClusterSettings(Settings):

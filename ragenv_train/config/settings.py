@@ -1,7 +1,8 @@
 """Every setting of a training run."""
 
+import dataclasses
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -36,6 +37,8 @@ from ragenv_train.config.models import (
     ModelSettings,
     SamplerSettings,
 )
+
+Part = TypeVar("Part", bound=Any)
 
 _Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
@@ -153,6 +156,10 @@ class RunSettings(Settings):
     wandb: WandbSettings = WandbSettings()
     sampler: SamplerSettings = SamplerSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    def part(self, kind: type[Part]) -> Part:
+        """The settings of one part of the trainer. `kind` is a dataclass that names those it needs."""
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 
     @property
     def val_stream(self) -> ValSettings:

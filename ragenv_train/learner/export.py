@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from ragenv.errors import Outage
+from ragenv.errors import RunError
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.probe import PROBE_IDS, PROBE_LENGTHS, PROBE_SAMPLING, probe
 from ragenv_train.models.loading import load_model
-from ragenv_train.models.lora import plain_weights, whole
+from ragenv_train.models.weights import plain_weights, unsharded
 
 _TOLERANCE = 5e-3
 
@@ -25,7 +25,7 @@ def export(learner: Learner, folder: Path) -> None:
     finally:
         policy.backbone.dtype = dtype
     parts = adapter.state_dict().items() if adapter else ()
-    adapter_weights = {name: whole(weight).cpu() for name, weight in parts if ".lora_" in name}
+    adapter_weights = {name: unsharded(weight).cpu() for name, weight in parts if ".lora_" in name}
     if learner.ranks.rank:
         deque(plain_weights(policy.model), maxlen=0)  # Gathering needs every rank.
         return
@@ -44,7 +44,7 @@ def export(learner: Learner, folder: Path) -> None:
         .numpy()
     )
     if not (gap := abs(found - expected).max()) < _TOLERANCE:
-        raise Outage(f"The model in {folder} differs from the trained one by {gap:.2g} nats.")
+        raise RunError(f"The model in {folder} differs from the trained one by {gap:.2g} nats.")
 
 
 def _write_model(folder: Path, model: PreTrainedModel) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ragenv_train.config.algorithm import OptimizerSettings
-from ragenv_train.models.lora import whole
+from ragenv_train.models.weights import unsharded
 
 
 class Optimizer:
@@ -26,7 +26,7 @@ class Optimizer:
         """Apply the gradient unless it is not finite, clear it, and return its norm."""
         weights = list(self.weights.values())
         total = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
-        norm = float(whole(total))
+        norm = float(unsharded(total))
         if math.isfinite(norm):
             if norm > self.settings.max_grad_norm:
                 nn.utils.clip_grads_with_norm_(weights, self.settings.max_grad_norm, total)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ragenv.errors import Outage
+from ragenv.errors import RunError
 from ragenv.rollout import Sampling
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.learner.batch import Batch
@@ -81,7 +81,7 @@ class Passes:
                     raise
                 # The other ranks wait inside a collective, so one rank cannot start over alone.
                 if self.budget == 1 or self.ranks.size > 1:
-                    raise Outage(
+                    raise RunError(
                         "The learner is out of memory. Lower update.micro_batch_tokens or "
                         "context.max_tokens, or try update.recompute_activations, lora.rank or "
                         "more --workers."

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from ragenv.errors import UsageError
 from ragenv_train.learner.learner import Learner
-from ragenv_train.models.lora import whole
+from ragenv_train.models.weights import unsharded
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _SAMPLED_VALUES = 4096
@@ -97,7 +97,7 @@ def _base_fingerprint(learner: Learner) -> int | None:
     checksum = 0
     for weight in learner.networks.policy.parameters():
         if not weight.requires_grad:
-            values = whole(weight.detach()).flatten()
+            values = unsharded(weight.detach()).flatten()
             picked = values[:: max(1, len(values) // _SAMPLED_VALUES)].cpu().numpy()
             checksum = zlib.crc32(np.ascontiguousarray(picked).tobytes(), checksum)
     return checksum

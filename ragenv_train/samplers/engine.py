@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ragenv.rollout import Request, Sampler, Stop
-from ragenv_train.models.lora import Weights
+from ragenv_train.models.weights import Weights
 
 Decode = Callable[[list[int]], str]
 

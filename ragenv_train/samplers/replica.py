@@ -10,10 +10,10 @@ import torch
 
 from ragenv.errors import missing_extra
 from ragenv.rollout import Reply, Request
-from ragenv_train.config.settings import RunSettings
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import load_tokenizer
-from ragenv_train.models.lora import Weights
 from ragenv_train.models.policy import Policy
+from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.engine import Engine
 from ragenv_train.samplers.torch_engine import TorchEngine
 
@@ -57,7 +57,7 @@ class Replica:
             self._open.set()
 
 
-def choose_engine(settings: RunSettings) -> str:
+def choose_engine(settings: EngineSettings) -> str:
     installed = importlib.util.find_spec("vllm") is not None
     if settings.sampler.url:
         return "vllm"
@@ -69,7 +69,7 @@ def choose_engine(settings: RunSettings) -> str:
 
 
 def make_engine(
-    settings: RunSettings, policy: Callable[[], Policy], own_weights: bool = False
+    settings: EngineSettings, policy: Callable[[], Policy], own_weights: bool = False
 ) -> Engine:
     """`policy` is asked for only by the torch engine, which copies it in bf16 or for `own_weights`."""
     tokenizer = load_tokenizer(settings.model.name, settings.model.subfolder)

@@ -14,8 +14,8 @@ import torch
 from ragenv.rollout import Reply, Request, Stop
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.rewards import members_by_group
-from ragenv_train.models.lora import Weights
 from ragenv_train.models.policy import Policy
+from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.engine import Decode, StopRule
 from ragenv_train.samplers.prefix_cache import Cursor, PrefixCache
 from ragenv_train.samplers.prepacking import Prepacked

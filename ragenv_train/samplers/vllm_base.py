@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from ragenv.errors import Outage
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.episode import Ids
-from ragenv_train.config.settings import RunSettings
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import load_config
-from ragenv_train.models.lora import Weights
+from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.engine import StopRule
 
 STALE_CACHE = "vLLM could not reset its prefix cache, so it would sample from old weights."
@@ -22,7 +22,7 @@ Drawn = tuple[list[int], list[float]]
 
 
 class VllmBase:
-    def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
         self._stop = StopRule(tokenizer.decode)
         self._config = load_config(settings.model.name, settings.model.subfolder)
         self._dtype = getattr(torch, settings.model.dtype)

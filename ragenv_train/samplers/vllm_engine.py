@@ -10,17 +10,16 @@ from huggingface_hub import snapshot_download
 
 from ragenv.errors import Outage, UsageError, first_line, require
 from ragenv.rollout.episode import Ids
-from ragenv_train.config.models import TINY
-from ragenv_train.config.settings import RunSettings
+from ragenv_train.config.models import TINY, EngineSettings
 from ragenv_train.models.loading import load_model, source_of
-from ragenv_train.models.lora import Weights, plain_weights
+from ragenv_train.models.weights import Weights, plain_weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Drawn, VllmBase
 
 _DISCARD_WEIGHTS = 2
 
 
 class VllmEngine(VllmBase):
-    def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
         super().__init__(settings, tokenizer)
         sampler = settings.sampler
         self._in_process = sampler.tensor_parallel == 1
@@ -113,7 +112,7 @@ class VllmEngine(VllmBase):
                 if not (future := self._futures.popitem()[1]).done():
                     future.set_exception(error)
 
-    def _folder(self, settings: RunSettings, tokenizer: Any) -> str:
+    def _folder(self, settings: EngineSettings, tokenizer: Any) -> str:
         """What vLLM can load: a name, or a folder."""
         name, subfolder = source_of(settings.model.name), settings.model.subfolder
         if name == TINY:

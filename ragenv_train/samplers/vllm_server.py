@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.threads import in_thread
-from ragenv_train.config.settings import RunSettings
-from ragenv_train.models.lora import Weights
+from ragenv_train.config.models import EngineSettings
+from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Drawn, VllmBase
 
 _HELLO_SECONDS = 10.0
@@ -23,7 +23,7 @@ _START_IT = "Start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_
 
 
 class VllmServer(VllmBase):
-    def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
         super().__init__(settings, tokenizer)
         self._url, self._seconds = urlsplit(str(settings.sampler.url)), _HELLO_SECONDS
         self._slots = asyncio.Semaphore(min(settings.sampler.max_replies, _MAX_CONNECTIONS))
@@ -54,7 +54,7 @@ class VllmServer(VllmBase):
     def rest(self) -> None:
         """The server has its own memory."""
 
-    def _checked_model(self, settings: RunSettings, tokenizer: Any) -> str:
+    def _checked_model(self, settings: EngineSettings, tokenizer: Any) -> str:
         served = self._call("/v1/models").get("data") or [{}]
         wanted = settings.sampler.served_model or settings.model.name
         for model in served:

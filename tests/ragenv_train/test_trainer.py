@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ragenv import Outage
+from ragenv import RunError
 from ragenv.config import EnvSettings
 from ragenv.rollout import read_episodes
 from ragenv_train.algorithms import losses
@@ -211,7 +211,7 @@ def test_a_sync_that_does_nothing_is_caught(device, monkeypatch, settings):
             trainer.publish()
         monkeypatch.setattr(TorchEngine, "load", lambda *_: None)
         trainer.change(3, nudge)
-        with pytest.raises(Outage, match="does not have the learner's weights"):
+        with pytest.raises(RunError, match="does not have the learner's weights"):
             trainer.publish()
 
 

@@ -192,7 +192,7 @@ def test_the_suite_is_fixed_and_one_command_writes_its_table(tmp_path):
                 StreamSettings(groups=16, first_seed=FIRST_SEED),
             )
             with EnvStateManager(settings.envs, stream, split="test") as manager:
-                names += manager.held_out.items()
+                names += manager.first_observations.items()
     assert task_id(json.dumps(names)) == "3b56a2e2e52d2cd0", "Raise the suite's VERSION."
     command = [
         sys.executable,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ragenv import Outage, UsageError
+from ragenv import RunError, UsageError
 from ragenv.rollout import Sampling
 from ragenv_train.algorithms.losses import policy_loss
 from ragenv_train.config.models import ActorSettings
@@ -272,7 +272,7 @@ def test_a_pass_that_runs_out_of_memory_is_split_and_tried_again(most):
         torch.testing.assert_close(update(learner, rows)[1], expected, atol=1e-5, rtol=1e-4)
         assert learner.passes.budget < 4096
     else:
-        with pytest.raises(Outage, match="out of memory"):
+        with pytest.raises(RunError, match="out of memory"):
             update(learner, rows)
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForTokenClassification
 
-from ragenv import Outage
+from ragenv import RunError
 from ragenv.rollout import ContextManager, Sampling, read_episodes
 from ragenv_train.learner import export
 from ragenv_train.models.loading import load_model
-from ragenv_train.models.lora import plain_weights
+from ragenv_train.models.weights import plain_weights
 from tests.models import (
     make_batch,
     make_learner,
@@ -96,7 +96,7 @@ def test_an_export_that_is_not_the_trained_model_is_refused(tmp_path, monkeypatc
     learner = make_learner(small_policy(), *LORA)
     learner.update(make_batch(random_rows(0)), 1, 1, 0)
     monkeypatch.setattr(export, "plain_weights", lambda _: iter(small_model().state_dict().items()))
-    with pytest.raises(Outage, match="differs from the trained one"):
+    with pytest.raises(RunError, match="differs from the trained one"):
         export.export(learner, tmp_path)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ragenv.rollout import Request, Sampling, Stop
-from ragenv_train.models.lora import plain_weights
+from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.prepacking import Prepacked
 from ragenv_train.samplers.torch_engine import TorchEngine
 from tests.models import make_batch, make_learner, plain_logprobs, small_model, small_policy

@@ -12,7 +12,7 @@ import time
 import pytest
 import torch
 
-from ragenv import Outage
+from ragenv import Outage, RunError
 from ragenv.rollout import Request, Sampling, Stop
 from ragenv_train.samplers.vllm_engine import VllmEngine
 from ragenv_train.samplers.vllm_server import VllmServer
@@ -58,7 +58,7 @@ def assert_a_dead_sync_is_caught(trainer, kind, monkeypatch):
     monkeypatch.setattr(kind, "load", lambda *_: None)
     monkeypatch.setattr(kind, "rest", lambda *_: None)
     trainer.change(3, nudge)
-    with pytest.raises(Outage, match="does not have the learner's weights"):
+    with pytest.raises(RunError, match="does not have the learner's weights"):
         trainer.publish()
 
 
