@@ -15,12 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ragenv.config.loader import merge, parse_overrides
-from ragenv_train.config.resolve import resolve
-from ragenv_train.models import hardware
-from ragenv_train.run import Run, prepare
-from ragenv_train.runs.folder import RunFolder
-from ragenv_train.trainer import Trainer
+import ragenv_train
+import ragenv_train.run  # Its imports are not to be measured.
+from ragenv.config.loader import parse_overrides
 
 _SMALL = (
     "model.name=tiny steps=2 train.groups=2 train.group_size=4 val.groups=2 val.every=null "
@@ -42,28 +39,21 @@ class Cost(NamedTuple):
 
 
 def train(kind: str, size: int) -> Cost:
-    hardware.tune_process()
+    tokens = []
+
+    def count_tokens(step: ragenv_train.Step) -> None:
+        turns = [turn for episode in step.episodes for turn in episode.turns]
+        tokens.append(sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns))
+
     with tempfile.TemporaryDirectory() as scratch:
         with Path(scratch, "rows.jsonl").open("w") as file:
             for n in range(size if kind == "rows" else 0):
                 print(json.dumps({"question": f"What is {n} + 1?", "answer": n + 1}), file=file)
         own = _KINDS[kind][1].format(size=size, half=size // 2, folder=scratch)
-        given = merge([parse_overrides(f"{_SMALL} {own}".split()), {"out": f"{scratch}/run"}])
-        settings, tokens = resolve(None, given, hardware.has_gpu), 0
-        with RunFolder(settings.out) as folder:
-            start, before = time.perf_counter(), _peak_mib()
-            settings = prepare(settings, folder)[0]
-            with Trainer(settings) as trainer, Run(settings, folder, trainer) as run:
-                run.start()
-                for step in range(1, settings.steps + 1):
-                    episodes = run.collect(step)
-                    turns = [turn for episode in episodes for turn in episode.turns]
-                    tokens += sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
-                    run.learn(step, episodes)
-                    run.validate_if_due()
-                    run.record()
-                    run.save_if_due()
-            return Cost(tokens, time.perf_counter() - start, _peak_mib() - before)
+        settings = parse_overrides(f"{_SMALL} {own}".split())
+        start, before = time.perf_counter(), _peak_mib()
+        ragenv_train.train(out=f"{scratch}/run", settings=settings, on_step=count_tokens)
+        return Cost(sum(tokens), time.perf_counter() - start, _peak_mib() - before)
 
 
 def _peak_mib() -> float:

@@ -20,9 +20,7 @@ from ragenv.runs import read_metrics
 
 def tested(model: Path, tasks: int, baselines: bool) -> tuple[Figures, list[Episode]]:
     player = Contestant(model=str(model))
-    evaluation = Evaluation(
-        settings_for(player, None, []), player, tasks=tasks, baselines=baselines
-    )
+    evaluation = Evaluation(settings_for(player, None), player, tasks=tasks, baselines=baselines)
     return evaluation.run(model.with_name(f"test-{model.name}"))
 
 

@@ -9,6 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
+from ragenv.config.loader import parse_overrides
 from ragenv.evaluation.api import public_url
 from ragenv.evaluation.baselines import POLICIES
 from ragenv.evaluation.evaluate import Contestant, Evaluation
@@ -95,7 +96,7 @@ def main() -> int:
     )
     for name, (env, count, overrides) in sets.items():
         if name.startswith(tuple(args.only)):
-            settings = settings_for(player, env, overrides)
+            settings = settings_for(player, env, parse_overrides(overrides))
             evaluation = Evaluation(
                 settings, player, tasks=min(count, args.most or count), baselines=name not in PUBLIC
             )

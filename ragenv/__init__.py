@@ -1,12 +1,38 @@
 """Text environments for language-model agents. Importing this registers them with Gymnasium."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 import gymnasium
 
 from ragenv.core import TextEnv
 from ragenv.errors import Outage, RunError, UsageError
 from ragenv.spaces import TextSpace
+from ragenv.user_code import Custom
+from ragenv.user_metrics import log_metric
 
-__all__ = ["Outage", "RunError", "TextEnv", "TextSpace", "UsageError"]
+if TYPE_CHECKING:
+    from ragenv.evaluation.entry import EvaluationResult, evaluate
+
+__all__ = [
+    "Custom",
+    "EvaluationResult",
+    "Outage",
+    "RunError",
+    "TextEnv",
+    "TextSpace",
+    "UsageError",
+    "evaluate",
+    "log_metric",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Evaluation is imported on first use, so that making an environment stays quick."""
+    if name not in ("EvaluationResult", "evaluate"):
+        raise AttributeError(f"module 'ragenv' has no attribute '{name}'")
+    return getattr(importlib.import_module("ragenv.evaluation.entry"), name)
+
 
 for _name, _module in {
     "Bandit": "bandit",

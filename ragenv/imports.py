@@ -10,15 +10,25 @@ from typing import Any
 
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.splits import task_id
+from ragenv.user_code import NO_MODULE, current_user_code, missing_object
 
 
 def load_object(name: str) -> Any:
-    """`package.module:name`, `package.module.name` or `path/to/file.py:name`."""
+    """The object named `package.module:name`, `package.module.name` or `path/to/file.py:name`.
+
+    An object that the current call was given is found under the name that it got.
+    """
+    if name in (given := current_user_code().objects):
+        return given[name]
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or name.endswith(".py"):
         raise UsageError(f"'{name}' must be of the form module:name or file.py:name.")
+    if source == NO_MODULE:
+        raise missing_object(name)
     module = load_module(source)
     if not hasattr(module, attribute):
+        if source == "__main__":  # It was defined in the script or notebook that trained.
+            raise missing_object(name)
         public = [each for each in vars(module) if not each.startswith("_")]
         raise UsageError(f"{source} defines no '{attribute}'. {suggest(attribute, public)}")
     return getattr(module, attribute)

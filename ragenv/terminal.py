@@ -3,14 +3,22 @@
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable
 
 from ragenv.errors import Outage, RunError, UsageError
 
 
+class Terminated(KeyboardInterrupt):
+    """The process was sent SIGTERM, which a training run treats like Ctrl-C."""
+
+
 def run_command(work: Callable[[], int]) -> int:
-    """The exit status: 2 for the user's mistake, 1 if the work had to stop, 130 after Ctrl-C."""
+    """Run `work`, turn its errors into messages, and return the exit status.
+
+    That is 2 for the user's mistake, 1 if the work had to stop, and 128 plus the number of a signal.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Boards and replies are not ASCII.
@@ -25,11 +33,11 @@ def run_command(work: Callable[[], int]) -> int:
     except (UsageError, RunError, Outage, FloatingPointError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
 
 
 def printable(text: str) -> str:
-    """Text from a model or an environment must not send escape sequences to the terminal."""
+    """`text` without control characters, so that a model cannot send the terminal escape codes."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

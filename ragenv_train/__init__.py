@@ -1,1 +1,134 @@
-"""Trains language models on ragenv environments. Run it as `python -m ragenv_train`."""
+"""Trains language models as multi-turn agents. Torch is imported only when training starts."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ragenv.config.loader import merge, nest
+from ragenv.config.presets import python_settings
+from ragenv.errors import UsageError, missing_extra
+from ragenv.rollout import Episode
+from ragenv.rollout.threads import outside_event_loop
+from ragenv.runs import read_metrics
+from ragenv.user_code import UserCode
+
+__all__ = ["Result", "Step", "export", "train"]
+
+_PathLike = str | os.PathLike[str]
+
+
+@dataclass
+class Step:
+    """What `on_step` is given after each training step."""
+
+    number: int
+    """The step's number, from 1."""
+    metrics: dict[str, float] = field(repr=False)
+    """The step's row of `metrics.jsonl`."""
+    episodes: list[Episode] = field(repr=False)
+    """All the training episodes that the step played, also those that the filter dropped."""
+
+    _stopped = False
+
+    def stop(self) -> None:
+        """End the run after this step. It is validated, saved and exported, as the last one is."""
+        self._stopped = True
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `train` returns."""
+
+    out: Path
+    """The run's folder."""
+    model: Path
+    """The folder of the exported model."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of `metrics.jsonl`. The first is step 0, from before training."""
+    summary: str = field(repr=False)
+    """The text that the command prints at its end."""
+
+
+def train(
+    *,
+    env: str | type | None = None,
+    model: _PathLike | None = None,
+    config: _PathLike | None = None,
+    profile: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    out: _PathLike | None = None,
+    save_every: int | None = None,
+    workers: int | None = None,
+    dtype: Literal["auto", "float32", "bfloat16"] | None = None,
+    dry_run: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    on_step: Callable[[Step], object] | None = None,
+) -> Result:
+    """Train a model, or go on with the run in `out`. The keywords are the flags of the command.
+
+    `settings` takes dotted or nested keys, and wins over the other keywords. Wherever a setting
+    takes `file.py:name`, it takes the object itself too. With `dry_run`, nothing is trained or
+    written, and the result's `summary` holds the resolved settings as YAML.
+    """
+    if on_step is not None and not callable(on_step):
+        raise UsageError(f"on_step must be a function that takes a step, not {on_step!r}.")
+    _require_packages()
+    from ragenv_train import run
+    from ragenv_train.config.resolve import resolve
+    from ragenv_train.plan import hardware
+    from ragenv_train.plan.dry_run import check_and_describe
+
+    def should_stop(number: int, metrics: dict[str, float], episodes: list[Episode]) -> bool:
+        step = Step(number, metrics, episodes)
+        if on_step is not None:
+            on_step(step)
+        return step._stopped
+
+    keywords = {
+        "env": env,
+        "profile": profile,
+        "steps": steps,
+        "seed": seed,
+        "out": out,
+        "model.name": model,
+        "model.dtype": dtype,
+        "checkpoints.every": save_every,
+        "cluster.workers": workers,
+    }
+    with UserCode().active() as user_code, outside_event_loop():
+        flags = {key: value for key, value in keywords.items() if value is not None}
+        given = merge([nest(user_code.as_data(flags)), python_settings(settings)])
+        resolved = resolve(Path(config) if config else None, given, hardware.has_gpu)
+        user_code.set_custom(resolved.custom)
+        folder = Path(str(resolved.out)).expanduser().absolute()
+        if dry_run:
+            return Result(folder, folder / "model", [], check_and_describe(resolved))
+        with hardware.tuned_process():
+            summary = run.run(resolved, folder, should_stop)
+    return Result(folder, folder / "model", read_metrics(folder), summary)
+
+
+def export(run: _PathLike, *, out: _PathLike, step: int | str = "best") -> Path:
+    """Write a checkpoint of the run in the folder `run` as a model, and return the model's folder.
+
+    `step` is `"best"`, `"last"`, or the number of a step whose checkpoint was kept.
+    """
+    _require_packages()
+    from ragenv_train.run_folder.checkpoints import Checkpoints
+    from ragenv_train.run_folder.export import export_checkpoint
+
+    checkpoint = Checkpoints(Path(run).expanduser()).find(step)
+    folder = Path(out).expanduser().absolute()
+    export_checkpoint(checkpoint, folder)
+    return folder
+
+
+def _require_packages() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    for package in ("torch", "transformers", "jinja2"):
+        if importlib.util.find_spec(package) is None:
+            raise missing_extra(package, "train")

@@ -1,39 +1,23 @@
-"""`python -m ragenv_train`. Torch is loaded only once the arguments have been read."""
+"""`python -m ragenv_train`, a thin layer over `ragenv_train.train`."""
 
 import argparse
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from ragenv.config.loader import Layer, merge, parse_overrides
-from ragenv.errors import missing_extra
+from ragenv.config.loader import parse_overrides
 from ragenv.terminal import run_command
+from ragenv_train import train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_intermixed_args(argv)
-    return run_command(lambda: _run(args))
+    flags = vars(_parser().parse_intermixed_args(argv))
 
-
-def _run(args: argparse.Namespace) -> int:
-    given = merge([_flags(args), parse_overrides(args.overrides)])
-    for package in ("torch", "transformers", "tqdm", "jinja2"):
-        if importlib.util.find_spec(package) is None:
-            raise missing_extra(package, "train")
-    from ragenv_train.config.resolve import resolve
-    from ragenv_train.models import hardware
-
-    settings = resolve(args.config, given, hardware.has_gpu)
-    if args.dry_run:
-        from ragenv_train.dry_run import dry_run
-
-        dry_run(settings)
+    def run() -> int:
+        settings = parse_overrides(flags.pop("overrides"))
+        print(train(**flags, settings=settings).summary)
         return 0
-    from ragenv_train.loop import train
 
-    hardware.tune_process()
-    print(train(settings))
-    return 0
+    return run_command(run)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--env", metavar="NAME", help="a preset such as sokoban, or a Gymnasium id")
+    add("--env", metavar="NAME", help="a preset such as sokoban, a Gymnasium id, or file.py:MyEnv")
     add("--model", metavar="M", help="a Hugging Face name, a local folder, or tiny")
     add(
         "--config", metavar="FILE", type=Path, help="settings: YAML, another trainer's too, or TOML"
@@ -59,16 +43,3 @@ def _parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="print the resolved settings and stop")
     add("overrides", nargs="*", default=[], metavar="key=value", help="such as actor.lr=1e-5")
     return parser
-
-
-def _flags(args: argparse.Namespace) -> Layer:
-    def given(**values: object) -> Layer:
-        return {name: value for name, value in values.items() if value is not None}
-
-    run = given(env=args.env, profile=args.profile, steps=args.steps, seed=args.seed, out=args.out)
-    sections = {
-        "model": given(name=args.model, dtype=args.dtype),
-        "checkpoints": given(every=args.save_every),
-        "cluster": given(workers=args.workers),
-    }
-    return run | {name: section for name, section in sections.items() if section}

@@ -1,6 +1,7 @@
-"""Plays local models for `ragenv eval`, which finds this module through an entry point."""
+"""Local models for `ragenv eval` and `ragenv export`, which find this through an entry point."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,26 @@ from ragenv.evaluation.evaluate import Contestant
 from ragenv.rollout import Sampling
 from ragenv.rollout.agents import Agent, SamplingAgent
 from ragenv.runs import PROMPT_FORMAT_FILE, read_prompt_format, write_vocabulary
+from ragenv_train import export
 from ragenv_train.config.models import TINY, EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import load_policy
-from ragenv_train.models import hardware
-from ragenv_train.models.loading import source_of
-from ragenv_train.player import load_context
+from ragenv_train.models.loading import is_checkpoint, source_of
+from ragenv_train.plan import hardware
+from ragenv_train.plan.automatic import fill_in
+from ragenv_train.run_folder.checkpoints import Checkpoint
+from ragenv_train.run_folder.export import export_checkpoint, prompt_format_of
 from ragenv_train.samplers.replica import make_engine
-from ragenv_train.settling import settle
+from ragenv_train.sources.environments import EnvironmentSettings, load_context
+
+__all__ = ["default_profile", "export", "open_agent", "prompt_format"]
 
 
 def prompt_format(model: str) -> dict[str, Any] | None:
-    """What the model was trained with and from; None if ragenv did not train it."""
+    """The settings that the model was trained with, or None if ragenv did not train it."""
+    if is_checkpoint(model):
+        checkpoint = Checkpoint.open(Path(model).expanduser())
+        return prompt_format_of(checkpoint.settings(), checkpoint.state.step)
     folder = source_of(model)
     if model != TINY and not Path(folder).exists():
         with contextlib.suppress(Exception):  # If it cannot be fetched at all, loading it says why.
@@ -32,25 +41,51 @@ def prompt_format(model: str) -> dict[str, Any] | None:
 
 
 def default_profile(model: str) -> str:
-    return TINY if model == TINY else "gpu" if hardware.has_gpu() else "laptop"
+    if model == TINY:
+        return TINY
+    return "gpu" if hardware.has_gpu() else "laptop"
 
 
 @contextlib.contextmanager
 def open_agent(play: PlaySettings, player: Contestant, folder: Path | None) -> Iterator[Agent]:
-    own = player.local
-    model = {
-        "name": player.model,
-        "subfolder": own.get("subfolder", ""),
-        "dtype": own.get("dtype", "auto"),
-    }
-    sampler = {"engine": own.get("engine", "auto"), "memory_share": 0.8, "free_cache": False}
-    given = {**play.model_dump(), "model": model, "sampler": sampler, "seed": own.get("seed", 0)}
-    settings = settle(RunSettings.parse({**given, "train": {"groups": max(8, len(play.envs))}}))
-    hardware.tune_process()
-    tokenizer, context = load_context(settings)
-    with contextlib.closing(
-        make_engine(settings.part(EngineSettings), lambda: load_policy(settings))
-    ) as engine:
-        yield SamplingAgent(context, engine, Sampling(player.temperature))
+    """Load the player's model as an agent. Its vocabulary is written to `folder`, for the report."""
+    with _as_model(str(player.model)) as model, hardware.tuned_process():
+        settings = _run_settings(play, model, dict(player.local))
+        tokenizer, context = load_context(settings.part(EnvironmentSettings))
+        engine = make_engine(
+            settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
+        )
+        with contextlib.closing(engine):
+            yield SamplingAgent(context, engine, Sampling(player.temperature))
     if folder is not None:
         write_vocabulary(folder, tokenizer)
+
+
+@contextlib.contextmanager
+def _as_model(name: str) -> Iterator[str]:
+    """A name that can be loaded. A checkpoint is exported to a temporary folder for that."""
+    if not is_checkpoint(name):
+        yield name
+        return
+    with tempfile.TemporaryDirectory(prefix="ragenv-model-") as scratch:
+        export_checkpoint(Checkpoint.open(Path(name).expanduser()), Path(scratch, "model"))
+        yield str(Path(scratch, "model"))
+
+
+def _run_settings(play: PlaySettings, model: str, local: dict[str, Any]) -> RunSettings:
+    """The settings of a run that would sample as this evaluation does."""
+    given = play.model_dump() | {
+        "seed": local.get("seed", 0),
+        "model": {
+            "name": model,
+            "subfolder": local.get("subfolder", ""),
+            "dtype": local.get("dtype", "auto"),
+        },
+        "sampler": {
+            "engine": local.get("engine", "auto"),
+            "memory_share": 0.8,
+            "free_cache": False,
+        },
+        "train": {"groups": max(8, len(play.envs))},
+    }
+    return fill_in(RunSettings.parse(given))

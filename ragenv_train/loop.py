@@ -1,59 +1,90 @@
-"""The training loop."""
+"""The training loop. `run_steps` and `learn` are the whole algorithm, in the order that it runs."""
 
-import itertools
-import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from ragenv.errors import RunError
-from ragenv_train.config.settings import RunSettings
-from ragenv_train.console import summary
-from ragenv_train.interrupts import Interrupts
-from ragenv_train.run import Run, prepare
-from ragenv_train.runs.folder import RunFolder
-from ragenv_train.trainer import Trainer
-from ragenv_train.workers import WorkerLost
+from ragenv.rollout import ContextManager, Episode
+from ragenv_train.algorithms.kl import KlController
+from ragenv_train.learner.estimate import EstimateSettings, estimate, with_advantages
+from ragenv_train.learner.optimise import optimise
+from ragenv_train.learner.score import score
+from ragenv_train.learner.select import SelectSettings, select
+from ragenv_train.run_folder.recorder import Learned, Recorder
+from ragenv_train.run_folder.saver import Saver
+from ragenv_train.sources import Source
+from ragenv_train.workers import Workers
 
-logger = logging.getLogger(__name__)
-
-
-def train(settings: RunSettings) -> str:
-    """Start or continue the run, as far as its exported model, and return the closing summary."""
-    with RunFolder(settings.out) as folder:
-        for restarts in itertools.count():
-            try:
-                return _attempt(settings, folder)
-            except WorkerLost as loss:
-                if restarts == settings.cluster.max_restarts:
-                    raise RunError(f"{loss} The run was restarted {restarts} times.") from loss
-                logger.warning("%s Going back to the last checkpoint.", loss)
-    raise AssertionError
+ShouldStop = Callable[[int, dict[str, float], list[Episode]], bool]
+"""Is given a finished step's number, metrics and episodes, and says whether the run ends there."""
 
 
-def _attempt(settings: RunSettings, folder: RunFolder) -> str:
-    settings, checkpoint = prepare(settings, folder)
-    if checkpoint and folder.exported_step() == checkpoint.state.step >= settings.steps:
-        done = (
-            f"This run has finished, at step {checkpoint.state.step}. A larger --steps extends it."
-        )
-        return f"{done}\n{summary(folder.path, folder.metrics())}"
-    with (
-        Trainer(settings) as trainer,
-        Interrupts() as interrupts,
-        Run(settings, folder, trainer) as run,
-    ):
-        run.resume(checkpoint) if checkpoint else run.start()
-        try:
-            for step in range(run.step + 1, settings.steps + 1):
-                episodes = run.collect(step)
-                with interrupts.held():
-                    run.learn(step, episodes)
-                    run.validate_if_due()
-                    run.record()
-                    run.save_if_due()
-        except KeyboardInterrupt:
-            if not interrupts.forced:
-                run.save()
-                logger.warning("Saved step %d. The same command goes on from there.", run.step)
-            raise SystemExit(128 + (interrupts.received or 2)) from None
-        run.save()
-        run.export()
-    return summary(folder.path, folder.metrics(), run.held_out)
+@dataclass(frozen=True)
+class Trainer:
+    """The parts that a step uses."""
+
+    workers: Workers
+    """The learner, which holds the weights, and the samplers, which write the replies."""
+    source: Source
+    """Gives the training episodes."""
+    validation: Source
+    """Gives the held-out episodes."""
+    context: ContextManager
+    """Turns episodes into rows of tokens with their rewards."""
+    kl: KlController
+    select_settings: SelectSettings
+    estimate_settings: EstimateSettings
+
+
+def run_steps(trainer: Trainer, recorder: Recorder, saver: Saver, should_stop: ShouldStop) -> None:
+    for step in recorder.remaining_steps():
+        # Play: the policy plays a group of episodes on each of several tasks.
+        with recorder.timed("sample"):
+            episodes = trainer.workers.play(trainer.source, step)
+
+        # Ctrl-C waits for this block, so that no checkpoint holds half a step.
+        with saver.whole_step():
+            with recorder.timed("learn"):
+                learned = learn(trainer, step, episodes)
+            recorder.add_training(step, episodes, learned)
+            if recorder.validation_is_due():
+                validate(trainer, recorder)
+            metrics = recorder.write_step()
+            saver.save_if_due()
+
+        if should_stop(step, metrics, episodes):
+            break
+
+
+def learn(trainer: Trainer, step: int, episodes: list[Episode]) -> Learned:
+    """Update the policy, and the critic if there is one, on the episodes of one step."""
+    workers = trainer.workers
+    if not any(episode.trainable for episode in episodes):  # Each of them failed.
+        return Learned({"learner/trained_tokens": 0}, episodes)
+
+    # Filter: keep the groups that have most to teach, and cut their tokens into mini-batches.
+    selection = select(episodes, trainer.context, step, trainer.select_settings)
+    batch, mini_batches = selection.batch, selection.mini_batches
+
+    # Score: before any weight changes, get each token's log-probs and the critic's value.
+    workers.rest_samplers()
+    scores = workers.run(score, batch, mini_batches, step)
+
+    # Estimate: turn rewards and values into each token's advantage, and the critic's targets.
+    estimates = estimate(selection, scores, trainer.kl.coef, step, trainer.estimate_settings)
+    trainer.kl.adapt(estimates.metrics.get("kl/reward"), len(selection.episodes))
+
+    # Optimise: take one optimiser step per mini-batch, on the policy's loss and on the critic's.
+    update_metrics = workers.run(optimise, batch, mini_batches, scores, estimates, step)
+
+    # Publish: hand the new weights to the samplers, and check that they arrived.
+    workers.publish(version=step)
+
+    metrics = selection.metrics | estimates.metrics | update_metrics
+    return Learned(metrics, with_advantages(selection, estimates))
+
+
+def validate(trainer: Trainer, recorder: Recorder) -> None:
+    """Play the held-out tasks, which are the same each time."""
+    with recorder.timed("validate"):
+        episodes = trainer.workers.play(trainer.validation, recorder.step)
+    recorder.add_validation(episodes)

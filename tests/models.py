@@ -1,19 +1,27 @@
 """Small random models, and plain transformers as the reference for every fast path."""
 
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ragenv.config.loader import parse_overrides
 from ragenv.rollout import Row
+from ragenv_train.algorithms.estimators import estimate_advantages
+from ragenv_train.config.algorithm import AspoSettings
 from ragenv_train.config.resolve import resolve
-from ragenv_train.learner.batch import About, Batch
-from ragenv_train.learner.learner import Learner
-from ragenv_train.learner.networks import build_networks
+from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.estimate import EstimateSettings, estimate
+from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.optimise import optimise
 from ragenv_train.learner.ranks import Ranks
+from ragenv_train.learner.score import score
+from ragenv_train.learner.select import Selection, cut_mini_batches
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.tiny import tiny_tokenizer
-from ragenv_train.settling import settle
+from ragenv_train.plan.automatic import fill_in
 
 VOCABULARY = len(tiny_tokenizer())
 
@@ -43,17 +51,40 @@ def small_policy(device="cpu", dtype=torch.float32, packed=True, **config):
 
 def run_settings(*overrides):
     given = ["env=sokoban", "model.name=tiny", "model.dtype=float32", "profile=gpu", *overrides]
-    return settle(resolve(None, parse_overrides(given), lambda: False))
+    return fill_in(resolve(None, parse_overrides(given), lambda: False))
 
 
 def make_learner(policy, *overrides):
     settings = run_settings("update.recompute_activations=false", *overrides)
-    ranks = Ranks(policy.backbone.device)
-    return Learner(build_networks(policy, settings, ranks), settings, ranks)
+    return Learner(policy, settings.part(LearnerSettings), Ranks(policy.backbone.device))
 
 
 def make_batch(rows):
-    return Batch(rows, [About(episode // 3) for episode in range(99)])
+    return Batch(rows)
+
+
+def update_on(learner, rows, step=1, estimator=None, has_loss=None):
+    """Score, estimate and optimise on episodes in groups of three, and return the metrics.
+
+    `estimator` stands in for the real one: (batch, rewards [N], values [N]) -> advantages, returns.
+    """
+    batch, settings = Batch(rows), learner.settings
+    groups = [number // 3 for number in range(len(batch.mask_ET))]
+    episodes = [SimpleNamespace(group=group, turns=(), score=0) for group in groups]
+    rng = np.random.default_rng([0, step])
+    parts = cut_mini_batches(batch, groups, has_loss or [True] * len(groups), settings.update, rng)
+
+    def stand_in(experience, _):
+        given = map(batch.by_token, (experience.rewards_ET, experience.values_ET))
+        return map(batch.by_episode, estimator(batch, *given))
+
+    scores = score(learner, batch, parts, step)
+    own = EstimateSettings(settings.advantage, AspoSettings(), settings.kl)
+    used = stand_in if estimator else estimate_advantages
+    with patch("ragenv_train.learner.estimate.estimate_advantages", used):
+        selection = Selection(episodes, batch, parts, [], {})
+        estimates = estimate(selection, scores, settings.kl.reward_coef, step, own)
+    return estimates.metrics | optimise(learner, batch, parts, scores, estimates, step)
 
 
 def plain_scores(model, row, temperature=1.0):

@@ -19,17 +19,19 @@ from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.presets import PROFILES, standard_tags
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.sampling import ActionGrammar
-from ragenv.server.app import Batch, make_app
-from ragenv.server.episodes import Episodes
+from ragenv.server.app import ObservationRequest, make_app
+from ragenv.server.episodes import EpisodeStore
 from ragenv.tools import Tool
 from ragenv.validation import Settings
 from ragenv_train.algorithms.estimators import Experience
+from ragenv_train.algorithms.filters import FILTERS, Groups
+from ragenv_train.algorithms.losses import POLICY_LOSSES, Tokens
 from ragenv_train.cli import _parser
 from ragenv_train.config.algorithm import ESTIMATORS
 from ragenv_train.config.settings import RunSettings
 
 ROOT = Path(__file__).parent.parent
-MODULES = ("ragenv", "ragenv.config", "ragenv.rollout", "ragenv.tools")
+MODULES = ("ragenv", "ragenv.config", "ragenv.rollout", "ragenv.tools", "ragenv_train")
 # What the package's own parts call on one another, and the docs do not present.
 INTERNAL = {"instances", "instance", "prompter", "tasks", "only", "fixed"}
 
@@ -98,7 +100,7 @@ def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
-    for thing in (splits.task_id, splits.split_of, Outcome, Experience):
+    for thing in (splits.task_id, splits.split_of, Outcome, Experience, Groups, Tokens):
         yield from members(f"{thing.__module__}.{thing.__name__}", thing)
     yield from parameters(
         "ragenv.rollout.Request.grammar.allowed", ActionGrammar.allowed.__wrapped__
@@ -112,6 +114,8 @@ def surface():
         if heading == "The figures"
     )
     yield from choices("", RunSettings)
+    yield from (f"choice filter.rank={name}" for name in FILTERS.built_in)
+    yield from (f"choice loss.policy={name}" for name in POLICY_LOSSES.built_in)
     for name, (module, _) in cli._COMMANDS.items():
         importlib.import_module(f"ragenv.cli.{module}").configure(
             parser := argparse.ArgumentParser()
@@ -121,8 +125,10 @@ def surface():
     yield from (f"id {name}" for name in gymnasium.registry if name.startswith("ragenv/"))
     yield from (f"preset {name}" for name in (*names_in(PRESETS), *standard_tags()))
     yield from (f"profile {name}" for name in names_in(PROFILES))
-    yield from (f"route {route.path}" for route in make_app(Episodes([], 1), None, False).routes)
-    yield from (f"request field {name}" for name in Batch.model_fields)
+    yield from (
+        f"route {route.path}" for route in make_app(EpisodeStore([], 1), None, False).routes
+    )
+    yield from (f"request field {name}" for name in ObservationRequest.model_fields)
     yield from (f"setting {heading}: {name}" for heading, name in documented("settings.md"))
     yield from (f"metric {name}" for _, name in documented("metrics.md"))
 

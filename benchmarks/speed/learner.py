@@ -22,7 +22,7 @@ _SQUARE = {"cpu": 2048, "cuda": 8192}
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args)
     device = settings.model.device
-    backbone = load_policy(settings).backbone.to(device)
+    backbone = load_policy(settings.model, settings.seed).backbone.to(device)
     rate, branches = _product_rate(device, backbone.dtype), _group(_REPLIES[device])
     config = backbone.model.config
     depths = np.concatenate([np.arange(each.start, len(each.ids)) + 1 for each in branches])

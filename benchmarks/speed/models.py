@@ -12,9 +12,9 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 from ragenv.config.loader import Layer, merge
 from ragenv_train.config.resolve import resolve
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.models import hardware
 from ragenv_train.models.tiny import tiny_tokenizer
-from ragenv_train.settling import settle
+from ragenv_train.plan import hardware
+from ragenv_train.plan.automatic import fill_in
 
 PLAIN_SAMPLING = {
     "do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0
@@ -33,7 +33,7 @@ def run_settings(args: argparse.Namespace, changes: Layer | None = None) -> RunS
         "sampler": {"engine": "torch"},
         "update": {"recompute_activations": False},
     }
-    return settle(resolve(None, merge([given, changes or {}]), hardware.has_gpu))
+    return fill_in(resolve(None, merge([given, changes or {}]), hardware.has_gpu))
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,15 +10,13 @@ from unittest.mock import patch
 
 import torch
 
+import ragenv_train
 from benchmarks.speed.models import run_settings
 from benchmarks.speed.work import Done
 from ragenv_train.learner.optimizer import Optimizer
 from ragenv_train.models import backbone, layout
 from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.policy import Policy
-from ragenv_train.run import Run
-from ragenv_train.runs.folder import RunFolder
-from ragenv_train.trainer import Trainer
 
 _MODEL = (
     (Backbone, "forward"),
@@ -54,21 +51,25 @@ def _steps(args: argparse.Namespace, env: str) -> Iterator[Done]:
     patch.object(backbone, "lay_out", timed(layout.lay_out, -1)).start()  # It is ragenv's work.
     for owner, name in _MODEL:
         patch.object(owner, name, timed(getattr(owner, name))).start()
+    seconds: list[float] = []
+    done: list[Done] = []
+    last_end = 0.0
+
+    def measure(step: ragenv_train.Step) -> None:
+        nonlocal last_end
+        if step.number == 1:  # It warms up, and is not counted.
+            inside.clear()
+            done.append(Done())
+        else:
+            seconds.append(time.perf_counter() - last_end)
+            remark = f"{1 - sum(inside) / sum(seconds):.1%} outside the model"
+            done.append(Done(1, remark, seconds[-1]))
+        if step.number > args.repeats:
+            step.stop()
+        last_end = time.perf_counter()
+
+    changes = {"env": env, "profile": "tiny", "model": {"name": "tiny"}, "val": {"every": None}}
+    settings = run_settings(args, changes).model_dump(mode="json", exclude={"out"})
     with tempfile.TemporaryDirectory() as out:
-        changes = {"env": env, "profile": "tiny", "model": {"name": "tiny"}, "out": out}
-        settings = run_settings(args, changes)
-        with (
-            RunFolder(out) as folder,
-            Trainer(settings) as trainer,
-            Run(settings, folder, trainer) as run,
-        ):
-            run.start()
-            total = 0.0
-            for step in itertools.count(1):
-                start = time.perf_counter()
-                run.learn(step, run.collect(step))
-                run.record()
-                total += time.perf_counter() - start
-                yield Done(remark=f"{1 - sum(inside) / total:.1%} outside the model")
-                if step == 1:
-                    total, inside[:] = 0.0, []
+        ragenv_train.train(out=out, settings=settings, on_step=measure)
+    yield from done

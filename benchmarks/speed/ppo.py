@@ -19,38 +19,39 @@ from torch import Tensor, nn
 from benchmarks.speed.models import PLAIN_SAMPLING, run_settings
 from benchmarks.speed.work import Done
 from ragenv.rollout import Episode, Reply, Request, Stop
-from ragenv_train.algorithms.estimators import estimate
-from ragenv_train.algorithms.losses import policy_loss, value_loss
+from ragenv_train.algorithms.estimators import Experience, estimate_advantages
+from ragenv_train.algorithms.losses import Tokens, ppo, value_loss
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.select import SelectSettings, select
+from ragenv_train.loop import learn
 from ragenv_train.models.loading import load_model
-from ragenv_train.player import Player
+from ragenv_train.run import open_trainer
 from ragenv_train.samplers.engine import Decode, StopRule
-from ragenv_train.selection import Selection
-from ragenv_train.trainer import Trainer
+from ragenv_train.sources.environments import Environments, EnvironmentSettings
 
 _CHANGES = {"context": {"max_reply_tokens": 24}, "val": {"groups": 1}}
 _ROWS_PER_PASS = {"cpu": 4, "cuda": 16}
 
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
-    with Trainer(run_settings(args, _CHANGES)) as trainer:
+    with open_trainer(run_settings(args, _CHANGES)) as (trainer, _):
         yield Done()
         for step in itertools.count(1):
-            episodes = trainer.collect(step)
-            metrics = trainer.learn(step, episodes).metrics
+            episodes = trainer.workers.play(trainer.source, step)
+            metrics = learn(trainer, step, episodes).metrics
             yield _done(episodes, int(metrics["learner/row_tokens"]))
 
 
 def plain(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args, _CHANGES)
-    player, learner = Player(settings), _PaddedLearner(settings)
+    envs, learner = Environments(settings.part(EnvironmentSettings)), _PaddedLearner(settings)
     sampling_model = copy.deepcopy(learner.policy).to(getattr(torch, settings.model.dtype))
-    sampler = _Lockstep(sampling_model, player.tokenizer.decode)
+    sampler = _Lockstep(sampling_model, envs.tokenizer.decode)
     yield Done()
-    for step in itertools.count():
-        episodes = asyncio.run(player.play(sampler, step))
-        batch = Selection(episodes, player.context, settings).batch
+    for step in itertools.count(1):
+        episodes = asyncio.run(envs.training.play(sampler, step))
+        batch = select(episodes, envs.context, step, settings.part(SelectSettings)).batch
         learner.update(batch)
         sampling_model.load_state_dict(learner.policy.state_dict())
         yield _done(episodes, sum(map(len, batch.rows)))
@@ -110,10 +111,11 @@ class _PaddedLearner:
         parts = [range(at, at + size) for at in range(0, len(batch.rows), size)]
         with torch.no_grad():
             old = torch.cat([self._values(*self._padded(batch, part)[:2]) for part in parts])
-        experience = batch.experience(batch.rewards_N, old.cpu().double().numpy())
+        rewards, values = map(batch.by_episode, (batch.rewards_N, old.cpu().double().numpy()))
+        experience = Experience(rewards, values, batch.mask_ET, batch.mask_ET, (), ())  # For GAE.
         advantages, returns = (
             old.new_tensor(batch.by_token(each))
-            for each in estimate(experience, self._settings.advantage)
+            for each in estimate_advantages(experience, self._settings.advantage)
         )
         for part in parts:
             ids, at, tokens = self._padded(batch, part)
@@ -121,8 +123,7 @@ class _PaddedLearner:
                 logits = self.policy(ids, use_cache=False).logits
             everything = logits[at].float().log_softmax(-1)
             logprobs = everything.gather(1, ids[at[0], at[1] + 1][:, None])[:, 0]
-            clips = (loss.clip_low, loss.clip_high, loss.dual_clip)
-            terms = policy_loss(logprobs, logprobs.detach(), advantages[tokens], *clips).loss_N
+            terms = ppo(Tokens(logprobs, logprobs.detach(), advantages[tokens]), loss).loss_N
             terms = terms + loss.entropy * (everything.exp() * everything).sum(-1)
             (terms.sum() / len(batch)).backward()
             terms = value_loss(self._values(ids, at), old[tokens], returns[tokens], loss.value_clip)

@@ -23,7 +23,9 @@ PROMPT = torch.randint(100, 600, (315,), generator=torch.Generator().manual_seed
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args)
-    engine = make_engine(settings.part(EngineSettings), lambda: load_policy(settings))
+    engine = make_engine(
+        settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
+    )
 
     async def sample(first_seed: int) -> int:
         # A new first token leaves nothing to reuse from the last repeat.

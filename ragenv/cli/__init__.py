@@ -6,12 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from ragenv.terminal import run_command
+from ragenv.user_code import UserCode
 
 _COMMANDS = {
     "list": ("listing", "show the presets, tags and environment ids"),
     "play": ("play", "play an environment in the terminal"),
     "check": ("check", "test whether an environment is fit to train on"),
     "eval": ("evaluate", "score a model or a baseline on held-out tasks"),
+    "export": ("export", "write one of a run's checkpoints as a model"),
     "report": ("report", "write one HTML file about runs and evaluations"),
     "data": ("data", "write tasks and demonstrations to files"),
     "serve": ("serve", "offer tools over HTTP"),
@@ -36,4 +38,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(f"ragenv {name}", description=about, allow_abbrev=False)
     command.configure(parser)
     args = parser.parse_intermixed_args(arguments[1:])
-    return run_command(lambda: int(command.run(args)))
+    with UserCode().active():
+        return run_command(lambda: int(command.run(args)))

@@ -4,9 +4,11 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import PlaySettings, play_settings
+from ragenv.user_code import current_user_code
 
-ENV_HELP = "a preset, a standard tag, or a Gymnasium id such as my_module:MyEnv-v0"
+ENV_HELP = "a preset, a standard tag, a Gymnasium id, or a class such as file.py:MyEnv"
 
 
 def add_env(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +24,11 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_of(args: argparse.Namespace) -> PlaySettings:
-    return play_settings(
-        args.env, args.overrides, config=args.config, profile=args.profile or "gpu"
-    )
+    """The settings that the arguments stand for. The user's code gets their `custom` part."""
+    given = parse_overrides(args.overrides)
+    settings = play_settings(args.env, given, config=args.config, profile=args.profile or "gpu")
+    current_user_code().set_custom(settings.custom)
+    return settings
 
 
 def at_least(least: int) -> Callable[[str], int]:

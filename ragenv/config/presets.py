@@ -1,7 +1,7 @@
 """What `--env NAME` stands for, and the settings of the commands that only play."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from ragenv.config.loader import (
     interpolate,
     merge,
     names_in,
-    parse_overrides,
+    nest,
     read_layer,
 )
 from ragenv.config.settings import ContextSettings, EnvSettings, TurnSettings
 from ragenv.errors import UsageError, suggest
+from ragenv.user_code import current_user_code
 from ragenv.validation import Settings
 
 PROFILES = PRESETS / "profiles"
@@ -29,11 +30,21 @@ class PlaySettings(Settings):
     envs: dict[str, EnvSettings] = Field(min_length=1)
     turn: TurnSettings = TurnSettings()
     context: ContextSettings = ContextSettings()
+    custom: dict[str, Any] = Field(default_factory=dict)
 
     def only_tag(self) -> str:
         if len(self.envs) > 1:
             raise UsageError(f"This takes one environment, not {', '.join(self.envs)}.")
         return next(iter(self.envs))
+
+
+def python_settings(settings: Mapping[str, Any] | None) -> Layer:
+    """The `settings` argument of `train` or `evaluate` as nested, plain data."""
+    if settings is None:
+        return {}
+    if not isinstance(settings, Mapping) or not all(isinstance(key, str) for key in settings):
+        raise UsageError('settings must map names to values, as {"turn.max_turns": 3} does.')
+    return nest(current_user_code().as_data(settings))
 
 
 def standard_tags() -> Layer:
@@ -42,13 +53,15 @@ def standard_tags() -> Layer:
 
 
 def env_layer(env: str, profiles: Sequence[str]) -> Layer:
-    """The settings of a preset, a standard tag or a Gymnasium id."""
+    """The settings of a preset, a standard tag, a Gymnasium id or an environment class."""
+    if not isinstance(env, str):
+        raise UsageError(f"env must be a name or an environment class, not {env!r}.")
     if env in names_in(PRESETS):
         return read_layer(PRESETS / f"{env}.yaml", profiles)
     if env in (tags := standard_tags()):
         return {"envs": {env: tags[env]}}
     if env.endswith(".py"):
-        raise UsageError(f"Add the id that the file registers, as in {env}:MyEnv-v0.")
+        raise UsageError(f"Add the class or the id that the file defines, as in {env}:MyEnv-v0.")
     if gymnasium_id := _GYMNASIUM_ID.fullmatch(env):
         layer: Layer = {"envs": {gymnasium_id[1] or gymnasium_id[2]: {"id": env}}}
         # In an unknown environment, each action may depend on the observation before it.
@@ -83,13 +96,17 @@ def completed(layer: Layer) -> Layer:
 
 def play_settings(
     env: str | None,
-    overrides: Sequence[str] = (),
+    given: Layer | None = None,
     *,
     config: Path | None = None,
     profile: str = "gpu",
     stored: Layer | None = None,
 ) -> PlaySettings:
-    """Of the files, only what concerns playing is read. `stored` is a trained model's own format."""
+    """The settings for playing `env`. Whatever the files say about training is left out.
+
+    Later wins: profile, preset, what a trained model has `stored`, `config`, and what is `given`.
+    """
+    given = given or {}
     chain = profile_chain(profile)
     own = read_layer(config, chain) if config else {}
     env = env or own.get("env")
@@ -97,7 +114,6 @@ def play_settings(
         raise UsageError(f"Name an environment. Presets: {', '.join(names_in(PRESETS))}.")
     base = [read_layer(PROFILES / f"{profile}.yaml"), env_layer(env, chain) if env else {}]
     files = merge([*base, stored or {}, own])
-    given = parse_overrides(overrides)
     PlaySettings.refuse_unknown(given.keys() - {"options"})
     defaults = PlaySettings.model_construct(envs={}).model_dump(mode="json")
     merged = completed(merge([files, given]))

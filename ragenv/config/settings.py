@@ -9,7 +9,7 @@ from ragenv.validation import Settings
 
 class EnvSettings(Settings):
     id: str
-    """A registered Gymnasium id. `my_module:MyEnv-v0` and `file.py:MyEnv-v0` import it first."""
+    """A Gymnasium id, or a class as `file.py:MyEnv`. `file.py:MyEnv-v0` imports the file first."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `gym.make`."""
     max_actions: PositiveInt = 10

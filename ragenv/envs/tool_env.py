@@ -1,5 +1,6 @@
 """An episode of tool calls that ends with one answer."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from ragenv.tools.loading import load_tools
 from ragenv.tools.protocol import CallError, finish
 from ragenv.tools.remote import ToolServerSettings
 from ragenv.tools.toolbox import Toolbox, check_switches
+from ragenv.user_code import custom_argument
 from ragenv.validation import Settings
 
 END_THINK = "</think>"
@@ -58,8 +60,8 @@ class ToolOptions(Settings):
     wrong_reward: float = Field(default=0.0, lt=1)
     """For a wrong answer, unless `reward_function` grades. A right one earns 1."""
     penalties: Penalties = Penalties()
-    reward_function: str | None = None
-    """`file.py:name` or `module:name` of a function with verl's signature, to grade in its place."""
+    reward_function: str | Callable[..., Any] | None = None
+    """A function with verl's signature that grades the answer, or its name as `file.py:name`."""
     max_steps: PositiveInt = 100
     """Steps after which an episode is truncated."""
 
@@ -89,20 +91,20 @@ class ToolEnv(TaskEnv[Problem]):
         generate: Callable[[Random], Iterator[Problem]],
     ) -> None:
         super().__init__(split, render_mode)
-        self._common = options
+        self._tool_options = options
         entries = (own_tool,) if options.tools is None else options.tools
         self._tools = load_tools(entries, options.sandbox, options.tool_server)
         self.tools = [tool.schema for tool in self._tools]
         self.blocking = any(tool.blocking for tool in self._tools)
-        self._custom = (
-            _reward_function(options.reward_function) if options.reward_function else None
-        )
+        self._reward_function = None
+        if options.reward_function:
+            self._reward_function = _load_reward_function(options.reward_function)
         self._toolbox: Toolbox | None = None
         if options.dataset:
             self.tasks = from_files(
                 options.dataset,
                 split,
-                lambda name: self._read(name, None if self._custom else needs),
+                lambda name: self._read(name, None if self._reward_function else needs),
             )
         else:
             self.tasks = Generated(generate, split, "at this difficulty. Raise it.")
@@ -132,14 +134,16 @@ class ToolEnv(TaskEnv[Problem]):
         try:
             name, arguments = read_call(action)
             result = self._toolbox.call(name, arguments)
-            text, reward, info["effective"] = result.text, result.reward, not result.failed
+            text, reward = result.text, result.reward
+            info["effective"] = not result.failed
             if not arguments or any(value != "" for value in arguments.values()):
                 self.calls.append((name, arguments))
-                reward += self._charge("execution_error") if result.failed else 0.0
+                if result.failed:
+                    reward += self._charge("execution_error")
         except CallError as error:
-            text, reward, info["valid"], info["effective"] = f"error: {error}", 0.0, False, False
-            reward = self._charge("invalid_action")
-        if truncated := self._steps >= self._common.max_steps:
+            text, reward = f"error: {error}", self._charge("invalid_action")
+            info["valid"] = info["effective"] = False
+        if truncated := self._steps >= self._tool_options.max_steps:
             self.end_episode()
         return self.show(text), reward, False, truncated, info
 
@@ -156,12 +160,14 @@ class ToolEnv(TaskEnv[Problem]):
 
     def _charge(self, fault: str) -> float:
         """A penalty is paid at once, so that it counts however the episode ends, and only once."""
-        cost = 0.0 if fault in self._faults else getattr(self._common.penalties, fault)
+        cost = 0.0 if fault in self._faults else getattr(self._tool_options.penalties, fault)
         self._faults.add(fault)
         return cost
 
     def _read(self, name: str, needs: str | None) -> Sequence[Problem]:
-        found = problems(read_table(name), self._common.columns, needs, self._common.max_rows)
+        found = problems(
+            read_table(name), self._tool_options.columns, needs, self._tool_options.max_rows
+        )
         known = {tool.name: tool for tool in self._tools}
         for problem in found.switching:
             try:
@@ -173,12 +179,12 @@ class ToolEnv(TaskEnv[Problem]):
     def _answer(self, task: Problem, reply: str) -> Step:
         self.end_episode()
         metrics: dict[str, float] = {}
-        if self._custom:
-            reward, self._won, metrics = _custom_reward(self._custom, task, reply)
+        if self._reward_function:
+            reward, self._won, metrics = _call_reward_function(self._reward_function, task, reply)
             well_formed = True
         else:
             share, well_formed = self.grade(reply.rpartition(END_THINK)[2])
-            reward, self._won = share or self._common.wrong_reward, share == 1
+            reward, self._won = share or self._tool_options.wrong_reward, share == 1
         faults = {
             "think_format": reply.count(END_THINK) != 1,
             "answer_format": not well_formed,
@@ -190,17 +196,19 @@ class ToolEnv(TaskEnv[Problem]):
         return self.show("Right." if self._won else "Wrong."), reward, True, False, info
 
 
-def _reward_function(name: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = load_object(name)
+def _load_reward_function(given: str | Callable[..., Any]) -> Callable[..., Any]:
+    function: Callable[..., Any] = load_object(given) if isinstance(given, str) else given
     keywords = ("data_source", "solution_str", "ground_truth", "extra_info")
     try:
-        inspect.signature(function).bind(**dict.fromkeys(keywords))
+        custom = custom_argument(function)
+        inspect.signature(function).bind(**dict.fromkeys(keywords), **custom)
     except TypeError as error:
+        name = getattr(given, "__name__", given)
         raise UsageError(f"{name} must take {', '.join(keywords)}: {error}.") from None
-    return function
+    return functools.partial(function, **custom)
 
 
-def _custom_reward(
+def _call_reward_function(
     function: Callable[..., Any], task: Problem, reply: str
 ) -> tuple[float, bool, dict[str, float]]:
     result = finish(
@@ -223,4 +231,5 @@ def _custom_reward(
         for key, value in fields.items()
         if isinstance(value, int | float | np.number | np.bool_)
     }
-    return score, numbers["acc"] >= 1 if "acc" in numbers else score > 0, numbers
+    won = numbers["acc"] >= 1 if "acc" in numbers else score > 0
+    return score, won, numbers

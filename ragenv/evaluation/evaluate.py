@@ -5,7 +5,6 @@ import contextlib
 import importlib.metadata
 import logging
 import os
-import sys
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,11 +17,13 @@ from ragenv.evaluation import scores
 from ragenv.evaluation.api import ApiAgent
 from ragenv.evaluation.baselines import Baselines
 from ragenv.evaluation.results import ResultFolder
+from ragenv.progress import progress_bar
 from ragenv.rollout import Ending, EnvStateManager, Episode
 from ragenv.rollout.agents import Agent
-from ragenv.rollout.instance import Slot
+from ragenv.rollout.instance import VALIDATION_ROUND, Slot
 from ragenv.rollout.loop import play_one
 from ragenv.splits import Split
+from ragenv.user_code import current_user_code
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ class Evaluation:
             for file in sorted(each.glob("*.safetensors"))
         ]
         settings = self.settings.model_dump(mode="json")
+        if not settings["custom"]:
+            del settings["custom"]  # Plans of format 1 may lack it.
         return {
             "player": asdict(self.player),
             "set of weights": list(map(_stamp, weights)),
@@ -80,7 +83,10 @@ class Evaluation:
         }
 
     def run(self, out: Path | None) -> tuple[scores.Figures, list[Episode]]:
-        folder, settings = ResultFolder(out, self.plan()), self.settings
+        """Play the episodes that `out` lacks. Returns the figures, and all the episodes."""
+        settings = self.settings
+        current_user_code().set_custom(settings.custom)
+        folder = ResultFolder(out, self.plan())
         stream = StreamSettings(groups=self.tasks, group_size=self.samples, first_seed=FIRST_SEED)
         baselines = Baselines(settings)
         with EnvStateManager(
@@ -88,7 +94,7 @@ class Evaluation:
         ) as manager:
             slots = [
                 # Its draws depend on its task, and not on how many others there are.
-                Slot(tag, self.seed, -1, env_seed, member, env_seed)
+                Slot(tag, self.seed, VALIDATION_ROUND, env_seed, member, env_seed)
                 for tag, env_seed in manager.tasks(0)
                 for member in range(self.samples)
             ]
@@ -136,17 +142,15 @@ class Evaluation:
         async def worker(agent: Agent) -> None:
             for slot in waiting:
                 folder.add(await play_one(manager.instance(slot), agent))
-                if sys.stderr.isatty():
-                    print(
-                        f"{len(folder.episodes)}/{len(slots)} episodes", end="\r", file=sys.stderr
-                    )
+                bar.update()
 
         async with self._agent(folder, baselines) as agent:
             count = 2 * self.api["concurrency"] if self.player.api_base else _EPISODES_AT_ONCE
             try:
-                async with asyncio.TaskGroup() as workers:
-                    for _ in range(count):
-                        workers.create_task(worker(agent))
+                with progress_bar(None, len(slots), "episode", len(slots) - len(missing)) as bar:
+                    async with asyncio.TaskGroup() as workers:
+                        for _ in range(count):
+                            workers.create_task(worker(agent))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             return agent.tokens if isinstance(agent, ApiAgent) else None
@@ -159,10 +163,15 @@ class Evaluation:
         elif player.api_base:
             if folder.path is None:
                 raise UsageError("An evaluation through an API needs a folder for its answers.")
-            given = (player.api_base, str(player.model), self.settings.context, player.temperature)
-            async with contextlib.aclosing(
-                ApiAgent(*given, folder.path / "replies.jsonl", **self.api)
-            ) as api:
+            api = ApiAgent(
+                player.api_base,
+                str(player.model),
+                self.settings.context,
+                player.temperature,
+                folder.path / "replies.jsonl",
+                **self.api,
+            )
+            async with contextlib.aclosing(api):
                 yield api
         else:
             with local_models().open_agent(self.settings, player, folder.path) as agent:
@@ -174,7 +183,7 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 
 def _files_in(value: object) -> Iterator[Path]:
-    """Such as a dataset, or the `file.py` of `file.py:name`."""
+    """The files that settings name, such as a dataset or the `file.py` of `file.py:name`."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _files_in(item)
@@ -185,7 +194,7 @@ def _files_in(value: object) -> Iterator[Path]:
 
 
 def local_models() -> Any:
-    """The trainer's module that plays local models, found by name since ragenv cannot import it."""
+    """The trainer's module for local models. It is found by name, as ragenv cannot import it."""
     for entry in importlib.metadata.entry_points(group="ragenv.models", name="local"):
         try:
             return entry.load()

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from ragenv.config.loader import Layer, escape, merge
@@ -20,49 +20,54 @@ _CAN_RUN_CODE = {"tools", "reward_function", "tool_server", "sandbox", "games"}
 def settings_for(
     player: Contestant,
     env: str | None,
-    overrides: Sequence[str] = (),
+    given: Layer | None = None,
     config: Path | None = None,
     profile: str | None = None,
 ) -> PlaySettings:
-    """A model that ragenv has not trained gets the profile that training it here would use."""
-    if profile or (stored := _stored(player)) is None:
-        profile = profile or (
-            local_models().default_profile(player.model) if _is_local(player) else "gpu"
-        )
-        return play_settings(env, overrides, config=config, profile=profile)
-    own = _own(stored)
-    if env is None or _registered(env) == _registered(stored["env"] or ""):
-        for each in own["envs"].values():
-            if env and ":" in env and _registered(each["id"]) == _registered(env):
-                each["id"] = env  # Its file may have moved, or be seen from another folder.
-        if not _in_run(str(player.model)) and (risky := next(_risky(own["envs"], env), None)):
-            if config is None:
-                raise UsageError(
-                    f"{player.model} was trained with {risky}, which can run code here. If you trust "
-                    f"it, pass its {PROMPT_FORMAT_FILE} as --config."
-                )
-            own["envs"] = {}
-        return play_settings(None, overrides, config=config, profile=stored["profile"], stored=own)
-    envs = env_layer(str(env), profile_chain(stored["profile"]))["envs"]
-    carried = _carried(player, own, envs)
-    return play_settings(env, overrides, config=config, profile=stored["profile"], stored=carried)
+    """The settings under which `player` is evaluated on `env`, by default its training environment.
+
+    A model that ragenv has not trained gets the profile that training it here would use.
+    """
+    stored = None if profile else _stored(player)
+    if stored is None:
+        if not profile:
+            profile = local_models().default_profile(player.model) if _is_local(player) else "gpu"
+        return play_settings(env, given, config=config, profile=profile)
+    trained = _trained_with(stored)
+    if env is not None and _registered(env) != _registered(stored["env"] or ""):
+        envs = env_layer(env, profile_chain(stored["profile"]))["envs"]
+        carried = _carried(player, trained, envs)
+        return play_settings(env, given, config=config, profile=stored["profile"], stored=carried)
+    for each in trained["envs"].values():
+        if env and ":" in env and _registered(each["id"]) == _registered(env):
+            each["id"] = env  # Its file may have moved, or be seen from another folder.
+    risky = next(_risky(trained["envs"], env), None)
+    if risky and not _in_run(str(player.model)):
+        if config is None:
+            raise UsageError(
+                f"{player.model} was trained with {risky}, which can run code here. If you trust "
+                f"it, pass its {PROMPT_FORMAT_FILE} as --config."
+            )
+        trained["envs"] = {}
+    return play_settings(None, given, config=config, profile=stored["profile"], stored=trained)
 
 
 def settings_beside(
-    first: PlaySettings, rival: Contestant, overrides: Sequence[str], config: Path | None
+    first: PlaySettings, rival: Contestant, given: Layer, config: Path | None
 ) -> PlaySettings:
     """The tasks of `first`, in the rival's own format if ragenv trained it on that environment."""
     if (stored := _stored(rival)) is None:
         return first
-    given = escape(first.model_dump(mode="json"))
-    if not (carried := _carried(rival, _own(stored), given["envs"])):
+    tasks = escape(first.model_dump(mode="json"))
+    trained = _trained_with(stored)
+    if not (carried := _carried(rival, trained, tasks["envs"])):
         return first
-    [trained] = _own(stored)["envs"].values()
-    for env in given["envs"].values():
+    [trained_env] = trained["envs"].values()
+    for env in tasks["envs"].values():
         env["options"].pop("observation", None)
-        env.update({key: trained[key] for key in _FORMAT_OF_ENV})
-    own = merge([given, carried])
-    return play_settings(None, overrides, config=config, profile=stored["profile"], stored=own)
+        env.update({key: trained_env[key] for key in _FORMAT_OF_ENV})
+    both = merge([tasks, carried]) | {"custom": tasks["custom"]}
+    return play_settings(None, given, config=config, profile=stored["profile"], stored=both)
 
 
 def _is_local(player: Contestant) -> bool:
@@ -73,9 +78,12 @@ def _stored(player: Contestant) -> Layer | None:
     return local_models().prompt_format(player.model) if _is_local(player) else None
 
 
-def _own(stored: Layer) -> Layer:
-    own: Layer = escape({key: stored[key] for key in ("envs", "turn", "context")})
-    return own
+def _trained_with(stored: Layer) -> Layer:
+    """The part of a model's stored format that is settings for playing."""
+    settings: Layer = escape(
+        {key: stored[key] for key in PlaySettings.model_fields if key in stored}
+    )
+    return settings
 
 
 def _registered(env: str) -> str:
@@ -84,12 +92,15 @@ def _registered(env: str) -> str:
 
 
 def _in_run(model: str) -> bool:
-    """A run folder is the user's own. A model by itself may be anybody's."""
+    """Whether the model is in a run folder, which is the user's own. Others may be anybody's."""
     path = Path(model).expanduser().absolute()
+    if path.parent.name == "checkpoints" and (path.parent.parent / "config.yaml").is_file():
+        return True
     return path.is_dir() and any((each / "checkpoints").is_dir() for each in (path, path.parent))
 
 
 def _risky(envs: Layer, typed: str | None) -> Iterator[str]:
+    """The settings that can run code, except for the environment that the user `typed`."""
     for tag, env in envs.items():
         if env["id"] != typed and not re.fullmatch(r"ragenv/\w+-v\d+", env["id"]):
             yield f"envs.{tag}.id={env['id']}"
@@ -98,7 +109,7 @@ def _risky(envs: Layer, typed: str | None) -> Iterator[str]:
 
 
 def _carried(player: Contestant, own: Layer, envs: Layer) -> Layer:
-    """To another setting of the same environment go the prompt format and the style of observation."""
+    """What a model keeps on a variant of its environment: its prompt format and observation style."""
     [trained, *others] = own["envs"].values()
     if others or any(_registered(env["id"]) != _registered(trained["id"]) for env in envs.values()):
         logger.info(

@@ -19,20 +19,25 @@ from ragenv.tools.calls import write_call
 T = TypeVar("T")
 
 
+VALIDATION_ROUND = -1
+"""The round whose random draws every validation and evaluation uses, so that results pair up."""
+
+
 @dataclass(frozen=True, slots=True)
 class Slot:
     """An episode's place in a run, which decides all its random draws."""
 
     tag: str
     run_seed: int
-    step: int
+    round_index: int
+    """Which batch of its stream the episode is in, from 0. Training step 1 plays round 0."""
     group: int
     member: int
     env_seed: int
 
 
 class Instance:
-    """Whatever the environment raises comes out as an `Outage`, bar a `UsageError`."""
+    """Plays one episode. The environment's errors, except `UsageError`, come out as `Outage`."""
 
     def __init__(self, slot: Slot, pool: EnvPool, turns: TurnSettings) -> None:
         self.slot = slot
@@ -62,10 +67,10 @@ class Instance:
         return await self._call(self._act, tuple(actions[: self._turns.max_actions]), cut_off)
 
     async def solve(self) -> list[str] | None:
-        return await self._call(self._own("solve") or (lambda: None))
+        return await self._call(self._attribute("solve") or (lambda: None))
 
     async def finish(self) -> None:
-        if self._own("tools") is not None and (end_episode := self._own("end_episode")):
+        if self._attribute("tools") is not None and (end_episode := self._attribute("end_episode")):
             await self._call(end_episode)
 
     def release(self) -> None:
@@ -80,7 +85,7 @@ class Instance:
                 return function(*args)
             self._in_call = True
             async with asyncio.timeout(self._settings.seconds) as limit:
-                return await in_thread(self._returning, function, *args)
+                return await in_thread(self._call_in_thread, function, *args)
         except UsageError:
             raise
         except Exception as error:
@@ -89,13 +94,13 @@ class Instance:
             kind = "" if isinstance(error, Outage) else f"{type(error).__name__}: "
             raise Outage(f"{kind}{error}") from error
 
-    def _returning(self, function: Callable[..., T], *args: Any) -> T:
+    def _call_in_thread(self, function: Callable[..., T], *args: Any) -> T:
         try:
             return function(*args)
         finally:
             self._in_call = False
 
-    def _own(self, name: str) -> Any:
+    def _attribute(self, name: str) -> Any:
         assert self._env is not None
         return getattr(self._env.unwrapped, name, None)
 
@@ -104,9 +109,11 @@ class Instance:
         observation, info = self._env.reset(seed=self.slot.env_seed)
         self.task_id = None if info.get("task_id") is None else str(info["task_id"])
         self._observe(observation)
-        tools, messages = self._own("tools"), self._own("messages") or ()
-        own, override = "" if messages else self._text("instructions"), self._settings.instructions
-        parts = (own if override is None else override, self._settings.extra_instructions)
+        tools, messages = self._attribute("tools"), self._attribute("messages") or ()
+        instructions = "" if messages else self._text("instructions")
+        if self._settings.instructions is not None:
+            instructions = self._settings.instructions
+        parts = (instructions, self._settings.extra_instructions)
         self.instructions = "\n".join(filter(None, parts))
         self._briefing = Briefing(
             self.instructions,
@@ -122,7 +129,7 @@ class Instance:
                 "turn.min_turns, turn.call_tool_first and turn.force_last_answer need tools, and "
                 f"{self._settings.id} has none."
             )
-        self._situate(self._call_first(tools[0]) if turns.call_tool_first and tools else ())
+        self._add_situation(self._call_first(tools[0]) if turns.call_tool_first and tools else ())
 
     def _call_first(self, schema: Mapping[str, Any]) -> tuple[str, ...]:
         """An empty call, which costs no action and earns nothing."""
@@ -141,23 +148,29 @@ class Instance:
             reward, info = self._step(action)
             executed.append(action)
             rewards.append(reward)
-            results += [self.observation] * (self._briefing.tools is not None)
+            if self._briefing.tools is not None:
+                results.append(self.observation)
             understood = bool(info.get("valid", True))
-            valid -= not understood
-            effective += bool(info.get("effective", understood))
+            if not understood:
+                valid -= 1
+            if info.get("effective", understood):
+                effective += 1
             if self.ending:
                 break
         self._actions_left -= len(executed)
         self._turns_left -= 1
         if not self.ending and not (self._actions_left and self._turns_left):
             self.ending = Ending.TURN_LIMIT if self._actions_left else Ending.ACTION_LIMIT
-        self._situate(tuple(results))
-        penalty = 0.0 if 0 < valid == len(proposed) else self._turns.format_penalty
-        penalty = self._turns.length_penalty if cut_off else penalty
+        self._add_situation(tuple(results))
+        penalty = 0.0
+        if cut_off:
+            penalty = self._turns.length_penalty
+        elif not proposed or valid < len(proposed):
+            penalty = self._turns.format_penalty
         reward = math.fsum(rewards)
         return Outcome(proposed, tuple(executed), valid, effective, reward, penalty, tuple(results))
 
-    def _situate(self, results: tuple[str, ...]) -> None:
+    def _add_situation(self, results: tuple[str, ...]) -> None:
         demand = Demand.CALL if len(self.situations) < self._turns.min_turns else Demand.EITHER
         if self._turns.force_last_answer and 1 in (self._turns_left, self._actions_left):
             demand = Demand.ANSWER
@@ -185,11 +198,11 @@ class Instance:
             kind = type(observation).__name__
             raise UsageError(f"{self._settings.id} must give text observations, not {kind}.")
         self.observation, self.picture = observation, self._text("picture")
-        listed = self._own("actions")
+        listed = self._attribute("actions")
         self._actions = None if listed is None else tuple(listed)
 
     def _text(self, name: str) -> str:
-        if not isinstance(text := self._own(name) or "", str):
+        if not isinstance(text := self._attribute(name) or "", str):
             raise UsageError(
                 f"{self._settings.id}: {name} must be text, not {type(text).__name__}."
             )

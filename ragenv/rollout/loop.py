@@ -12,6 +12,7 @@ from ragenv.rollout.episode import Ending, Episode, Stop, Turn
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.state_manager import EnvStateManager
+from ragenv.user_metrics import collect_metrics
 
 
 async def play(
@@ -42,21 +43,11 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
     turns: list[Turn] = []
     error = None
     try:
-        await instance.reset()
-        while instance.ending is None:
-            observation, picture = instance.observation, instance.picture
-            move = await agent.move(instance, turns, _turn_seed(slot, len(turns)))
-            if move is None:
-                instance.ending = Ending.CONTEXT_LIMIT
-                break
-            outcome = await instance.act(move.actions, cut_off=move.reply.stop is Stop.LENGTH)
-            starts = move.call_starts[: len(outcome.executed)]
-            turns.append(
-                Turn(observation, move.prompt, move.reply, move.text, outcome, starts, picture)
-            )
-        await instance.finish()
+        with collect_metrics() as logged:
+            await _play_turns(instance, agent, turns)
     except Outage as failure:
-        instance.ending, error = Ending.ERROR, str(failure)
+        instance.ending = Ending.ERROR
+        error = str(failure)
     finally:
         instance.release()
     if turns and instance.closing_penalty:
@@ -76,11 +67,28 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
         ending=instance.ending,
         success=instance.success and error is None,
         error=error,
-        metrics=instance.metrics,
+        metrics=logged.result() | instance.metrics,
         final_picture=instance.picture,
     )
 
 
+async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> None:
+    """Play to the end. Each turn is added to `turns` at once, so that a failure loses none."""
+    await instance.reset()
+    while instance.ending is None:
+        observation, picture = instance.observation, instance.picture
+        move = await agent.move(instance, turns, _turn_seed(instance.slot, len(turns)))
+        if move is None:
+            instance.ending = Ending.CONTEXT_LIMIT
+            break
+        outcome = await instance.act(move.actions, cut_off=move.reply.stop is Stop.LENGTH)
+        call_starts = move.call_starts[: len(outcome.executed)]
+        turns.append(
+            Turn(observation, move.prompt, move.reply, move.text, outcome, call_starts, picture)
+        )
+    await instance.finish()
+
+
 def _turn_seed(slot: Slot, turn: int) -> int:
-    place = f"{slot.run_seed},{slot.step},{slot.group},{slot.member},{turn}"
+    place = f"{slot.run_seed},{slot.round_index},{slot.group},{slot.member},{turn}"
     return int.from_bytes(hashlib.blake2b(place.encode(), digest_size=8).digest()) >> 1

@@ -1,8 +1,9 @@
 """Makes the environments of one tag, and keeps them from step to step."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,8 +11,9 @@ from gymnasium.envs.registration import load_env_creator
 
 from ragenv.config import EnvSettings
 from ragenv.errors import Outage, UsageError
-from ragenv.imports import load_module
+from ragenv.imports import load_module, load_object
 from ragenv.splits import Split
+from ragenv.user_code import NO_MODULE, current_user_code, custom_argument
 
 Env = gymnasium.Env[Any, Any]
 
@@ -20,14 +22,12 @@ class EnvPool:
     def __init__(self, tag: str, settings: EnvSettings, split: Split) -> None:
         """Makes one environment at once, so that a bad setting is an error and not an outage."""
         self.settings = settings
-        module, _, self._id = settings.id.rpartition(":")
         try:
-            if module:
-                load_module(module)
-            self._id = _versioned(self._id)
-            self.takes_split = _takes_split(self._id)
+            self._make_env, constructor = _find(settings.id)
+            self.takes_split = "split" in inspect.signature(constructor).parameters
             self._options: dict[str, Any] = {"split": split} if self.takes_split else {}
-            self._options |= settings.options
+            self._options |= custom_argument(constructor)
+            self._options |= current_user_code().with_objects(settings.options)
             self._idle = [self._make()]
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
             raise UsageError(f"envs.{tag}: {error}") from error
@@ -52,8 +52,9 @@ class EnvPool:
 
     def prepare(self, seeds: Sequence[int]) -> None:
         env = self.acquire()
-        with contextlib.suppress(Outage):  # The episodes that it concerns will meet it again.
-            getattr(env.unwrapped, "prepare", len)(seeds)
+        if prepare := getattr(env.unwrapped, "prepare", None):
+            with contextlib.suppress(Outage):  # The episodes that it concerns will meet it again.
+                prepare(seeds)
         self.release(env)
 
     def peek(self, seed: int) -> tuple[str | None, str]:
@@ -74,15 +75,31 @@ class EnvPool:
             self._idle.pop().close()
 
     def _make(self) -> Env:
-        return gymnasium.make(self._id, **self._options)
+        return self._make_env(**self._options)
+
+
+def _find(env_id: str) -> tuple[Callable[..., Env], Callable[..., Any]]:
+    """What makes the environment, and the constructor that this ends up calling.
+
+    `env_id` is a registered id, `module:Id-v0` or `file.py:Id-v0`, or else the name of a class.
+    """
+    module, _, name = env_id.rpartition(":")
+    is_object = env_id in current_user_code().objects or module == NO_MODULE
+    if module and not is_object:
+        load_module(module)
+    name = _versioned(name)
+    may_be_a_class = module and name.isidentifier() and name not in gymnasium.registry
+    if not (is_object or may_be_a_class):
+        entry_point = gymnasium.spec(name).entry_point
+        creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        return functools.partial(gymnasium.make, name), creator or object
+    env_class = load_object(env_id)
+    if not (isinstance(env_class, type) and issubclass(env_class, gymnasium.Env)):
+        raise UsageError(f"{env_id} must be a class that derives from ragenv.TextEnv.")
+    return env_class, env_class
 
 
 def _versioned(env_id: str) -> str:
+    """The latest version of an id that is given without one."""
     versions = [name for name in gymnasium.registry if name.rpartition("-v")[0] == env_id]
     return env_id if env_id in gymnasium.registry or not versions else versions[-1]
-
-
-def _takes_split(env_id: str) -> bool:
-    entry_point = gymnasium.spec(env_id).entry_point
-    creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    return creator is not None and "split" in inspect.signature(creator).parameters

@@ -44,10 +44,10 @@ class EnvStateManager:
         }
         self.pools = {tag: EnvPool(tag, envs[tag], split) for tag in self._shares}
         self.first_observations: dict[str, str] = {}
-        """The id and first observation of each task of a fixed stream, bar those of Bandit's kind."""
+        """For a fixed stream: each task's first observation by its id, if tasks can be held out."""
         self._fixed = self._distinct_tasks() if fixed or split != "train" else None
 
-    def tasks(self, step: int) -> list[tuple[str, int]]:
+    def tasks(self, round_index: int) -> list[tuple[str, int]]:
         """The tag and the environment seed of each group."""
         if self._fixed is not None:
             return list(self._fixed)
@@ -55,17 +55,17 @@ class EnvStateManager:
         first = self._stream.first_seed + self._seed * SEEDS_PER_RUN
         tasks: list[tuple[str, int]] = []
         for tag, count in self._shares.items():
-            start = first + len(tasks) * _SEEDS_PER_GROUP + step * count
+            start = first + len(tasks) * _SEEDS_PER_GROUP + round_index * count
             tasks += [(tag, start + group) for group in range(count)]
         return tasks
 
-    def instances(self, step: int, part: int = 0, parts: int = 1) -> list[Instance]:
-        """One instance per episode, group by group; of every `parts`-th group if there are several."""
-        tasks = list(enumerate(self.tasks(step)))[part::parts]
+    def instances(self, round_index: int, part: int = 0, parts: int = 1) -> list[Instance]:
+        """One instance per episode, group by group. With `parts`, only every `parts`-th group."""
+        tasks = list(enumerate(self.tasks(round_index)))[part::parts]
         for tag, pool in self.pools.items():
             pool.prepare([env_seed for _, (owner, env_seed) in tasks if owner == tag])
         return [
-            self.instance(Slot(tag, self._seed, step, group, member, env_seed))
+            self.instance(Slot(tag, self._seed, round_index, group, member, env_seed))
             for group, (tag, env_seed) in tasks
             for member in range(self._stream.group_size)
         ]

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from ragenv.config.loader import read_layer
 from ragenv.errors import UsageError, first_line, suggest
@@ -42,7 +42,10 @@ def load_tools(
             tools.append(RemoteTool(schemas[entry], client))
             continue
         found = _named(entry, sandbox) if isinstance(entry, str) else [_as_tool(entry)]
-        tools += [t if t.sees_answer or not client else RemoteTool(t.schema, client) for t in found]
+        for tool in found:
+            tools.append(
+                RemoteTool(tool.schema, client) if client and not tool.sees_answer else tool
+            )
     names = [tool.name for tool in tools]
     if len(set(names)) < len(names):
         raise UsageError(f"Two tools have the name '{max(names, key=names.count)}'.")
@@ -65,13 +68,18 @@ def _named(entry: str, sandbox: SandboxSettings) -> list[Tool]:
 
 def _as_tool(thing: Any) -> Tool:
     if isinstance(thing, type) and issubclass(thing, Tool):
-        thing = thing()
+        thing = _shared_instance(cast(Any, thing))
     elif inspect.isfunction(thing) or inspect.ismethod(thing):
         thing = function_tool(thing)
     if not isinstance(thing, Tool):
         raise UsageError(f"{thing!r} is neither a ragenv.tools.Tool nor a function.")
     _check_schema(getattr(thing, "schema", None), type(thing).__name__)
     return thing
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_instance(tool_class: type[Tool]) -> Tool:
+    return tool_class()
 
 
 def _from_yaml(path: Path, sandbox: SandboxSettings) -> list[Tool]:

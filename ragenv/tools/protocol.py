@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
 
 from ragenv.errors import UsageError, first_line
+from ragenv.user_code import Custom, custom_argument
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +75,15 @@ def finish(result: Any) -> Any:
 class _FunctionTool(Tool):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self._takes_custom = False
         name = function.__name__
         description, _, rest = (inspect.getdoc(function) or "").partition("\nArgs:")
         described = dict(re.findall(r"^\s+(\w+)(?: \(.*\))?: (.+)$", rest, re.MULTILINE))
         fields: dict[str, Any] = {}
         for key, parameter in inspect.signature(function, eval_str=True).parameters.items():
+            if key == "custom" and parameter.annotation in (parameter.empty, Custom):
+                self._takes_custom = True  # These are the user's settings, and not the model's.
+                continue
             if parameter.annotation is parameter.empty or "*" in str(parameter).partition(":")[0]:
                 raise UsageError(f"The tool {name} needs a plain, typed parameter for '{key}'.")
             default = ... if parameter.default is parameter.empty else parameter.default
@@ -94,7 +99,8 @@ class _FunctionTool(Tool):
         del parameters["title"]
         for key, entry in parameters["properties"].items():
             entry.pop("title", None)
-            entry.update({"description": described[key]} if key in described else {})
+            if key in described:
+                entry["description"] = described[key]
         about = {"name": name, "description": description.strip(), "parameters": parameters}
         self.schema = {"type": "function", "function": about}
 
@@ -104,7 +110,8 @@ class _FunctionTool(Tool):
         except ValidationError as error:
             mistake = error.errors()[0]
             raise CallError(f"{'.'.join(map(str, mistake['loc']))}: {mistake['msg']}") from None
-        result = finish(self._function(**dict(checked)))
+        custom = custom_argument(self._function) if self._takes_custom else {}
+        result = finish(self._function(**dict(checked), **custom))
         if isinstance(result, ToolResult | str):
             return result
         return json.dumps(result, default=str, ensure_ascii=False)

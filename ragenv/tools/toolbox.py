@@ -7,6 +7,7 @@ from typing import Any
 
 from ragenv.errors import Outage, UsageError, suggest
 from ragenv.tools.protocol import CallError, Tool, ToolResult
+from ragenv.user_code import custom_argument
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ class Toolbox:
             for name, tool in self.tools.items():
                 bare = {k: v for k, v in self._kwargs[name].items() if k not in _PHASES}
                 truth = {"ground_truth": answer} if tool.sees_answer and answer else {}
-                self._states[name] = tool.create(**truth | bare | self._given(name, "create"))
+                keywords = custom_argument(tool.create) | truth | bare | self._given(name, "create")
+                self._states[name] = tool.create(**keywords)
         except BaseException:
             self.close()
             raise

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from ragenv_train.config.algorithm import KlSettings
+
 _MAX_K3 = 10.0
 _MAX_LOG_RATIO = 20.0
 _MAX_ERROR = 0.2
@@ -18,7 +20,20 @@ def kl_estimate(logprobs_N: Tensor, reference_N: Tensor, kind: str) -> Tensor:
     return difference.abs() if kind == "abs" else difference
 
 
-def adapted(coef: float, kl: float, target: float, episodes: int, horizon: int) -> float:
-    """The next weight under adaptive control (Ziegler et al., arXiv 1909.08593)."""
-    error = min(max(kl / target - 1, -_MAX_ERROR), _MAX_ERROR)
-    return coef * (1 + error * episodes / horizon)
+class KlController:
+    """The weight of the KL penalty in the reward. With `kl.target` it adapts (arXiv 1909.08593)."""
+
+    def __init__(self, settings: KlSettings) -> None:
+        self._settings = settings
+        self.coef = settings.reward_coef
+
+    def adapt(self, kl: float | None, episodes: int) -> None:
+        """Move the weight after a step that measured `kl` on so many episodes."""
+        if self._settings.target and kl is not None:
+            error = min(max(kl / self._settings.target - 1, -_MAX_ERROR), _MAX_ERROR)
+            self.coef *= 1 + error * episodes / self._settings.horizon
+
+    def restore(self, coef: float) -> None:
+        """Take the weight from a checkpoint. A fixed weight follows the settings instead."""
+        if self._settings.target and coef:
+            self.coef = coef

@@ -1,37 +1,99 @@
-"""PPO's losses, per token. A mini-batch's loss is their sum under `token_weights`."""
+"""The losses, per token. A mini-batch's loss is their sum under `token_weights`."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ragenv.errors import UsageError
+from ragenv_train.algorithms.registry import Registry
+from ragenv_train.config.algorithm import LossSettings
+
 _MAX_LOG_RATIO = 20.0
+_MAX_EPISODE_LOG_RATIO = 10.0
 
 
-class PolicyLoss(NamedTuple):
+@dataclass(frozen=True)
+class Tokens:
+    """The N trained tokens of one forward pass, which may hold only a part of an episode."""
+
+    logprobs_N: Tensor
+    """Their log-probs under the current policy. The gradient flows through these."""
+    old_logprobs_N: Tensor
+    """Their log-probs under the policy as it was before this step's first update."""
+    advantages_N: Tensor
+    entropies_N: Tensor | None = None
+    """The entropy of the distribution that each was drawn from. It has a gradient too."""
+    episode_log_ratio_N: Tensor | None = None
+    """The mean log ratio of each one's episode, for a loss with `uses_episode_ratio = True`."""
+    step: int = 0
+    """The training step, from 1."""
+
+    @property
+    def ratio_N(self) -> Tensor:
+        """Each token's current probability over its old one."""
+        log_ratio_N = self.logprobs_N - self.old_logprobs_N
+        return log_ratio_N.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
     loss_N: Tensor
-    clipped_N: Tensor
-    dual_clipped_N: Tensor
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """One value per token for each name."""
 
 
-def policy_loss(
-    logprobs_N: Tensor,
-    old_logprobs_N: Tensor,
-    advantages_N: Tensor,
-    clip_low: float,
-    clip_high: float,
-    dual_clip: float,
-) -> PolicyLoss:
+def ppo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
     """The clipped objective (arXiv 1707.06347), with the dual clip of arXiv 1912.09729."""
-    ratio = (logprobs_N - old_logprobs_N).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-    plain = -advantages_N * ratio
-    clipped = -advantages_N * ratio.clamp(1 - clip_low, 1 + clip_high)
-    loss = torch.maximum(plain, clipped)
-    cap = -advantages_N * dual_clip
-    capped = (advantages_N < 0) & (loss > cap)
-    return PolicyLoss(torch.where(capped, cap, loss), clipped > plain, capped)
+    loss_N, clipped_N = _clipped(tokens.ratio_N, tokens.advantages_N, settings)
+    cap_N = -tokens.advantages_N * settings.dual_clip
+    capped_N = (tokens.advantages_N < 0) & (loss_N > cap_N)
+    metrics = {"policy/clipped": clipped_N, "policy/dual_clipped": capped_N}
+    return PolicyLoss(torch.where(capped_N, cap_N, loss_N), metrics)
+
+
+def gspo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
+    """The clipped objective with one ratio per episode (GSPO-token, arXiv 2507.18071).
+
+    Each token's ratio has the value of its episode's, and the gradient of its own log-prob.
+    """
+    assert tokens.episode_log_ratio_N is not None
+    own_gradient_N = tokens.logprobs_N - tokens.logprobs_N.detach()
+    log_ratio_N = tokens.episode_log_ratio_N.clamp(max=_MAX_EPISODE_LOG_RATIO) + own_gradient_N
+    loss_N, clipped_N = _clipped(log_ratio_N.exp(), tokens.advantages_N, settings)
+    return PolicyLoss(loss_N, {"policy/clipped": clipped_N})
+
+
+def cispo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
+    """REINFORCE under a clipped ratio, so that no token loses its gradient (arXiv 2506.13585)."""
+    ratio_N = tokens.ratio_N.detach()
+    weight_N = ratio_N.clamp(max=1 + settings.clip_high)
+    loss_N = -weight_N * tokens.advantages_N * tokens.logprobs_N
+    return PolicyLoss(loss_N, {"policy/clipped": weight_N < ratio_N})
+
+
+POLICY_LOSSES = Registry("loss.policy", "tokens", {"ppo": ppo, "gspo": gspo, "cispo": cispo})
+
+
+def uses_episode_ratio(name: str) -> bool:
+    return name == "gspo" or bool(getattr(POLICY_LOSSES.find(name), "uses_episode_ratio", False))
+
+
+def policy_loss(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
+    """Call the chosen loss and check its result."""
+    result = POLICY_LOSSES.call(settings.policy, tokens, settings)
+    if isinstance(result, PolicyLoss):
+        return result
+    if not isinstance(result, Tensor) or result.shape != tokens.logprobs_N.shape:
+        raise UsageError(
+            f"{settings.policy} must return a tensor with one loss per token, shaped like "
+            "tokens.logprobs_N. The setting loss.aggregation decides how they are averaged."
+        )
+    if tokens.logprobs_N.requires_grad and not result.requires_grad:
+        raise UsageError(f"{settings.policy} has no gradient. Compute it from tokens.logprobs_N.")
+    return PolicyLoss(result)
 
 
 def importance_weights(old_logprobs_N: Tensor, sampler_logprobs_N: Tensor, cap: float) -> Tensor:
@@ -57,3 +119,12 @@ def value_loss(values_N: Tensor, old_values_N: Tensor, returns_N: Tensor, clip: 
     """Half the squared error of the value or of the clipped value, whichever is larger."""
     clipped = values_N.clamp(old_values_N - clip, old_values_N + clip)
     return 0.5 * torch.maximum((values_N - returns_N) ** 2, (clipped - returns_N) ** 2)
+
+
+def _clipped(
+    ratio_N: Tensor, advantages_N: Tensor, settings: LossSettings
+) -> tuple[Tensor, Tensor]:
+    """The larger of the plain loss and the clipped one, and where the clipped one is larger."""
+    plain_N = -advantages_N * ratio_N
+    clipped_N = -advantages_N * ratio_N.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    return torch.maximum(plain_N, clipped_N), clipped_N > plain_N

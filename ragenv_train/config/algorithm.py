@@ -1,5 +1,6 @@
 """The settings of the mathematics."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -14,17 +15,22 @@ from pydantic import (
 from ragenv.validation import Settings
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo", "reinforce_pp_baseline")
-ESTIMATORS = ("gae", "bi_level_gae", "reinforce_pp", *GROUP_ESTIMATORS)
+CRITIC_ESTIMATORS = ("gae", "bi_level_gae")
+ESTIMATORS = (*CRITIC_ESTIMATORS, "reinforce_pp", *GROUP_ESTIMATORS)
+FIXED_SHARE_FILTERS = ("std", "std_rev", "max_mean")
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 _KlKind = Literal["k1", "abs", "k2", "k3"]
 
 
 class FilterSettings(Settings):
-    rank: Literal["std", "std_rev", "max_mean", "variance_share"] = "std"
-    """What a group's raw scores are ranked by."""
+    rank: str = "std"
+    """The filter: `std`, `std_rev`, `max_mean`, `variance_share`, or your own as `file.py:name`."""
     ratio: float = Field(default=0.25, gt=0, le=1)
-    """The share of the groups to train on; with `variance_share`, of their summed variance."""
+    """The share of the groups to train on. With `variance_share`, it is a share of their variance."""
+
+    def groups_kept(self, played: int) -> int:
+        return math.floor(self.ratio * played + 1e-9)  # 0.29 * 100 is just under 29.
 
 
 class AdvantageSettings(Settings):
@@ -83,6 +89,8 @@ class KlSettings(Settings):
 
 
 class LossSettings(Settings):
+    policy: str = "ppo"
+    """The policy's loss: `ppo`, `gspo`, `cispo`, or your own as `file.py:name`."""
     clip_low: Fraction = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28

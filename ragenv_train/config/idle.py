@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from ragenv_train.config.algorithm import ESTIMATORS, GROUP_ESTIMATORS
+from ragenv_train.config.algorithm import CRITIC_ESTIMATORS, ESTIMATORS, GROUP_ESTIMATORS
 from ragenv_train.config.settings import RunSettings
 
 _READERS = {
@@ -26,7 +26,7 @@ def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:
     ] + [
         (
             "critic. loss.value_clip update.critic_warmup",
-            estimator in ESTIMATORS and not estimator.endswith("gae"),
+            estimator in ESTIMATORS and estimator not in CRITIC_ESTIMATORS,
             with_estimator,
         ),
         ("reward.normalization reward.grouping", estimator in GROUP_ESTIMATORS, with_estimator),
@@ -35,6 +35,8 @@ def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:
         ("kl.reward_estimator", not s.kl.reward_coef, "without kl.reward_coef"),
         ("kl.horizon", not s.kl.target, "without kl.target"),
         ("kl.loss_estimator", not s.kl.loss_coef, "without kl.loss_coef"),
+        ("loss.dual_clip", s.loss.policy in ("gspo", "cispo"), f"with loss.policy={s.loss.policy}"),
+        ("loss.clip_low", s.loss.policy == "cispo", "with loss.policy=cispo"),
         ("loss.norm_length", not s.loss.aggregation.endswith("norm"), "with this loss.aggregation"),
         ("warm_start.", not s.warm_start.source, "without warm_start.source"),
         ("wandb.", not s.wandb.project, "without wandb.project"),

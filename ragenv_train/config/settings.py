@@ -1,8 +1,7 @@
 """Every setting of a training run."""
 
 import dataclasses
-import math
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -19,6 +18,7 @@ from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import SEEDS_PER_RUN, groups_per_tag
 from ragenv.validation import Settings
 from ragenv_train.config.algorithm import (
+    FIXED_SHARE_FILTERS,
     GROUP_ESTIMATORS,
     AdvantageSettings,
     AspoSettings,
@@ -38,7 +38,10 @@ from ragenv_train.config.models import (
     SamplerSettings,
 )
 
-Part = TypeVar("Part", bound=Any)
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Part = TypeVar("Part", bound="DataclassInstance")
 
 _Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
@@ -135,6 +138,8 @@ class RunSettings(Settings):
     """The run folder; by default `runs/<env>-<model>-<seed>`."""
     saved_groups: NonNegativeInt = 1
     """Training groups written to `episodes/` per step. Validation episodes are all written."""
+    custom: dict[str, Any] = Field(default_factory=dict)
+    """Your own settings, such as `custom.scale=2`, for your functions that take `custom`."""
     model: ModelSettings = ModelSettings()
     envs: dict[str, EnvSettings] = Field(default_factory=dict)
     train: TrainSettings = TrainSettings()
@@ -162,6 +167,10 @@ class RunSettings(Settings):
         return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 
     @property
+    def headline(self) -> str:
+        return f"Profile {self.profile}: {self.model.name} in {self.model.dtype}."
+
+    @property
     def val_stream(self) -> ValSettings:
         return self.val.model_copy(update={"tags": self.val.tags or self.train.tags})
 
@@ -184,7 +193,8 @@ class RunSettings(Settings):
                 raise ValueError(f"{name}: {error}") from None
         for tag, env in self.envs.items():
             try:
-                self.turn.updated(env.turn), self.context.updated(env.context)
+                self.turn.updated(env.turn)
+                self.context.updated(env.context)
             except ValueError as error:
                 raise ValueError(f"envs.{tag}, under turn or context: {error}") from None
             if "train_on" in env.context:
@@ -193,20 +203,20 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _groups_suffice(self) -> Self:
-        estimator, kept = self.advantage.estimator, self.filter.ratio * self.train.groups
-        by_share = self.filter.rank == "variance_share"
+        estimator = self.advantage.estimator
+        keeps_a_share = self.filter.rank in FIXED_SHARE_FILTERS
         if self.train.group_size < 2:
             if estimator in GROUP_ESTIMATORS or self.aspo.enabled:
                 who = estimator.upper() if estimator in GROUP_ESTIMATORS else "ASPO"
                 raise ValueError(
                     f"{who} compares episodes of one task: train.group_size must be 2 or more."
                 )
-            if self.filter.ratio < 1 or by_share:
+            if (keeps_a_share and self.filter.ratio < 1) or self.filter.rank == "variance_share":
                 raise ValueError(
                     "The filter ranks groups by spread: set train.group_size to 2 or more, or "
                     "filter.ratio=1."
                 )
-        if not by_share and not math.floor(kept + 1e-9):
+        if keeps_a_share and not self.filter.groups_kept(self.train.groups):
             raise ValueError(
                 f"filter.ratio={self.filter.ratio} keeps none of train.groups={self.train.groups}."
             )

@@ -1,1 +1,1 @@
-"""Turns token rows and advantages into weight updates."""
+"""Turns episodes into weight updates, in four stages: select, score, estimate and optimise."""

@@ -18,8 +18,9 @@ class Critic(nn.Module):
         # Normalising lets one learning rate suit every model's scale.
         self._normalizes = isinstance(head, int)
         self.head = nn.utils.skip_init(nn.Linear, head, 1) if isinstance(head, int) else head
-        for weight in self.head.parameters() if self._normalizes else ():
-            nn.init.zeros_(weight)
+        if self._normalizes:
+            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
 
     def forward(self, given: Sequence[Branch] | Tensor) -> Tensor:
         """One value per node, from the branches of a pass or from the policy's states [nodes, H]."""

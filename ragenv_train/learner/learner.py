@@ -1,79 +1,69 @@
-"""One rank's models and optimisers, and all that is asked of them. Every rank gets every call."""
+"""One rank's networks and optimisers. Every rank must be given every call, in the same order."""
 
-import functools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ragenv.rollout import Sampling
 from ragenv_train.algorithms.advantages import Floats
-from ragenv_train.algorithms.aspo import aspo
-from ragenv_train.algorithms.estimators import estimate
-from ragenv_train.config.algorithm import AdvantageSettings, AspoSettings
-from ragenv_train.config.settings import RunSettings
-from ragenv_train.learner.batch import Batch
-from ragenv_train.learner.networks import Networks
-from ragenv_train.learner.optimizer import Optimizer, learning_rate
+from ragenv_train.config.algorithm import LossSettings
+from ragenv_train.config.settings import TrainSettings
+from ragenv_train.learner.batch import Batch, Indices
+from ragenv_train.learner.networks import NetworkSettings, build_networks
+from ragenv_train.learner.optimizer import Optimizer
 from ragenv_train.learner.passes import Passes
 from ragenv_train.learner.ranks import Ranks
-from ragenv_train.learner.update import Recipe, Update
+from ragenv_train.models.policy import Policy
+from ragenv_train.models.probe import probe
 
 
-class Updated(NamedTuple):
-    metrics: dict[str, float]
-    advantages_N: Floats
+@dataclass(frozen=True)
+class LearnerSettings(NetworkSettings):
+    loss: LossSettings
+    train: TrainSettings
+    steps: int
 
 
 class Learner:
-    def __init__(self, networks: Networks, settings: RunSettings, ranks: Ranks) -> None:
-        self.networks, self.ranks = networks, ranks
-        self._seed, self._warm_start = settings.seed, settings.warm_start
-        self.passes = Passes(networks, ranks, settings.update.micro_batch_tokens)
-        advantages = functools.partial(_advantages, settings.advantage, settings.aspo)
-        self.recipe = Recipe(
-            settings.train.sampling, settings.loss, settings.update, settings.kl, advantages
-        )
-        self.optimizers = {"policy": Optimizer(networks.policy, settings.actor)}
-        if networks.critic:
-            self.optimizers["value"] = Optimizer(networks.critic, settings.critic)
-        self._imitator: Optimizer | None = None
+    def __init__(self, policy: Policy, settings: LearnerSettings, ranks: Ranks) -> None:
+        self.settings = settings
+        self.sampling = settings.train.sampling
+        self.ranks = ranks
+        self.networks = build_networks(policy, settings, ranks)
+        self.passes = Passes(self.networks, ranks, settings.update.micro_batch_tokens)
+        self.optimizers = {"policy": Optimizer(policy, settings.actor)}
+        if self.networks.critic:
+            self.optimizers["value"] = Optimizer(self.networks.critic, settings.critic)
         self._offloaded = False
 
-    def logprobs(self, batch: Batch, sampling: Sampling) -> Floats:
-        return self.passes.logprobs(batch, sampling)
+    def trains_policy(self, step: int) -> bool:
+        """False during the first steps, in which the critic warms up alone."""
+        return self.networks.critic is None or step > self.settings.update.critic_warmup
 
-    def update(self, batch: Batch, step: int, steps: int, kl_coef: float) -> Updated:
-        """Train on `batch` at `step` of `steps`. An empty batch changes nothing."""
-        if not len(batch):
-            return Updated({"learner/trained_tokens": 0}, np.zeros(0))
-        lrs = {name: learning_rate(step, steps, o.settings) for name, o in self.optimizers.items()}
-        if "value" in lrs and step <= self.recipe.update.critic_warmup:
-            del lrs["policy"]
-        update = Update(self.passes, self.recipe, batch, kl_coef)
-        metrics = update.run(self.optimizers, lrs, np.random.default_rng([self._seed, step]))
-        return Updated(metrics | {"policy/lr": lrs.get("policy", 0.0)}, update.advantages_N)
+    @torch.no_grad()
+    def logprobs(
+        self,
+        batch: Batch,
+        sampling: Sampling,
+        policy: Policy | None = None,
+        tokens: Indices | None = None,
+    ) -> Floats:
+        """The log-prob of each trained token [N]. With `tokens`, the others get 0."""
 
-    def imitate(self, batch: Batch, step: int, steps: int) -> float:
-        """One supervised step, on an optimiser of its own. Returns the loss per token."""
-        self._imitator = self._imitator or Optimizer(self.networks.policy, self._warm_start)
+        def attempt() -> Floats:
+            logprobs_N = np.zeros(len(batch))
+            wanted = np.arange(len(batch)) if tokens is None else tokens
+            for micro in self.passes.plan(batch, wanted):
+                output = self.passes.run_policy(batch, micro, sampling, policy)
+                micro.store(logprobs_N, output.logprobs)
+            return self.ranks.sum(logprobs_N)
 
-        def gradient() -> float:
-            total = 0.0
-            for micro in self.passes.plan(batch, np.arange(len(batch))):
-                logprobs = self.passes.score(batch, micro, Sampling()).logprobs
-                loss = -logprobs.sum() * micro.counts / len(batch)
-                (loss * self.ranks.size).backward()
-                total += loss.item()
-            return total
+        return self.passes.retry_if_out_of_memory(attempt)
 
-        loss = self.ranks.sum(np.array([self.passes.fitting(gradient)]))
-        self._imitator.step(learning_rate(step, steps, self._warm_start))
-        if step == steps:
-            self._imitator = None
-            if self.networks.reference:  # RL is to stay near what the warm start taught.
-                self.networks.reference.load_state_dict(self.networks.policy.state_dict())
-        return float(loss[0])
+    def probe(self) -> NDArray[np.float32]:
+        return probe(self.networks.policy)
 
     def move(self, offloaded: bool) -> None:
         """Take the weights and the optimisers' state to the host, or back to the device."""
@@ -86,20 +76,3 @@ class Learner:
         for optimizer in self.optimizers.values():
             for state in optimizer.adamw.state.values():
                 state.update({name: value.to(device) for name, value in state.items()})
-
-
-def _advantages(
-    settings: AdvantageSettings,
-    shift: AspoSettings,
-    batch: Batch,
-    rewards_N: Floats,
-    values_N: Floats,
-) -> tuple[Floats, Floats]:
-    experience = batch.experience(rewards_N, values_N)
-    advantages_ET, returns_ET = estimate(experience, settings)
-    if shift.enabled:
-        calls = [about.first_call for about in batch.about_E]
-        advantages_ET = aspo(
-            advantages_ET, batch.mask_ET, experience.groups_E, calls, shift.delta, shift.k
-        )
-    return batch.by_token(advantages_ET), batch.by_token(returns_ET)

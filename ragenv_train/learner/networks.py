@@ -12,14 +12,25 @@ from transformers import PreTrainedModel
 
 from ragenv.errors import UsageError
 from ragenv_train.algorithms.estimators import uses_critic
-from ragenv_train.config.models import CriticSettings
-from ragenv_train.config.settings import RunSettings
+from ragenv_train.config.algorithm import AdvantageSettings, KlSettings, UpdateSettings
+from ragenv_train.config.models import ActorSettings, CriticSettings, LoraSettings, ModelSettings
 from ragenv_train.learner.critic import Critic
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.loading import load_model
 from ragenv_train.models.lora import add_adapter
 from ragenv_train.models.policy import Policy
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    actor: ActorSettings
+    critic: CriticSettings
+    lora: LoraSettings
+    advantage: AdvantageSettings
+    kl: KlSettings
+    update: UpdateSettings
+    seed: int
 
 
 @dataclass
@@ -37,42 +48,42 @@ class Networks:
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[Policy]:
+        """The reference model. With an adapter, that is the policy with the adapter scaled to 0."""
         # peft's own switch also changes which weights require gradients, which FSDP must not see.
-        scalings = [
-            m.scaling for m in self.policy.modules() if self.adapter and hasattr(m, "lora_A")
-        ]
-        saved = [dict(cast(dict[str, float], scaling)) for scaling in scalings]
-        for scaling in scalings:
-            cast(dict[str, float], scaling)["default"] = 0.0
+        layers: list[Any] = [each for each in self.policy.modules() if hasattr(each, "lora_A")]
+        scales = [layer.scaling["default"] for layer in layers]
+        for layer in layers:
+            layer.scaling["default"] = 0.0
         try:
             yield self.reference or self.policy
         finally:
-            for scaling, values in zip(scalings, saved, strict=True):
-                cast(dict[str, float], scaling).update(values)
+            for layer, scale in zip(layers, scales, strict=True):
+                layer.scaling["default"] = scale
 
 
-def load_policy(settings: RunSettings) -> Policy:
-    model = load_model(settings.model.name, settings.seed, settings.model.subfolder)
+def load_policy(settings: ModelSettings, seed: int) -> Policy:
+    model = load_model(settings.name, seed, settings.subfolder)
     if model.get_output_embeddings() is None:
-        raise UsageError(f"{settings.model.name} is not a language model.")
-    return Policy(model, getattr(torch, settings.model.dtype))
+        raise UsageError(f"{settings.name} is not a language model.")
+    return Policy(model, getattr(torch, settings.dtype))
 
 
-def build_networks(policy: Policy, settings: RunSettings, ranks: Ranks) -> Networks:
+def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> Networks:
     networks = Networks(policy)
     if uses_critic(settings.advantage.estimator):
         networks.critic = _critic(policy, settings.critic)
     if settings.kl.needs_reference and not settings.lora.rank:
         networks.reference = copy.deepcopy(policy).requires_grad_(False)
-    backbones = [policy.backbone, networks.critic.backbone if networks.critic else None]
+    critic_backbone = networks.critic.backbone if networks.critic else None
     if settings.lora.rank:
         networks.adapter = add_adapter(policy.model, settings.lora, settings.seed)
-        if backbones[1] is not None:
-            add_adapter(backbones[1].model, settings.lora, settings.seed)
+        if critic_backbone:
+            add_adapter(critic_backbone.model, settings.lora, settings.seed)
     policy.freeze(settings.actor.freeze_embeddings, settings.actor.frozen_layers)
-    for backbone in backbones if settings.update.recompute_activations else ():
-        if backbone is not None:
-            backbone.recompute_activations()
+    if settings.update.recompute_activations:
+        policy.backbone.recompute_activations()
+        if critic_backbone:
+            critic_backbone.recompute_activations()
     for module in networks.named().values():
         ranks.place(module)
     return networks

@@ -1,7 +1,8 @@
 """Packs rows into prefix trees of bounded size.
 
 Sorting the rows puts relatives side by side. Each row then adds only what follows its common
-prefix with the row before, which lays the tree out depth first.
+prefix with the row before, which lays the tree out depth first. For example, the rows
+ABC, ABD and AE become the five nodes A B C D E, and their branches are 0 1 2, 0 1 3 and 0 4.
 """
 
 from dataclasses import dataclass
@@ -10,10 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.batch import Batch, Indices
 from ragenv_train.models.layout import Branch
-
-Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -25,18 +24,18 @@ class MicroBatch:
     """The batch's trained tokens that this pass scores."""
     nodes: Indices
     """For each of them, the node whose hidden state predicts it."""
-    counts: bool = True
-    """False for a pass that a rank runs only to keep in step with the others."""
+    is_filler: bool = False
+    """True for a pass that a rank runs only to keep in step with the others. It has no weight."""
 
-    def idle(self) -> "MicroBatch":
-        first = np.zeros(1, dtype=np.int64)
-        return MicroBatch(
-            [Branch(self.branches[0].ids[:1], first, 0)], self.tokens[:1], first, False
-        )
+    def filler(self) -> "MicroBatch":
+        """The smallest pass that can be made from this one."""
+        node = np.zeros(1, dtype=np.int64)
+        branch = Branch(self.branches[0].ids[:1], node, 0)
+        return MicroBatch([branch], self.tokens[:1], node, is_filler=True)
 
     def store(self, values_N: NDArray[np.float64], values: Tensor) -> None:
         """Put what this pass gave for its tokens into an array over the whole batch."""
-        if self.counts:
+        if not self.is_filler:
             values_N[self.tokens] = values.detach().cpu().double().numpy()
 
     @property

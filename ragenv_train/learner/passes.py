@@ -5,18 +5,16 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ragenv.errors import RunError
 from ragenv.rollout import Sampling
-from ragenv_train.algorithms.advantages import Floats
-from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.batch import Batch, Indices
+from ragenv_train.learner.logprobs import token_logprobs
 from ragenv_train.learner.networks import Networks
-from ragenv_train.learner.packing import Indices, MicroBatch, pack
+from ragenv_train.learner.packing import MicroBatch, pack
 from ragenv_train.learner.ranks import Ranks
-from ragenv_train.learner.scoring import score_tokens
 from ragenv_train.models.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -24,55 +22,54 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Scores(NamedTuple):
-    """The policy's pass over a micro-batch."""
+class PolicyOutput(NamedTuple):
+    """The result of the policy's pass over a micro-batch."""
 
     logprobs: Tensor
     entropies: Tensor
-    states: Tensor  # Detached: a shared value head reads the policy, and does not steer it.
+    hidden: Tensor
+    """Detached, so that a shared value head reads the policy and does not change it."""
 
 
 class Passes:
     def __init__(self, networks: Networks, ranks: Ranks, tokens_per_pass: int) -> None:
         self.networks, self.ranks, self.budget = networks, ranks, tokens_per_pass
+        self.kept: tuple[MicroBatch, PolicyOutput] | None = None
+        """A pass that `score` ran with its graph, for `optimise` to train on."""
 
     def plan(self, batch: Batch, tokens: Indices) -> list[MicroBatch]:
+        """This rank's passes over `tokens`."""
         packed = self.networks.policy.backbone.packed
         micros = pack(batch, tokens, self.budget, packed)
-        if len(micros) < self.ranks.size:  # Smaller passes, so that every rank has work.
-            even = sum(micro.size for micro in micros) // self.ranks.size + max(
-                map(len, batch.rows)
-            )
-            micros = pack(batch, tokens, min(self.budget, even), packed)
+        if 0 < len(micros) < self.ranks.size:  # Smaller passes, so that every rank has work.
+            even_share = sum(micro.size for micro in micros) // self.ranks.size
+            longest_row = max(map(len, batch.rows))
+            micros = pack(batch, tokens, min(self.budget, even_share + longest_row), packed)
         return self.ranks.share(micros)
 
-    def score(
-        self, batch: Batch, micro: MicroBatch, sampling: Sampling, policy: Policy | None = None
-    ) -> Scores:
-        policy = policy or self.networks.policy
-        head = functools.partial(score_tokens, policy, batch, micro, sampling)
-        return Scores(*policy(micro.branches, head))
+    def kept_or_planned(
+        self, batch: Batch, tokens: Indices
+    ) -> list[tuple[MicroBatch, PolicyOutput | None]]:
+        """The kept pass, which is handed out once. Otherwise, passes that are still to be run."""
+        kept, self.kept = self.kept, None
+        return [kept] if kept else [(micro, None) for micro in self.plan(batch, tokens)]
 
-    def values(self, micro: MicroBatch, scores: Scores | None) -> Tensor:
+    def run_policy(
+        self, batch: Batch, micro: MicroBatch, sampling: Sampling, policy: Policy | None = None
+    ) -> PolicyOutput:
+        policy = policy or self.networks.policy
+        head = functools.partial(token_logprobs, policy, batch, micro, sampling)
+        return PolicyOutput(*policy(micro.branches, head))
+
+    def run_critic(self, micro: MicroBatch, output: PolicyOutput | None) -> Tensor:
+        """The value before each token. A critic with no backbone reads the policy's `output`."""
         critic = self.networks.critic
         assert critic is not None
-        values: Tensor = critic(micro.branches if critic.backbone or not scores else scores.states)
+        values: Tensor = critic(output.hidden if output and not critic.backbone else micro.branches)
         return values.index_select(0, torch.from_numpy(micro.nodes).to(values.device))
 
-    @torch.no_grad()
-    def logprobs(self, batch: Batch, sampling: Sampling, policy: Policy | None = None) -> Floats:
-        """The log-prob of each trained token [N], on every rank."""
-
-        def attempt() -> Floats:
-            logprobs_N = np.zeros(len(batch))
-            for micro in self.plan(batch, np.arange(len(batch))):
-                micro.store(logprobs_N, self.score(batch, micro, sampling, policy).logprobs)
-            return self.ranks.sum(logprobs_N)
-
-        return self.fitting(attempt)
-
-    def fitting(self, attempt: Callable[[], T]) -> T:
-        """Run `attempt`; out of memory, drop its gradients and run it again on smaller passes."""
+    def retry_if_out_of_memory(self, attempt: Callable[[], T]) -> T:
+        """Run `attempt`. If memory runs out, drop its gradients and retry with smaller passes."""
         while True:
             try:
                 return attempt()

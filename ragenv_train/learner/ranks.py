@@ -1,6 +1,8 @@
-"""Learner r of n. With n = 1 there is no process group, and all of this does nothing."""
+"""How the learner's processes share their work. With one process, all of this does nothing."""
 
+import math
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,9 +11,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from ragenv.user_metrics import Means
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.learner.packing import MicroBatch
 from ragenv_train.models.backbone import layers_of
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,16 +36,16 @@ class Ranks:
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
     def share(self, micros: list[MicroBatch]) -> list[MicroBatch]:
-        """This rank's passes, balanced by tokens. All ranks run as many, some of them idle ones."""
+        """This rank's passes, balanced by tokens. Fillers give every rank the same number."""
         if self.size == 1:
             return micros
         shares: list[list[MicroBatch]] = [[] for _ in range(self.size)]
-        rounds = -(-len(micros) // self.size)
+        rounds = math.ceil(len(micros) / self.size)
         for micro in sorted(micros, key=lambda micro: -micro.size):
             open_shares = (share for share in shares if len(share) < rounds)
             min(open_shares, key=lambda share: sum(each.size for each in share)).append(micro)
         own = shares[self.rank]
-        return own + [micros[0].idle()] * (rounds - len(own))
+        return own + [micros[0].filler()] * (rounds - len(own))
 
     def sum(self, values: Floats) -> Floats:
         if self.size == 1:
@@ -48,3 +53,16 @@ class Ranks:
         total = torch.from_numpy(np.array(values)).to(self.device)
         dist.all_reduce(total)
         return total.cpu().numpy()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def merge(self, means: Means) -> Means:
+        merged = Means()
+        for each in self.gather(means):
+            merged.merge(each)
+        return merged

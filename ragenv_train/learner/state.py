@@ -4,8 +4,9 @@ A rank writes its own rows of each tensor, and its file's metadata says where th
 """
 
 import json
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,83 +20,104 @@ from torch.distributed.tensor import DTensor
 
 from ragenv.errors import UsageError
 from ragenv_train.learner.learner import Learner
-from ragenv_train.models.weights import unsharded
+from ragenv_train.learner.networks import Networks
+from ragenv_train.learner.ranks import Ranks
+from ragenv_train.models.weights import Weights, unsharded
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _SAMPLED_VALUES = 4096
 
 
 def save_state(learner: Learner, folder: Path) -> int | None:
-    """Returns the fingerprint of the base weights, if adapters are all that was saved of them."""
+    """Write this rank's file. If it holds only adapters, return the base weights' fingerprint."""
     tensors, starts = {}, {}
-    for name, tensor in _tensors(learner):
-        local, starts[name] = _rows(tensor, learner)
-        tensors[name] = local.detach().cpu().contiguous()
+    for name, tensor in (*_weights(learner.networks), *_optimizer_state(learner)):
+        own_rows, starts[name] = _own_rows(tensor, learner.ranks)
+        tensors[name] = own_rows.detach().cpu().contiguous()
+    path = folder / f"rank-{learner.ranks.rank}.safetensors"
     try:
-        path = folder / f"rank-{learner.ranks.rank}.safetensors"
         save_file(tensors, path, metadata={"starts": json.dumps(starts)})
     except SafetensorError as error:
         raise OSError(f"Cannot write {path}: {error}") from error
-    return _base_fingerprint(learner)
+    return _base_fingerprint(learner.networks)
+
+
+def load_state(learner: Learner, folder: Path, base_fingerprint: int | None) -> None:
+    """Load the weights and the optimisers' state."""
+    load_weights(learner.networks, learner.ranks, folder, base_fingerprint)
+    with safe_open(folder / "rank-0.safetensors", "pt") as file:
+        stored = set(file.keys())
+    # AdamW makes its state at a weight's first update, so the tensors to load into are made here.
+    for owner, optimizer in learner.optimizers.items():
+        for name, weight in optimizer.weights.items():
+            if f"optimizer.{owner}.{name}.step" in stored:
+                moments = {moment: torch.zeros_like(weight) for moment in _MOMENTS}
+                step = torch.zeros((), device=weight.device)
+                optimizer.adamw.state[weight] = {"step": step, **moments}
+    _load(_optimizer_state(learner), learner.ranks, folder)
+
+
+def load_weights(
+    networks: Networks, ranks: Ranks, folder: Path, base_fingerprint: int | None
+) -> None:
+    if _base_fingerprint(networks) != base_fingerprint:
+        raise UsageError(f"The adapters in {folder} were trained on other base weights than these.")
+    _load(_weights(networks), ranks, folder)
 
 
 @torch.no_grad()
-def load_state(learner: Learner, folder: Path, base_fingerprint: int | None) -> None:
-    if _base_fingerprint(learner) != base_fingerprint:
-        raise UsageError(f"The adapters in {folder} were trained on other base weights than these.")
+def _load(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks, folder: Path) -> None:
+    """Fill this rank's rows of each tensor from the files that hold them.
+
+    For example, if it needs rows 4 to 8 and a file holds rows 6 to 12, rows 6 to 8 are copied.
+    """
     with ExitStack() as stack:
-        files: list[Any] = [
-            stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("rank-*"))
-        ]
-        starts = [json.loads(file.metadata()["starts"]) for file in files]
-        for owner, optimizer in learner.optimizers.items():
-            for name, weight in optimizer.weights.items():
-                if f"optimizer.{owner}.{name}.step" in starts[0]:
-                    state = {moment: torch.zeros_like(weight) for moment in _MOMENTS}
-                    optimizer.adamw.state[weight] = {
-                        "step": torch.zeros((), device=weight.device),
-                        **state,
-                    }
-        for name, tensor in _tensors(learner):
-            if name not in starts[0]:
+        paths = sorted(folder.glob("rank-*"))
+        files: list[Any] = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+        starts_by_file = [json.loads(file.metadata()["starts"]) for file in files]
+        for name, tensor in tensors:
+            if name not in starts_by_file[0]:
                 raise UsageError(f"{folder} has no tensor {name}: it is of another model.")
             if tensor.ndim == 0:
                 tensor.copy_(files[0].get_tensor(name))
                 continue
-            local, first = _rows(tensor, learner)
-            for file, start in zip(files, (each[name] for each in starts), strict=True):
-                stored = file.get_slice(name)
-                low, high = (
-                    max(first, start),
-                    min(first + len(local), start + stored.get_shape()[0]),
-                )
+            own_rows, first = _own_rows(tensor, ranks)
+            for file, starts in zip(files, starts_by_file, strict=True):
+                stored, start = file.get_slice(name), starts[name]
+                low = max(first, start)
+                high = min(first + len(own_rows), start + stored.get_shape()[0])
                 if low < high:
-                    local[low - first : high - first] = stored[low - start : high - start]
+                    own_rows[low - first : high - first] = stored[low - start : high - start]
 
 
-def _tensors(learner: Learner) -> Iterator[tuple[str, Tensor]]:
-    for owner, module in learner.networks.named().items():
+def _weights(networks: Networks) -> Weights:
+    """The weights that a checkpoint holds. With adapters, that is only the trained ones."""
+    for owner, module in networks.named().items():
         for name, weight in module.named_parameters():
-            if weight.requires_grad or not learner.networks.adapter:
+            if weight.requires_grad or not networks.adapter:
                 yield f"{owner}.{name}", weight
+
+
+def _optimizer_state(learner: Learner) -> Weights:
     for owner, optimizer in learner.optimizers.items():
         for name, weight in optimizer.weights.items():
             for key, value in optimizer.adamw.state.get(weight, {}).items():
                 yield f"optimizer.{owner}.{name}.{key}", value
 
 
-def _rows(tensor: Tensor, learner: Learner) -> tuple[Tensor, int]:
+def _own_rows(tensor: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
     """This rank's rows, and the first one's index. FSDP shards as `torch.chunk` does."""
     if not isinstance(tensor, DTensor):
         return tensor, 0
-    return tensor.to_local(), learner.ranks.rank * -(-len(tensor) // learner.ranks.size)
+    return tensor.to_local(), ranks.rank * math.ceil(len(tensor) / ranks.size)
 
 
-def _base_fingerprint(learner: Learner) -> int | None:
-    if not learner.networks.adapter:
+def _base_fingerprint(networks: Networks) -> int | None:
+    """A checksum of some of the frozen weights, if the checkpoint leaves those out."""
+    if not networks.adapter:
         return None
     checksum = 0
-    for weight in learner.networks.policy.parameters():
+    for weight in networks.policy.parameters():
         if not weight.requires_grad:
             values = unsharded(weight.detach()).flatten()
             picked = values[:: max(1, len(values) // _SAMPLED_VALUES)].cpu().numpy()

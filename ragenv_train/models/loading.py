@@ -20,22 +20,27 @@ from ragenv.errors import UsageError, first_line
 from ragenv_train.config.models import TINY
 from ragenv_train.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
-_HOW_TO_EXPORT = "To export one, run its command with --steps set to its last checkpoint's step."
+
+def is_checkpoint(name: str) -> bool:
+    path = Path(name).expanduser()
+    return (path / "state.json").is_file() and not (path / "config.json").exists()
 
 
 def source_of(name: str) -> str:
-    """A run folder stands for the model that it exported."""
+    """What transformers is to load for a model's name. A run folder stands for its exported model."""
     path = Path(name).expanduser()
+    if is_checkpoint(name):
+        raise UsageError(
+            f"{name} is a checkpoint, and not a model. Make one from it with: ragenv export "
+            f"{path.absolute().parent.parent} --step {path.name.removeprefix('step-')} --out DIR"
+        )
     if (path / "config.yaml").is_file() and not (path / "config.json").exists():
         if not (path / "model").is_dir():
-            raise UsageError(f"The run in {name} has not exported a model yet. {_HOW_TO_EXPORT}")
+            raise UsageError(
+                f"The run in {name} has not exported a model yet. Make one with: ragenv export "
+                f"{name} --step last --out DIR"
+            )
         return str(path / "model")
-    if (
-        path.is_dir()
-        and path.absolute().parent.name == "checkpoints"
-        and not (path / "config.json").exists()
-    ):
-        raise UsageError(f"{name} is a checkpoint, and not a model. {_HOW_TO_EXPORT}")
     return str(path) if name.startswith("~") else name
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from ragenv.rollout import read_episodes
-from ragenv_train.config.settings import CheckpointSettings
-from ragenv_train.runs.checkpoints import Checkpoints
+from ragenv_train.run_folder.checkpoints import Checkpoints
 from tests.runs import command, metrics, train
 
 HANGS = '''
@@ -53,7 +52,7 @@ def run_alone(out, *overrides, **flags):
 
 
 def last_checkpoint(out):
-    return Checkpoints(out, CheckpointSettings()).latest().state.step
+    return Checkpoints(out).latest().state.step
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ from ragenv import RunError
 from ragenv.config import EnvSettings
 from ragenv.rollout import read_episodes
 from ragenv_train.algorithms import losses
-from ragenv_train.guards import Guards
-from ragenv_train.learner import update
+from ragenv_train.learner import select as selecting
+from ragenv_train.learner.estimate import EstimateSettings, estimate
+from ragenv_train.learner.score import Scores
+from ragenv_train.run import open_trainer
+from ragenv_train.run_folder.guards import Guards
 from ragenv_train.samplers.torch_engine import TorchEngine
-from ragenv_train.selection import Selection
-from ragenv_train.trainer import Trainer
-from tests.models import make_learner, run_settings, small_policy
+from tests.models import run_settings
 from tests.runs import metrics, train
 from tests.scripted import BARE, run, scripted_env
 
@@ -27,11 +28,12 @@ def select(tokenizer, episodes, *overrides):
 
     overrides = [f"train.groups={episodes[-1].group + 1}", "filter.ratio=1", *overrides]
     settings = run_settings(*overrides)
-    selection = Selection(
-        episodes, ContextManager(tokenizer, settings.context, settings.reward), settings
-    )
-    batch, recipe = selection.batch, make_learner(small_policy(), *overrides).recipe
-    return selection, *recipe.estimate(batch, batch.rewards_N, np.full(len(batch), 0.5))
+    context = ContextManager(tokenizer, settings.context, settings.reward)
+    selection = selecting.select(episodes, context, 1, settings.part(selecting.SelectSettings))
+    size = len(selection.batch)
+    scores = Scores(np.zeros(size), np.full(size, 0.5), None)
+    estimates = estimate(selection, scores, 0, 1, settings.part(EstimateSettings))
+    return selection, estimates.advantages_N, estimates.returns_N
 
 
 def scored(tokenizer, scores):
@@ -103,7 +105,7 @@ def test_aspo_shifts_advantages_and_leaves_value_targets(tokenizer, tmp_path, ma
     selection, shifted, returns = select(
         tokenizer, episodes, "aspo.enabled=true", f"aspo.marks={marks}"
     )
-    assert [about.first_call for about in selection.batch.about_E] == calls
+    assert selection.first_calls == calls
     assert (shifted[0] < plain[0], shifted[-1] == plain[-1]) == (True, True)
     assert (returns == plain_returns).all()
 
@@ -115,7 +117,8 @@ def test_unfinished_and_void_episodes_can_go_without_loss(tokenizer, tmp_path):
         ("skip_void", [True, False, True]),
     ):
         selection, *_ = select(tokenizer, episodes, f"loss.{setting}=true")
-        assert [about.has_loss for about in selection.batch.about_E] == has_loss
+        trained = selection.batch.episode_N[np.concatenate(selection.mini_batches)]
+        assert [number in trained for number in range(3)] == has_loss
 
 
 def test_a_step_that_keeps_no_group_still_logs_its_gap(tmp_path):
@@ -136,12 +139,10 @@ def test_a_step_that_keeps_no_group_still_logs_its_gap(tmp_path):
 
 @pytest.mark.parametrize(("bad_steps", "status"), [([2], 0), ([2, 3, 4], 1)])
 def test_a_gradient_that_is_not_finite(tmp_path, monkeypatch, capsys, bad_steps, status):
-    def faulty(*arguments):
-        terms = losses.policy_loss(*arguments)
-        is_bad = len(metrics(tmp_path)) in bad_steps
-        return terms._replace(loss_N=terms.loss_N * (np.inf if is_bad else 1))
+    def faulty(tokens, settings):
+        return losses.ppo(tokens, settings).loss_N * (np.inf if tokens.step in bad_steps else 1)
 
-    monkeypatch.setattr(update, "policy_loss", faulty)
+    monkeypatch.setitem(losses.POLICY_LOSSES.built_in, "ppo", faulty)
     assert train(tmp_path, "checkpoints={every: 4, keep: 9}", "val.every=1", steps=5) == status
     assert len(read_episodes(tmp_path / "episodes/skipped-000002.jsonl")) == 8
     assert json.loads((tmp_path / "warnings.jsonl").open().readline())["step"] == 2
@@ -205,14 +206,15 @@ def test_a_sync_that_does_nothing_is_caught(device, monkeypatch, settings):
         for weight in learner.optimizers["policy"].weights.values():
             weight.data.add_(torch.randn_like(weight), alpha=0.003)
 
-    with Trainer(run_settings(settings, "val.groups=1", f"model.device={device}")) as trainer:
+    with open_trainer(run_settings(settings, "val.groups=1", f"model.device={device}")) as parts:
+        workers = parts[0].workers
         for version in (1, 2):
-            trainer.change(version, nudge)
-            trainer.publish()
+            workers.run(nudge)
+            workers.publish(version)
         monkeypatch.setattr(TorchEngine, "load", lambda *_: None)
-        trainer.change(3, nudge)
+        workers.run(nudge)
         with pytest.raises(RunError, match="does not have the learner's weights"):
-            trainer.publish()
+            workers.publish(3)
 
 
 def test_staleness_is_bounded_and_recorded_per_turn(tmp_path):

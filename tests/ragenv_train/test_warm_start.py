@@ -1,13 +1,12 @@
 import json
-from contextlib import closing
 
 import pytest
 
 from ragenv import UsageError
 from ragenv.cli import main as ragenv
 from ragenv.rollout import write_episodes
-from ragenv_train.player import Player
-from ragenv_train.warm_start import _Sources
+from ragenv_train.sources.environments import Environments, EnvironmentSettings
+from ragenv_train.warm_start.formats import Demonstrations
 from tests.models import run_settings
 from tests.runs import metrics, train
 
@@ -16,8 +15,8 @@ GAMES = "options.instance_ids={train: [1, 2], val: [3, 3], test: [45, 45]}"
 
 def episodes(source, *overrides):
     settings = run_settings("val.groups=1", "warm_start={source: oracle, episodes: 4}", *overrides)
-    with closing(Player(settings)) as player:
-        return _Sources(player, settings).episodes(str(source))
+    with Environments(settings.part(EnvironmentSettings)) as envs:
+        return Demonstrations(envs, settings.warm_start.episodes).read(str(source))
 
 
 def tokens(episodes):
@@ -79,8 +78,8 @@ def test_meow_tea_taros_lists_and_no_held_out_game(tmp_path):
 
 def test_validation_tasks_are_never_taught(tmp_path):
     write_episodes(tmp_path / "val.jsonl", episodes("oracle", "options.split=val"))
-    with closing(Player(run_settings("val.groups=1"))) as player:
-        [board] = player.val.first_observations.values()
+    with Environments(run_settings("val.groups=1").part(EnvironmentSettings)) as envs:
+        [board] = envs.held_out.values()
     chat = [{"role": "user", "content": f"Solve:\n{board}"}, {"role": "assistant", "content": "Up"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
     for name in ("val.jsonl", "chat.jsonl"):

@@ -24,6 +24,7 @@ MAX_POINTS = 250
 MAX_BATCHES = 8
 MAX_EPISODES = 32
 MAX_EVALUATED = 300
+MAX_OWN_CURVES = 24
 
 _MAX_TEXT = 4000
 _BATCH_BYTES = 400_000
@@ -31,6 +32,7 @@ _CURVES = (
     "train/success", "train/score", "val/score", "filter/spread", "policy/entropy", "kl/reward", "kl/loss",
     "logprob_gap", "train/reply_tokens", "time/sample", "time/learn", "time/validate",
 )  # fmt: skip
+_OWN_METRICS = ("custom/", "train/env/")
 _KINDS = {
     "val": "validation",
     "warm": "after the warm start",
@@ -79,11 +81,14 @@ def _run(folder: Path) -> dict[str, Any]:
         )
     )
     baselines = folder / BASELINES_FILE
+    logged = {name for line in lines for name in line if name.startswith(_OWN_METRICS)}
+    own = sorted(logged)[:MAX_OWN_CURVES]
     return {
         "kind": "run",
         "steps": lines[-1]["step"] if lines else 0,
         "warmed": bool(lines) and "warm_start/val/success" in lines[0],
-        "curves": {name: points for name in _CURVES if (points := _curve(lines, name))},
+        "curves": {name: points for name in (*_CURVES, *own) if (points := _curve(lines, name))},
+        "own": own,
         "averaged": math.ceil(len(lines) / MAX_POINTS),
         "validations": _spread_out(validations, MAX_POINTS),
         "seconds": {

@@ -45,6 +45,7 @@ function curves(runs) {
       lineChart("Entropy", of("policy/entropy")), lineChart("Log-prob gap", of("logprob_gap")),
       lineChart("KL from the reference", [...of("kl/reward"), ...of("kl/loss")]),
       lineChart("Reply tokens", of("train/reply_tokens")),
+      [...new Set(runs.flatMap((run) => run.own))].map((name) => lineChart(name, of(name))),
       lineChart("Seconds per step", [...of("time/learn"), ...of("time/sample", { faint: true })],
         { legend: [el("span", { class: "soft" }, "Learning. Faint: sampling.")] }),
       el("div", { class: "card time" }, el("h3", {}, "Where the time went"), runs.map((run) => [

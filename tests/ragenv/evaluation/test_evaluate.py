@@ -13,6 +13,7 @@ from benchmarks.suite import SETS
 from ragenv import UsageError
 from ragenv.cli import main
 from ragenv.config import StreamSettings
+from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import play_settings
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import beam_search, outcome
@@ -188,7 +189,7 @@ def test_the_suite_is_fixed_and_one_command_writes_its_table(tmp_path):
     for name, (env, _, overrides) in SETS.items():
         if not name.startswith("textworld"):  # Its games are tw-make's for fixed ids.
             settings, stream = (
-                play_settings(env, overrides),
+                play_settings(env, parse_overrides(overrides)),
                 StreamSettings(groups=16, first_seed=FIRST_SEED),
             )
             with EnvStateManager(settings.envs, stream, split="test") as manager:
@@ -249,7 +250,7 @@ def test_a_trained_rival_plays_the_same_tasks_in_its_own_format(evaluate, tmp_pa
     assert all("#" not in first[task] and "#" in second[task] for task in first)
     assert json.loads((rival / "plan.json").read_text())["context"]["history_window"] == 3
     other = play_settings("bandit")
-    assert settings_beside(other, Contestant(model="grid"), [], None) == other
+    assert settings_beside(other, Contestant(model="grid"), {}, None) == other
 
 
 def test_an_own_environment_that_is_moved_and_then_edited(evaluate, tmp_path):

@@ -5,11 +5,16 @@ import torch
 from ragenv import UsageError
 from ragenv_train.algorithms.advantages import bi_level_gae, gae, grpo, rewards_to_go, rloo, whiten
 from ragenv_train.algorithms.aspo import aspo
-from ragenv_train.algorithms.estimators import Experience, estimate
-from ragenv_train.algorithms.filters import kept_groups
-from ragenv_train.algorithms.kl import adapted, kl_estimate
-from ragenv_train.algorithms.losses import policy_loss, token_weights, value_loss
-from ragenv_train.config.algorithm import AdvantageSettings
+from ragenv_train.algorithms.estimators import Experience, estimate_advantages
+from ragenv_train.algorithms.filters import Groups, kept_groups
+from ragenv_train.algorithms.kl import KlController, kl_estimate
+from ragenv_train.algorithms.losses import Tokens, policy_loss, token_weights, value_loss
+from ragenv_train.config.algorithm import (
+    AdvantageSettings,
+    FilterSettings,
+    KlSettings,
+    LossSettings,
+)
 
 REWARDS = np.array([[0, 0.5, 0, 0, 1]])
 VALUES = np.array([[0.1, 0.2, 0.9, 0.3, 0.4]])
@@ -99,9 +104,20 @@ def experience():
     )
 
 
+def keep(scores, rank, ratio, played):
+    groups = Groups([np.array(group, dtype=float) for group in scores], played)
+    return kept_groups(groups, FilterSettings(rank=rank, ratio=ratio))
+
+
+def adapted(coef, kl, target, episodes, horizon):
+    controller = KlController(KlSettings(reward_coef=coef, target=target, horizon=horizon))
+    controller.adapt(kl, episodes)
+    return controller.coef
+
+
 def test_gigpo_adds_a_comparison_among_turns_from_one_state():
     settings = AdvantageSettings(estimator="gigpo", divide_by_std=False, step_weight=2)
-    advantages, _ = estimate(experience(), settings)
+    advantages, _ = estimate_advantages(experience(), settings)
     assert advantages == close(np.array([[0.5, 0.5, 1.5], [-1.5, -1.5, -0.5], [0, 0, 0]]))
 
 
@@ -110,9 +126,9 @@ def test_an_estimator_of_ones_own(tmp_path):
         "def good(e, settings): return e.rewards_ET * settings.gamma\ndef bad(e, settings): return [1]"
     )
     settings = AdvantageSettings(estimator=f"{tmp_path}/mine.py:good", gamma=0.5)
-    assert estimate(experience(), settings)[0][:, 2].tolist() == [0.5, 0, 2.5]
+    assert estimate_advantages(experience(), settings)[0][:, 2].tolist() == [0.5, 0, 2.5]
     with pytest.raises(UsageError, match=r"shape \(3, 3\)"):
-        estimate(experience(), AdvantageSettings(estimator=f"{tmp_path}/mine.py:bad"))
+        estimate_advantages(experience(), AdvantageSettings(estimator=f"{tmp_path}/mine.py:bad"))
 
 
 @pytest.mark.parametrize(
@@ -136,8 +152,8 @@ def test_aspo(advantages, calls, expected):
 )  # fmt: skip
 def test_filters(rank, ratio, kept):
     groups = [[0, 0, 0, 4], [0, 0, 3.8, 3.8], [1, 1, 1, 1], [0, 1, 0, 1]]
-    assert kept_groups(groups, rank, ratio, 4) == kept
-    assert kept_groups([[1, 1]], "variance_share", ratio, 1) == []
+    assert keep(groups, rank, ratio, 4) == kept
+    assert keep([[1, 1]], "variance_share", ratio, 1) == []
 
 
 @pytest.mark.parametrize(
@@ -169,14 +185,19 @@ def test_loss_aggregation(mode, loss):
 
 def test_policy_loss():
     ratios, advantages = torch.tensor([[1.5, 0.5, 0.5, 1.5, 5], [1, 1, -1, -1, -1]])
-    terms = policy_loss(ratios.log(), torch.zeros(5), advantages, 0.2, 0.28, 3)
+    terms = policy_loss(Tokens(ratios.log(), torch.zeros(5), advantages), LossSettings())
     assert terms.loss_N.tolist() == close([-1.28, -0.5, 0.8, 1.5, 3])
-    assert (terms.clipped_N.sum(), terms.dual_clipped_N.sum()) == (2, 1)
+    assert (terms.metrics["policy/clipped"].sum(), terms.metrics["policy/dual_clipped"].sum()) == (
+        2,
+        1,
+    )
 
 
 def test_a_huge_ratio_leaves_the_gradient_finite():
     logprobs = torch.zeros(2, requires_grad=True)
-    terms = policy_loss(logprobs, torch.full((2,), -500.0), torch.tensor([1.0, -1]), 0.2, 0.28, 3)
+    terms = policy_loss(
+        Tokens(logprobs, torch.full((2,), -500.0), torch.tensor([1.0, -1])), LossSettings()
+    )
     terms.loss_N.sum().backward()
     assert logprobs.grad.tolist() == [0, 0]
 
@@ -189,4 +210,4 @@ def test_value_loss():
 def test_equal_bf16_scores_are_no_signal():
     scores = torch.full((8,), 0.7, dtype=torch.bfloat16).tolist()
     assert not grpo(np.array(scores)[:, None], np.ones((8, 1), bool), [0] * 8).any()
-    assert kept_groups([scores], "variance_share", 1, 1) == []
+    assert keep([scores], "variance_share", 1, 1) == []

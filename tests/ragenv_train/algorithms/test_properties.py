@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ragenv_train.algorithms.advantages import gae
-from ragenv_train.algorithms.estimators import Experience, estimate
+from ragenv_train.algorithms.estimators import Experience, estimate_advantages
 from ragenv_train.config.algorithm import ESTIMATORS, AdvantageSettings
 
 
@@ -42,17 +42,17 @@ def test_gae_is_the_discounted_sum_of_its_errors(seed):
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_neither_padding_nor_the_order_of_episodes_matters(name, seed):
     batch, settings = experience(seed), AdvantageSettings(estimator=name, gamma=0.9, lam=0.8)
-    advantages, _ = estimate(batch, settings)
+    advantages, _ = estimate_advantages(batch, settings)
     assert advantages.any() and not advantages[~batch.mask_ET].any()
 
     junk = {
         key: np.where(batch.mask_ET, getattr(batch, key), np.nan)
         for key in ("rewards_ET", "values_ET")
     }
-    assert estimate(replace(batch, **junk), settings)[0] == pytest.approx(advantages)
+    assert estimate_advantages(replace(batch, **junk), settings)[0] == pytest.approx(advantages)
 
     owners = np.nonzero(batch.turn_ends_ET)[0]
     states = [batch.states[turn] for turn in np.argsort(-owners, kind="stable")]
     fields = (batch.rewards_ET, batch.values_ET, batch.mask_ET, batch.turn_ends_ET, batch.groups_E)
     backwards = Experience(*(field[::-1] for field in fields), states)
-    assert estimate(backwards, settings)[0][::-1] == pytest.approx(advantages)
+    assert estimate_advantages(backwards, settings)[0][::-1] == pytest.approx(advantages)

@@ -7,10 +7,9 @@ import torch
 
 from ragenv import RunError, UsageError
 from ragenv.rollout import Sampling
-from ragenv_train.algorithms.losses import policy_loss
+from ragenv_train.algorithms.losses import Tokens, ppo
 from ragenv_train.config.models import ActorSettings
-from ragenv_train.learner import scoring
-from ragenv_train.learner.batch import About, Batch
+from ragenv_train.learner import logprobs as token_logprobs
 from ragenv_train.learner.optimizer import learning_rate
 from tests import models
 from tests.models import (
@@ -53,7 +52,7 @@ def estimate(batch, rewards_N, values_N):
     )
 
 
-def update(learner, rows, estimate=estimate, step=1):
+def update(learner, rows, estimate=estimate, step=1, has_loss=None):
     """The metrics, and the gradient of each optimiser step."""
     gradients = []
 
@@ -63,9 +62,7 @@ def update(learner, rows, estimate=estimate, step=1):
 
     for optimizer in learner.optimizers.values():
         optimizer.adamw.register_step_pre_hook(record)
-    learner.recipe = dataclasses.replace(learner.recipe, estimate=estimate)
-    batch = rows if isinstance(rows, Batch) else make_batch(rows)
-    return learner.update(batch, step, 99, learner.recipe.kl.reward_coef).metrics, gradients
+    return models.update_on(learner, rows, step, estimate, has_loss), gradients
 
 
 def flat_gradient(model):
@@ -88,7 +85,9 @@ def test_two_epochs_equal_plain_ppo_on_separate_rows(device, seed):
         logprobs, entropies = (torch.cat(part) for part in zip(*scores, strict=True))
         old = logprobs.detach() if old is None else old
         advantages = torch.arange(len(old), device=device).sin()
-        loss = policy_loss(logprobs, old, advantages, 0.05, 0.1, 1.2).loss_N - 0.1 * entropies
+        loss = (
+            ppo(Tokens(logprobs, old, advantages), learner.settings.loss).loss_N - 0.1 * entropies
+        )
         loss.mean().backward()
         torch.testing.assert_close(gradient, flat_gradient(model), atol=2e-4, rtol=1e-3)
         adamw.step()
@@ -103,7 +102,7 @@ def test_two_epochs_equal_plain_ppo_on_separate_rows(device, seed):
 def test_batching_does_not_change_the_gradient(device, monkeypatch, critic, packed, tokens, logits):
     rows = random_rows(4)
     expected, whole = update(make_learner(*KL, policy=small_policy(device), critic=critic), rows)
-    monkeypatch.setitem(scoring.LOGITS_PER_CHUNK, device, logits * VOCABULARY)
+    monkeypatch.setitem(token_logprobs.LOGITS_PER_CHUNK, device, logits * VOCABULARY)
     learner = make_learner(
         *KL,
         f"update.micro_batch_tokens={tokens}",
@@ -115,6 +114,39 @@ def test_batching_does_not_change_the_gradient(device, monkeypatch, critic, pack
     torch.testing.assert_close(parts, whole, atol=1e-5, rtol=1e-4)
     del expected["learner/packed_tokens"], metrics["learner/packed_tokens"]
     assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["gspo", "cispo"])
+def test_other_losses_equal_their_papers_on_separate_rows_however_they_are_batched(loss):
+    # Each episode has two rows, and each row is a pass of its own.
+    rows = [dataclasses.replace(row, episode=n // 2) for n, row in enumerate(random_rows(3))]
+    own = f"loss={{policy: {loss}, entropy: 0, aggregation: seq-mean-token-mean}}"
+    learner = make_learner(own, "update={epochs: 2, micro_batch_tokens: 1}")
+    advantages = torch.tensor([1.0, -1, 2, -2, 0.5, -0.5])
+
+    def by_episode(batch, _, values):
+        return advantages.numpy()[batch.episode_N], values
+
+    metrics, gradients = update(learner, rows, by_episode)
+    assert 0 < metrics["policy/clipped"] < 1 and len(gradients) == 2
+
+    model, old = small_model(), None
+    adamw = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    for gradient in gradients:
+        by_row = [plain_scores(model, row, 0.7)[0] for row in rows]
+        new = [torch.cat(by_row[n : n + 2]) for n in range(0, len(rows), 2)]
+        old = old or [logprobs.detach() for logprobs in new]
+        for logprobs, before, advantage in zip(new, old, advantages, strict=True):
+            if loss == "gspo":
+                ratio = (logprobs - before).mean().exp()
+                gain = torch.minimum(ratio * advantage, ratio.clamp(0.95, 1.1) * advantage)
+            else:
+                weights = (logprobs - before).exp().clamp(max=1.1).detach()
+                gain = (weights * advantage * logprobs).mean()
+            (-gain / len(new)).backward()
+        torch.testing.assert_close(gradient, flat_gradient(model), atol=2e-4, rtol=1e-3)
+        adamw.step()
+        adamw.zero_grad()
 
 
 def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
@@ -176,7 +208,8 @@ def test_an_empty_batch_or_an_infinite_gradient_changes_nothing(rows):
         metrics, _ = update(learner, random_rows(0), lambda _, __, v: (v + np.inf, v + np.inf))
         assert metrics["learner/skipped_steps"] == 2
     else:
-        assert update(learner, rows)[0] == {"learner/trained_tokens": 0}
+        metrics, gradients = update(learner, rows)
+        assert (metrics["learner/trained_tokens"], gradients) == (0, [])
     torch.testing.assert_close(learner.networks.policy.state_dict(), before, atol=0, rtol=0)
     assert not any(optimizer.adamw.state for optimizer in learner.optimizers.values())
 
@@ -248,13 +281,11 @@ def test_an_episode_without_loss_is_scored_but_not_trained_on():
     def ones(batch, _, values):
         return values + 1, values
 
-    metrics, found = update(
-        make_learner(), Batch(rows, [About(0), About(0, has_loss=False), About(0)]), ones
-    )
+    metrics, found = update(make_learner(), rows, ones, has_loss=[True, False, True])
     torch.testing.assert_close(
         found, update(make_learner(), rows[::2], ones)[1], atol=1e-5, rtol=1e-4
     )
-    metrics, found = update(make_learner(), Batch(rows, [About(0, has_loss=False)] * 3))
+    metrics, found = update(make_learner(), rows, has_loss=[False] * 3)
     assert found == [] and metrics["logprob_gap"] > 0
 
 
@@ -291,5 +322,5 @@ def test_what_stands_at_a_masked_position_never_reaches_the_loss():
     for row in rows:
         row.logprobs[~row.loss_mask] = row.rewards[~row.loss_mask] = -np.inf
     learner = make_learner()
-    metrics = learner.update(make_batch(rows), 1, 1, 0).metrics
+    metrics = models.update_on(learner, rows)
     assert metrics["policy/grad_norm"] > 0 and np.isfinite(list(metrics.values())).all()

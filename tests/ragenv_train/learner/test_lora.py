@@ -9,9 +9,9 @@ from transformers import AutoModelForTokenClassification
 
 from ragenv import RunError
 from ragenv.rollout import ContextManager, Sampling, read_episodes
-from ragenv_train.learner import export
 from ragenv_train.models.loading import load_model
 from ragenv_train.models.weights import plain_weights
+from ragenv_train.run_folder import export
 from tests.models import (
     make_batch,
     make_learner,
@@ -19,6 +19,7 @@ from tests.models import (
     random_rows,
     small_model,
     small_policy,
+    update_on,
 )
 from tests.runs import train
 
@@ -41,7 +42,7 @@ def test_base_weights_never_change_and_are_the_reference(device, kind):
     learner, rows = make_learner(small_policy(device, kind=kind), *LORA), random_rows(0)
     networks, batch, base = learner.networks, make_batch(rows), small_model(kind, device)
     for step in (1, 2, 3):
-        learner.update(batch, step, 3, 0)
+        update_on(learner, rows, step)
     payloads = [dict(plain_weights(networks.policy.model)) for _ in range(50)]
     torch.testing.assert_close(payloads[-1], payloads[0], atol=0, rtol=0)
     for module in (networks.policy.backbone.model, networks.critic.backbone.model):
@@ -51,7 +52,7 @@ def test_base_weights_never_change_and_are_the_reference(device, kind):
         )
         assert any(w.any() for name, w in weights.items() if "lora_B" in name)
     with networks.as_reference() as reference:
-        found = learner.passes.logprobs(batch, Sampling(), reference)
+        found = learner.logprobs(batch, Sampling(), reference)
     assert networks.reference is None and found == pytest.approx(
         plain_logprobs(base, rows), abs=1e-4
     )
@@ -94,10 +95,10 @@ for model in load(out), peft.PeftModel.from_pretrained(load(base), out + "/adapt
 
 def test_an_export_that_is_not_the_trained_model_is_refused(tmp_path, monkeypatch):
     learner = make_learner(small_policy(), *LORA)
-    learner.update(make_batch(random_rows(0)), 1, 1, 0)
+    update_on(learner, random_rows(0))
     monkeypatch.setattr(export, "plain_weights", lambda _: iter(small_model().state_dict().items()))
     with pytest.raises(RunError, match="differs from the trained one"):
-        export.export(learner, tmp_path)
+        export.write_policy(learner.networks, learner.ranks, tmp_path)
 
 
 def test_a_critic_starts_from_its_own_weights_and_head(tmp_path):
@@ -109,4 +110,6 @@ def test_a_critic_starts_from_its_own_weights_and_head(tmp_path):
     [row] = random_rows(0, count=1)
     [micro] = learner.passes.plan(batch := make_batch([row]), torch.arange(len(batch)).numpy())
     expected = critic(torch.tensor(row.ids)[None]).logits[0, :-1, 0][row.loss_mask[1:]]
-    torch.testing.assert_close(learner.passes.values(micro, None), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        learner.passes.run_critic(micro, None), expected, atol=1e-4, rtol=1e-4
+    )

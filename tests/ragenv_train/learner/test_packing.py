@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ragenv_train.learner.batch import About, Batch
+from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.packing import pack
 from tests.models import make_batch, make_row, random_rows
 
@@ -31,9 +31,7 @@ def test_plain_rows_are_charged_in_full():
 
 def test_the_rows_of_an_episode_are_one_sequence_of_trained_tokens():
     rows = [make_row(0, [9] * (n + 1), [0] + [1] * n, reward=n == 1) for n in (7, 3, 1)]
-    batch = Batch([*rows, make_row(2, [9, 9], [0, 1])], [About(5), None, About(5)])
-    assert (batch.mask_ET.sum(axis=1).tolist(), [about.group for about in batch.about_E]) == (
-        [11, 1],
-        [5, 5],
-    )
+    batch = Batch([*rows, make_row(2, [9, 9], [0, 1])])
+    assert batch.mask_ET.sum(axis=1).tolist() == [11, 1]
+    assert batch.episode_N.tolist() == [0] * 11 + [1]
     assert batch.by_episode(batch.rewards_N)[0].tolist() == [0] * 10 + [1]

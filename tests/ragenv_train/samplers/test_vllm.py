@@ -14,9 +14,9 @@ import torch
 
 from ragenv import Outage, RunError
 from ragenv.rollout import Request, Sampling, Stop
+from ragenv_train.run import open_trainer
 from ragenv_train.samplers.vllm_engine import VllmEngine
 from ragenv_train.samplers.vllm_server import VllmServer
-from ragenv_train.trainer import Trainer
 from tests.models import make_batch, make_row, run_settings
 from tests.runs import metrics, train
 from tests.servers import stand_in
@@ -53,13 +53,14 @@ def nudge(learner):
 
 def assert_a_dead_sync_is_caught(trainer, kind, monkeypatch):
     for version in (1, 2):
-        trainer.change(version, nudge)
-        trainer.publish()
+        trainer.workers.rest_samplers()
+        trainer.workers.run(nudge)
+        trainer.workers.publish(version)
     monkeypatch.setattr(kind, "load", lambda *_: None)
     monkeypatch.setattr(kind, "rest", lambda *_: None)
-    trainer.change(3, nudge)
+    trainer.workers.run(nudge)
     with pytest.raises(RunError, match="does not have the learner's weights"):
-        trainer.publish()
+        trainer.workers.publish(3)
 
 
 @needs_vllm
@@ -74,21 +75,22 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
     settings = run_settings(
         f"model.name={smol}", f"lora.rank={rank}", "advantage.estimator=grpo", *SMALL, *ENGINE
     )
-    with Trainer(settings) as trainer:
+    with open_trainer(settings) as (trainer, _):
         engine, long = (
-            trainer.workers.replica.engine,
+            trainer.workers.backend.replica.engine,
             Request(tuple(range(100, 400)), 1, Sampling(0), 0, frozenset()),
         )
         engine._sleeps = True  # It frees nothing on a CPU, but takes the same calls.
-        trainer.publish()
+        trainer.workers.publish(0)
         before = asyncio.run(engine.sample(long))
-        trainer.change(1, nudge)
-        trainer.publish()
+        trainer.workers.rest_samplers()
+        trainer.workers.run(nudge)
+        trainer.workers.publish(1)
         after = asyncio.run(engine.sample(long))
         again = asyncio.run(engine.sample(long))
         assert again.logprobs == pytest.approx(after.logprobs, abs=1e-3)
         row = make_row(0, long.prompt_ids + after.ids, [0] * 300 + [1])
-        [expected] = trainer.workers.learner.logprobs(make_batch([row]), Sampling())
+        [expected] = trainer.workers.backend.learner.logprobs(make_batch([row]), Sampling())
         assert after.logprobs[0] == pytest.approx(expected, abs=1e-3) != before.logprobs[0]
         with monkeypatch.context() as patch:
             patch.setattr(engine._llm, "reset_prefix_cache", lambda: False)
@@ -124,20 +126,20 @@ def server(smol):
 def test_a_server_trains_a_real_model(tmp_path, smol, server, monkeypatch):
     assert train(tmp_path, "--profile", "laptop", *SMALL, *FREE, server, model=smol, steps=3) == 0
     assert_trained(tmp_path)
-    with Trainer(
+    with open_trainer(
         run_settings(f"model.name={smol}", "advantage.estimator=grpo", *SMALL, server)
-    ) as trainer:
-        trainer.publish()
+    ) as (trainer, envs):
+        trainer.workers.publish(0)
         request = Request(
-            tuple(trainer.player.tokenizer.encode("1, 2, 3,")),
+            tuple(envs.tokenizer.encode("1, 2, 3,")),
             20,
             Sampling(0),
             0,
             frozenset(),
             ("5,",),
         )
-        reply = asyncio.run(trainer.workers.replica.engine.sample(request))
-        assert (trainer.player.tokenizer.decode(reply.ids), reply.stop) == (
+        reply = asyncio.run(trainer.workers.backend.replica.engine.sample(request))
+        assert (envs.tokenizer.decode(reply.ids), reply.stop) == (
             " 4, 5,",
             Stop.STOP_STRING,
         )

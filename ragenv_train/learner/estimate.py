@@ -1,0 +1,99 @@
+"""Turns rewards and values into advantages and returns. It runs no network."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ragenv.rollout import Episode
+from ragenv.user_metrics import collect_metrics
+from ragenv_train.algorithms.advantages import Floats
+from ragenv_train.algorithms.aspo import aspo
+from ragenv_train.algorithms.estimators import Experience, estimate_advantages, uses_critic
+from ragenv_train.algorithms.kl import kl_estimate
+from ragenv_train.config.algorithm import AdvantageSettings, AspoSettings, KlSettings
+from ragenv_train.learner.score import Scores
+from ragenv_train.learner.select import Selection
+
+
+@dataclass(frozen=True)
+class EstimateSettings:
+    advantage: AdvantageSettings
+    aspo: AspoSettings
+    kl: KlSettings
+
+
+@dataclass(frozen=True)
+class Estimates:
+    advantages_N: Floats
+    returns_N: Floats
+    """What the critic is trained towards."""
+    metrics: dict[str, float]
+
+
+def estimate(
+    selection: Selection, scores: Scores, kl_coef: float, step: int, settings: EstimateSettings
+) -> Estimates:
+    batch = selection.batch
+    metrics = {}
+
+    rewards_N = batch.rewards_N
+    if settings.kl.reward_coef:
+        logprobs = torch.from_numpy(scores.logprobs_N.copy())
+        reference = torch.tensor(scores.reference_logprobs_N)
+        kl_N = kl_estimate(logprobs, reference, settings.kl.reward_estimator).numpy()
+        rewards_N = rewards_N - kl_coef * kl_N * batch.sampled_N
+        kl_E = batch.by_episode(kl_N).sum(axis=1) / batch.mask_ET.sum(axis=1)
+        metrics = {"kl/reward": float(kl_E.mean()), "kl/coef": kl_coef}
+
+    experience = _experience(selection, scores, rewards_N, step)
+    with collect_metrics() as logged:
+        advantages_ET, returns_ET = estimate_advantages(experience, settings.advantage)
+    if settings.aspo.enabled:
+        advantages_ET = aspo(
+            advantages_ET,
+            batch.mask_ET,
+            experience.groups_E,
+            selection.first_calls,
+            settings.aspo.delta,
+            settings.aspo.k,
+        )
+
+    returns_N = batch.by_token(returns_ET)
+    is_measurable = np.isfinite(returns_N).all() and returns_N.var() > 1e-12
+    if uses_critic(settings.advantage.estimator) and is_measurable:
+        unexplained = (returns_N - scores.values_N).var() / returns_N.var()
+        metrics["value/explained_variance"] = float(1 - unexplained)
+    return Estimates(batch.by_token(advantages_ET), returns_N, metrics | logged.result("custom/"))
+
+
+def with_advantages(selection: Selection, estimates: Estimates) -> Iterator[Episode]:
+    """The selected episodes, with each sampled token's advantage written into its turn."""
+    values = iter(estimates.advantages_N[selection.batch.sampled_N].round(4).tolist())
+    for episode in selection.episodes:
+        turns = tuple(
+            dataclasses.replace(turn, advantages=tuple(next(values) for _ in turn.reply.ids))
+            for turn in episode.turns
+        )
+        yield dataclasses.replace(episode, turns=turns)
+
+
+def _experience(selection: Selection, scores: Scores, rewards_N: Floats, step: int) -> Experience:
+    """Estimators see only sampled tokens, so observations neither discount nor add to a return."""
+    batch, episodes = selection.batch, selection.episodes
+    reference_N = scores.reference_logprobs_N
+    return Experience(
+        rewards_ET=batch.by_episode(rewards_N),
+        values_ET=batch.by_episode(scores.values_N),
+        mask_ET=batch.mask_ET.copy(),
+        turn_ends_ET=batch.by_episode(batch.turn_ends_N.astype(float)) > 0,
+        groups_E=[episode.group for episode in episodes],
+        states=[(each.group, turn.observation) for each in episodes for turn in each.turns],
+        scores_E=np.array([episode.score for episode in episodes], dtype=float),
+        logprobs_ET=batch.by_episode(batch.sampler_logprobs_N),
+        reference_logprobs_ET=None if reference_N is None else batch.by_episode(reference_N),
+        step=step,
+        episodes=episodes,
+    )

@@ -1,0 +1,1 @@
+"""What is decided before any weights load: hardware, precision, placement and memory."""

@@ -1,0 +1,54 @@
+"""`--dry-run`: checks a run's settings and logs its size, without loading any weights."""
+
+import logging
+import math
+
+from ragenv.config.loader import dump
+from ragenv.errors import UsageError
+from ragenv.rollout.pool import EnvPool
+from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.plan.automatic import fill_in
+from ragenv_train.plan.memory import estimate_memory
+
+logger = logging.getLogger(__name__)
+
+_MAY_NEED_A_NETWORK = {"dataset", "games", "tool_server"}
+_GIB = 2**30
+
+
+def check_and_describe(settings: RunSettings) -> str:
+    """Returns the resolved settings as YAML."""
+    settings = fill_in(settings)
+    for tag, env in settings.envs.items():
+        if not _MAY_NEED_A_NETWORK & env.options.keys():
+            EnvPool(tag, env, "train").close()  # Making one checks its options.
+    for line in (settings.headline, _step_size(settings), _memory(settings)):
+        logger.info("%s", line)
+    return dump(settings.model_dump(mode="json")).removesuffix("\n")
+
+
+def _step_size(settings: RunSettings) -> str:
+    train, update = settings.train, settings.update
+    played = train.groups * train.group_size
+    kept, at_most = played, "up to "
+    if settings.filter.rank in FIXED_SHARE_FILTERS:
+        kept, at_most = settings.filter.groups_kept(train.groups) * train.group_size, ""
+    parts = math.ceil(kept / (update.mini_batch_episodes or kept))
+    return (
+        f"A step plays {played} episodes ({train.groups} tasks x {train.group_size}) and trains on "
+        f"{at_most}{kept}: {parts * update.epochs} optimiser steps of {math.ceil(kept / parts)} "
+        f"episodes. Validation plays {settings.val.groups * settings.val.group_size}."
+    )
+
+
+def _memory(settings: RunSettings) -> str:
+    try:
+        parameters, memory = estimate_memory(settings)
+    except UsageError:
+        return "There is no memory estimate: the model's config is not on this machine."
+    shares = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in memory.items())
+    return (
+        f"{parameters / 1e6:,.0f}M parameters. Memory per worker, roughly: "
+        f"{sum(memory.values()) / _GIB:.1f} GiB ({shares}), and the sampler's cache."
+    )

@@ -1,0 +1,1 @@
+"""What a run keeps: its logs, checkpoints, exported models, uploads and tracking."""

@@ -1,0 +1,185 @@
+"""Checkpoints. One gets its name only when it is whole, and is read only if its checksums hold."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic import BaseModel
+
+from ragenv.config.loader import interpolate, read_layer
+from ragenv.errors import UsageError, check_format_version
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.run_folder.guards import Guards
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE = "state.json"
+LOGS = ("config.yaml", "metrics.jsonl", "warnings.jsonl")
+"""The files of the run's folder of which each checkpoint holds a copy."""
+
+
+class State(BaseModel):
+    """All of a run except its tensors. Every random draw follows from `step`."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    kl_coef: float
+    guards: Guards
+    wandb_id: str
+    val_success: float | None = None
+    source_position: dict[str, Any] = {}
+    base_fingerprint: int | None = None
+    checksums: dict[str, int] = {}
+
+
+class Damaged(UsageError):
+    """A checkpoint's files are not as they were written."""
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    state: State
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        state = _read_state(path)
+        for name, checksum in state.checksums.items():
+            if not (path / name).is_file() or _checksum(path / name) != checksum:
+                raise Damaged(f"{path}: {name} is not as it was written.")
+        return cls(path, state)
+
+    def settings(self) -> RunSettings:
+        return RunSettings.parse(interpolate(read_layer(self.path / "config.yaml"), {}))
+
+
+class Checkpoints:
+    """The checkpoints of the run in the folder `run`."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def latest(self) -> Checkpoint | None:
+        """The latest that is not damaged. If all are, that is an error, and not a fresh start."""
+        for draft in sorted(self.folder.glob("*.partial")):
+            logger.warning("Passing over %s, which was never finished.", draft)
+        paths = self._paths()
+        for path in reversed(paths.values()):
+            try:
+                return Checkpoint.open(path)
+            except Damaged as error:
+                logger.warning("Passing over %s", error)
+        if paths:
+            raise UsageError(
+                f"Every checkpoint in {self.folder} is damaged. Move it away to start again."
+            )
+        return None
+
+    def best(self) -> Checkpoint | None:
+        """The one with the best validation, or the earliest of equals. Its files are not checked."""
+        validated = []
+        for path in self._paths().values():
+            with contextlib.suppress(Damaged):
+                if (state := _read_state(path)).val_success is not None:
+                    validated.append(Checkpoint(path, state))
+        return max(validated, key=lambda each: each.state.val_success or 0.0, default=None)
+
+    def find(self, step: int | str) -> Checkpoint:
+        """The checkpoint that `best`, `last` or a step's number stands for."""
+        paths = self._paths()
+        if not paths:
+            raise UsageError(f"{self.folder.parent} is not the folder of a run with checkpoints.")
+        kept = f"The run has kept the steps {', '.join(map(str, paths))}."
+        if step == "best":
+            if (best := self.best()) is None:
+                raise UsageError(f"No checkpoint was validated, so none is the best. {kept}")
+            return Checkpoint.open(best.path)
+        if step == "last":
+            return Checkpoint.open(paths[max(paths)])
+        if not str(step).isdecimal():
+            raise UsageError(f"--step takes best, last or a step's number, not {step!r}. {kept}")
+        if int(step) not in paths:
+            raise UsageError(f"There is no checkpoint of step {step}. {kept}")
+        return Checkpoint.open(paths[int(step)])
+
+    def would_be_best(self, val_success: float | None) -> bool:
+        if val_success is None:
+            return False
+        best = self.best()
+        return best is None or val_success > (best.state.val_success or 0.0)
+
+    def save(self, state: State, write_tensors: Callable[[Path], int | None]) -> Path:
+        """`write_tensors` fills a folder, and returns the fingerprint of the base weights."""
+        for old in self.folder.glob("*.partial"):
+            shutil.rmtree(old)
+        path = self.folder / f"step-{state.step:06d}"
+        draft = path.with_suffix(".partial")
+        draft.mkdir(parents=True)
+        try:
+            state.base_fingerprint = write_tensors(draft)
+            for name in LOGS:
+                shutil.copyfile(self.folder.parent / name, draft / name)
+            state.checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
+            (draft / STATE).write_text(state.model_dump_json(indent=1), encoding="utf-8")
+            for file in (*draft.iterdir(), draft):
+                _flush(file)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        for step, other in self._paths().items():
+            if step >= state.step:  # It is damaged, or this one replaces it.
+                _remove(other)
+        draft.rename(path)
+        _flush(self.folder)
+        return path
+
+    def prune(self, keep: int, keep_best: bool) -> None:
+        """Remove all but the latest `keep` checkpoints, and perhaps the best."""
+        best = self.best() if keep_best else None
+        for path in list(self._paths().values())[:-keep]:
+            if best is None or path != best.path:
+                _remove(path)
+
+    def _paths(self) -> dict[int, Path]:
+        """The checkpoints' folders by step, in ascending order."""
+        steps = {path: path.name.removeprefix("step-") for path in self.folder.glob("step-*")}
+        return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
+
+
+def _read_state(path: Path) -> State:
+    try:
+        stored = dict(json.loads((path / STATE).read_bytes()))
+        if isinstance(version := stored.get("format_version"), int):
+            check_format_version(version, FORMAT_VERSION, path)
+        return State.model_validate(stored)
+    except UsageError:
+        raise
+    except (OSError, ValueError, TypeError) as error:
+        raise Damaged(f"{path}: {STATE} is missing or not valid.") from error
+
+
+def _remove(path: Path) -> None:
+    """It loses its name first, so that no half-deleted one is ever taken for a checkpoint."""
+    shutil.rmtree(path.rename(path.with_name(f"old-{path.name}.partial")))
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

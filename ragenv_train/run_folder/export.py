@@ -1,0 +1,115 @@
+"""Writes a policy as a model, and proves that plain transformers gets the same model back."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from ragenv.errors import RunError, UsageError
+from ragenv.runs import PROMPT_FORMAT_FILE, PROMPT_FORMAT_VERSION
+from ragenv.textfiles import read_text, write_text
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.networks import Networks, load_policy
+from ragenv_train.learner.ranks import Ranks
+from ragenv_train.learner.state import load_weights
+from ragenv_train.models.loading import load_model, load_tokenizer
+from ragenv_train.models.lora import add_adapter
+from ragenv_train.models.policy import Policy
+from ragenv_train.models.probe import probe, probe_plain_model
+from ragenv_train.models.weights import plain_weights, unsharded
+from ragenv_train.run_folder.checkpoints import Checkpoint
+
+_TOLERANCE = 5e-3
+
+
+def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
+    """Write a checkpoint's policy to the new folder `out`. It needs none of the user's code."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} is in use. Choose a new folder with --out.")
+    settings, ranks = checkpoint.settings(), Ranks(torch.device("cpu"))
+    networks = Networks(load_policy(settings.model.updated({"dtype": "float32"}), settings.seed))
+    if settings.lora.rank:
+        networks.adapter = add_adapter(networks.policy.model, settings.lora, settings.seed)
+    networks.policy.freeze(settings.actor.freeze_embeddings, settings.actor.frozen_layers)
+    load_weights(networks, ranks, checkpoint.path, checkpoint.state.base_fingerprint)
+    tokenizer = load_tokenizer(settings.model.name, settings.model.subfolder)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(suffix=".partial", dir=out.parent) as scratch:
+        draft = Path(scratch, "model")
+        write_policy(networks, ranks, draft)
+        describe_model(draft, settings, tokenizer, checkpoint.state.step)
+        draft.rename(out)
+
+
+def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
+    """Write the merged weights to `folder`, and any adapter by itself to `folder/adapter`."""
+    policy, adapter = networks.policy, networks.adapter
+    expected = _probe_in_fp32(policy)
+    # Every rank must take part in gathering the weights. Only the first keeps and writes them.
+    adapter_weights = {
+        name: unsharded(weight).cpu()
+        for name, weight in (adapter.state_dict().items() if adapter else ())
+        if ".lora_" in name
+    }
+    weights = {name: weight.cpu() for name, weight in plain_weights(policy.model) if not ranks.rank}
+    if ranks.rank:
+        return
+    _write_model(folder, policy.model, weights)
+    del weights
+    if adapter:
+        adapter.save_pretrained(
+            folder / "adapter", state_dict=adapter_weights, save_embedding_layers=False
+        )
+    gap = abs(probe_plain_model(load_model(str(folder))) - expected).max()
+    if not gap < _TOLERANCE:
+        raise RunError(f"The model in {folder} differs from the trained one by {gap:.2g} nats.")
+
+
+def describe_model(folder: Path, settings: RunSettings, tokenizer: Any, step: int) -> None:
+    """Add what a user of the weights needs: the tokenizer, and the format of the prompts."""
+    stored = prompt_format_of(settings, step)
+    if settings.context.chat_template:
+        tokenizer.chat_template = read_text(Path(settings.context.chat_template))
+        stored["context"]["chat_template"] = None
+    tokenizer.save_pretrained(folder)
+    write_text(folder / PROMPT_FORMAT_FILE, json.dumps(stored, indent=2) + "\n")
+
+
+def prompt_format_of(settings: RunSettings, step: int) -> dict[str, Any]:
+    """What `ragenv eval` must know to play a model as it was trained."""
+    stored = settings.model_dump(mode="json", include={"envs", "turn", "context", "custom"})
+    model = settings.model
+    return stored | {
+        "envs": {tag: stored["envs"][tag] for tag in settings.val_stream.tags or settings.envs},
+        "format_version": PROMPT_FORMAT_VERSION,
+        "step": step,
+        "env": settings.env,
+        "profile": settings.profile,
+        "base": {"name": model.name, "subfolder": model.subfolder, "seed": settings.seed},
+    }
+
+
+def _probe_in_fp32(policy: Policy) -> NDArray[np.float32]:
+    dtype = policy.backbone.dtype
+    policy.backbone.dtype = torch.float32
+    try:
+        return probe(policy)
+    finally:
+        policy.backbone.dtype = dtype
+
+
+def _write_model(folder: Path, model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> None:
+    with torch.device("meta"):
+        plain = AutoModelForCausalLM.from_config(
+            copy.deepcopy(model.config), attn_implementation="eager"
+        )
+    plain.load_state_dict(weights, assign=True)
+    plain.tie_weights()
+    plain.generation_config = model.generation_config
+    plain.save_pretrained(folder)

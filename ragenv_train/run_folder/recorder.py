@@ -1,0 +1,143 @@
+"""Collects each step's metrics and episodes, and writes them wherever they are shown."""
+
+import contextlib
+import itertools
+import logging
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, Self
+
+from ragenv.evaluation.report import write_report
+from ragenv.rollout import Episode, episode_metrics
+from ragenv.user_code import current_user_code
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.run_folder.checkpoints import Checkpoint
+from ragenv_train.run_folder.console import Progress
+from ragenv_train.run_folder.folder import RunFolder
+from ragenv_train.run_folder.guards import Guards
+from ragenv_train.run_folder.tracking import Tracker
+from ragenv_train.sources.environments import Environments
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+class Learned(NamedTuple):
+    """What an update gives to the recorder."""
+
+    metrics: dict[str, float]
+    episodes: Iterable[Episode]
+    """The episodes that were trained on, group by group."""
+
+
+class Recorder:
+    def __init__(self, settings: RunSettings, folder: RunFolder, envs: Environments) -> None:
+        self._settings = settings
+        self.folder = folder
+        self.envs = envs
+        self.step = 0
+        """The last step that was finished. Step 0 is what comes before training."""
+        self.validation: list[Episode] = []
+        """The episodes of that step's validation, if it had one."""
+        self.val_success: float | None = None
+        self.guards = Guards()
+        self.wandb_id = uuid.uuid4().hex[:12]
+        self._metrics: dict[str, float] = {}
+        self._unsaved: dict[str, list[Episode]] = {}
+        self._next_report = 0.0
+        self._exit = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def open(self, checkpoint: Checkpoint | None) -> None:
+        """Start the logs, or put them back to how they were at `checkpoint`."""
+        if checkpoint:
+            self.step = checkpoint.state.step
+            self.guards = checkpoint.state.guards
+            self.wandb_id = checkpoint.state.wandb_id
+        self.folder.begin(self._settings, self.envs.tokenizer, checkpoint)
+        self._tracker = Tracker(self._settings, self.folder.path, self.wandb_id)
+        self._exit.callback(self._tracker.close)
+        self._progress = Progress(self.step, self._settings.steps)
+        self._exit.callback(self._progress.close)
+
+    def remaining_steps(self) -> Iterator[int]:
+        """The numbers of the steps still to run. Each starts a new row of metrics."""
+        for step in range(self.step + 1, self._settings.steps + 1):
+            self._metrics = {}
+            yield step
+
+    def validation_is_due(self) -> bool:
+        every = self._settings.val.every
+        return self.step == self._settings.steps or (every is not None and self.step % every == 0)
+
+    @contextlib.contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        key = f"time/{name}"
+        self._metrics[key] = self._metrics.get(key, 0) + time.perf_counter() - start
+
+    def add(self, metrics: Mapping[str, float], prefix: str = "") -> None:
+        self._metrics |= {prefix + name: value for name, value in metrics.items()}
+
+    def add_training(self, step: int, episodes: list[Episode], learned: Learned) -> None:
+        self.step, self.validation, self.val_success = step, [], None
+        self.add(learned.metrics)
+        self.add(episode_metrics(episodes), prefix="train/")
+        held_out = {episode.task_id for episode in episodes} & self.envs.held_out.keys()
+        turns = [turn for episode in episodes for turn in episode.turns]
+        tokens = sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
+        seconds = self._metrics["time/sample"] + self._metrics["time/learn"]
+        self.add({"train/held_out": len(held_out), "tokens_per_second": tokens / seconds})
+
+        groups = itertools.groupby(learned.episodes, key=lambda episode: episode.group)
+        first_groups = itertools.islice(groups, self._settings.saved_groups)
+        self._unsaved["train"] = [episode for _, group in first_groups for episode in group]
+        if learned.metrics.get("learner/skipped_steps"):
+            self._unsaved["skipped"] = episodes
+        unread = current_user_code().unread_custom()
+        if step == 1 and unread and not self._settings.uses_ray:  # Workers read their own copy.
+            logger.warning("Nothing has read %s so far.", ", ".join(unread))
+
+    def add_validation(self, episodes: list[Episode], after_warm_start: bool = False) -> None:
+        metrics = episode_metrics(episodes)
+        self.add(metrics, prefix="warm_start/val/" if after_warm_start else "val/")
+        self._unsaved["warm" if after_warm_start else "val"] = episodes
+        self.validation, self.val_success = episodes, metrics.get("success")
+
+    def write_step(self) -> dict[str, float]:
+        """Write what was added for this step, and return its row. A guard may stop the run."""
+        self._write()
+        self._progress.show(self.step, self._metrics)
+        known = len(self.guards.warnings)
+        try:
+            self.guards.observe(self.step, self._metrics, self._settings.model.dtype)
+        finally:
+            if len(self.guards.warnings) > known:
+                self.folder.save_warnings(self.guards.warnings)
+            if time.monotonic() > self._next_report:
+                self.write_report()
+        return {"step": self.step, **self._metrics}
+
+    def rewrite_step(self) -> None:
+        """Write this step again, because more was added to it."""
+        self.folder.drop_last_row()
+        self._write()
+
+    def write_report(self) -> None:
+        write_report([self.folder.path])
+        self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
+    def _write(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        for kind, episodes in unsaved.items():
+            self.folder.save_episodes(kind, self.step, episodes)
+        self.folder.log(self.step, self._metrics)
+        self._tracker.log(self.step, self._metrics, unsaved.get("train", []), self.validation)

@@ -1,0 +1,68 @@
+"""Finds the checkpoint that a run goes on from, and checks that its settings still allow that."""
+
+import logging
+
+from ragenv.config.loader import flatten
+from ragenv.errors import UsageError
+from ragenv_train.algorithms.estimators import uses_critic
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.run_folder import hub
+from ragenv_train.run_folder.checkpoints import Checkpoint, Checkpoints
+from ragenv_train.run_folder.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+# With any of these changed, the checkpoint's tensors or its place in the run mean something else.
+_FIXED = (
+    "env", "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings",
+    "actor.frozen_layers", "critic.backbone", "critic.model", "critic.subfolder", "warm_start.",
+)  # fmt: skip
+
+
+def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:
+    """The latest checkpoint in `folder`, or else the one in the Hugging Face `repo`."""
+    checkpoints = Checkpoints(folder.path)
+    if checkpoint := checkpoints.latest():
+        return checkpoint
+    if (folder.path / "model").exists():
+        raise UsageError(
+            f"{folder.path} holds a model, and no checkpoint to go on from. Use --out."
+        )
+    if repo and (names := hub.find(repo)):
+        folder.claim()
+        hub.download(repo, names, checkpoints.folder)
+    return checkpoints.latest()
+
+
+def check_changes(before: RunSettings, now: RunSettings) -> None:
+    old, new = (flatten(each.model_dump(mode="json", exclude={"out"})) for each in (before, now))
+    changed = {
+        key: f"{key}: {old.get(key)} -> {new.get(key)}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    }
+    refused = [
+        text
+        for key, text in changed.items()
+        if _is_fixed(key) or (key.endswith(".id") and key in old.keys() & new)
+    ]
+    estimator = changed.get("advantage.estimator")
+    if (
+        estimator
+        and uses_critic(now.advantage.estimator)
+        and not uses_critic(before.advantage.estimator)
+    ):
+        refused.append(estimator)
+    if now.kl.needs_reference and not (before.kl.needs_reference or now.lora.rank):
+        refused.append("kl: the run has kept no reference model")
+    if refused:
+        raise UsageError(
+            f"The run in {now.out} cannot go on with these changes. Undo them, or start a new run "
+            "with --out.\n  " + "\n  ".join(refused)
+        )
+    if changed:
+        logger.warning("Settings that have changed:\n  %s", "\n  ".join(changed.values()))
+
+
+def _is_fixed(key: str) -> bool:
+    return key in _FIXED or f"{key.partition('.')[0]}." in _FIXED

@@ -1,0 +1,94 @@
+"""Episodes from Gymnasium environments, whose tasks the env-state manager chooses."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ragenv.config import ContextSettings, EnvSettings, RewardSettings, TurnSettings
+from ragenv.config.presets import PlaySettings
+from ragenv.errors import UsageError
+from ragenv.evaluation.baselines import Baselines
+from ragenv.evaluation.scores import success
+from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler, Sampling
+from ragenv.rollout.agents import SamplingAgent
+from ragenv.rollout.instance import VALIDATION_ROUND
+from ragenv.rollout.loop import play_all
+from ragenv_train.config.models import ModelSettings
+from ragenv_train.config.settings import TrainSettings, ValSettings
+from ragenv_train.models.loading import context_limit, load_config, load_end_ids, load_tokenizer
+from ragenv_train.sources import Source
+
+
+@dataclass(frozen=True)
+class EnvironmentSettings:
+    envs: dict[str, EnvSettings]
+    train: TrainSettings
+    val_stream: ValSettings
+    turn: TurnSettings
+    context: ContextSettings
+    reward: RewardSettings
+    model: ModelSettings
+    seed: int
+    longest_context: int
+
+
+@dataclass(frozen=True)
+class EnvSource(Source):
+    manager: EnvStateManager
+    context: ContextManager
+    sampling: Sampling
+    is_validation: bool
+
+    async def play(
+        self, sampler: Sampler, step: int, part: int = 0, parts: int = 1
+    ) -> list[Episode]:
+        """With several `parts`, it plays only every `parts`-th group, starting from `part`."""
+        round_index = VALIDATION_ROUND if self.is_validation else step - 1
+        agent = SamplingAgent(self.context, sampler, self.sampling)
+        return await play_all(self.manager.instances(round_index, part, parts), agent)
+
+
+class Environments:
+    """A run's environments, as one source for training and one for validation."""
+
+    def __init__(self, settings: EnvironmentSettings) -> None:
+        self.settings = settings
+        envs, seed, val = settings.envs, settings.seed, settings.val_stream
+        val_turn = settings.turn.updated({"max_turns": val.max_turns or settings.turn.max_turns})
+        with ExitStack() as stack:
+            # Environments come first: their mistakes should not wait for a download.
+            train_tasks = EnvStateManager(envs, settings.train, settings.turn, seed=seed)
+            stack.enter_context(train_tasks)
+            val_tasks = EnvStateManager(envs, val, val_turn, split="val", seed=seed)
+            stack.enter_context(val_tasks)
+            self.tokenizer, self.context = load_context(settings)
+            self.close = stack.pop_all().close
+        self.training = EnvSource(train_tasks, self.context, settings.train.sampling, False)
+        self.validation = EnvSource(val_tasks, self.context, val.sampling, True)
+        self.held_out = val_tasks.first_observations
+        """The first observation of each validation task, by its id."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def baselines(self) -> dict[str, Any]:
+        """The success of random, blind and oracle play on the validation tasks."""
+        settings, tasks = self.settings, self.validation.manager
+        envs = {tag: settings.envs[tag] for tag in tasks.pools}
+        baselines = Baselines(PlaySettings(envs=envs, turn=settings.turn, context=settings.context))
+        played = baselines.play(lambda: tasks.instances(VALIDATION_ROUND))
+        return {name: success(episodes) for name, episodes in played.items()}
+
+
+def load_context(settings: EnvironmentSettings) -> tuple[Any, ContextManager]:
+    """The model's tokenizer, and a context manager that uses it."""
+    name, subfolder = settings.model.name, settings.model.subfolder
+    limit = context_limit(load_config(name, subfolder))
+    if limit and settings.longest_context > limit:
+        raise UsageError(f"The model takes {limit} tokens at most. Set context.max_tokens={limit}.")
+    tokenizer = load_tokenizer(name, subfolder)
+    end_ids = load_end_ids(name, subfolder)
+    return tokenizer, ContextManager(tokenizer, settings.context, settings.reward, end_ids=end_ids)

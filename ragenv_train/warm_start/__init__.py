@@ -1,0 +1,86 @@
+"""Supervised training on won episodes, before reinforcement learning begins."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from ragenv.progress import progress_bar
+from ragenv.rollout import Episode, Row, Sampling
+from ragenv.rollout.rows import episode_rows
+from ragenv_train.config.settings import WarmStartSettings
+from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.learner import Learner
+from ragenv_train.learner.optimizer import Optimizer, learning_rate
+from ragenv_train.sources.environments import Environments
+from ragenv_train.warm_start.formats import Demonstrations
+from ragenv_train.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+
+def warm_start(
+    workers: Workers, envs: Environments, settings: WarmStartSettings, seed: int
+) -> dict[str, float]:
+    """Train the policy to imitate the episodes of `settings.source`, and return the metrics."""
+    demonstrations = Demonstrations(envs, settings.episodes)
+    episodes = [episode for source in settings.source for episode in demonstrations.read(source)]
+    batches_per_epoch = math.ceil(len(episodes) / settings.batch_episodes)
+    updates = settings.epochs * batches_per_epoch
+    tenth = max(1, updates // 10)
+    losses = []
+    workers.rest_samplers()
+    with progress_bar("Warm start", updates, "update") as bar:
+        batches = _batches(episodes, batches_per_epoch, settings.epochs, seed)
+        for update, batch in enumerate(batches, start=1):
+            losses.append(workers.run(_imitate, batch, settings, update, updates))
+            bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+            bar.update()
+            if bar.disable and update % tenth == 0:
+                logger.info("warm start %d/%d: loss %.3f", update, updates, losses[-1])
+    workers.run(_finish)
+    workers.publish(version=0)
+    return {"episodes": len(episodes), "first_loss": losses[0], "loss": fmean(losses[-tenth:])}
+
+
+def _batches(
+    episodes: Sequence[Episode], per_epoch: int, epochs: int, seed: int
+) -> Iterator[Batch]:
+    rng = np.random.default_rng([seed, 0])
+    for _ in range(epochs):
+        for indices in np.array_split(rng.permutation(len(episodes)), per_epoch):
+            rows: list[Row] = []
+            for number, index in enumerate(indices):
+                no_rewards = [0.0] * len(episodes[index].turns)
+                rows += episode_rows(number, episodes[index], no_rewards, "replies")
+            yield Batch(rows)
+
+
+def _imitate(
+    learner: Learner, batch: Batch, settings: WarmStartSettings, update: int, updates: int
+) -> float:
+    """One supervised update, on an optimiser of its own. Returns the loss per token."""
+    passes = learner.passes
+    if update == 1:
+        learner.optimizers["warm_start"] = Optimizer(learner.networks.policy, settings)
+
+    def accumulate_gradient() -> float:
+        total = 0.0
+        for micro in passes.plan(batch, np.arange(len(batch))):
+            logprobs = passes.run_policy(batch, micro, Sampling()).logprobs
+            loss = -logprobs.sum() * (not micro.is_filler) / len(batch)
+            (loss * learner.ranks.size).backward()
+            total += loss.item()
+        return total
+
+    own_loss = passes.retry_if_out_of_memory(accumulate_gradient)
+    learner.optimizers["warm_start"].step(learning_rate(update, updates, settings))
+    return sum(learner.ranks.gather(own_loss))
+
+
+def _finish(learner: Learner) -> None:
+    del learner.optimizers["warm_start"]
+    if learner.networks.reference:  # RL is to stay near what the warm start taught.
+        learner.networks.reference.load_state_dict(learner.networks.policy.state_dict())

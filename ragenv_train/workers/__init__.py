@@ -1,0 +1,90 @@
+"""The learner and the samplers, wherever they run, behind plain blocking calls."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Self, TypeVar
+
+from ragenv.rollout import Episode
+from ragenv_train.config.algorithm import UpdateSettings
+from ragenv_train.config.models import ModelSettings, SamplerSettings
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.learner import Learner
+from ragenv_train.samplers.sync_check import SyncCheck
+from ragenv_train.sources import Source
+from ragenv_train.workers.backend import Backend
+from ragenv_train.workers.local import LocalBackend
+
+T = TypeVar("T")
+
+
+def start_backend(settings: RunSettings) -> Backend:
+    if not settings.uses_ray:
+        return LocalBackend(settings)
+    from ragenv_train.workers.ray.backend import RayBackend
+
+    return RayBackend(settings)
+
+
+class Workers:
+    """Owns the run's event loop, which runs only while one of these methods waits for it."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: ModelSettings,
+        sampler: SamplerSettings,
+        update: UpdateSettings,
+    ) -> None:
+        self.backend = backend
+        self._samples_during_updates = bool(sampler.staleness)
+        self._offloads = update.offload
+        self._check_sync = SyncCheck(model)
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._version = 0
+        self._samplers_are_ready = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._runner.close()
+        finally:
+            self.backend.close()
+
+    def play(self, source: Source, step: int) -> list[Episode]:
+        if not self._samplers_are_ready:
+            self.publish(self._version)
+        return self._wait(self.backend.play(source, step))
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function(learner, *args)` on every rank, and return the first rank's result."""
+        if self._offloads:  # The learner and the samplers would not fit on the GPU together.
+            self.rest_samplers()
+        return self._wait(self.backend.run(function, *args))
+
+    def rest_samplers(self) -> None:
+        """Have the samplers give their memory to the learner, unless they are playing ahead."""
+        if self._samplers_are_ready and not self._samples_during_updates:
+            self._wait(self.backend.rest())
+            self._samplers_are_ready = False
+
+    def publish(self, version: int) -> None:
+        """Give the samplers the learner's weights. Their replies are marked with `version`."""
+        expected = self.run(Learner.probe) if self.backend.copies else None
+        self._wait(self.backend.publish(version))
+        if expected is not None:
+            self._wait(self._check_sync(self.backend.copies, expected))
+        self._version = version
+        self._samplers_are_ready = True
+
+    def _wait(self, work: Awaitable[T]) -> T:
+        loop = self._runner.get_loop()
+        try:
+            return loop.run_until_complete(work)
+        except BaseException:  # No episode may play on while the run is saved.
+            while tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks))
+            raise

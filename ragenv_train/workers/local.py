@@ -1,0 +1,67 @@
+"""The learner and one sampler, both in this process."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ragenv.rollout import Episode, Sampler
+from ragenv.rollout.threads import in_thread
+from ragenv_train.config.models import EngineSettings
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.networks import load_policy
+from ragenv_train.learner.ranks import Ranks
+from ragenv_train.models.weights import plain_weights
+from ragenv_train.samplers.replica import Replica, make_engine
+from ragenv_train.sources import Source
+from ragenv_train.workers.backend import Backend
+
+T = TypeVar("T")
+
+
+class LocalBackend(Backend):
+    def __init__(self, settings: RunSettings) -> None:
+        self._samples_during_updates = bool(settings.sampler.staleness)
+        self._offloads = settings.update.offload
+        self._needs_copy = bool(
+            settings.sampler.engine != "torch"
+            or settings.model.dtype != "float32"
+            or settings.lora.rank
+            or self._samples_during_updates
+            or self._offloads
+        )
+        policy = load_policy(settings.model, settings.seed)
+        engine = make_engine(settings.part(EngineSettings), lambda: policy, self._needs_copy)
+        self.replica = Replica(engine)
+        try:
+            ranks = Ranks(torch.device(settings.model.device))
+            self.learner = Learner(policy, settings.part(LearnerSettings), ranks)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def copies(self) -> Sequence[Sampler]:
+        return [self.replica] if self._needs_copy else []
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        if self._samples_during_updates:
+            return await in_thread(function, self.learner, *args)
+        self.learner.move(offloaded=False)
+        return function(self.learner, *args)
+
+    async def play(self, source: Source, step: int) -> list[Episode]:
+        return await source.play(self.replica, step)
+
+    async def publish(self, version: int) -> None:
+        self.learner.move(self._offloads)
+        if self.learner.ranks.device.type == "cuda":
+            torch.cuda.empty_cache()  # vLLM wakes into memory that torch would otherwise hold.
+        await self.replica.load(plain_weights(self.learner.networks.policy.model), version)
+
+    async def rest(self) -> None:
+        await self.replica.rest()
+
+    def close(self) -> None:
+        self.replica.engine.close()

@@ -1,0 +1,1 @@
+"""The learner, the samplers and the environments in several processes, on Ray."""

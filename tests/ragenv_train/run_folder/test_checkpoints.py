@@ -1,0 +1,216 @@
+import base64
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from ragenv_train.run_folder.folder import RunFolder
+from tests.runs import arguments, metrics, train, weights
+from tests.servers import hub_files, python_on_hub, stand_in
+
+# Sends the run's own process a signal at the n-th call of a function.
+SABOTAGED = """
+import importlib, os, sys
+from ragenv_train.cli import main
+module, name, count, number, *arguments = sys.argv[1:]
+module, calls = importlib.import_module(module), []
+original = getattr(module, name)
+def wrapped(*args, **kwargs):
+    calls.append(1)
+    if len(calls) == int(count): os.kill(os.getpid(), int(number))
+    return original(*args, **kwargs)
+setattr(module, name, wrapped)
+sys.exit(main(arguments))
+"""
+IN_UPDATE = ("ragenv_train.loop", "with_advantages")
+IN_SAMPLING = ("ragenv_train.sources.environments", "play_all")
+IN_A_REPLY = ("ragenv_train.samplers.torch_engine", "members_by_group")
+IN_SAVE = ("ragenv_train.run_folder.checkpoints", "_flush")
+OFTEN = ["checkpoints.every=2", "val.every=3"]
+
+
+def sabotaged(out, where, count, number, *overrides):
+    command = [sys.executable, "-c", SABOTAGED, *where, str(count), str(int(number))]
+    return subprocess.run(
+        [*command, *arguments(out, *OFTEN, *overrides, steps=6)], capture_output=True, text=True
+    )
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def saved(out):
+    return [int(path.name[5:]) for path in sorted((out / "checkpoints").glob("step-??????"))]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "critic.backbone=own kl.reward_coef=0.1 kl.target=0.01 kl.horizon=10 update.mini_batch_episodes=2",
+        "advantage.estimator=grpo warm_start.source=oracle warm_start.episodes=16 model.dtype=bfloat16",
+        "lora.rank=4 critic.backbone=own kl.loss_coef=0.1",
+    ],
+    ids=["ppo", "grpo", "lora"],
+)
+def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path, recipe):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert sabotaged(whole, IN_SAVE, 0, 0, *recipe.split()).returncode == 0
+    for where, count in ((IN_SAVE, 8), (IN_UPDATE, 2), (IN_SAMPLING, 4)):
+        assert sabotaged(broken, where, count, signal.SIGKILL, *recipe.split()).returncode == -9
+    done = sabotaged(broken, IN_SAVE, 0, 0, *recipe.split())
+    assert "Going on from step" in done.stderr, done.stderr
+    assert weights(broken) == weights(whole)
+    assert metrics(broken, timings=False) == metrics(whole, timings=False)
+    assert names(broken / "episodes") == names(whole / "episodes")
+
+
+@pytest.mark.parametrize(
+    ("where", "count", "number"),
+    [
+        (IN_UPDATE, 1, signal.SIGTERM),
+        (IN_SAMPLING, 3, signal.SIGINT),
+        (IN_A_REPLY, 25, signal.SIGTERM),
+    ],
+)
+def test_a_signal_saves_first(tmp_path, where, count, number):
+    done = sabotaged(tmp_path, where, count, number)
+    assert (done.returncode, saved(tmp_path)) == (128 + number, [1]), done.stderr
+    assert "Traceback" not in done.stderr
+    assert train(tmp_path, *OFTEN, steps=6) == 0
+    assert [line["step"] for line in metrics(tmp_path)] == list(range(7))
+
+
+def test_a_finished_run_says_so_and_can_be_extended(tmp_path, capsys, caplog):
+    train(tmp_path, "actor.lr=0.001")
+    before = weights(tmp_path)
+    assert train(tmp_path, "actor.lr=0.001") == 0
+    assert "has finished" in capsys.readouterr().out and weights(tmp_path) == before
+    assert train(tmp_path, "actor.lr=0.01", steps=3) == 0
+    assert "actor.lr: 0.001 -> 0.01" in caplog.text and weights(tmp_path) != before
+    for change in ("env=frozen_lake", "seed=1", "lora.rank=2", "kl.loss_coef=1"):
+        assert train(tmp_path, change, steps=4) == 2
+        assert "cannot go on" in capsys.readouterr().err
+    assert len(metrics(tmp_path)) == 4
+
+
+def test_the_last_ones_and_the_best_are_kept(tmp_path):
+    train(tmp_path, "checkpoints={every: 1, keep: 2}", "val.every=1", "val.groups=16", steps=7)
+    scores = [line["val/success"] for line in metrics(tmp_path)[1:]]
+    assert saved(tmp_path) == sorted({1 + scores.index(max(scores)), 6, 7})
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_never_silently(tmp_path, caplog, capsys):
+    settings = [
+        "checkpoints={every: 1, keep: 2, keep_best: false}",
+        "actor.decay_share=0",
+        "critic.decay_share=0",
+    ]
+    train(tmp_path / "whole", *settings, steps=3)
+    train(out := tmp_path / "run", *settings)
+
+    def damage(step):
+        with (out / f"checkpoints/step-{step:06d}/rank-0.safetensors").open("r+b") as file:
+            file.seek(-5, os.SEEK_END)
+            file.write(b"junk")
+
+    damage(2)
+    assert train(out, *settings, steps=3) == 0
+    assert "step-000002: rank-0.safetensors is not as it was written" in caplog.text
+    assert weights(out) == weights(tmp_path / "whole")
+    damage(2), damage(3)
+    assert train(out, *settings, steps=4) == 2
+    state = out / "checkpoints/step-000003/state.json"
+    state.write_text(state.read_text().replace('"format_version": 1', '"format_version": 2'))
+    assert train(out, *settings, steps=4) == 2
+    errors = capsys.readouterr().err
+    assert "Every checkpoint" in errors and "format version 2" in errors
+
+
+def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(tmp_path, monkeypatch, capsys):
+    train(tmp_path)
+
+    def full(path):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ragenv_train.run_folder.checkpoints._flush", full)
+        assert train(tmp_path, steps=3) == 1
+    assert "No space left" in capsys.readouterr().err and names(tmp_path / "checkpoints") == [
+        "step-000002"
+    ]
+    assert train(tmp_path, steps=3) == 0
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path, capsys):
+    with RunFolder(tmp_path) as folder:
+        folder.claim()
+        assert train(tmp_path) == 2
+    assert "Another run is using" in capsys.readouterr().err
+
+
+def test_wandb_gets_metrics_and_tables_in_one_run_across_a_resume(tmp_path):
+    own = {
+        name: str(tmp_path / name)
+        for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR")
+    }
+    for steps in (1, 2):
+        command = arguments(tmp_path / "run", "wandb={project: mine, name: first}", steps=steps)
+        subprocess.run(
+            [sys.executable, "-m", "ragenv_train", *command], env=os.environ | own, check=True
+        )
+    logs = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
+    assert len(logs) == 2 and logs[0].name == logs[1].name
+    assert b"logprob_gap" in logs[1].read_bytes()
+    [table] = logs[1].parent.glob("files/media/table/val/*.json")
+    assert len(json.loads(table.read_text())["data"]) == 4
+
+
+def test_upload_and_resume_from_the_hub(tmp_path):
+    (repo := tmp_path / "repo/checkpoint").mkdir(parents=True)
+    commits, logged_in = [], True
+
+    def answer(method, path, headers, body):
+        if "/whoami" in path:
+            return (200, {"name": "me"}) if logged_in else (401, {"error": "bad token"})
+        if "/repos/create" in path:
+            return 200, {"url": f"{url}/me/mine"}
+        if "/preupload/" in path:
+            files = json.loads(body)["files"]
+            return 200, {
+                "files": [
+                    {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for f in files
+                ]
+            }
+        if "/tree/" in path:
+            return 200, [
+                {"type": "file", "path": f"checkpoint/{f.name}", "size": 1, "oid": "0"}
+                for f in repo.iterdir()
+            ]
+        if "/commit/" not in path:
+            return hub_files(repo.parent)(method, path, headers, body)
+        commits.append(path)
+        if len(commits) == 1:
+            return 403, {"error": "over quota"}
+        for entry in map(json.loads, body.splitlines()):
+            if entry["key"] == "file":
+                (repo.parent / entry["value"]["path"]).write_bytes(
+                    base64.b64decode(entry["value"]["content"])
+                )
+        return 200, {"commitUrl": f"{url}/me/mine/commit/{'c' * 40}", "commitOid": "c" * 40}
+
+    def on_hub(name, steps):
+        given = arguments(tmp_path / name, "checkpoints={repo: me/mine, every: 1}", steps=steps)
+        return python_on_hub(url, tmp_path / "home", "-m", "ragenv_train", *given)
+
+    with stand_in(answer) as url:
+        first, second = on_hub("here", 2), on_hub("elsewhere", 3)
+        logged_in = False
+        assert "Cannot look for a checkpoint" in on_hub("nowhere", 3).stderr
+    assert first.returncode == 0 and "step-000001 to me/mine FAILED" in first.stderr, first.stderr
+    assert "Going on from step 2" in second.stderr, second.stderr
+    assert metrics(tmp_path / "elsewhere")[:3] == metrics(tmp_path / "here")
