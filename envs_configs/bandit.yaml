@@ -1,4 +1,4 @@
-# Bandit: one pull of a safe arm or of a risky, better one.
+# Bandit: one pull of a safe arm, or of a risky arm that pays more on average.
 defaults: [parts/listed_moves]
 envs:
   bandit:
@@ -8,7 +8,7 @@ envs:
 profiles:
   laptop:
     steps: 20
-    # Clipped standard scores would hide the rare large payouts that make the risky arm better.
+    # The profile's asym_clip would clip the rare large payouts that make the risky arm better.
     reward:
       normalization: identity
     filter:

@@ -7,7 +7,8 @@ envs:
       wrong_reward: -1
 
 profiles:
-  # The verl calculator recipe, with groups of 8, since ASPO does nothing in groups of one.
+  # The settings of verl's calculator recipe, but with 8 episodes per task. ASPO compares the
+  # episodes of one task, so it would do nothing with only one.
   gpu:
     model: {name: Qwen/Qwen2.5-3B-Instruct}
     train: {groups: 16, group_size: 8}

@@ -1,4 +1,4 @@
-# Calculator on a laptop: a short warm start teaches the calls, and RL with ASPO does the rest.
+# Calculator on a laptop: a short warm start to teach tool calls, and then GRPO with ASPO.
 defaults: [calculator]
 warm_start:
   source: oracle

@@ -12,7 +12,7 @@ context:
   dialect: code
 
 profiles:
-  # verl-tool's AceCoder recipe.
+  # The settings of verl-tool's AceCoder recipe.
   gpu:
     model: {name: Qwen/Qwen2.5-3B-Instruct}
     train: {groups: 128, group_size: 16}

@@ -11,10 +11,11 @@ envs:
         test: openai/gsm8k:main@test
 turn:
   max_turns: 5
-  unfinished_penalty: 0
+  unfinished_penalty: 0  # Giving no answer scores 0, as a wrong answer does in this preset.
 
 profiles:
-  # cosmos-rl's GRPO example. Its tool is options.tools=calc_gsm8k_reward.
+  # The settings of cosmos-rl's GRPO example. That example offers an answer checker instead of the
+  # calculator: add options.tools=calc_gsm8k_reward to do the same.
   gpu:
     model: {name: Qwen/Qwen2.5-3B-Instruct}
     train: {group_size: 16, temperature: 0.9}

@@ -1,4 +1,4 @@
-# Mathematics with Python in code fences, as in ToRL.
+# Mathematics problems, with Python that the model runs in code fences, as in ToRL.
 defaults: [parts/tool_use]
 envs:
   math:
@@ -10,7 +10,7 @@ context:
   dialect: code
 
 profiles:
-  # verl-tool's ToRL recipe.
+  # The settings of verl-tool's ToRL recipe.
   gpu:
     model: {name: Qwen/Qwen2.5-Math-1.5B}
     envs: {math: {max_actions: 11}}

@@ -1,4 +1,4 @@
-# Sokoban, TextWorld and Calculator in one run, each in its own format.
+# Sokoban, TextWorld and Calculator in one run, each with its own prompt format.
 envs:
   sokoban:
     id: ragenv/Sokoban-v0
@@ -16,7 +16,8 @@ train:
   groups: 12
 val:
   groups: 96
-# Sokoban's scores are ten times the others', and a filter on raw scores would keep only its groups.
+# Sokoban's scores are ten times as large as the others', so scores are standardised within each
+# group. The filter is off because it ranks groups by raw scores, and would keep only Sokoban's.
 reward:
   normalization: mean_std
 filter:

@@ -6,8 +6,9 @@ envs:
   sokoban: &boards
     id: ragenv/Sokoban-v0
     max_actions: 10
-    instructions: Sokoban  # A model that starts from nothing cannot read the rules.
-  # Random boards are mostly a few short ones over and over, which leave little to learn.
+    instructions: Sokoban  # A model with random weights cannot read the rules, so omit them.
+  # The default generator mostly repeats a few short boards, which teach little. This second tag
+  # adds boards that take 7 to 10 moves. Validation uses only the default boards.
   long:
     <<: *boards
     options: {solution_length: [7, 10]}

@@ -1,4 +1,4 @@
-# Sokoban under RAGEN's plain StarPO: no filter, a symmetric clip and a KL penalty.
+# Sokoban under RAGEN's plain StarPO: no group filter, a symmetric PPO clip and a KL penalty.
 defaults: [sokoban]
 filter:
   ratio: 1

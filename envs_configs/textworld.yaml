@@ -20,7 +20,7 @@ context:
   max_reply_tokens: 32
 
 profiles:
-  # meow-tea-taro's PPO recipe.
+  # The settings of meow-tea-taro's PPO recipe.
   gpu:
     model: {name: Qwen/Qwen2.5-1.5B-Instruct}
     epochs: 40

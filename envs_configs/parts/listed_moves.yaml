@@ -1,6 +1,7 @@
-# For games that list their moves. On a laptop, a turn is one listed move, chosen from the current
-# observation alone. Episodes that reach the same state then have the same prompt, which the sampler
-# and the learner each compute only once.
+# Shared by the presets whose environment lists its actions, such as Sokoban's four moves.
+# Under the laptop profile, each reply is restricted to one listed action, and the prompt shows only
+# the current observation. Episodes that reach the same state then have the same prompt, which the
+# sampler and the learner each compute only once.
 profiles:
   laptop:
     train:

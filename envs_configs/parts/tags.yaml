@@ -1,4 +1,5 @@
-# RAGEN's text tags. Each can be given to --env, or named in train.tags and val.tags as it is.
+# The standard tags: RAGEN's text environments, under RAGEN's names. You can pass one to --env, or
+# name it in train.tags or val.tags, without defining it under envs.
 envs:
   SimpleSokoban:
     id: ragenv/Sokoban-v0

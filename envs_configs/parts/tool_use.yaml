@@ -1,4 +1,5 @@
-# For problems with tools. A wrong answer and no answer cost the same, so stalling never pays.
+# Shared by the presets whose environment has tools. An episode that ends without an answer scores
+# -1, to match the presets' wrong_reward, so the model gains nothing by never answering.
 turn:
   max_turns: 6
   format_penalty: 0

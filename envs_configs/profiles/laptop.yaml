@@ -1,4 +1,5 @@
-# Without a GPU: a small model, one pass per update, and a value head in place of a second model.
+# The defaults for a machine without a GPU. To save time and memory, the model is small, it writes no
+# reasoning, and each step makes one optimiser update on the whole batch.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 steps: 80
@@ -28,6 +29,7 @@ actor:
   warmup_steps: 2
   decay_share: 0.4
 critic:
+  # The critic is a linear value head on the policy's hidden states, so no second model is loaded.
   backbone: shared
   lr: 1e-3
   warmup_steps: 2

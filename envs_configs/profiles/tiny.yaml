@@ -1,4 +1,5 @@
-# For `--model tiny`, whose weights are random and so must all be learned, and faster.
+# The defaults for `--model tiny`. That model starts from random weights, so this changes the laptop
+# profile to train the embeddings too, and to use higher learning rates.
 defaults: [laptop]
 model:
   name: tiny
