@@ -17,7 +17,7 @@ from ragenv.envs.tool_env import ToolEnv
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout import Ending, EnvStateManager
 from ragenv.rollout.agents import TextAgent, oracle
-from ragenv.rollout.conversation import extended
+from ragenv.rollout.conversation import append_message
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
 from ragenv.splits import Split
@@ -36,7 +36,7 @@ def export(
     settings: PlaySettings,
     folder: Path,
     sizes: Mapping[Split, int],
-    kind: str | None,
+    file_format: str | None,
     demonstrations: bool,
     first_seed: int = 0,
 ) -> Iterator[tuple[Path, int]]:
@@ -48,47 +48,48 @@ def export(
         if not size:
             continue
         stream = StreamSettings(groups=size, group_size=1, first_seed=first_seed)
-        with EnvStateManager(
-            settings.envs, stream, settings.turn, split=split, fixed=True
-        ) as tasks:
-            env = tasks.pools[tag].acquire()
-            seeds = [seed for _, seed in tasks.tasks(0)]
+        manager = EnvStateManager(settings.envs, stream, settings.turn, split=split, fixed=True)
+        with manager:
+            env = manager.pools[tag].acquire()
+            seeds = [seed for _, seed in manager.tasks(0)]
             try:
-                written = _write_tasks(env.unwrapped, seeds, split, folder, kind)
+                path = _write_tasks(env.unwrapped, seeds, split, folder, file_format)
             finally:
-                tasks.pools[tag].release(env)
-            if written:
-                yield written, len(seeds)
+                manager.pools[tag].release(env)
+            if path:
+                yield path, len(seeds)
             elif not demonstrations:
                 raise UsageError(f"{tag} has no file format for tasks. Try --demonstrations.")
             if demonstrations and split == "train":
-                chats = list(_demonstrations(tasks.instances(0), settings))
+                chats = list(_demonstrations(manager.instances(0), settings))
                 if not chats:
                     raise UsageError(f"The oracle of {tag} won no episode within its limits.")
                 yield _write_jsonl(folder / DEMONSTRATIONS, chats), len(chats)
 
 
 def _write_tasks(
-    env: object, seeds: list[int], split: Split, folder: Path, kind: str | None
+    env: object, seeds: list[int], split: Split, folder: Path, file_format: str | None
 ) -> Path | None:
     if isinstance(env, ToolEnv | CountdownEnv):
         rows = [_row(env, seed, split, index) for index, seed in enumerate(seeds)]
-        if kind == "jsonl":
+        if file_format == "jsonl":
             return _write_jsonl(folder / f"{split}.jsonl", rows)
         folder.mkdir(parents=True, exist_ok=True)
-        write_parquet(path := folder / f"{split}.parquet", rows)
+        path = folder / f"{split}.parquet"
+        write_parquet(path, rows)
         return path
-    if isinstance(env, TextWorldEnv) and kind != "parquet":
+    if isinstance(env, TextWorldEnv) and file_format != "parquet":
         games = (_game(env, seed, folder / "instances") for seed in seeds)
         return _write_jsonl(folder / f"{SPLIT_FILES[split]}.jsonl", games)
-    if kind is not None:
-        raise UsageError(f"This environment's tasks cannot be written as {kind}.")
+    if file_format is not None:
+        raise UsageError(f"This environment's tasks cannot be written as {file_format}.")
     if not isinstance(env, SokobanEnv):
         return None
-    levels = [f"; {env.reset(seed=s)[1]['task_id']}\n" + "\n".join(env.board.rows()) for s in seeds]
-    folder.mkdir(parents=True, exist_ok=True)
-    (path := folder / f"{split}.txt").write_text("\n\n".join(levels) + "\n")
-    return path
+    levels = []
+    for seed in seeds:
+        _, info = env.reset(seed=seed)
+        levels.append("\n".join([f"; {info['task_id']}", *env.board.rows()]))
+    return _write_text(folder / f"{split}.txt", "\n\n".join(levels) + "\n")
 
 
 def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Record:
@@ -105,11 +106,11 @@ def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Re
     elif task.tests:
         extra["test_cases"] = list(task.tests.asserts)
         extra |= {"entry_point": task.tests.entry_point, "setup": task.tests.setup}
-    asked = [{"role": "user", "content": f"{env.instructions}\n{task.question}"}]
+    question = [{"role": "user", "content": f"{env.instructions}\n{task.question}"}]
     return {
         "data_source": task.data_source,
         "agent_name": "tool_agent",
-        "prompt": [dict(message) for message in task.messages or asked],
+        "prompt": [dict(message) for message in task.messages or question],
         "ability": "code" if task.tests else "math",
         "reward_model": {"style": "rule", "ground_truth": task.answer or ""},
         "extra_info": extra,
@@ -144,7 +145,7 @@ def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterat
             if episode.success:
                 conversation = agent.conversation(instance.situations[0].briefing)
                 chat = conversation.messages(instance.situations, episode.turns[:-1])
-                chat = extended(chat, [("assistant", episode.turns[-1].text)])
+                append_message(chat, "assistant", episode.turns[-1].text)
                 yield {
                     "format_version": FORMAT_VERSION,
                     "messages": [{"role": role, "content": content} for role, content in chat],
@@ -156,7 +157,10 @@ def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterat
 
 
 def _write_jsonl(path: Path, records: Iterable[Record]) -> Path:
-    text = "".join(json.dumps(record) + "\n" for record in records)
+    return _write_text(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def _write_text(path: Path, text: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     return path

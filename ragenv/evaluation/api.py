@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 
 from ragenv.config import ContextSettings
 from ragenv.errors import Outage, UsageError, require
-from ragenv.rollout import Reply, Stop, Turn
-from ragenv.rollout.agents import NO_PROMPT
+from ragenv.rollout import Stop, Turn
+from ragenv.rollout.agents import text_move
 from ragenv.rollout.conversation import Conversation, NativeCalls, make_conversation
-from ragenv.rollout.dialects import END_THINK, THINK, AnswerTags, FunctionCalls
+from ragenv.rollout.dialects import END_THINK, AnswerTags, Dialect
 from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
+from ragenv.rollout.situation import Situation
 from ragenv.runs import append_line, read_lines
 from ragenv.splits import task_id
 from ragenv.tools import calls
@@ -25,19 +26,17 @@ from ragenv.tools.protocol import CallError
 KEY_VARIABLE = "OPENAI_API_KEY"
 
 _MAX_FAILURES = 20
+_MALFORMED_RESPONSE = (AttributeError, IndexError, TypeError, ValueError)
 
-_Said = dict[str, Any]
+_Completion = dict[str, Any]
+"""A line of the log: `text`, `calls`, `cut`, and the token counts `prompt` and `completion`."""
 
 
 def public_url(url: str) -> str:
-    """A key in the URL would end up in the result's files."""
+    """`url`, checked to hold no key, since it ends up in the result's files."""
     parts = urlsplit(url)
-    if (
-        parts.scheme not in ("http", "https")
-        or not parts.netloc
-        or "@" in parts.netloc
-        or parts.query
-    ):
+    may_hold_key = "@" in parts.netloc or parts.query
+    if parts.scheme not in ("http", "https") or not parts.netloc or may_hold_key:
         raise UsageError(
             f"--api-base must be like http://host:port/v1, with any key in {KEY_VARIABLE}."
         )
@@ -45,7 +44,7 @@ def public_url(url: str) -> str:
 
 
 class ApiAgent:
-    """Every answer is written to `log` at once, and is never asked for again."""
+    """Asks an endpoint for each reply. Each goes to `log` at once, and is never asked for again."""
 
     def __init__(
         self,
@@ -65,23 +64,22 @@ class ApiAgent:
         self._client = self._openai.AsyncOpenAI(
             base_url=url, api_key=self._key or "none", timeout=seconds, max_retries=retries
         )
-        self._url, self._model, self._settings, self._temperature = (
-            url,
-            model,
-            settings,
-            temperature,
-        )
-        self._log, self._answers = log, {said["request"]: said for said in read_lines(log)}
-        self._slots, self._first = asyncio.Semaphore(concurrency), asyncio.Lock()
-        self._proven, self._failures = False, 0
+        self._url = url
+        self._model = model
+        self._settings = settings
+        self._temperature = temperature
+        self._log = log
+        self._completions = {line["request"]: line for line in read_lines(log)}
+        self._slots = asyncio.Semaphore(concurrency)
+        self._first_request = asyncio.Lock()
+        self._has_answered = False
+        self._failures_in_a_row = 0
         self._limit_name = "max_tokens"
 
     @property
     def tokens(self) -> dict[str, int]:
-        return {
-            kind: sum(said[kind] for said in self._answers.values())
-            for kind in ("prompt", "completion")
-        }
+        logged = self._completions.values()
+        return {kind: sum(line[kind] for line in logged) for kind in ("prompt", "completion")}
 
     async def aclose(self) -> None:
         await self._client.close()
@@ -94,154 +92,130 @@ class ApiAgent:
                 "An API cannot be restricted to listed actions: context.restrict_actions=false."
             )
         conversation = make_conversation(settings, situation.briefing, NativeCalls.TAGGED)
-        request: dict[str, Any] = {
-            "messages": _messages(conversation, instance, turns),
-            "seed": seed >> 32,
-        }
+        messages = _messages(conversation, instance.situations, turns)
+        request = {"messages": messages, "seed": seed >> 32}
         if tools := conversation.native_tools(situation.briefing):
             request["tools"] = list(map(json.loads, tools))
-        if (said := await self._answer(request, settings.max_reply_tokens)) is None:
+        if (completion := await self._complete(request, settings.max_reply_tokens)) is None:
             return None
-        text, stop = _as_sampled(said, conversation)
-        actions, starts = conversation.dialect.read(text, situation.demand, stop is Stop.LENGTH)
-        return Move(NO_PROMPT, Reply((), (), stop), text, actions, (0,) * len(starts))
+        text, stop = _as_sampled(completion, conversation.dialect)
+        return text_move(text, stop, conversation.dialect, situation.demand)
 
-    async def _answer(self, request: dict[str, Any], limit: int) -> _Said | None:
-        name = task_id(json.dumps(request))
-        if name not in self._answers:
-            async with self._first:  # Until one request has worked, they go one at a time.
-                if not self._proven:
-                    said, self._proven = await self._ask(request, limit), True
-                    return self._keep(name, said)
-            async with self._slots:
-                return self._keep(name, await self._ask(request, limit))
-        return self._answers[name]
+    async def _complete(self, request: dict[str, Any], limit: int) -> _Completion | None:
+        digest = task_id(json.dumps(request))
+        if digest in self._completions:
+            return self._completions[digest]
+        async with self._first_request:  # Until one request has worked, they go one at a time.
+            if not self._has_answered:
+                completion = await self._ask(request, limit)
+                self._has_answered = True
+                return self._record(digest, completion)
+        async with self._slots:
+            return self._record(digest, await self._ask(request, limit))
 
-    def _keep(self, name: str, said: _Said | None) -> _Said | None:
-        if said is not None:
-            self._answers[name] = said
-            append_line(self._log, {"request": name, **said})
-        return said
+    def _record(self, digest: str, completion: _Completion | None) -> _Completion | None:
+        if completion is not None:
+            self._completions[digest] = completion
+            append_line(self._log, {"request": digest, **completion})
+        return completion
 
-    async def _ask(self, request: dict[str, Any], limit: int) -> _Said | None:
-        """None if the prompt is too long for the model."""
+    async def _ask(self, request: dict[str, Any], limit: int) -> _Completion | None:
+        """Send the request. Returns None if the prompt is too long for the model."""
+        options = {"temperature": self._temperature, **request, self._limit_name: limit}
         try:
-            response = await self._client.chat.completions.create(
-                model=self._model,
-                temperature=self._temperature,
-                **request,
-                **{self._limit_name: limit},
-            )
+            response = await self._client.chat.completions.create(model=self._model, **options)
             choice, usage = response.choices[0], response.usage
             if choice.finish_reason in ("error", "abort"):
                 raise self._openai.OpenAIError(f"the reply ended in '{choice.finish_reason}'")
-            self._failures = 0
+            self._failures_in_a_row = 0
+            functions = [call.function for call in choice.message.tool_calls or ()]
             return {
-                "text": self._hidden(choice.message.content or ""),
-                "calls": [
-                    [c.function.name, c.function.arguments] for c in choice.message.tool_calls or ()
-                ],
+                "text": self._without_key(choice.message.content or ""),
+                "calls": [[function.name, function.arguments] for function in functions],
                 "cut": choice.finish_reason == "length",
                 "prompt": getattr(usage, "prompt_tokens", None) or 0,
                 "completion": getattr(usage, "completion_tokens", None) or 0,
             }
-        except (
-            self._openai.OpenAIError,
-            AttributeError,
-            IndexError,
-            TypeError,
-            ValueError,
-        ) as error:
-            status, cause = getattr(error, "status_code", None), self._hidden(str(error))[:400]
-            if (
-                status == 400
-                and "max_completion_tokens" in cause
-                and self._limit_name == "max_tokens"
-            ):
-                self._limit_name = "max_completion_tokens"
-                return await self._ask(request, limit)
-            if status == 400 and self._proven and re.search("context.length", cause):
-                return None
+        except (self._openai.OpenAIError, *_MALFORMED_RESPONSE) as error:
+            status = getattr(error, "status_code", None)
+            cause = self._without_key(str(error))[:400]
+            if status == 400:
+                if "max_completion_tokens" in cause and self._limit_name == "max_tokens":
+                    self._limit_name = "max_completion_tokens"
+                    return await self._ask(request, limit)
+                if self._has_answered and re.search("context.length", cause):
+                    return None
             raise self._failure(error, status, cause) from None
 
     def _failure(self, error: Exception, status: int | None, cause: str) -> Exception:
-        """An outage ends one episode. Before any answer, or after many, the evaluation stops."""
+        """An outage ends one episode. Before any answer, or after many outages, the evaluation stops."""
         if not isinstance(error, self._openai.OpenAIError):
             cause = "its answer is not a chat completion"
-        hint = f" Check {KEY_VARIABLE}." * (status in (401, 403))
-        hint += " Check --api-base and --model." * (status in (None, 404) and not self._proven)
-        self._failures += 1
-        kind: type[Exception] = Outage if self._failures < _MAX_FAILURES else ConnectionError
-        if not self._proven:
-            passing = status == 429 or isinstance(error, self._openai.APITimeoutError)
-            kind = ConnectionError if passing else UsageError
-        return kind(f"{self._url} failed: {cause}{hint}")
+        message = f"{self._url} failed: {cause}"
+        if status in (401, 403):
+            message += f" Check {KEY_VARIABLE}."
+        if status in (None, 404) and not self._has_answered:
+            message += " Check --api-base and --model."
+        self._failures_in_a_row += 1
+        if not self._has_answered:
+            temporary = status == 429 or isinstance(error, self._openai.APITimeoutError)
+            return ConnectionError(message) if temporary else UsageError(message)
+        if self._failures_in_a_row < _MAX_FAILURES:
+            return Outage(message)
+        return ConnectionError(message)
 
-    def _hidden(self, text: str) -> str:
+    def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
-def _as_sampled(said: _Said, conversation: Conversation) -> tuple[str, Stop]:
-    """An API has no prefill and drops stop strings, so the reply is cut here to how it would read."""
-    dialect, text = conversation.dialect, said["text"]
-    stop = Stop.LENGTH if said["cut"] else Stop.END_TOKEN
+def _as_sampled(completion: _Completion, dialect: Dialect) -> tuple[str, Stop]:
+    """The reply as a sampler would give it. An API takes no prefill, and is sent no stop strings."""
+    text = completion["text"]
+    stop = Stop.LENGTH if completion["cut"] else Stop.END_TOKEN
     for string in dialect.stop_strings:
         if string in text:
-            text, stop = text[: text.index(string) + len(string)], Stop.STOP_STRING
+            text = text[: text.index(string) + len(string)]
+            stop = Stop.STOP_STRING
     if isinstance(dialect, AnswerTags) and "<answer>" in text and END_THINK not in text:
-        before, tag, rest = text.partition("<answer>")
-        text = f"{THINK}{before}{END_THINK}" * (dialect.opening == THINK) + tag + rest
-    elif dialect.opening == THINK and END_THINK not in text and stop is not Stop.LENGTH:
-        text = THINK + END_THINK + text  # The server keeps the reasoning to itself.
-    for name, arguments in said["calls"]:
-        call = f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}'
-        text += f"{calls.OPEN}\n{call}\n{calls.CLOSE}"
+        reasoning, tag, rest = text.partition("<answer>")
+        text = dialect.thought(reasoning) + tag + rest
+    elif END_THINK not in text and stop is not Stop.LENGTH:
+        text = dialect.thought("") + text  # The server keeps the reasoning to itself.
+    for name, arguments in completion["calls"]:
+        text += calls.in_tags(f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}')
     return text, stop
 
 
 def _messages(
-    conversation: Conversation, instance: Instance, turns: Sequence[Turn]
+    conversation: Conversation, situations: Sequence[Situation], turns: Sequence[Turn]
 ) -> list[dict[str, Any]]:
-    oldest = conversation.oldest(len(turns))
-    chat: list[dict[str, Any]] = [
-        {"role": role, "content": text}
-        for role, text in conversation.opening(instance.situations, turns, oldest)
-    ]
-    for index in range(oldest, len(turns)):
-        turn, between = turns[index], conversation.between(instance.situations, turns, index + 1)
-        made = (
-            _native_calls(turn, index) if isinstance(conversation.dialect, FunctionCalls) else None
-        )
-        if made:
-            chat.append(
-                {
-                    "role": "assistant",
-                    "content": turn.text.partition(calls.OPEN)[0],
-                    "tool_calls": made,
-                }
-            )
-            pairs = zip(made, turn.outcome.results, strict=True)
-            chat += (
-                {"role": "tool", "tool_call_id": call["id"], "content": text}
-                for call, text in pairs
-            )
+    """The chat in the API's form, where calls and their results are not part of a message's text."""
+    oldest = conversation.oldest_turn(len(turns))
+    first_messages = conversation.first_messages(situations, turns, oldest)
+    chat: list[dict[str, Any]] = [{"role": role, "content": text} for role, text in first_messages]
+    for index, turn in enumerate(turns[oldest:], start=oldest):
+        tool_calls = _tool_calls(turn, index) if conversation.native else []
+        if tool_calls:
+            content = turn.text.partition(calls.OPEN)[0]
+            chat.append({"role": "assistant", "content": content, "tool_calls": tool_calls})
+            for call, result in zip(tool_calls, turn.outcome.results, strict=True):
+                chat.append({"role": "tool", "tool_call_id": call["id"], "content": result})
         else:
+            observations = conversation.observation_messages(situations, turns, index + 1)
             chat.append({"role": "assistant", "content": turn.text})
-            chat.append({"role": "user", "content": "\n".join(text for _, text in between)})
+            chat.append({"role": "user", "content": "\n".join(text for _, text in observations)})
     return chat
 
 
-def _native_calls(turn: Turn, index: int) -> list[dict[str, Any]] | None:
-    """None if one is malformed, which a server would refuse to be shown as a call."""
-    try:
-        made = [calls.read_call(action) for action in turn.outcome.executed]
-    except CallError:
-        return None
-    return [
-        {
-            "id": f"c{index:04d}{n:04d}",
-            "type": "function",
-            "function": {"name": name, "arguments": json.dumps(given)},
-        }
-        for n, (name, given) in enumerate(made)
-    ]
+def _tool_calls(turn: Turn, index: int) -> list[dict[str, Any]]:
+    """The turn's calls; none at all if one is malformed, since a server would refuse it."""
+    tool_calls = []
+    for number, action in enumerate(turn.outcome.executed):
+        try:
+            name, arguments = calls.read_call(action)
+        except CallError:
+            return []
+        call_id = f"c{index:04d}{number:04d}"
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        tool_calls.append({"id": call_id, "type": "function", "function": function})
+    return tool_calls

@@ -6,6 +6,7 @@ from typing import Protocol
 from ragenv.config import ContextSettings
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.conversation import Conversation, make_conversation
+from ragenv.rollout.dialects import Demand, Dialect
 from ragenv.rollout.episode import Move, Prompt, Reply, Stop, Turn
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.sampling import Sampler, Sampling
@@ -13,8 +14,6 @@ from ragenv.rollout.situation import Briefing
 
 Script = Callable[[Instance, Sequence[Turn], int], Awaitable[str | Sequence[str]]]
 """(instance, turns so far, seed) -> the next reply's text, or its actions."""
-
-NO_PROMPT = Prompt((), False, 0)
 
 
 class Agent(Protocol):
@@ -24,17 +23,20 @@ class Agent(Protocol):
 
 
 class SamplingAgent:
+    """Asks a sampler for each reply."""
+
     def __init__(self, context: ContextManager, sampler: Sampler, sampling: Sampling) -> None:
         self._context, self._sampler, self._sampling = context, sampler, sampling
 
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
         prompter = self._context.prompter(situations[0].briefing)
-        asked = prompter.request(situations, turns, self._sampling, seed, instance.slot.group)
-        if asked is None:
+        prepared = prompter.request(situations, turns, self._sampling, seed, instance.slot.group)
+        if prepared is None:
             return None
-        reply = await self._sampler.sample(asked[1])
-        return prompter.read(asked[0], reply, situations[-1].demand, turns)
+        prompt, request = prepared
+        reply = await self._sampler.sample(request)
+        return prompter.read(prompt, reply, situations[-1].demand, turns)
 
 
 class ScriptedTokenAgent:
@@ -46,12 +48,12 @@ class ScriptedTokenAgent:
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
         prompter = self._context.prompter(situations[0].briefing)
-        if (asked := prompter.request(situations, turns, Sampling(), seed)) is None:
+        if (prepared := prompter.request(situations, turns, Sampling(), seed)) is None:
             return None
-        reply = prompter.encode_reply(
-            await self._script(instance, turns, seed), asked[1], len(turns)
-        )
-        return prompter.read(asked[0], reply, situations[-1].demand, turns)
+        prompt, request = prepared
+        content = await self._script(instance, turns, seed)
+        reply = prompter.encode_reply(content, request, len(turns))
+        return prompter.read(prompt, reply, situations[-1].demand, turns)
 
 
 class TextAgent:
@@ -66,10 +68,16 @@ class TextAgent:
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move:
         situation = instance.situations[-1]
         dialect = self.conversation(situation.briefing).dialect
-        said = await self._script(instance, turns, seed)
-        text = said if isinstance(said, str) else dialect.write(said)
-        actions, starts = dialect.read(text, situation.demand, False)
-        return Move(NO_PROMPT, Reply((), (), Stop.END_TOKEN), text, actions, (0,) * len(starts))
+        content = await self._script(instance, turns, seed)
+        text = content if isinstance(content, str) else dialect.write(content)
+        return text_move(text, Stop.END_TOKEN, dialect, situation.demand)
+
+
+def text_move(text: str, stop: Stop, dialect: Dialect, demand: Demand) -> Move:
+    """The move of an agent that has no tokenizer. It holds no ids, so every call starts at 0."""
+    actions, call_starts = dialect.read(text, demand, cut_off=stop is Stop.LENGTH)
+    prompt = Prompt((), continues=False, observed=0)
+    return Move(prompt, Reply((), (), stop), text, actions, (0,) * len(call_starts))
 
 
 async def oracle(instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
@@ -77,6 +85,6 @@ async def oracle(instance: Instance, turns: Sequence[Turn], seed: int) -> Sequen
 
 
 def portion(instance: Instance, actions: Sequence[str]) -> Sequence[str]:
-    """As many of `actions` as one turn takes. A call waits for its result."""
+    """As many of `actions` as fit in a turn: with tools one, as the next may need its result."""
     briefing = instance.situations[-1].briefing
     return actions[: briefing.actions_per_turn if briefing.tools is None else 1]

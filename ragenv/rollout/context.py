@@ -1,4 +1,4 @@
-"""Between text and tokens: prompts on the way in, masks and rewards on the way out."""
+"""The context manager turns text into prompts, and episodes into masked and rewarded tokens."""
 
 import logging
 from collections.abc import Hashable, Iterable, Sequence
@@ -47,20 +47,18 @@ class ContextManager:
         """Token rows, in order, for the episodes that have a reply and did not end in an error.
 
         With `only`, scores are normalised over all episodes, but rows are made for just those
-        indices, and `Row.episode` is a place in `only`.
+        indices, and `Row.episode` indexes `only`: with only=[4, 7], episode 7's rows have 1.
         """
-        indices = [index for index, episode in enumerate(episodes) if episode.trainable]
+        trainable = [index for index, episode in enumerate(episodes) if episode.trainable]
         scores = normalize(
-            [episodes[index].score for index in indices],
-            [self._normalization_group(episodes[index]) for index in indices],
+            [episodes[index].score for index in trainable],
+            [self._normalization_group(episodes[index]) for index in trainable],
             self._rewards.normalization,
         )
+        wanted = range(len(episodes)) if only is None else only
+        places = {index: place for place, index in enumerate(wanted)}
         rows: list[Row] = []
-        places = {
-            index: index if only is None else n
-            for n, index in enumerate(indices if only is None else only)
-        }
-        for index, score in zip(indices, scores, strict=True):
+        for index, score in zip(trainable, scores, strict=True):
             if index not in places:
                 continue
             turns = episodes[index].turns

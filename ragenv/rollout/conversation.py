@@ -1,4 +1,7 @@
-"""An episode as chat messages, and all the words that ragenv adds to it. There are no tokens here."""
+"""An episode as chat messages, and all the words that ragenv adds to it. There are no tokens here.
+
+`situations[n]` is what the agent was told before `turns[n]`. The last one has no turn yet.
+"""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -20,7 +23,7 @@ from ragenv.tools import calls, fences
 
 
 class NativeCalls(Enum):
-    """How the model's own template, or its server, handles tools."""
+    """The form in which the model's chat template, or its server, writes tool calls."""
 
     NONE = auto()
     TAGGED = auto()
@@ -28,199 +31,198 @@ class NativeCalls(Enum):
 
 
 class Conversation:
+    """Lays an episode out as chat messages. `make_conversation` picks the subclass."""
+
     dialect: Dialect
     spliced = False
-    """Observations continue the reply's own message."""
+    """Whether an observation continues the message of the reply before it."""
+    native = False
+    """Whether the chat template itself shows the tools and their results."""
 
     def __init__(self, settings: ContextSettings) -> None:
         self._settings = settings
 
-    def oldest(self, now: int) -> int:
-        """The first turn that the prompt for turn `now` still holds."""
+    def oldest_turn(self, turn: int) -> int:
+        """The first turn that the history window keeps in the prompt for `turn`."""
         raise NotImplementedError
 
-    def opening(
+    def first_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], oldest: int
     ) -> tuple[Message, ...]:
-        """All that comes before the reply of turn `oldest`."""
+        """The messages that come before the reply of turn `oldest`."""
         raise NotImplementedError
 
-    def between(
+    def observation_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], index: int
     ) -> tuple[Message, ...]:
-        """What comes between the reply before turn `index` and that turn's own."""
+        """The messages between the replies of turns `index - 1` and `index`."""
         raise NotImplementedError
 
     def native_tools(self, briefing: Briefing) -> tuple[str, ...]:
-        """The schemas that the template is to show."""
-        return ()
+        """The schemas that the chat template is to show."""
+        return (briefing.tools or ()) if self.native and self._settings.show_tools else ()
 
-    def completed(self, actions: tuple[str, ...], turns: Sequence[Turn]) -> tuple[str, ...]:
-        """Code is spliced into one message, so its final answer is all that the model wrote in it."""
+    def with_whole_answer(self, actions: tuple[str, ...], turns: Sequence[Turn]) -> tuple[str, ...]:
+        """Spliced code makes one message of all replies, so a final answer takes in the earlier ones."""
         one_message = self.spliced and isinstance(self.dialect, CodeFences)
-        if not (one_message and actions) or calls.is_call(actions[0]):
-            return actions
-        return ("\n".join([*(turn.text for turn in turns), actions[0]]),)
+        if one_message and actions and not calls.is_call(actions[0]):
+            return ("\n".join([*(turn.text for turn in turns), actions[0]]),)
+        return actions
 
     def messages(self, situations: Sequence[Situation], turns: Sequence[Turn]) -> list[Message]:
         """The chat that asks for the turn after `turns`."""
-        oldest = self.oldest(len(turns))
-        chat = list(self.opening(situations, turns, oldest))
+        oldest = self.oldest_turn(len(turns))
+        chat = list(self.first_messages(situations, turns, oldest))
         for index in range(oldest, len(turns)):
-            later = [("assistant", turns[index].text), *self.between(situations, turns, index + 1)]
-            chat = extended(chat, later)
+            append_message(chat, "assistant", turns[index].text)
+            for role, content in self.observation_messages(situations, turns, index + 1):
+                append_message(chat, role, content)
         return chat
 
-    def with_system(self, messages: Sequence[Message], addition: str = "") -> tuple[Message, ...]:
-        own = messages[0][0] == "system"
-        chosen = self._settings.system_message
-        parts = (messages[0][1] if own and chosen is None else chosen, addition)
-        if parts == (None, ""):
-            return tuple(messages)
-        return ("system", "\n\n".join(filter(None, parts))), *messages[own:]
+    def with_system(self, chat: Sequence[Message], addition: str = "") -> tuple[Message, ...]:
+        """`chat` with the system message of the settings in place of its own, plus `addition`."""
+        system = self._settings.system_message
+        if chat[0][0] == "system":
+            system = chat[0][1] if system is None else system
+            chat = chat[1:]
+        if system is None and not addition:
+            return tuple(chat)
+        return ("system", "\n\n".join(filter(None, [system, addition]))), *chat
 
 
-def extended(chat: Sequence[Message], later: Sequence[Message]) -> list[Message]:
-    """Text for the assistant that follows the assistant's own joins that message."""
-    joined = list(chat)
-    for role, content in later:
-        if role == joined[-1][0] == "assistant":
-            joined[-1] = (role, joined[-1][1] + content)
-        else:
-            joined.append((role, content))
-    return joined
+def append_message(chat: list[Message], role: str, content: str) -> None:
+    """Add a message. Two from the assistant become one, which is how an observation is spliced."""
+    if role == chat[-1][0] == "assistant":
+        content = chat.pop()[1] + content
+    chat.append((role, content))
 
 
 def make_conversation(
-    settings: ContextSettings, briefing: Briefing | None, native: NativeCalls = NativeCalls.NONE
+    settings: ContextSettings, briefing: Briefing, native: NativeCalls = NativeCalls.NONE
 ) -> Conversation:
-    has_tools = briefing is not None and briefing.tools is not None
-    if settings.dialect in ("answer", "bare") or (settings.dialect == "auto" and not has_tools):
-        if has_tools:
-            raise UsageError(
-                f"context.dialect={settings.dialect} cannot call this environment's tools. Set it "
-                "to tool_call or code, for this tag alone under envs.TAG.context."
-            )
-        return _Game(settings)
-    if briefing is not None and not has_tools:
-        raise UsageError(f"context.dialect={settings.dialect} needs an environment with tools.")
-    return _ToolUse(settings, native)
+    if briefing.tools is None:
+        if settings.dialect in ("tool_call", "code"):
+            raise UsageError(f"context.dialect={settings.dialect} needs an environment with tools.")
+        return _GameConversation(settings)
+    if settings.dialect in ("answer", "bare"):
+        raise UsageError(
+            f"context.dialect={settings.dialect} cannot call this environment's tools. Set it "
+            "to tool_call or code, for this tag alone under envs.TAG.context."
+        )
+    return _ToolConversation(settings, native)
 
 
-class _Game(Conversation):
+class _GameConversation(Conversation):
+    """Without tools: each observation is a user message, and each reply lists actions."""
+
     def __init__(self, settings: ContextSettings) -> None:
         super().__init__(settings)
-        kind = BareLine if settings.dialect == "bare" else AnswerTags
-        self.dialect = kind(settings.think, settings.action_separator, settings.stop_strings)
+        dialect = BareLine if settings.dialect == "bare" else AnswerTags
+        self.dialect = dialect(settings.think, settings.action_separator, settings.stop_strings)
 
-    def oldest(self, now: int) -> int:
-        return max(0, now + 1 - (self._settings.history_window or now + 1))
+    def oldest_turn(self, turn: int) -> int:
+        window = self._settings.history_window  # A window of 2 at turn 5 keeps turns 4 and 5.
+        return max(0, turn + 1 - window) if window else 0
 
-    def opening(
+    def first_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], oldest: int
     ) -> tuple[Message, ...]:
         situation = situations[oldest]
         briefing = situation.briefing
-        if briefing.messages and not oldest:
+        if briefing.messages and oldest == 0:
             return self.with_system(briefing.messages)
-        lines = [briefing.instructions, briefing.goal if oldest else ""]
-        if situation.actions:
-            lines.append(f"Actions: {', '.join(situation.actions)}.")
+        lines = [briefing.instructions, briefing.goal if oldest else "", _action_list(situation)]
         if not self._settings.show_status:
             lines.append(self._reply_format(briefing))
         introduction = "".join(f"{line}\n" for line in lines if line)
-        return self.with_system(
-            [("user", introduction + self._turn(situations, turns, oldest, False))]
-        )
+        observation = self._with_status(situation.observation, situation, turns, oldest)
+        return self.with_system([("user", introduction + observation)])
 
-    def between(
+    def observation_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], index: int
     ) -> tuple[Message, ...]:
-        changed = situations[index].actions != situations[index - 1].actions
-        return (("user", self._turn(situations, turns, index, changed)),)
-
-    def _turn(
-        self, situations: Sequence[Situation], turns: Sequence[Turn], index: int, list_actions: bool
-    ) -> str:
         situation = situations[index]
-        lines = [situation.observation]
-        if list_actions and situation.actions:
-            lines.append(f"Actions: {', '.join(situation.actions)}.")
-        if self._settings.show_status:
-            reward = (
-                f" Last reward: {round(turns[index - 1].outcome.reward, 4):g}." if index else ""
-            )
-            status = f"Turn {index + 1}.{reward} Actions left: {situation.actions_left}."
-            lines = [status, *lines, self._reply_format(situation.briefing)]
-        return "\n".join(lines)
+        text = situation.observation
+        if situation.actions and situation.actions != situations[index - 1].actions:
+            text += f"\n{_action_list(situation)}"
+        return (("user", self._with_status(text, situation, turns, index)),)
+
+    def _with_status(
+        self, text: str, situation: Situation, turns: Sequence[Turn], index: int
+    ) -> str:
+        if not self._settings.show_status:
+            return text
+        reward = f" Last reward: {round(turns[index - 1].outcome.reward, 4):g}." if index else ""
+        status = f"Turn {index + 1}.{reward} Actions left: {situation.actions_left}."
+        return f"{status}\n{text}\n{self._reply_format(situation.briefing)}"
 
     def _reply_format(self, briefing: Briefing) -> str:
-        most = briefing.actions_per_turn
-        example = self.dialect.write(["action"] * min(most, 2), "your reasoning")
+        limit = briefing.actions_per_turn
+        amount = "one action" if limit == 1 else f"up to {limit} actions"
+        example = self.dialect.write(["action"] * min(limit, 2), "your reasoning")
         form = "." if example == "action" else f", in this form: {example}"
-        return (
-            f"Reply with one action{form}"
-            if most == 1
-            else f"Reply with up to {most} actions{form}"
-        )
+        return f"Reply with {amount}{form}"
 
 
-class _ToolUse(Conversation):
+def _action_list(situation: Situation) -> str:
+    return f"Actions: {', '.join(situation.actions)}." if situation.actions else ""
+
+
+class _ToolConversation(Conversation):
+    """With tools: the question stays at the top, and calls and their results follow it."""
+
     def __init__(self, settings: ContextSettings, native: NativeCalls) -> None:
         super().__init__(settings)
-        self._fences: CodeFences | None = None
         if settings.dialect == "code":
-            self.dialect = self._fences = CodeFences(settings.think, settings.stop_strings)
-            self.spliced = not (settings.observations == "message" or settings.turn_separator)
-            native = NativeCalls.NONE
+            self.dialect = CodeFences(settings.think, settings.stop_strings)
+            self.spliced = settings.observations != "message" and not settings.turn_separator
         else:
             tagged = native is not NativeCalls.BARE
             self.dialect = FunctionCalls(settings.think, settings.stop_strings, tagged)
             self.spliced = settings.observations == "spliced"
-        self._native = native is not NativeCalls.NONE
+            self.native = native is not NativeCalls.NONE
 
-    def oldest(self, now: int) -> int:
-        return max(0, now - (self._settings.history_window or now))
+    def oldest_turn(self, turn: int) -> int:
+        window = self._settings.history_window  # A window of 2 at turn 5 keeps calls 3 and 4.
+        return max(0, turn - window) if window else 0
 
-    def native_tools(self, briefing: Briefing) -> tuple[str, ...]:
-        return (briefing.tools or ()) if self._native and self._settings.show_tools else ()
-
-    def opening(
+    def first_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], oldest: int
     ) -> tuple[Message, ...]:
         first = situations[0]
-        briefing = first.briefing
-        chat = list(briefing.messages or [("user", first.observation)])
-        asked = max(index for index, (role, _) in enumerate(chat) if role == "user")
-        parts = [briefing.instructions, chat[asked][1], *first.results]
-        chat[asked] = ("user", "\n".join(filter(None, parts)))
-        return self.with_system(chat, self._guidance(briefing))
+        chat = list(first.briefing.messages or [("user", first.observation)])
+        question = max(index for index, (role, _) in enumerate(chat) if role == "user")
+        parts = [first.briefing.instructions, chat[question][1], *first.results]
+        chat[question] = ("user", "\n".join(filter(None, parts)))
+        return self.with_system(chat, self._guidance(first.briefing))
 
-    def between(
+    def observation_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], index: int
     ) -> tuple[Message, ...]:
         results = situations[index].results
+        output = "\n".join(results)
         if self._settings.turn_separator:
-            return (("user", "\n".join(results)),)
-        if self._fences and self.spliced:
-            return (("assistant", self._fences.splice(turns[index - 1].text, "\n".join(results))),)
-        if self._fences:
-            return (("user", fences.wrap_output("", "\n".join(results)).strip()),)
-        if self._native and not self.spliced:
+            return (("user", output),)
+        if isinstance(self.dialect, CodeFences):
+            if self.spliced:
+                return (("assistant", self.dialect.splice(turns[index - 1].text, output)),)
+            return (("user", fences.wrap_output("", output).strip()),)
+        if self.native and not self.spliced:
             return tuple(("tool", result) for result in results)
         text = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
         return (("assistant", f"\n{text}\n") if self.spliced else ("user", text),)
 
     def _guidance(self, briefing: Briefing) -> str:
         lines = []
-        if briefing.tools and self._settings.show_tools and self._fences:
-            lines.append(
-                "To run Python, write a ```python block that prints what you need, and then "
-                f"{fences.OUTPUT_FENCE} on a new line. The output will follow."
-            )
-        elif briefing.tools and self._settings.show_tools and not self._native:
-            form = f"{calls.OPEN}\n{calls.FORM}\n{calls.CLOSE}"
-            lines += ["You have these tools:", *briefing.tools, f"To call one, write:\n{form}"]
+        if briefing.tools and self._settings.show_tools and not self.native:
+            if isinstance(self.dialect, CodeFences):
+                lines.append(
+                    "To run Python, write a ```python block that prints what you need, and then "
+                    f"{fences.OUTPUT_FENCE} on a new line. The output will follow."
+                )
+            else:
+                example = calls.in_tags(calls.FORM)
+                lines += ["You have these tools:", *briefing.tools, "To call one, write:", example]
         if self._settings.think:
             lines.append(f"First reason between {THINK} and {END_THINK}.")
         return "\n".join(lines)

@@ -35,7 +35,7 @@ class Prompt:
 
     ids: Ids
     continues: bool
-    """The previous turn's whole prompt and reply come before `ids`."""
+    """Whether the previous turn's whole prompt and reply come before `ids`."""
     observed: int
     """How many ids at the end are new to this turn. The system message is never among them."""
 
@@ -49,12 +49,12 @@ class Reply:
     allowed: tuple[Ids, ...] | None = None
     """For each id of a restricted reply, the ids that it was chosen among."""
     version: int = 0
-    """How many updates the policy had behind it."""
+    """How many times the policy had been updated when it sampled this reply."""
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What a reply did."""
+    """What came of playing a reply's actions in the environment."""
 
     proposed: tuple[str, ...]
     executed: tuple[str, ...]
@@ -64,7 +64,7 @@ class Outcome:
     """How many of the executed actions changed the state."""
     reward: float
     penalty: float
-    """For format or length. The model is never shown it."""
+    """The penalty for format or length. The model is never shown it."""
     results: tuple[str, ...] = ()
     """In an environment with tools, what each executed action gave."""
 
@@ -85,7 +85,7 @@ class Turn:
     prompt: Prompt
     reply: Reply
     text: str
-    """The decoded reply, behind any tag that the prompt opened for it."""
+    """The decoded reply, starting with any tag that the prompt opened for it."""
     outcome: Outcome
     call_starts: tuple[int, ...] = ()
     """For each tool call that was made, the index in `reply.ids` at which it starts."""
@@ -113,7 +113,7 @@ class Episode:
 
     @property
     def score(self) -> float:
-        """All rewards and penalties."""
+        """The sum of all rewards and penalties."""
         return math.fsum(turn.outcome.reward + turn.outcome.penalty for turn in self.turns)
 
     @property
@@ -137,7 +137,7 @@ class Episode:
 
 
 def context_ids(turns: Sequence[Turn]) -> Ids:
-    """The last turn's whole prompt and its reply."""
+    """The last turn's whole prompt and its reply, joined from the parts that turns store."""
     ids: list[int] = []
     for turn in turns:
         if not turn.prompt.continues:

@@ -17,8 +17,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     metrics = dict(overall)
     for members in members_by_group([episode.tag for episode in episodes]):
         tagged = [episodes[index] for index in members]
-        own = overall if len(tagged) == len(episodes) else _summarize(tagged, group_size)
-        for name, value in own.items():
+        summary = overall if len(tagged) == len(episodes) else _summarize(tagged, group_size)
+        for name, value in summary.items():
             metrics[f"{tagged[0].tag}/{name}"] = value
     return metrics
 
@@ -31,15 +31,17 @@ def _summarize(episodes: Sequence[Episode], group_size: int) -> dict[str, float]
         return counts
     groups = members_by_group([episode.group for episode in scored])
     passed = fmean(any(scored[index].success for index in members) for members in groups)
-    each = [_measure(episode) for episode in scored]
-    names = dict.fromkeys(name for measures in each for name in measures)
-    means = {name: fmean(one[name] for one in each if name in one) for name in names}
+    values: dict[str, list[float]] = {}
+    for episode in scored:
+        for name, value in _measure(episode).items():
+            values.setdefault(name, []).append(value)
+    means = {name: fmean(values[name]) for name in values}
     return {**means, f"pass@{group_size}": passed, **counts}
 
 
 def _measure(episode: Episode) -> dict[str, float]:
     outcomes = [turn.outcome for turn in episode.turns]
-    turns = max(len(outcomes), 1)
+    turns = max(len(outcomes), 1)  # A divisor.
     actions = sum(len(outcome.executed) for outcome in outcomes)
     measures = {f"env/{name}": value for name, value in episode.metrics.items()}
     if any(outcome.results for outcome in outcomes):

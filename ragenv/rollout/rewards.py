@@ -9,7 +9,7 @@ EPSILON = 1e-6
 
 
 def members_by_group(groups: Sequence[Hashable]) -> list[list[int]]:
-    """The indices that share each label, in order of first appearance."""
+    """The indices that share each label, in order of first appearance: "aba" gives [[0, 2], [1]]."""
     members: dict[Hashable, list[int]] = {}
     for index, group in enumerate(groups):
         members.setdefault(group, []).append(index)
@@ -34,7 +34,7 @@ def center(scores: ArrayLike, groups: Sequence[Hashable], scale: bool) -> NDArra
 
 
 def normalize(scores: ArrayLike, groups: Sequence[Hashable], method: str) -> NDArray[np.float64]:
-    """Apply a `RewardSettings.normalization`. Scores stay as they are if every group has one."""
+    """Apply a `RewardSettings.normalization`. If no group has two scores, they stay as they are."""
     if method == "identity" or len(set(groups)) == len(groups):
         return np.asarray(scores, dtype=np.float64)
     centered = center(scores, groups, scale=method != "mean")

@@ -5,6 +5,7 @@ Every mask comes from a recorded length, and each sampled token is in the loss o
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,31 +36,34 @@ def episode_rows(
 ) -> Iterator[Row]:
     """One row, or more where a turn's prompt does not continue the turn before."""
     turns = episode.turns
+    observed = [0 if train_on == "replies" else turn.prompt.observed for turn in turns]
+    if train_on == "observations":  # The first observation is the task, which only `all` trains on.
+        observed[0] = 0
     starts = [number for number, turn in enumerate(turns) if not turn.prompt.continues]
-    for start, stop in zip(starts, [*starts[1:], len(turns)], strict=True):
-        observed = [
-            turns[n].prompt.observed * (train_on == "all" or (train_on == "observations" and n > 0))
-            for n in range(start, stop)
-        ]
-        yield _row(index, turns[start:stop], turn_rewards[start:stop], observed)
+    for start, stop in pairwise([*starts, len(turns)]):
+        yield _row(index, turns[start:stop], turn_rewards[start:stop], observed[start:stop])
 
 
 def _row(
     episode: int, turns: Sequence[Turn], turn_rewards: Sequence[float], observed: Sequence[int]
 ) -> Row:
-    """`observed` is how many ids before each reply are trained on too."""
+    """`observed` is how many ids before each reply are trained on too.
+
+    For prompts p, replies R and observed=(0, 1), the ids pppRRppR have the loss mask 00011011.
+    """
     length = sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
     ids = np.empty(length, dtype=np.int64)
     loss_mask, sampled, turn_ends = np.zeros((3, length), dtype=bool)
     logprobs, rewards = np.zeros((2, length))
     allowed: dict[int, Ids] = {}
     stop = 0
-    for turn, reward, extra in zip(turns, turn_rewards, observed, strict=True):
-        begin, start = stop, stop + len(turn.prompt.ids)
+    for turn, reward, observed_count in zip(turns, turn_rewards, observed, strict=True):
+        prompt_start = stop
+        start = prompt_start + len(turn.prompt.ids)
         stop = start + len(turn.reply.ids)
-        ids[begin:stop] = turn.prompt.ids + turn.reply.ids
+        ids[prompt_start:stop] = turn.prompt.ids + turn.reply.ids
         # A row's first token has nothing before it to be predicted from.
-        loss_mask[max(start - extra, 1) : stop] = True
+        loss_mask[max(start - observed_count, 1) : stop] = True
         sampled[start:stop] = True
         logprobs[start:stop] = turn.reply.logprobs
         rewards[stop - 1] = reward

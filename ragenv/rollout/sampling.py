@@ -21,11 +21,11 @@ class Sampling(NamedTuple):
 
 @dataclass(frozen=True)
 class ActionGrammar:
-    """The replies that spell from one to `limit` listed actions."""
+    """Restricts a reply to listed actions: at least one, and at most `limit`."""
 
     first: tuple[Ids, ...]
     later: tuple[Ids, ...]
-    """The same actions, each behind the separator."""
+    """The same actions, each with the separator before it."""
     limit: int
     end_id: int
 
@@ -36,19 +36,21 @@ class ActionGrammar:
         With actions Up = (1,) and Down = (2, 3), separator (9,), limit 2 and end id 0:
         () -> (1, 2); (2,) -> (3,); (1,) -> (0, 9); (1, 9, 1) -> ().
         """
-        found: set[int] = set()
+        next_ids: set[int] = set()
         parses = {(0, 0)}  # (ids consumed, actions completed)
         while parses:
-            at, count = parses.pop()
-            if count and at == len(reply):
-                found.add(self.end_id)
-            for action in () if count == self.limit else self.later if count else self.first:
-                seen = reply[at : at + len(action)]
-                if seen == action:
-                    parses.add((at + len(action), count + 1))
-                elif seen == action[: len(seen)]:
-                    found.add(action[len(seen)])
-        return () if found <= {self.end_id} else tuple(sorted(found))
+            consumed, completed = parses.pop()
+            if completed and consumed == len(reply):
+                next_ids.add(self.end_id)
+            if completed == self.limit:
+                continue
+            for action in self.later if completed else self.first:
+                written = reply[consumed : consumed + len(action)]
+                if written == action:
+                    parses.add((consumed + len(action), completed + 1))
+                elif written == action[: len(written)]:
+                    next_ids.add(action[len(written)])
+        return () if next_ids <= {self.end_id} else tuple(sorted(next_ids))
 
 
 @dataclass(frozen=True, slots=True)

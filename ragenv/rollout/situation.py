@@ -21,7 +21,7 @@ class Briefing:
     """Each schema as JSON text. None if the environment is not one with tools."""
     actions_per_turn: int
     context: Mapping[str, Any]
-    """The tag's own context settings."""
+    """The context settings that the tag overrides."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,7 +38,7 @@ def to_record(episode: Episode) -> dict[str, Any]:
 
 
 def from_record(record: Any, where: str) -> Episode:
-    """`record` is an object, or its line."""
+    """`record` is what `to_record` gave, or its JSON as bytes. `where` names it in errors."""
     try:
         record = json.loads(record) if isinstance(record, bytes) else record
         check_format_version(record["format_version"], FORMAT_VERSION, where)

@@ -13,6 +13,7 @@ FORM = '{"name": NAME, "arguments": {...}}'
 TAGGED = re.compile(rf"{OPEN}(.*?)(?:{CLOSE}|(?={OPEN})|\Z)", re.DOTALL)
 
 _ATTEMPT = re.compile(rf"\s*(?:{OPEN}|\{{\s*[\"'])")
+_BEFORE_OBJECT = re.compile(r"[\s;,]*(?=\{)")
 _DECODER = json.JSONDecoder(strict=False)  # Models write real line breaks inside code strings.
 
 
@@ -23,6 +24,10 @@ def is_call(action: str) -> bool:
 
 def write_call(name: str, arguments: Mapping[str, Any], key: str = "arguments") -> str:
     return json.dumps({"name": name, key: arguments}, ensure_ascii=False)
+
+
+def in_tags(call: str) -> str:
+    return f"{OPEN}\n{call}\n{CLOSE}"
 
 
 def read_call(action: str) -> tuple[str, dict[str, Any]]:
@@ -42,23 +47,27 @@ def read_call(action: str) -> tuple[str, dict[str, Any]]:
     return name, arguments or {}
 
 
-def split_objects(text: str) -> list[tuple[int, str]]:
-    """Bare calls, one after another, each with its offset. What does not parse is a last one."""
-    calls, at = [], 0
-    while start := re.compile(r"[\s;,]*(?=\{)").match(text, at):
-        try:
-            _, at = _DECODER.raw_decode(text, start.end())
-        except (ValueError, RecursionError):
-            at = len(text)
-        calls.append((start.end(), text[start.end() : at]))
-    return calls
+def find_calls(text: str, start: int) -> dict[int, str]:
+    """The calls in `text` from `start` on, by their offsets: those in tags, or else bare ones."""
+    calls = {match.start(): match[1].strip() for match in TAGGED.finditer(text, start)}
+    if not calls and is_call(text[start:]):
+        end = start
+        while separator := _BEFORE_OBJECT.match(text, end):
+            start = separator.end()
+            try:
+                _, end = _DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError):
+                end = len(text)  # All the rest is one malformed call.
+            calls[start] = text[start:end]
+    # Without a tag, a malformed call would be taken for an answer.
+    return {offset: call if is_call(call) else OPEN + call for offset, call in calls.items()}
 
 
 def _load(text: str, what: str) -> Any:
     try:
-        # Half of a surrogate pair, which JSON can spell, could not be passed on to anything.
-        whole = json.dumps(_DECODER.decode(text), ensure_ascii=False).encode(errors="replace")
-        return json.loads(whole)
+        # JSON can hold half of a surrogate pair, which cannot be encoded later. It becomes "?".
+        encoded = json.dumps(_DECODER.decode(text), ensure_ascii=False).encode(errors="replace")
+        return json.loads(encoded)
     except json.JSONDecodeError as error:
         raise CallError(f"{what} is not JSON: {error.msg} at character {error.pos}") from None
     except (ValueError, RecursionError):
