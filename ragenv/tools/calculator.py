@@ -10,7 +10,7 @@ from ragenv.tools.protocol import Tool, ToolResult, function_schema
 
 
 class Calculator(Tool):
-    """A row's `digits` rounds the results to that many decimal places."""
+    """Evaluates arithmetic. A task's `digits` rounds results to that many decimal places."""
 
     schema = function_schema(
         "calculator", "Works out an arithmetic expression.", expression="Such as (12 + 7) * 3"
@@ -43,9 +43,9 @@ class AnswerChecker(Tool):
         return final_answer(str(ground_truth)) or str(ground_truth)
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
-        numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", arguments["answer"])
+        answer = arguments["answer"].strip()
+        numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", answer)
         if not numbers:
             return ToolResult("error: the answer holds no number", failed=True)
-        whole = arguments["answer"].strip()
-        guess = numbers[-1].rstrip(",") if as_number(whole) is None else whole
+        guess = numbers[-1].rstrip(",") if as_number(answer) is None else answer
         return ToolResult(f"{guess} scores {float(same_answer(guess, state))}")

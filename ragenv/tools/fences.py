@@ -1,11 +1,11 @@
-"""Python in running text, and its output behind it, as ToRL and verl-tool write them."""
+"""Python in running text, and its output after it, as ToRL and verl-tool write them."""
 
 import re
 from typing import NamedTuple
 
 OUTPUT_FENCE = "```output"
 
-_MOST_INDENT = 80
+_MAX_INDENT = 80
 
 # A closing fence may be the start of the output fence.
 _FORMS = [
@@ -26,11 +26,12 @@ class Code(NamedTuple):
 
 def find_code(text: str) -> Code | None:
     """All blocks of the first form that occurs, joined; and an `input` block as standard input."""
-    if blocks := _blocks(text):
-        arguments = {"code": "\n".join(_dedented(block).strip("\n") for block in blocks)}
-        if given := _INPUT.search(text):
-            arguments["stdin"] = given[1]
-        return Code(blocks[0].start(), arguments)
+    for form in _FORMS:
+        if blocks := list(form.finditer(text)):
+            arguments = {"code": "\n".join(_dedented(block).strip("\n") for block in blocks)}
+            if stdin := _INPUT.search(text):
+                arguments["stdin"] = stdin[1]
+            return Code(blocks[0].start(), arguments)
     return None
 
 
@@ -42,28 +43,26 @@ def last_program(text: str) -> str | None:
 
 
 def fenced(code: str) -> str:
-    return f"```python\n{code.strip(chr(10))}\n```"
+    return "```python\n" + code.strip("\n") + "\n```"
 
 
 def wrap_output(text: str, output: str) -> str:
     """What follows `text` to show `output`."""
     if text.rstrip().endswith(OUTPUT_FENCE):
-        return "\n" * (not text.endswith("\n")) + f"{output}\n```\n"
+        line_break = "" if text.endswith("\n") else "\n"
+        return f"{line_break}{output}\n```\n"
     if text.rstrip().endswith("</python>"):
         return f"\n<result>\n{output}\n</result>\n"
     return f"\n```result\n{output}\n```\n"
 
 
 def unwrap_output(observation: str) -> str:
-    found = _WRAPPED.fullmatch(observation)
-    return (found[1] or found[2] or "") if found else observation
+    match = _WRAPPED.fullmatch(observation)
+    return (match[1] or match[2] or "") if match else observation
 
 
 def _dedented(block: re.Match[str]) -> str:
-    """Without the fence's own indent, as under a list item. A function's body keeps the rest."""
-    before = block.string[max(block.start() - _MOST_INDENT, 0) : block.start()].rpartition("\n")[2]
-    return re.sub(rf"(?m)^{before}", "", block[1]) if before.isspace() else block[1]
-
-
-def _blocks(text: str) -> list[re.Match[str]]:
-    return next(filter(None, (list(form.finditer(text)) for form in _FORMS)), [])
+    """The block's code, less the indent of its opening fence, as when it is under a list item."""
+    before_fence = block.string[max(block.start() - _MAX_INDENT, 0) : block.start()]
+    indent = before_fence.rpartition("\n")[2]
+    return re.sub(rf"(?m)^{indent}", "", block[1]) if indent.isspace() else block[1]

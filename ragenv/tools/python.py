@@ -13,27 +13,27 @@ SCHEMA = function_schema(
     stdin="Its standard input, if it reads any",
 )
 
-_CUT = "[The output was cut.]"
+_CUT_NOTE = "[The output was cut.]"
 
 
 @dataclass
-class _State:
+class _PythonState:
     seconds: float
     stdin: str
     session: Session | None = None
 
 
 class Python(Tool):
-    """A row's `seconds` lowers the time limit, and its `stdin` is the default input."""
+    """Runs a program. A task's `seconds` lowers the time limit; its `stdin` is the default input."""
 
     schema = SCHEMA
 
     def __init__(self, settings: SandboxSettings) -> None:
         self._sandbox = Sandbox(settings)
 
-    def create(self, seconds: float | None = None, stdin: str = "", **kwargs: Any) -> _State:
+    def create(self, seconds: float | None = None, stdin: str = "", **kwargs: Any) -> _PythonState:
         limit = self._sandbox.settings.seconds
-        return _State(min(seconds or limit, limit), stdin)
+        return _PythonState(min(seconds or limit, limit), stdin)
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
         settings = self._sandbox.settings
@@ -44,11 +44,11 @@ class Python(Tool):
             run = state.session.run(
                 arguments["code"], stdin, seconds=state.seconds, last=not settings.persistent
             )
-            lost = settings.persistent and not state.session.alive
+            state_lost = settings.persistent and not state.session.alive
         finally:
             if not settings.persistent:
                 self.release(state)
-        return ToolResult(_report(run, lost, settings.output_bytes), failed=run.failed)
+        return ToolResult(_report(run, state_lost, settings.output_bytes), failed=run.failed)
 
     def release(self, state: Any, **kwargs: Any) -> None:
         if state.session is not None:
@@ -57,11 +57,14 @@ class Python(Tool):
 
 def _report(run: Run, state_lost: bool, limit: int) -> str:
     """Output, errors and notes, together within `limit` bytes. Errors get up to half of the room."""
-    notes = [str(run.stopped or ""), "Its variables and files are gone." * state_lost]
-    room = limit - len(" ".join(notes)) - len(_CUT) - 4
-    out, err = run.stdout.strip("\n").rstrip().encode(), run.stderr.strip().encode()
-    kept_err = err[: max(room // 2, room - len(out))]
-    kept_out = out[: room - len(kept_err)]
-    cut = run.cut or len(kept_out) + len(kept_err) < len(out) + len(err)
-    parts = [kept.decode(errors="ignore") for kept in (kept_out, kept_err)]
-    return "\n".join(filter(None, [*parts, _CUT * cut, " ".join(filter(None, notes))]))
+    notes = [str(run.stopped or ""), "Its variables and files are gone." if state_lost else ""]
+    room = limit - len(" ".join(notes)) - len(_CUT_NOTE) - 4  # Less 4 for line breaks.
+    stdout = run.stdout.strip("\n").rstrip().encode()
+    stderr = run.stderr.strip().encode()
+    kept_stderr = stderr[: max(room // 2, room - len(stdout))]
+    kept_stdout = stdout[: room - len(kept_stderr)]
+    parts = [kept_stdout.decode(errors="ignore"), kept_stderr.decode(errors="ignore")]
+    if run.cut or kept_stdout != stdout or kept_stderr != stderr:
+        parts.append(_CUT_NOTE)
+    parts.append(" ".join(filter(None, notes)))
+    return "\n".join(filter(None, parts))

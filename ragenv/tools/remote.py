@@ -1,7 +1,7 @@
 """A client of verl-tool's HTTP protocol, for its server or for `ragenv serve`.
 
 A call is sent again only if that cannot repeat its effect: it never left, or the server is
-ragenv's, which answers a numbered call that it has already made from memory.
+ragenv's, which recognises a repeated call by its number and returns the stored answer.
 """
 
 import contextlib
@@ -44,28 +44,27 @@ class ToolServerSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_url(cls, given: object) -> object:
-        return {"url": given} if isinstance(given, str) else given
+    def _from_url(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
 
 
 class _NotSent(Outage):
-    pass
+    """No connection was made, so it is always safe to try again."""
 
 
 class _Refused(Outage):
-    pass
+    """Trying again would get the same answer."""
 
 
 class Client:
     def __init__(self, settings: ToolServerSettings) -> None:
         self._settings = settings
         self._url = urlsplit(settings.url.rstrip("/").removesuffix(ROUTE))
-        self._remembers = True
         try:
-            health = self._request("/health", None, tries=1)
+            health = self._request("/health", None)
         except Outage as error:
             raise UsageError(str(error)) from error
-        self._remembers = "schemas" in health
+        self._safe_to_repeat = "schemas" in health  # Only ragenv's server lists them.
         self.persistent = bool(health.get("persistent"))
         # Waiting here, and not in the server's queue, keeps it from counting against the timeout.
         self._slots = threading.Semaphore(int(health.get("slots", _MAX_CALLS)))
@@ -75,7 +74,7 @@ class Client:
         """The observation, whether the server is done with the episode, and whether it was valid."""
         body = {"trajectory_ids": [episode], "actions": [action], "extra_fields": [extra]}
         with self._slots:
-            reply = self._request(ROUTE, body, 1 + self._settings.retries)
+            reply = self._request_with_retries(body)
         try:
             return reply["observations"][0], reply["dones"][0], reply["valids"][0]
         except (KeyError, IndexError, TypeError):
@@ -84,43 +83,47 @@ class Client:
     def end(self, episode: str) -> None:
         body = {"trajectory_ids": [episode], "actions": [""], "finish": [True]}
         with contextlib.suppress(Outage):  # The server drops an abandoned episode by itself.
-            self._request(ROUTE, {**body, "is_last_step": [True]}, tries=1)
+            self._request(ROUTE, {**body, "is_last_step": [True]})
 
-    def _request(self, route: str, body: object, tries: int) -> dict[str, Any]:
-        for attempt in range(tries - 1):
+    def _request_with_retries(self, body: object) -> dict[str, Any]:
+        for attempt in range(self._settings.retries):
             try:
-                return self._once(route, body)
+                return self._request(ROUTE, body)
             except Outage as error:
-                if isinstance(error, _Refused) or not (self._remembers or type(error) is _NotSent):
+                safe = self._safe_to_repeat or isinstance(error, _NotSent)
+                if not safe or isinstance(error, _Refused):
                     raise
                 time.sleep(_FIRST_PAUSE * 2**attempt)
-        return self._once(route, body)
+        return self._request(ROUTE, body)
 
-    def _once(self, route: str, body: object) -> dict[str, Any]:
-        url, where = self._url, f"The tool server at {self._settings.url}"
+    def _request(self, route: str, body: object) -> dict[str, Any]:
+        url = self._url
+        server = f"The tool server at {self._settings.url}"
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         headers = {"Content-Type": "application/json"}
         if token := os.environ.get(TOKEN_VARIABLE):
             headers["Authorization"] = f"Bearer {token}"
-        failure: type[Outage] = _NotSent
+        connected = False
         try:
             with contextlib.closing(kind(url.netloc, timeout=self._settings.seconds)) as connection:
                 connection.connect()
-                failure = Outage
+                connected = True
                 data = None if body is None else json.dumps(body)
                 connection.request("POST" if data else "GET", url.path + route, data, headers)
                 response = connection.getresponse()
                 text = response.read(_MAX_RESPONSE_BYTES).decode(errors="replace")
         except (OSError, http.client.HTTPException) as error:
-            raise failure(f"{where} did not answer: {first_line(error)}.") from error
+            failure = Outage if connected else _NotSent
+            raise failure(f"{server} did not answer: {first_line(error)}.") from error
         if response.status != 200:
-            hint = f" Set {TOKEN_VARIABLE} to its token." * (response.status == 401)
+            hint = f" Set {TOKEN_VARIABLE} to its token." if response.status == 401 else ""
             failure = _Refused if response.status < 500 else Outage
-            raise failure(f"{where} answered {response.status}: {text[:200]}{hint}")
+            raise failure(f"{server} answered {response.status}: {text[:200]}{hint}")
         with contextlib.suppress(ValueError):
-            if isinstance(reply := json.loads(text), dict):
+            reply = json.loads(text)
+            if isinstance(reply, dict):
                 return reply
-        raise _Refused(f"{where} did not answer with a JSON object.")
+        raise _Refused(f"{server} did not answer with a JSON object.")
 
 
 @functools.lru_cache(maxsize=16)
@@ -129,25 +132,27 @@ def connect(settings: ToolServerSettings) -> Client:
 
 
 @dataclass
-class _State:
+class _RemoteState:
     episode: str
     create_kwargs: Mapping[str, Any]
     calls: int = 0
 
 
 class RemoteTool(Tool):
+    """Stands in for a tool that a tool server runs."""
+
     def __init__(self, schema: Mapping[str, Any], client: Client) -> None:
         self.schema, self._client = schema, client
         if client.schemas and self.name not in client.schemas:
             offered = ", ".join(client.schemas)
             raise UsageError(f"The tool server offers {offered}, but not '{self.name}'.")
 
-    def create(self, **kwargs: Any) -> _State:
-        return _State(uuid.uuid4().hex, kwargs)
+    def create(self, **kwargs: Any) -> _RemoteState:
+        return _RemoteState(uuid.uuid4().hex, kwargs)
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
-        switches = {self.name: {"create_kwargs": state.create_kwargs, "execute_kwargs": kwargs}}
-        extra = {"tools_kwargs": switches, CALL_NUMBER: state.calls}
+        tool_kwargs = {"create_kwargs": state.create_kwargs, "execute_kwargs": kwargs}
+        extra = {"tools_kwargs": {self.name: tool_kwargs}, CALL_NUMBER: state.calls}
         action = f"{OPEN}{write_call(self.name, arguments)}{CLOSE}"
         as_code = self.name == "python" and not self._client.schemas
         if as_code:  # The only form that verl-tool's own Python tool reads.
@@ -159,10 +164,11 @@ class RemoteTool(Tool):
         if not valid and done and fields.get("error"):
             raise Outage(f"The tool server failed: {fields['error']}")
         if not valid:
-            raise CallError(
-                str(fields.get("invalid_reason") or "the server could not read the call")
-            )
-        text = unwrap_output(str(fields.get("obs", ""))) if as_code else str(fields.get("obs", ""))
+            reason = fields.get("invalid_reason") or "the server could not read the call"
+            raise CallError(str(reason))
+        text = str(fields.get("obs", ""))
+        if as_code:
+            text = unwrap_output(text)
         failed = (fields.get("metrics") or {}).get("failed", as_code and "Traceback (" in text)
         return ToolResult(text, float(fields.get("reward") or 0), bool(failed))
 
