@@ -16,31 +16,33 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ragenv.errors import UsageError
 from ragenv.sandbox.session import SLOTS
-from ragenv.server.episodes import Episodes
+from ragenv.server.episodes import Answer, EpisodeStore
 from ragenv.tools.remote import ROUTE, TOKEN_VARIABLE
 
 MAX_REQUEST_BYTES = 16 << 20
-MAX_BATCH = 4096
+MAX_ACTIONS = 4096
 
 _THREADS = 128
 
 
-class Batch(BaseModel):
-    trajectory_ids: list[str] = Field(min_length=1, max_length=MAX_BATCH)
+class ObservationRequest(BaseModel):
+    """One action for each of several episodes, as parallel lists."""
+
+    trajectory_ids: list[str] = Field(min_length=1, max_length=MAX_ACTIONS)
     actions: list[str]
     extra_fields: list[dict[str, Any] | None] | None = None
     finish: list[bool] | None = None
     is_last_step: list[bool] | None = None
 
     @model_validator(mode="after")
-    def _parallel(self) -> Self:
+    def _same_lengths(self) -> Self:
         for name, values in self:
             if values is not None and len(values) != len(self.trajectory_ids):
                 raise ValueError(f"{name} must have one entry for each of trajectory_ids")
         return self
 
 
-def make_app(episodes: Episodes, token: str | None, persistent: bool) -> FastAPI:
+def make_app(episodes: EpisodeStore, token: str | None, persistent: bool) -> FastAPI:
     threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ragenv-tool")
 
     @asynccontextmanager
@@ -51,8 +53,8 @@ def make_app(episodes: Episodes, token: str | None, persistent: bool) -> FastAPI
         episodes.expire(0)
 
     async def guard(request: Request) -> None:
-        given = request.headers.get("authorization", "").encode()
-        if token and not hmac.compare_digest(given, f"Bearer {token}".encode()):
+        authorization = request.headers.get("authorization", "").encode()
+        if token and not hmac.compare_digest(authorization, f"Bearer {token}".encode()):
             raise HTTPException(401, "A bearer token is required.")
         if not token and "origin" in request.headers:  # Any web page can post to loopback.
             raise HTTPException(403, "Requests from a browser need a token.")
@@ -61,16 +63,10 @@ def make_app(episodes: Episodes, token: str | None, persistent: bool) -> FastAPI
 
     @app.post(ROUTE)
     async def get_observation(request: Request) -> dict[str, Any]:
-        start, batch = time.perf_counter(), await _read(request)
-        absent = [None] * len(batch.actions)
-        extras = [extra or {} for extra in batch.extra_fields or absent]
-        flags = [
-            [bool(flag) for flag in each or absent] for each in (batch.finish, batch.is_last_step)
-        ]
-        entries = zip(batch.trajectory_ids, batch.actions, extras, *flags, strict=True)
-        answers = await asyncio.gather(
-            *(asyncio.wrap_future(threads.submit(episodes.answer, *entry)) for entry in entries)
-        )
+        start = time.perf_counter()
+        body = await _read(request)
+        futures = [threads.submit(_answer, episodes, body, n) for n in range(len(body.actions))]
+        answers = await asyncio.gather(*map(asyncio.wrap_future, futures))
         return {
             "observations": [answer.observation for answer in answers],
             "dones": [answer.done for answer in answers],
@@ -82,12 +78,14 @@ def make_app(episodes: Episodes, token: str | None, persistent: bool) -> FastAPI
     @app.get("/health")
     async def health() -> dict[str, Any]:
         schemas = {tool.name: tool.schema for tool in episodes.tools}
-        own = {
+        return {
+            "status": "healthy",
+            "tools": list(schemas),
             "schemas": schemas,
             "persistent": persistent,
             "slots": SLOTS if "python" in schemas else _THREADS,
+            **await metrics(),
         }
-        return {"status": "healthy", "tools": list(schemas), **own, **await metrics()}
 
     @app.get("/metrics")
     async def metrics() -> dict[str, int]:
@@ -115,20 +113,32 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
     uvicorn.Server(config).run([listener])
 
 
-async def _read(request: Request) -> Batch:
+async def _read(request: Request) -> ObservationRequest:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_REQUEST_BYTES:
             raise HTTPException(413, f"A request may have {MAX_REQUEST_BYTES >> 20} MiB at most.")
     try:
-        return Batch.model_validate_json(body)
+        return ObservationRequest.model_validate_json(body)
     except ValidationError as error:
         mistakes = error.errors(include_url=False, include_context=False, include_input=False)
         raise HTTPException(422, mistakes[:10]) from None
 
 
-async def _sweep(episodes: Episodes) -> None:
+def _answer(episodes: EpisodeStore, body: ObservationRequest, index: int) -> Answer:
+    episode_id = body.trajectory_ids[index]
+    if body.finish and body.finish[index]:
+        episodes.end(episode_id)
+        return Answer("", done=True)
+    extra = body.extra_fields[index] if body.extra_fields else None
+    answer = episodes.answer(episode_id, body.actions[index], extra or {})
+    if body.is_last_step and body.is_last_step[index]:
+        episodes.end(episode_id)
+    return answer
+
+
+async def _sweep(episodes: EpisodeStore) -> None:
     while True:
         await asyncio.sleep(min(episodes.expire_seconds / 2, 30))
         await asyncio.to_thread(episodes.expire, episodes.expire_seconds)

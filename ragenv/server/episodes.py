@@ -22,50 +22,48 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
 class Answer(NamedTuple):
     observation: str | dict[str, Any]
-    done: bool
-    valid: bool
+    done: bool = False
+    valid: bool = True
 
 
 @dataclass
-class _Episode:
+class _EpisodeState:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    used: float = field(default_factory=time.monotonic)
+    last_used: float = field(default_factory=time.monotonic)
     toolbox: Toolbox | None = None
     calls: int = 0
-    last: Answer | None = None
+    last_answer: Answer | None = None
     closed: bool = False
 
 
-class Episodes:
+class EpisodeStore:
+    """Keeps the tools' state for each open episode. Many threads call it at once."""
+
     def __init__(self, tools: Sequence[Tool], expire_seconds: float) -> None:
         self.tools, self.expire_seconds = tools, expire_seconds
         self.counts = dict.fromkeys(("actions", "invalid", "errors", "expired"), 0)
-        self._episodes: dict[str, _Episode] = {}
+        self._episodes: dict[str, _EpisodeState] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._episodes)
 
-    def answer(
-        self, name: str, action: str, extra: Mapping[str, Any], finish: bool, last: bool
-    ) -> Answer:
-        if finish:
-            self.end(name)
-            return Answer("", True, True)
+    def answer(self, episode_id: str, action: str, extra: Mapping[str, Any]) -> Answer:
         try:
-            answer = self._once(name, action, extra)
-        except Exception as error:  # One episode's failure must not take its batch along.
-            answer, last = Answer({"obs": "", "error": first_line(error)}, True, False), True
+            answer = self._act_once(episode_id, action, extra)
+        except Exception as error:  # One episode's failure must not fail the rest of the request.
+            answer = Answer({"obs": "", "error": first_line(error)}, done=True, valid=False)
         with self._lock:
             self.counts["actions"] += 1
-            self.counts["errors" if answer.done else "invalid"] += not answer.valid
-        if last:
-            self.end(name)
+            if not answer.valid:
+                self.counts["errors" if answer.done else "invalid"] += 1
+        if answer.done:
+            self.end(episode_id)
         return answer
 
-    def end(self, name: str) -> None:
+    def end(self, episode_id: str) -> None:
         with self._lock:
-            episode = self._episodes.pop(name, None)
+            episode = self._episodes.pop(episode_id, None)
         if episode is not None:
             with episode.lock:
                 episode.closed = True
@@ -73,57 +71,59 @@ class Episodes:
                     episode.toolbox.close()
 
     def expire(self, idle_seconds: float) -> None:
-        for name, episode in list(self._episodes.items()):
-            if time.monotonic() - episode.used >= idle_seconds and not episode.lock.locked():
-                self.end(name)
+        for episode_id, episode in list(self._episodes.items()):
+            if time.monotonic() - episode.last_used >= idle_seconds and not episode.lock.locked():
+                self.end(episode_id)
                 self.counts["expired"] += 1
 
-    def _once(self, name: str, action: str, extra: Mapping[str, Any]) -> Answer:
+    def _act_once(self, episode_id: str, action: str, extra: Mapping[str, Any]) -> Answer:
         """A client that numbers its calls gets the same answer for a repeat, and no second effect."""
         with self._lock:
-            if name not in self._episodes and len(self._episodes) >= MAX_EPISODES:
+            if episode_id not in self._episodes and len(self._episodes) >= MAX_EPISODES:
                 raise RuntimeError(f"the server already holds {MAX_EPISODES} episodes")
-            episode = self._episodes.setdefault(name, _Episode())
+            episode = self._episodes.setdefault(episode_id, _EpisodeState())
         with episode.lock:
             number = extra.get(CALL_NUMBER, episode.calls)
-            if episode.last is not None and number == episode.calls - 1:
-                return episode.last
+            if episode.last_answer is not None and number == episode.calls - 1:
+                return episode.last_answer
             if number != episode.calls or episode.closed:
                 raise RuntimeError(
                     "the episode's state is gone: it expired, or the server restarted"
                 )
             if episode.toolbox is None:
                 episode.toolbox = Toolbox(self.tools, without_nulls(extra.get("tools_kwargs")))
-            episode.last = _act(episode.toolbox, action, extra)
-            episode.calls, episode.used = episode.calls + 1, time.monotonic()
-            return episode.last
+            episode.last_answer = _act(episode.toolbox, action, extra)
+            episode.calls += 1
+            episode.last_used = time.monotonic()
+            return episode.last_answer
 
 
 def _act(toolbox: Toolbox, action: str, extra: Mapping[str, Any]) -> Answer:
     try:
-        # A whole action that is one call comes first, as its arguments may hold tags or fences.
-        tagged = TAGGED.search(action)
-        if is_call(action) or tagged:
-            try:
-                call = read_call(action)
-            except CallError:
-                if tagged is None:
-                    raise
-                call = read_call(tagged[1])
-            result = toolbox.call(*call)
+        if is_call(action) or TAGGED.search(action):
+            result = toolbox.call(*_read_call_in(action))
             text = result.text
         elif code := find_code(action):
-            given = {"stdin": str(extra["stdin"])} if extra.get("stdin") else {}
-            result = toolbox.call("python", code.arguments | given)
+            stdin = {"stdin": str(extra["stdin"])} if extra.get("stdin") else {}
+            result = toolbox.call("python", code.arguments | stdin)
             text = wrap_output(action, result.text)
         else:
             raise CallError("the action holds neither a tool call nor Python code")
     except CallError as error:
         reason = _CONTROL.sub("", str(error))
         refusal = {"obs": "", "invalid_reason": reason, "available_tools": list(toolbox.tools)}
-        return Answer(refusal, False, False)
+        return Answer(refusal, valid=False)
     text = _CONTROL.sub("", text)
-    if not (result.reward or result.failed):
-        return Answer(text, False, True)
-    fields = {"obs": text, "reward": result.reward, "metrics": {"failed": result.failed}}
-    return Answer(fields, False, True)
+    if result.reward or result.failed:
+        return Answer({"obs": text, "reward": result.reward, "metrics": {"failed": result.failed}})
+    return Answer(text)
+
+
+def _read_call_in(action: str) -> tuple[str, dict[str, Any]]:
+    """The whole action is tried before any tags in it, since a call's arguments may hold tags."""
+    try:
+        return read_call(action)
+    except CallError:
+        if tagged := TAGGED.search(action):
+            return read_call(tagged[1])
+        raise

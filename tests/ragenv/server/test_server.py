@@ -8,7 +8,7 @@ import pytest
 
 from ragenv import Outage, UsageError
 from ragenv.cli import main
-from ragenv.server.episodes import Episodes
+from ragenv.server.episodes import EpisodeStore
 from ragenv.tools.calculator import Calculator
 from ragenv.tools.calls import write_call
 from tests.servers import ask, stand_in, tool_server
@@ -82,7 +82,8 @@ def test_a_lost_answer_is_asked_for_again_without_a_second_effect(url):
 
     def lossy(method, path, headers, body):
         reply = ask(url, body or None, path)
-        posts.extend([body] * bool(body))
+        if body:
+            posts.append(body)
         return None if body and len(posts) % 2 else reply
 
     with stand_in(lossy) as proxy:
@@ -143,8 +144,8 @@ def test_a_token_is_demanded(monkeypatch, capsys):
 
 
 def test_abandoned_episodes_expire():
-    episodes = Episodes([Calculator()], 600)
-    episodes.answer("a", "", {}, False, False)
+    episodes = EpisodeStore([Calculator()], 600)
+    episodes.answer("a", "", {})
     episodes.expire(600)
     assert len(episodes) == 1
     with tool_server("--expire", "1") as (url, _):
