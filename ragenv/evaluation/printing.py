@@ -1,4 +1,4 @@
-"""A result as text."""
+"""Formats an evaluation's result for the terminal."""
 
 from collections.abc import Iterator
 
@@ -7,28 +7,24 @@ from ragenv.evaluation.scores import Figures
 
 def lines(result: Figures) -> Iterator[str]:
     yield "{player} on {env}: {tasks} {split} tasks, {episodes} episodes".format(**result)
-    rows = {"success": result} | {f"  {tag}": each for tag, each in result.get("tags", {}).items()}
-    for label, each in (rows | result["baselines"]).items():
-        yield "  {:<14}{success:6.1%}  (95% interval {ci_low:.1%} to {ci_high:.1%})".format(
-            label, **each
-        )
+    tags = {f"  {tag}": figures for tag, figures in result.get("tags", {}).items()}
+    for label, figures in {"success": result, **tags, **result["baselines"]}.items():
+        interval = f"95% interval {figures['ci_low']:.1%} to {figures['ci_high']:.1%}"
+        yield f"  {label:<14}{figures['success']:6.1%}  ({interval})"
     if len(result["pass_at_k"]) > 1:
         yield "  " + ", ".join(f"pass@{k} {rate:.1%}" for k, rate in result["pass_at_k"].items())
     extra = result["steps_above_optimal"]
     above = "" if extra is None else f", {extra:.2f} steps above the oracle's in wins"
     yield f"  Return {result['return']:.2f}, {result['turns']:.1f} turns{above}"
-    yield "  Failures: " + ", ".join(
-        f"{count} {kind}" for kind, count in result["failures"].items()
-    )
+    failures = ", ".join(f"{count} {kind}" for kind, count in result["failures"].items())
+    yield f"  Failures: {failures}"
     if result["failures"]["outage"]:
         yield "  Outages are in no other figure. The same command tries them again."
     if (share := result["groups_with_spread"]) is None:
         yield "  With --samples 8, this also says whether RL can start."
     else:
-        verdict = (
-            "RL has something to learn from" if share else "RL would have nothing to learn from"
-        )
-        yield f"  {share:.0%} of tasks have samples with different scores: {verdict}."
+        verdict = "has something" if share else "would have nothing"
+        yield f"  {share:.0%} of tasks have samples with different scores: RL {verdict} to learn from."
     if tokens := result["tokens"]:
         yield f"  Tokens: {tokens['prompt']:,} in prompts, {tokens['completion']:,} in replies"
 

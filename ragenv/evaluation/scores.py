@@ -1,4 +1,4 @@
-"""From episodes to the figures of a result."""
+"""Computes an evaluation's figures from its episodes."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,16 +24,15 @@ def outcome_of(episode: Episode) -> str:
         return "outage"
     if episode.success:
         return "won"
-    if episode.ending is Ending.CONTEXT_LIMIT or any(
-        t.reply.stop is Stop.LENGTH for t in episode.turns
-    ):
+    cut_off = any(turn.reply.stop is Stop.LENGTH for turn in episode.turns)
+    if cut_off or episode.ending is Ending.CONTEXT_LIMIT:
         return "length"
     understood = all(0 < turn.outcome.valid == len(turn.outcome.proposed) for turn in episode.turns)
     return "wrong" if understood else "format"
 
 
 def by_task(episodes: Sequence[Episode]) -> dict[Task, list[Episode]]:
-    """Outages are in no task's figures."""
+    """The episodes of each (tag, task id, seed), without outages."""
     tasks: dict[Task, list[Episode]] = {}
     for episode in episodes:
         if episode.ending is not Ending.ERROR:
@@ -45,71 +44,83 @@ def success(episodes: Sequence[Episode]) -> Figures:
     groups = list(by_task(episodes).values())
     if not groups:
         raise RunError(f"Every episode ended in an outage: {episodes[0].error}")
-    rates = [fmean(episode.success for episode in group) for group in groups]
-    several = any(len(group) > 1 for group in groups)
-    low, high = bootstrap_interval(rates) if several else wilson_interval(fmean(rates), len(rates))
+    rates = [_success_rate(group) for group in groups]
+    if any(len(group) > 1 for group in groups):
+        low, high = bootstrap_interval(rates)
+    else:
+        low, high = wilson_interval(fmean(rates), len(rates))
     counts = {"episodes": sum(map(len, groups)), "tasks": len(groups)}
     return {"success": fmean(rates), "ci_low": low, "ci_high": high, **counts}
 
 
 def figures(episodes: Sequence[Episode], oracle: Sequence[Episode] = ()) -> Figures:
-    result, tasks = success(episodes), by_task(episodes)
-    scored = [episode for group in tasks.values() for episode in group]
-    most = max(map(len, tasks.values()))
-    shortest = {
-        task: _actions(group[0]) for task, group in by_task(oracle).items() if group[0].success
-    }
-    extra = [
-        _actions(e) - shortest[task]
-        for task in tasks.keys() & shortest
-        for e in tasks[task]
-        if e.success
-    ]
-    groups = [np.array([e.score for e in group]) for group in tasks.values() if len(group) > 1]
+    result = success(episodes)
+    tasks = by_task(episodes)
+    groups = list(tasks.values())
+    scored = [episode for group in groups for episode in group]
+    extra_steps = _steps_above_oracle(tasks, oracle)
+    scores = [np.array([e.score for e in group]) for group in groups if len(group) > 1]
     outcomes = Counter(map(outcome_of, episodes))
     result |= {
-        "pass_at_k": {
-            str(k): fmean(
-                pass_at_k(len(g), sum(e.success for e in g), k)
-                for g in tasks.values()
-                if len(g) >= k
-            )
-            for k in sorted({*(2**n for n in range(most.bit_length())), most})
-        },
+        "pass_at_k": _pass_rates(groups),
         "return": fmean(episode.score for episode in scored),
         "turns": fmean(len(episode.turns) for episode in scored),
-        "steps_above_optimal": fmean(extra) if extra else None,
-        "groups_with_spread": fmean(spread(group) > 0 for group in groups) if groups else None,
+        "steps_above_optimal": fmean(extra_steps) if extra_steps else None,
+        "groups_with_spread": fmean(spread(group) > 0 for group in scores) if scores else None,
         "failures": {kind: outcomes[kind] for kind in FAILURES},
     }
-    if len(tags := dict.fromkeys(episode.tag for episode in scored)) > 1:
+    tags = dict.fromkeys(episode.tag for episode in scored)
+    if len(tags) > 1:
         result["tags"] = {tag: success([e for e in scored if e.tag == tag]) for tag in tags}
     return result
 
 
 def paired(first: Sequence[Episode], second: Sequence[Episode]) -> Figures:
-    """The first's success minus the second's, task by task."""
-
-    def rates(episodes: Sequence[Episode]) -> Mapping[tuple[str | None, int], float]:
-        return {
-            task[1:]: fmean(e.success for e in group) for task, group in by_task(episodes).items()
-        }
-
-    one, other = rates(first), rates(second)
-    if not (differences := [one[task] - other[task] for task in one if task in other]):
+    """The first's success minus the second's, task by task, whatever their tags."""
+    one = {task[1:]: _success_rate(group) for task, group in by_task(first).items()}
+    other = {task[1:]: _success_rate(group) for task, group in by_task(second).items()}
+    differences = [one[task] - other[task] for task in one if task in other]
+    if not differences:
         raise UsageError(
             "The two results have no task in common. Use the same environment and split."
         )
     low, high = bootstrap_interval(differences, lowest=-1)
-    counts = {"better": sum(d > 0 for d in differences), "worse": sum(d < 0 for d in differences)}
     return {
         "difference": fmean(differences),
         "ci_low": low,
         "ci_high": high,
         "tasks": len(differences),
-        **counts,
+        "better": sum(difference > 0 for difference in differences),
+        "worse": sum(difference < 0 for difference in differences),
     }
 
 
-def _actions(episode: Episode) -> int:
+def _success_rate(episodes: Sequence[Episode]) -> float:
+    return fmean(episode.success for episode in episodes)
+
+
+def _pass_rates(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
+    """pass@k for the powers of two and for the largest group's size: with 6, for 1, 2, 4 and 6."""
+    counts = [(len(group), sum(episode.success for episode in group)) for group in groups]
+    largest = max(map(len, groups))
+    powers = {2**n for n in range(largest.bit_length())}
+    return {
+        str(k): fmean(pass_at_k(samples, wins, k) for samples, wins in counts if samples >= k)
+        for k in sorted(powers | {largest})
+    }
+
+
+def _steps_above_oracle(
+    tasks: Mapping[Task, list[Episode]], oracle: Sequence[Episode]
+) -> list[int]:
+    """For each win on a task that the oracle won too, how many more actions it took."""
+    return [
+        _action_count(episode) - _action_count(best)
+        for task, (best, *_) in by_task(oracle).items()
+        for episode in tasks.get(task, ())
+        if best.success and episode.success
+    ]
+
+
+def _action_count(episode: Episode) -> int:
     return sum(len(turn.outcome.executed) for turn in episode.turns)

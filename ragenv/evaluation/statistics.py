@@ -22,12 +22,13 @@ def wilson_interval(rate: float, trials: int) -> Interval:
 def bootstrap_interval(values: Sequence[float], lowest: float = 0.0) -> Interval:
     """The 95% percentile interval for the mean of one value per task, each from `lowest` to 1.
 
-    If all values are equal, resampling would claim certainty. Up to Wilson's share of tasks may then
-    be of a kind that was not seen, and as far away as a value can be.
+    If all values are equal, resampling would claim certainty. Wilson's interval then bounds the share
+    of tasks that could differ, and those are taken to be at `lowest` or at 1.
     """
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) == 1:
-        value, unseen = float(distinct[0]), wilson_interval(0, len(values))[1]
+        value = float(distinct[0])
+        _, unseen = wilson_interval(0, len(values))
         return value - unseen * (value - lowest), value + unseen * (1 - value)
     draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES)
     low, high = np.quantile(draws @ distinct / len(values), [0.025, 0.975])
