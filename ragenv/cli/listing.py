@@ -23,7 +23,9 @@ def run(args: argparse.Namespace) -> int:
     sections = {"Presets": presets, "Tags": tags, "Gymnasium ids": dict.fromkeys(ids, "")}
     for title, entries in sections.items():
         width = max(map(len, entries))
-        print(title, *(f"  {k:<{width}}  {v}".rstrip() for k, v in entries.items()), sep="\n")
+        print(title)
+        for name, description in entries.items():
+            print(f"  {name:<{width}}  {description}".rstrip())
     return 0
 
 

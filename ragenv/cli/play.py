@@ -20,7 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_of(args)
-    tag, seed = settings.only_tag(), random.randrange(10**6) if args.seed is None else args.seed
+    tag = settings.only_tag()
+    seed = random.randrange(10**6) if args.seed is None else args.seed
     with closing(EnvPool(tag, settings.envs[tag], args.split).acquire()) as env:
         observation, _ = env.reset(seed=seed)
         instructions = settings.envs[tag].instructions or getattr(env.unwrapped, "instructions", "")
@@ -29,24 +30,24 @@ def run(args: argparse.Namespace) -> int:
             names = (tool["function"].get("parameters") or {}).get("required") or ()
             call = {"name": tool["function"]["name"], "arguments": dict.fromkeys(names, "...")}
             print(f"Tool: {json.dumps(call)}")
-        _episode(env, observation)
+        _play(env, observation)
     return 0
 
 
-def _episode(env: Env, observation: str) -> None:
-    total, over = 0.0, False
-    while not over:
-        actions = getattr(env.unwrapped, "actions", None)
-        print(
-            printable(f"\n{observation}" + (f"\nActions: {', '.join(actions)}" if actions else ""))
-        )
+def _play(env: Env, observation: str) -> None:
+    total = 0.0
+    while True:
+        print(printable(f"\n{observation}"))
+        if actions := getattr(env.unwrapped, "actions", None):
+            print(printable(f"Actions: {', '.join(actions)}"))
         if (action := _ask(env)) is None:
             return
         observation, reward, terminated, truncated, info = env.step(action)
-        total, over = total + float(reward), terminated or truncated
-        print(
-            f"Reward {float(reward):g}" + ("" if info.get("valid", True) else " (not understood)")
-        )
+        total += float(reward)
+        note = "" if info.get("valid", True) else " (not understood)"
+        print(f"Reward {float(reward):g}{note}")
+        if terminated or truncated:
+            break
     result = "Won" if info.get("success") else "Not won"
     print(printable(f"\n{observation}\n{result}. Return {round(total, 6):g}."))
 

@@ -7,10 +7,9 @@ from ragenv.evaluation.report import write_report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="runs or evaluations")
-    parser.add_argument(
-        "--out", metavar="FILE", type=Path, help="(default: report.html in the first)"
-    )
+    add = parser.add_argument
+    add("folders", metavar="DIR", type=Path, nargs="+", help="runs or evaluations")
+    add("--out", metavar="FILE", type=Path, help="(default: report.html in the first)")
 
 
 def run(args: argparse.Namespace) -> int:
