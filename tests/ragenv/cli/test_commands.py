@@ -84,7 +84,6 @@ def test_help_does_not_load_torch(command):
         ("number", "text", "must be strings"),
         ("number", "gymnasium", "observation space"),
         ("raises", "junk", "raises ValueError"),
-        ("hangs", "junk", "did not finish in 5 s"),
         ("easy", "junk", "win at once"),
         ("nan", "rewards", "reward nan"),
         ("oracle", "oracle", "does not end in"),
@@ -92,10 +91,19 @@ def test_help_does_not_load_torch(command):
     ],
 )
 def test_check_catches_broken_environments(capsys, fault, check, cause):
-    arguments = ["tests.broken_envs:Broken-v0", f"options.fault='{fault}'", "--seconds", "5"]
+    arguments = ["tests.broken_envs:Broken-v0", f"options.fault='{fault}'"]
     assert main(["check", *arguments, "--json"]) == 1
     findings = {each["check"]: each for each in json.loads(capsys.readouterr().out)["findings"]}
     assert findings[check]["status"] == "failed" and cause in findings[check]["detail"]
+
+
+def test_check_gives_up_on_a_step_that_hangs_and_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr("ragenv.authoring.checks._CHECKS", ("junk", "text"))
+    arguments = ["tests.broken_envs:Broken-v0", "options.fault=hangs", "--seconds", "1"]
+    assert main(["check", *arguments, "--json"]) == 1
+    junk, text = json.loads(capsys.readouterr().out)["findings"]
+    assert (junk["status"], junk["detail"]) == ("failed", "it did not finish in 1 s")
+    assert text["check"] == "text"
 
 
 @pytest.mark.parametrize(
