@@ -1,7 +1,11 @@
-"""Bounds on a settings file, so that a few lines cannot grow until they hang the loader."""
+"""Bounds on a settings file, so that a few lines cannot grow until they hang the loader.
+
+OmegaConf bounds what YAML aliases expand to. It bounds neither nesting nor `${}` references.
+"""
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 
 import yaml
@@ -12,63 +16,73 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
 MAX_FILES = 256
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
 _REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]+)")
 
 
-def check_yaml(text: str) -> None:
-    """Reads only events, so that nothing is built. An alias counts for all that it stands for."""
-    anchors: dict[str | None, tuple[int, int]] = {}  # values, depth
-    open_: list[tuple[str | None, int]] = []  # anchor, values before it
-    deepest, values = [0], 0
+def check_text(text: str) -> None:
+    """Run this first: deep nesting crashes OmegaConf's parser, and a long file is slow to refuse."""
+    depth = values = 0
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_.append((event.anchor, values))
-            deepest.append(len(open_))
-            anchors[event.anchor] = (MAX_VALUES, 0)  # Within itself, it has no end.
+        if isinstance(event, yaml.NodeEvent):
             values += 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), depth = open_.pop(), deepest.pop()
-            anchors[anchor] = (values - before, depth - len(open_))
-            deepest[-1] = max(deepest[-1], depth)
-        elif isinstance(event, yaml.AliasEvent):
-            size, depth = anchors.get(event.anchor, (1, 0))
-            values, deepest[-1] = values + size, max(deepest[-1], len(open_) + depth)
-        else:
-            values += isinstance(event, yaml.ScalarEvent)
-        if deepest[-1] > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+            depth -= 1
+        if depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
         if values > MAX_VALUES:
-            raise ValueError(f"with its aliases written out, it has over {MAX_VALUES:,} values")
+            raise ValueError(f"it has over {MAX_VALUES:,} values")
+
+
+def check_depth(value: object, depth: int = 1) -> None:
+    """Aliases and dotted keys can nest a loaded value more deeply than its text shows."""
+    if isinstance(value, dict | list):
+        if depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        for child in value.values() if isinstance(value, dict) else value:
+            check_depth(child, depth + 1)
 
 
 def check_references(flat: Mapping[str, object]) -> None:
-    """`flat` has dotted keys. Each `${key}` counts for all the references behind it."""
-    below: dict[str, list[str]] = {}
+    """Refuse `${}` references that form a cycle, a long chain or a huge expansion.
+
+    Each round follows the references one step further, until no key's size grows any more.
+    """
+    targets = _reference_targets(flat)
+    sizes = dict.fromkeys(targets, 1)
+    for _ in range(MAX_DEPTH):
+        previous = sizes
+        sizes = {key: 1 + sum(previous.get(name, 1) for name in targets[key]) for key in targets}
+        if sizes == previous:
+            return
+        largest = max(sizes, key=sizes.__getitem__)
+        if sizes[largest] > MAX_VALUES:
+            raise UsageError(f"{largest}: its references expand to over {MAX_VALUES:,} values.")
+    growing = next(key for key in sizes if sizes[key] != previous[key])
+    raise UsageError(f"{growing}: its references form a cycle, or a chain of over {MAX_DEPTH}.")
+
+
+def _reference_targets(flat: Mapping[str, object]) -> dict[str, list[str]]:
+    """`{"a.x": 1, "a.y": 2, "b": "${a}"}` -> `{"b": ["a.x", "a.y"]}`."""
+    keys_under = defaultdict(list)
     for key in flat:
         for prefix in _prefixes(key):
-            below.setdefault(prefix, []).append(key)
-    targets: dict[str, list[str]] = {}
+            keys_under[prefix].append(key)
+    targets = defaultdict(list)
     for key, value in flat.items():
         for text in value if isinstance(value, list) else [value]:
             for dots, name in _REFERENCE.findall(str(text)):
-                name = ".".join([*key.split(".")[: -len(dots)], name]) if dots else name
-                # A name may also reach into a list, which is one key here.
-                found = below.get(name) or [
-                    each for each in _prefixes(name) if each in flat and each != key
-                ]
-                targets.setdefault(key, []).extend(found)
-    counts = dict.fromkeys(targets, 1)
-    for _ in range(MAX_DEPTH):
-        before = counts
-        counts = {key: 1 + sum(before.get(each, 1) for each in targets[key]) for key in targets}
-        if counts == before:
-            return
-        if counts[worst := max(counts, key=counts.__getitem__)] > MAX_VALUES:
-            raise UsageError(f"{worst}: its references expand to over {MAX_VALUES:,} values.")
-    key = next(key for key in counts if counts[key] != before[key])
-    raise UsageError(f"{key}: its references form a cycle, or a chain of over {MAX_DEPTH}.")
+                if dots:  # A relative name: in `a.b`, `${.c}` is `a.c` and `${..c}` is `c`.
+                    name = ".".join([*key.split(".")[: -len(dots)], name])
+                # `${a.0}` reaches into the list `a`, which is a single key of `flat`.
+                lists = [prefix for prefix in _prefixes(name) if prefix in flat and prefix != key]
+                targets[key].extend(keys_under.get(name) or lists)
+    return targets
 
 
 def _prefixes(key: str) -> list[str]:
+    """`"a.b.c"` -> `["a", "a.b", "a.b.c"]`."""
     return list(itertools.accumulate(key.split("."), "{}.{}".format))

@@ -24,7 +24,9 @@ PRESETS = Path(str(resources.files("envs_configs")))
 
 _SUFFIXES = (".yaml", ".yml")
 # PyYAML lets Python's own errors through where a tag or a number does not fit its value.
-_UNREADABLE = (yaml.YAMLError, OmegaConfBaseException, ValueError, LookupError, AttributeError)
+_UNREADABLE = (
+    yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError, LookupError, AttributeError,
+)  # fmt: skip
 
 
 def names_in(folder: Path) -> list[str]:
@@ -32,14 +34,15 @@ def names_in(folder: Path) -> list[str]:
 
 
 def read_layer(path: Path, profiles: Sequence[str] = (), skipped: Container[str] = ()) -> Layer:
-    """A file on top of its `defaults:`, with its sections for `profiles` on top of both."""
-    counter = itertools.count(1)
+    """Merge the files in a file's `defaults:`, the file itself, and its sections for `profiles`."""
+    files_read = itertools.count(1)
 
-    def read(file: Path, within: Sequence[Path]) -> Layer:
-        if file.resolve() in map(Path.resolve, within):
-            chain = " -> ".join(each.name for each in (*within, file))
-            raise UsageError(f"The defaults: lists form a cycle: {chain}.")
-        if next(counter) > limits.MAX_FILES:
+    def read(file: Path, parents: Sequence[Path]) -> Layer:
+        chain = (*parents, file)
+        if file.resolve() in map(Path.resolve, parents):
+            cycle = " -> ".join(link.name for link in chain)
+            raise UsageError(f"The defaults: lists form a cycle: {cycle}.")
+        if next(files_read) > limits.MAX_FILES:
             raise UsageError(f"{path}: its defaults: lists take in over {limits.MAX_FILES} files.")
         body = _parse(read_text(file, limits.MAX_BYTES), str(file))
         defaults = body.pop("defaults", None) or []
@@ -47,10 +50,10 @@ def read_layer(path: Path, profiles: Sequence[str] = (), skipped: Container[str]
             raise UsageError(f"{file}: defaults must be a list of file or preset names.")
         sections = _profile_sections(body.pop("profiles", None) or {}, file)
         names = [name for name in defaults if name != "_self_" and name not in skipped]
-        below = [read(_find(name, file), (*within, file)) for name in names]
-        return merge([*below, body, *(sections.get(profile) or {} for profile in profiles)])
+        bases = [read(_find(name, file), chain) for name in names]
+        return merge([*bases, body, *(sections.get(profile) or {} for profile in profiles)])
 
-    return read(path, ())
+    return read(path, parents=())
 
 
 def parse_overrides(overrides: Iterable[str]) -> Layer:
@@ -62,13 +65,11 @@ def parse_overrides(overrides: Iterable[str]) -> Layer:
         if not equals or not all(key.split(".")):
             raise UsageError(f"'{override}' is not of the form key=value.")
         try:
-            limits.check_yaml("[" * key.count(".") + "]" * key.count("."))
-            limits.check_yaml(value)
-            layers.append(cast(Layer, OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
+            limits.check_text(value)
+            layers.append(_as_layer(OmegaConf.from_dotlist([override])))
         except _UNREADABLE as error:
-            raise UsageError(
-                f"Cannot read the value of '{override[:200]}': {_cause(error)}"
-            ) from None
+            message = f"Cannot read the value of '{override[:200]}': {_cause(error)}"
+            raise UsageError(message) from None
     return merge(layers)
 
 
@@ -77,8 +78,9 @@ def merge(layers: Iterable[Mapping[str, Any]]) -> Layer:
     merged: Layer = {}
     for layer in layers:
         for key, value in layer.items():
-            both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-            merged[key] = merge([merged[key], value]) if both else value
+            if isinstance(value, dict) and isinstance(merged.get(key), dict):
+                value = merge([merged[key], value])
+            merged[key] = value
     return merged
 
 
@@ -86,8 +88,10 @@ def flatten(layer: Mapping[str, Any]) -> dict[str, Any]:
     """`{"a": {"b": 1}}` -> `{"a.b": 1}`."""
     flat: dict[str, Any] = {}
     for key, value in layer.items():
-        inner = flatten(value) if isinstance(value, dict) else {}
-        flat |= {f"{key}.{name}": item for name, item in inner.items()} or {str(key): value}
+        if isinstance(value, dict) and value:
+            flat |= {f"{key}.{name}": item for name, item in flatten(value).items()}
+        else:
+            flat[str(key)] = value
     return flat
 
 
@@ -103,7 +107,8 @@ def nest(flat: Mapping[str, Any]) -> Layer:
 
 def interpolate(layer: Layer, defaults: Layer) -> Layer:
     """Resolve each `${dotted.key}`, which may also name a setting that only `defaults` holds."""
-    limits.check_references(flatten(whole := merge([defaults, layer])))
+    whole = merge([defaults, layer])
+    limits.check_references(flatten(whole))
     try:
         resolved = OmegaConf.to_container(OmegaConf.create(whole), resolve=True)
     except OmegaConfBaseException as error:
@@ -117,7 +122,7 @@ def dump(layer: Layer) -> str:
 
 
 def escape(value: Any) -> Any:
-    """So that `interpolate` takes each `${` as text."""
+    """Put a backslash before each `${`, so that `interpolate` leaves it as text."""
     if isinstance(value, dict):
         return {key: escape(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -132,15 +137,21 @@ def _parse(text: str, source: str) -> Layer:
             f"{source}, line {number} has a no-break space where YAML needs a plain one."
         )
     try:
-        limits.check_yaml(text)
+        limits.check_text(text)
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise ValueError("it must hold 'key: value' lines at its top level")
-        return cast(Layer, OmegaConf.to_container(OmegaConf.create(text if root else "{}")))
+        return _as_layer(OmegaConf.create(text))
     except _UNREADABLE as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         raise UsageError(f"{source}{line}: {_cause(error)}") from None
+
+
+def _as_layer(config: object) -> Layer:
+    layer = OmegaConf.to_container(config)
+    limits.check_depth(layer)
+    return cast(Layer, layer)
 
 
 def _profile_sections(sections: object, path: Path) -> dict[str, Layer | None]:
@@ -166,4 +177,7 @@ def _find(name: str, including: Path) -> Path:
 
 
 def _cause(error: Exception) -> str:
-    return str(getattr(error, "problem", None) or first_line(error))
+    if isinstance(error, RecursionError):
+        return limits.TOO_DEEP
+    cause = str(getattr(error, "problem", None) or first_line(error))
+    return cause.partition(" See https://")[0]  # The rest is advice for OmegaConf's callers.

@@ -71,8 +71,9 @@ def doubling(form):
     [
         ("a: " + "[" * 3000 + "]" * 3000, "nested more than 32"),
         (doubling("a{n}: &a{n} [*a{m}]\n"), "nested more than 32"),
-        (doubling("a{n}: &a{n} [*a{m}, *a{m}]\n"), "over 10,000 values"),
-        ("a: &a [*a]", "over 10,000 values"),
+        (doubling("a{n}: &a{n} [*a{m}, *a{m}]\n"), r"exceeds the configured limit of 10000\.$"),
+        ("a: &a [*a]", "recursive aliases"),
+        ("a: [" + "1," * 100_000 + "]", "over 10,000 values"),
         (doubling("a{n}: ${{a{m}}}${{a{m}}}\n"), "over 10,000 values"),
         (doubling("a{n}: ${{.a{m}}}${{oc.select:a{m}}}\n"), "over 10,000 values"),
         (doubling("a{n}: ['${{a{m}.0}}${{a{m}.0}}']\n"), "over 10,000 values"),
@@ -81,7 +82,7 @@ def doubling(form):
         ("a: " + "x" * (1 << 20), "larger than 1 MiB"),
         ("a: " + "1" * 5000, "4300 digits"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_limits(tmp_path, text, cause):
     (path := tmp_path / "big.yaml").write_text(text)
