@@ -33,7 +33,7 @@ _ENVIRONMENT = {
     "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib",
 }
 _BOUND_PACKAGES = "/ragenv-packages"
-_PATIENCE = 120.0
+_TIMEOUT_SECONDS = 120.0
 
 _lock = threading.Lock()
 _launchers: dict[object, "Launcher"] = {}
@@ -55,14 +55,15 @@ def choose_isolation(wanted: str) -> str:
     if wanted == "none":
         return wanted
     obstacles = []
-    for kind, obstacle in (("landlock", landlock.obstacle), ("bubblewrap", _bubblewrap_obstacle)):
-        if wanted in ("auto", kind):
-            if sys.platform != "linux" or platform.machine() not in seccomp.MACHINES:
-                obstacles = ["it needs Linux on x86-64 or 64-bit Arm"]
-            elif found := obstacle():
-                obstacles.append(found)
-            else:
-                return kind
+    if sys.platform != "linux" or platform.machine() not in seccomp.MACHINES:
+        obstacles.append("it needs Linux on x86-64 or 64-bit Arm")
+    else:
+        for kind, probe in (("landlock", landlock.obstacle), ("bubblewrap", _bubblewrap_obstacle)):
+            if wanted in ("auto", kind):
+                obstacle = probe()
+                if obstacle is None:
+                    return kind
+                obstacles.append(obstacle)
     raise UsageError(
         f"Code cannot be isolated here: {'; '.join(obstacles)}. Use Linux 6.2 or later with "
         "Landlock on, or install bubblewrap; on another system, use a Linux virtual machine. To run "
@@ -72,14 +73,14 @@ def choose_isolation(wanted: str) -> str:
 
 class Launcher:
     def __init__(self, isolation: str, packages: tuple[str, ...], warm_up: str) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(_PATIENCE)
+        self._socket, guest_end = socket.socketpair()
+        self._socket.settimeout(_TIMEOUT_SECONDS)
         self._lock = threading.Lock()
-        self._owner = os.getpid()
-        with theirs:
+        self._owner_pid = os.getpid()
+        with guest_end:
             self.process = subprocess.Popen(
                 [*_PYTHON, _BOOT.format("parent")],
-                stdin=theirs.fileno(),
+                stdin=guest_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=_ENVIRONMENT,
                 cwd="/",
@@ -87,9 +88,13 @@ class Launcher:
             )
         atexit.register(self.close)
         files = readable(packages)
-        plan: dict[str, Any] = {"isolation": isolation, "scratch": os.environ.get("TMPDIR")}
-        plan["package_files"] = {path.name: str(path) for path in files.packages}
-        plan |= {"packages": packages, "warm_up": warm_up}
+        plan: dict[str, Any] = {
+            "isolation": isolation,
+            "scratch": os.environ.get("TMPDIR"),
+            "packages": packages,
+            "package_files": {path.name: str(path) for path in files.packages},
+            "warm_up": warm_up,
+        }
         if isolation == "bubblewrap":
             plan["command"] = _bubblewrap_command(files)
         if isolation == "landlock":
@@ -101,11 +106,11 @@ class Launcher:
         return self._socket.fileno() >= 0 and self.process.poll() is None
 
     def start(self, limits: dict[str, int], descriptors: Sequence[int]) -> tuple[int, Path]:
-        """A child on the control, output and error `descriptors`: its id and working folder."""
+        """Fork a child on the control, output and error `descriptors`. Returns its pid and folder."""
         child = self._ask({"start": limits}, descriptors)
         return child["pid"], Path(child["folder"])
 
-    def end(self, pid: int, grace: bool) -> int:
+    def end(self, pid: int, *, grace: bool) -> int:
         """Kill and reap a child with all it started, remove its files, and give its exit code.
 
         With `grace`, a child that is already on its way out gets a moment to give its own code.
@@ -114,7 +119,7 @@ class Launcher:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        if os.getpid() != self._owner:
+        if os.getpid() != self._owner_pid:
             return
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Forks of the host hold copies of it.
@@ -174,5 +179,5 @@ def _bubblewrap_obstacle() -> str | None:
     if (program := shutil.which("bwrap")) is None:
         return "bubblewrap is not installed"
     trial = [program, "--unshare-all", "--ro-bind", "/", "/", *_PYTHON, "pass"]
-    done = subprocess.run(trial, capture_output=True, text=True, timeout=_PATIENCE)
+    done = subprocess.run(trial, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     return f"bubblewrap fails with '{done.stderr.strip()}'" if done.returncode else None

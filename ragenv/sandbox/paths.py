@@ -12,6 +12,7 @@ from pathlib import Path
 
 _SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+_DISTRIBUTION_OF = {"sklearn": "scikit-learn", "yaml": "PyYAML", "PIL": "pillow"}
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ def readable(packages: Iterable[str]) -> Readable:
     hidden = {*map(Path, site.getsitepackages()), Path(__file__).parents[1]}
     for root in roots:
         hidden.update(path for name in _PACKAGE_FOLDERS for path in root.glob(f"python*/{name}"))
-    tops = sorted({path for name in packages for path in _package_files(name)})
-    return Readable(roots, sorted({path.resolve() for path in hidden if path.is_dir()}), tops)
+    top_level = sorted({path for name in packages for path in _package_files(name)})
+    return Readable(roots, sorted({path.resolve() for path in hidden if path.is_dir()}), top_level)
 
 
 def _package_files(module: str) -> Iterator[Path]:
@@ -56,16 +57,16 @@ def _package_files(module: str) -> Iterator[Path]:
     for place in spec.submodule_search_locations or [spec.origin or ""]:
         if place and Path(place).exists():
             yield Path(place).parent.resolve() / Path(place).name
-    wanted = [{"sklearn": "scikit-learn", "yaml": "PyYAML", "PIL": "pillow"}.get(module, module)]
-    for name in wanted:
+    wanted = [_DISTRIBUTION_OF.get(module, module)]
+    for name in wanted:  # The list grows by each distribution's requirements.
         try:
             distribution = importlib.metadata.distribution(name)
         except importlib.metadata.PackageNotFoundError:
             continue
         folder = Path(str(distribution.locate_file(""))).resolve()
         record = distribution.read_text("RECORD") or ""
-        tops = set(re.findall(r"^[^/,\n]+", record, re.MULTILINE)) - {"..", "__pycache__"}
-        yield from (folder / top for top in tops if (folder / top).exists())
+        top_level = set(re.findall(r"^[^/,\n]+", record, re.MULTILINE)) - {"..", "__pycache__"}
+        yield from (folder / top for top in top_level if (folder / top).exists())
         for requirement in distribution.requires or ():
             needed = re.split(r"[^\w.-]", requirement)[0]
             if "extra" not in requirement.partition(";")[2] and needed not in wanted:

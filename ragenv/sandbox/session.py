@@ -19,7 +19,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ragenv.errors import Outage, UsageError
 from ragenv.sandbox.guest import wire
@@ -46,7 +46,8 @@ class Stopped(Exception):
 
     def __init__(self, reason: str, *, timed_out: bool = False, clean: bool = False) -> None:
         super().__init__(reason)
-        self.timed_out, self.clean = timed_out, clean
+        self.timed_out = timed_out
+        self.clean = clean
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,9 @@ class Sandbox:
         self.isolation = choose_isolation(settings.isolation)
         self._warm_up = warm_up
         if "packages" in settings.model_fields_set:
-            for name in (n for n in settings.packages if importlib.util.find_spec(n) is None):
-                raise UsageError(f"sandbox.packages names {name}, which is not installed.")
+            for name in settings.packages:
+                if importlib.util.find_spec(name) is None:
+                    raise UsageError(f"sandbox.packages names {name}, which is not installed.")
         if settings.prelude:
             _check_prelude(settings)
 
@@ -78,10 +80,11 @@ class Sandbox:
         return shared_launcher(self.isolation, self.settings.packages, self._warm_up)
 
     def open(self) -> "Session":
-        """The next session is forked now too, and confines itself while this one is in use."""
-        launcher, key = self.launcher, (os.getpid(), self.settings, self._warm_up)
+        """A started session. A spare is forked too, and confines itself while this one is in use."""
+        launcher = self.launcher
+        key = (os.getpid(), self.settings, self._warm_up)
         session = _spares.pop(key, None)
-        if session is not None and not session.waits_under(launcher):
+        if session is not None and not session.is_ready_under(launcher):
             session.close()
             session = None
         session = session or Session(launcher, self.settings)
@@ -101,41 +104,40 @@ class Sandbox:
 @functools.cache
 def _check_prelude(settings: SandboxSettings) -> None:
     with Sandbox(settings.updated({"prelude": ""})).open() as session:
-        if (run := session.run(settings.prelude)).failed:
+        run = session.run(settings.prelude)
+        if run.failed:
             raise UsageError(f"sandbox.prelude fails: {run.stopped or run.stderr.strip()}")
 
 
-class Session:
+class Session(contextlib.AbstractContextManager["Session"]):
     def __init__(self, launcher: Launcher, settings: SandboxSettings) -> None:
-        self._launcher, self._settings = launcher, settings
+        self._launcher = launcher
+        self._settings = settings
         self._prelude = settings.prelude
-        self._control, theirs = socket.socketpair()
-        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
-        self._output = {out: bytearray(), err: bytearray()}
+        self._control, guest_control = socket.socketpair()
+        stdout, guest_stdout = os.pipe()
+        stderr, guest_stderr = os.pipe()
+        self._output = {stdout: bytearray(), stderr: bytearray()}
         self._keep = self._printed = 0
         self._pid: int | None = None
         self.alive = True
         self.busy = 0.0
         """Seconds spent running, without those spent waiting for a slot."""
         try:
-            try:
-                limits = {"memory": settings.memory_mib * _MIB, "file": settings.disk_mib * _MIB}
-                if sys.platform == "linux":
-                    self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-                descriptors = [theirs.fileno(), their_out, their_err]
-                self._pid, self._folder = launcher.start(limits, descriptors)
-            finally:
-                theirs.close()
-                os.close(their_out)
-                os.close(their_err)
+            limits = {"memory": settings.memory_mib * _MIB, "file": settings.disk_mib * _MIB}
+            if sys.platform == "linux":
+                self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            descriptors = [guest_control.fileno(), guest_stdout, guest_stderr]
+            self._pid, self._folder = launcher.start(limits, descriptors)
             for pipe in self._output:
                 os.set_blocking(pipe, False)
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
+        finally:
+            guest_control.close()
+            os.close(guest_stdout)
+            os.close(guest_stderr)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -155,22 +157,25 @@ class Session:
         If it is the `last` run, it is wound up as an interpreter would on exit.
         """
         request = {"op": "run", "code": code, "stdin": stdin, "main": as_main, "last": last}
-        request["prelude"], self._prelude = self._prelude, ""
-        stopped = None
+        request["prelude"] = self._prelude
+        self._prelude = ""  # Only the first run needs it.
         try:
             reply = self.exchange(request, seconds, keep or self._settings.output_bytes)
+            stopped = None
             failed = reply.get("failed") is not False
         except Stopped as stop:
-            stopped, failed = None if stop.clean else stop, not stop.clean
-        out, err = (bytes(data).decode(errors="replace") for data in self._output.values())
+            stopped = None if stop.clean else stop
+            failed = not stop.clean
+        stdout, stderr = (bytes(data).decode(errors="replace") for data in self._output.values())
         cut = self._printed > sum(map(len, self._output.values()))
-        return Run(out, err, cut, failed, stopped)
+        return Run(stdout, stderr, cut, failed, stopped)
 
     def exchange(
         self, request: dict[str, Any], seconds: float | None = None, keep: int = 0
     ) -> dict[str, Any]:
         """Send one request and watch the program until it answers; `Stopped` ends the session."""
-        self._keep, self._printed = keep, 0
+        self._keep = keep
+        self._printed = 0
         for data in self._output.values():
             data.clear()
         with _slots:
@@ -181,12 +186,12 @@ class Session:
                 self._signal(signal.SIGSTOP)
                 self.busy += time.monotonic() - start
                 self._drain()
-                self._check_use()
+                self._check_caps()
                 return reply
             except EOFError:
                 self._drain()
                 code = self._end(grace=True)
-                if self._proc.name != str(self._leader) and code > 128:
+                if self._in_bubblewrap and code > 128:
                     code = 128 - code  # bubblewrap reports a signal as a shell does.
                 how = f"on signal {-code}" if code < 0 else f"with status {code}"
                 raise Stopped(f"The program ended {how}.", clean=code == 0) from None
@@ -201,10 +206,11 @@ class Session:
         with contextlib.suppress(Outage):  # Children die with their parent.
             self._end()
 
-    def _end(self, grace: bool = False) -> int:
-        pid, self._pid = self._pid, None
+    def _end(self, *, grace: bool = False) -> int:
+        pid = self._pid
+        self._pid = None
         try:
-            return 0 if pid is None else self._launcher.end(pid, grace)
+            return 0 if pid is None else self._launcher.end(pid, grace=grace)
         finally:
             if self.alive:
                 self.alive = False
@@ -212,7 +218,7 @@ class Session:
                 for pipe in self._output:
                     os.close(pipe)
 
-    def waits_under(self, launcher: Launcher) -> bool:
+    def is_ready_under(self, launcher: Launcher) -> bool:
         """Whether an unused session is this launcher's, and nothing has killed it."""
         hung_up = select.poll()
         hung_up.register(self._control, select.POLLHUP)
@@ -220,7 +226,6 @@ class Session:
 
     def await_start(self) -> None:
         assert self._pid is not None
-        self._leader = self._pid
         self._control.settimeout(_START_SECONDS)
         with contextlib.suppress(OSError):
             ready, credentials, *_ = self._control.recvmsg(1, socket.CMSG_SPACE(12))
@@ -228,6 +233,7 @@ class Session:
                 self._control.setblocking(False)
                 # The interpreter's process id is not the child's own if that is bubblewrap.
                 pid = struct.unpack("3i", credentials[0][2])[0] if credentials else self._pid
+                self._in_bubblewrap = pid != self._pid
                 self._proc = Path(f"/proc/{pid}")
                 return
         self._keep = 2000
@@ -236,7 +242,9 @@ class Session:
         raise Outage(f"The sandbox could not start: {cause or 'it gave no sign of life'}")
 
     def _watch(self, request: bytes, seconds: float) -> dict[str, Any]:
-        unsent, received = memoryview(request), bytearray()
+        """Send `request`, and collect output and enforce the limits until the reply is whole."""
+        unsent = memoryview(request)
+        received = bytearray()
         deadline = time.monotonic() + seconds
         next_check = time.monotonic() + _POLL_SECONDS
         with selectors.PollSelector() as selector:
@@ -245,17 +253,20 @@ class Session:
                 selector.register(pipe, selectors.EVENT_READ)
             while (now := time.monotonic()) < deadline:
                 if now >= next_check:
-                    self._check_use()
+                    self._check_caps()
                     next_check = now + _POLL_SECONDS
                 for key, events in selector.select(min(_POLL_SECONDS, deadline - now)):
                     if key.fd in self._output:
                         if not self._read(key.fd):
                             selector.unregister(key.fd)
                     elif events & selectors.EVENT_READ:
-                        if (reply := self._receive(received)) is not None:
+                        reply = self._receive(received)
+                        if reply is not None:
                             return reply
-                    elif not (unsent := unsent[self._send(unsent) :]):
-                        selector.modify(self._control, selectors.EVENT_READ)
+                    else:
+                        unsent = unsent[self._send(unsent) :]
+                        if not unsent:
+                            selector.modify(self._control, selectors.EVENT_READ)
                 if self._printed > self._keep + _FLOOD_BYTES:
                     raise Stopped("The program was stopped for printing too much.")
         raise Stopped(f"The program was stopped after {seconds:g} s.", timed_out=True)
@@ -284,7 +295,7 @@ class Session:
             raise Stopped(f"The program was stopped: {error}.") from None
 
     def _read(self, pipe: int) -> bool:
-        """Whether there was anything to read."""
+        """Read a chunk of output, and return whether there was any."""
         try:
             chunk = os.read(pipe, 1 << 16)
         except BlockingIOError:
@@ -299,8 +310,8 @@ class Session:
                 if not self._read(pipe):
                     break
 
-    def _check_use(self) -> None:
-        """Hold the caps that the kernel does not hold for an unprivileged user, or for root."""
+    def _check_caps(self) -> None:
+        """Enforce the caps on files and threads, which the kernel does not do for every user."""
         sizes: dict[int, int] = {}
         for folder in (self._folder, self._proc / "fd"):  # An open file may have lost its name.
             with contextlib.suppress(OSError), os.scandir(folder) as entries:
@@ -314,12 +325,14 @@ class Session:
         cap = self._settings.disk_mib
         with contextlib.suppress(OSError):  # One that is only mapped has no size that can be read.
             maps = (self._proc / "maps").read_bytes()
-            for inode in _MAPPED_AND_DELETED.findall(maps) if b"(deleted)" in maps else ():
-                sizes.setdefault(int(inode), cap * _MIB)
+            if b"(deleted)" in maps:
+                for inode in _MAPPED_AND_DELETED.findall(maps):
+                    sizes.setdefault(int(inode), cap * _MIB)
         if sum(sizes.values()) > cap * _MIB:
             raise Stopped(f"The program was stopped for writing over {cap} MiB.")
         with contextlib.suppress(OSError):
-            if (self._proc / "task").stat().st_nlink - 2 > MAX_THREADS:
+            threads = (self._proc / "task").stat().st_nlink - 2  # A folder each, and . and ..
+            if threads > MAX_THREADS:
                 raise Stopped(f"The program was stopped for starting over {MAX_THREADS} threads.")
 
     def _signal(self, number: int) -> None:

@@ -9,18 +9,19 @@ from ragenv.validation import Settings
 
 class SandboxSettings(Settings):
     isolation: Literal["auto", "landlock", "bubblewrap", "none"] = "auto"
-    """`auto` takes Landlock, else bubblewrap, else refuses. `none` lets code do all that you can."""
+    """This chooses how the model's code is confined. `auto` takes Landlock, or else bubblewrap, and
+    refuses to run without either. `none` gives the code all of your own rights."""
     seconds: PositiveFloat = 10.0
-    """Wall time for one run or one test."""
+    """One run of a program, or one test, is stopped after this many seconds."""
     memory_mib: int = Field(default=1024, ge=32)
-    """Address space, on top of the interpreter's and the loaded packages'."""
+    """A program may use this many MiB of address space, beyond what Python and its packages take."""
     disk_mib: PositiveInt = 16
-    """All files together."""
+    """A program's files may take this many MiB in all."""
     output_bytes: int = Field(default=16_384, ge=256)
-    """What is kept of a run's output."""
+    """This many bytes of a run's output are kept, and the rest is cut."""
     packages: tuple[str, ...] = ("numpy", "sympy")
-    """The installed packages that code may import, with those they need. They are loaded once."""
+    """Code may import these installed packages and their dependencies, besides the standard library."""
     persistent: bool = False
-    """Variables and files last from one call to the next, within an episode."""
+    """If true, variables and files last from one call to the next within an episode."""
     prelude: str = ""
-    """Code that runs silently before each program, such as `from math import *`."""
+    """This code runs silently before each program. An example is `from math import *`."""

@@ -16,7 +16,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
-    values = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    values = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result: int = getattr(_libc(), function)(*values)
     if result < 0:
         number = ctypes.get_errno()
@@ -33,6 +33,6 @@ def adopt_orphans() -> None:
 
 
 def drop_privileges() -> None:
-    """For good. Root then has no more power than the owner of its files, and limits bind it."""
+    """Drop all capabilities for good. Root then has only an owner's rights, and limits bind it."""
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))

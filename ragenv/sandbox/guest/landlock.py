@@ -20,6 +20,7 @@ Rule = tuple[int, int]
 
 
 def obstacle() -> str | None:
+    """Why Landlock cannot be used here, or None if it can."""
     try:
         version = kernel.call("syscall", _CREATE_RULESET, None, 0, 1)
     except OSError:
@@ -33,7 +34,8 @@ def reading_rules(readable: Iterable[str]) -> list[Rule]:
     for path in readable:
         descriptor = os.open(path, os.O_PATH)
         is_folder = stat.S_ISDIR(os.fstat(descriptor).st_mode)
-        rules.append((_READ | _LIST * is_folder, descriptor))
+        rights = _READ | _LIST if is_folder else _READ
+        rules.append((rights, descriptor))
     return rules
 
 

@@ -89,10 +89,10 @@ def _warm_up(plan: dict[str, Any], links: Path) -> None:
     if _LINUX:
         kernel.adopt_orphans()
     if plan["isolation"] == "landlock":
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 14), most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 14), hard_limit))
         plan["rules"] = landlock.reading_rules([*plan.pop("readable"), str(links)])
-        seccomp.prepare()
+        seccomp.common_filter()  # Cached here, so that no child has to build it.
     if _LINUX:
         plan["size"] = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     gc.freeze()  # A collection in a child would copy every page that holds an object.
@@ -127,13 +127,18 @@ def _start(plan: dict[str, Any], scratch: str, descriptors: list[int]) -> dict[s
 
 
 def _confine_and_serve(plan: dict[str, Any]) -> NoReturn:
-    limits = {resource.RLIMIT_FSIZE: plan["file"], resource.RLIMIT_NOFILE: _OPEN_FILES}
-    limits[resource.RLIMIT_CORE] = 0
+    limits = {
+        resource.RLIMIT_FSIZE: plan["file"],
+        resource.RLIMIT_NOFILE: _OPEN_FILES,
+        resource.RLIMIT_CORE: 0,
+    }
     if _LINUX:
         limits[resource.RLIMIT_AS] = plan["memory"] + plan["size"]
     for kind, limit in limits.items():
-        most = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (limit if most < 0 else min(limit, most),) * 2)
+        _, hard_limit = resource.getrlimit(kind)
+        if hard_limit >= 0:  # Negative means unlimited.
+            limit = min(limit, hard_limit)
+        resource.setrlimit(kind, (limit, limit))
     os.environ.pop("LD_LIBRARY_PATH", None)
     os.environ["HOME"] = os.environ["TMPDIR"] = tempfile.tempdir = str(Path.cwd())
     control = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, _CONTROL)
@@ -152,7 +157,7 @@ def _await_exit(pid: int) -> None:
 
 
 def _end(pid: int, folder: str) -> int:
-    """A child's group holds all that it started, unless it ran without isolation."""
+    """Kill and reap a child's process group, which only an unisolated program can leave."""
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

@@ -17,9 +17,8 @@ from collections.abc import Callable
 from datetime import date, datetime
 from decimal import Decimal
 from fractions import Fraction
+from functools import partialmethod
 from typing import Any
-
-Ask = Callable[[dict[str, Any]], Any]
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _FROM_TEXT: dict[str, Callable[[str], object]] = {
@@ -41,15 +40,14 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
 
 
 def encode(value: Any, refer: Callable[[Any], int]) -> Any:
+    """`(1, "a")` -> `["tuple", [["int", "0x1"], "a"]]`. `refer` numbers what is not plain data."""
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, dict):
-        return [
-            "Counter" if isinstance(value, Counter) else "dict",
-            [[encode(part, refer) for part in pair] for pair in value.items()],
-        ]
+        pairs = [[encode(part, refer) for part in pair] for pair in value.items()]
+        return ["Counter" if isinstance(value, Counter) else "dict", pairs]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return [name, [encode(item, refer) for item in value]]
@@ -77,7 +75,7 @@ def decode(data: Any, resolve: Callable[[int], Any]) -> Any:
 
 
 class Objects:
-    """The program's side."""
+    """The program's side: answers the tests' requests, and keeps the objects they refer to."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -104,13 +102,15 @@ class Objects:
 class Tester:
     """The tests' side. A name that the tests do not define is fetched from the program."""
 
-    def __init__(self, ask: Ask) -> None:
+    def __init__(self, ask: Callable[[dict[str, Any]], Any]) -> None:
         self._ask = ask
         self._remotes: dict[int, Remote] = {}
         self._namespace: dict[str, Any] = _Namespace(self)
 
     def passes(self, request: dict[str, Any]) -> bool:
-        names, code, entry_point = self._namespace, request["code"], request["entry_point"]
+        names = self._namespace
+        code = request["code"]
+        entry_point = request["entry_point"]
         try:
             with contextlib.suppress(SyntaxError):  # A stub may end in a function with no body.
                 exec(request["setup"], names)
@@ -129,14 +129,13 @@ class Tester:
     def apply(self, operation: str, *operands: Any) -> Any:
         reply = self._ask({"op": operation, "operands": encode(list(operands), _number)})
         if "value" not in reply:
-            kind = getattr(builtins, str(reply.get("raised")), None)
-            raise kind if isinstance(kind, type) and issubclass(kind, Exception) else RuntimeError
+            kind: Any = getattr(builtins, str(reply.get("raised")), None)
+            is_exception = isinstance(kind, type) and issubclass(kind, Exception)
+            raise kind if is_exception else RuntimeError
         value, changed = decode(reply["value"], self._remote)
-        in_place = operation == "call" and value is None
-        for before, after in zip(operands[1] if in_place else (), changed, strict=False):
-            if type(before) is type(after) and type(before) in (list, dict, set):
-                before.clear()
-                (before.extend if isinstance(before, list) else before.update)(after)
+        if operation == "call" and value is None:  # It may have worked in place, as a sort does.
+            for before, after in zip(operands[1], changed, strict=False):
+                _copy_into(before, after)
         return value
 
     def _remote(self, number: int) -> "Remote":
@@ -156,38 +155,40 @@ class _Namespace(dict[str, Any]):
         return self._tester.apply("global", name)
 
 
+def _forward(remote: "Remote", operation: str, *operands: Any) -> Any:
+    return remote._ragenv_tester.apply(operation, remote, *operands)
+
+
 class Remote:
+    """Stands for one of the program's objects, and forwards each operation to it."""
+
     def __init__(self, tester: Tester, number: int) -> None:
         vars(self).update(_ragenv_tester=tester, _ragenv_number=number)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._ragenv_tester.apply("call", self, arguments, keywords)
+        return _forward(self, "call", arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name != "__name__":
             raise AttributeError(name)
-        return self._ragenv_tester.apply("getattr", self, name)
+        return _forward(self, "getattr", name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._ragenv_tester.apply("setattr", self, name, value)
+    __setattr__: Any = partialmethod(_forward, "setattr")
+    __getitem__: Any = partialmethod(_forward, "getitem")
+    __len__: Any = partialmethod(_forward, "len")
+    __iter__: Any = partialmethod(_forward, "iter")
+    __next__: Any = partialmethod(_forward, "next")
+    __str__: Any = partialmethod(_forward, "str")
+    __bool__: Any = partialmethod(_forward, "bool")
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._ragenv_tester.apply("getitem", self, key)
 
-    def __len__(self) -> Any:
-        return self._ragenv_tester.apply("len", self)
-
-    def __iter__(self) -> Any:
-        return self._ragenv_tester.apply("iter", self)
-
-    def __next__(self) -> Any:
-        return self._ragenv_tester.apply("next", self)
-
-    def __str__(self) -> Any:
-        return self._ragenv_tester.apply("str", self)
-
-    def __bool__(self) -> Any:
-        return self._ragenv_tester.apply("bool", self)
+def _copy_into(target: Any, source: Any) -> None:
+    if type(target) is type(source) and type(target) in (list, dict, set):
+        target.clear()
+        if isinstance(target, list):
+            target.extend(source)
+        else:
+            target.update(source)
 
 
 def _number(value: Any) -> int:

@@ -99,7 +99,8 @@ def _open_streams(stdin: str) -> None:
     text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "closefd": False}
     sys.stdin = open(0, **text)  # noqa: SIM115
     # By line, so that what was printed before a timeout is seen.
-    sys.stdout, sys.stderr = open(1, "w", 1, **text), open(2, "w", 1, **text)  # noqa: SIM115
+    sys.stdout = open(1, "w", buffering=1, **text)  # noqa: SIM115
+    sys.stderr = open(2, "w", buffering=1, **text)  # noqa: SIM115
     # Programs wrap these buffers anew, and count on the first wrappers staying alive.
     vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, __stderr__=sys.stderr)
 
@@ -107,8 +108,9 @@ def _open_streams(stdin: str) -> None:
 def _explain(error: BaseException) -> str:
     """A traceback of the program's own lines, which names none of the host's paths."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = traceback.StackSummary.from_list([f for f in frames if f.filename.startswith(_PROGRAM)])
-    lines = [line for frame in own.format() for line in frame.splitlines(keepends=True)]
+    stack = traceback.StackSummary.from_list([f for f in frames if f.filename.startswith(_PROGRAM)])
+    lines = [line for frame in stack.format() for line in frame.splitlines(keepends=True)]
     lines = [line for line in lines if line.strip(" ^~\n")]
-    heading = ["Traceback (most recent call last):\n"] * bool(lines)
-    return "".join([*heading, *lines, *traceback.format_exception_only(error)])
+    if lines:
+        lines.insert(0, "Traceback (most recent call last):\n")
+    return "".join(lines + traceback.format_exception_only(error))

@@ -46,16 +46,12 @@ _DUPLICATE_AND_FLAGS = (0, 1, 2, 3, 4, 1030)  # Not F_SETOWN, which would signal
 
 
 def restrict() -> None:
-    code = _unchanging() + _allow_if("kill", 0, [os.getpid()])
-    code += _allow_if("tgkill", 0, [os.getpid()]) + _op(_RETURN, _ERRNO | errno.EPERM)
+    code = common_filter()
+    code += _allow_if("kill", 0, [os.getpid()]) + _allow_if("tgkill", 0, [os.getpid()])
+    code += _op(_RETURN, _ERRNO | errno.EPERM)
     buffer = ctypes.create_string_buffer(code)
     program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
     kernel.call("prctl", _PR_SET_SECCOMP, _MODE_FILTER, program, 0, 0)
-
-
-def prepare() -> None:
-    """Build, in the parent, all of the filter that does not depend on the child."""
-    _unchanging()
 
 
 @functools.cache
@@ -66,7 +62,8 @@ def _numbers() -> dict[str, int]:
 
 
 @functools.cache
-def _unchanging() -> bytes:
+def common_filter() -> bytes:
+    """The part of the filter that is the same for every child."""
     guarded = {
         "clone": _allow_if("clone", 0, [_CLONE_THREAD], mask=_CLONE_THREAD),
         "clone3": _allow_if("clone3", 0, [], errno.ENOSYS),  # libc then falls back on clone.
@@ -74,25 +71,29 @@ def _unchanging() -> bytes:
         "ioctl": _allow_if("ioctl", 1, [_FIONBIO, _FIONCLEX, _FIOCLEX], errno.ENOTTY),
         "fcntl": _allow_if("fcntl", 1, list(_DUPLICATE_AND_FLAGS)),
         "prlimit64": _allow_if("prlimit64", 0, [0]),
-        "kill": b"",
+        "kill": b"",  # These two depend on the child's pid, so `restrict` adds them.
         "tgkill": b"",
     }
-    code = _op(_LOAD, _MACHINE_AT) + _op(_IF_EQUAL, MACHINES[platform.machine()], 1)
+    code = _op(_LOAD, _MACHINE_AT) + _op(_IF_EQUAL, MACHINES[platform.machine()], skip_if_true=1)
     code += _op(_RETURN, _KILL) + _op(_LOAD, _NUMBER_AT)
     for name, number in _numbers().items():
-        code += guarded.get(name, _op(_IF_EQUAL, number, 0, 1) + _op(_RETURN, _ALLOW))
+        code += guarded.get(name, _allow_if_equal(number))
     return code
 
 
 def _allow_if(
     name: str, argument: int, values: list[int], error: int = errno.EPERM, mask: int = _ALL_BITS
 ) -> bytes:
+    """Allow the call `name` only if its `argument`, after `mask`, is one of `values`."""
     body = _op(_LOAD, _ARGUMENTS_AT + 8 * argument) + _op(_AND, mask)
-    for value in values:
-        body += _op(_IF_EQUAL, value, 0, 1) + _op(_RETURN, _ALLOW)
-    body += _op(_RETURN, _ERRNO | error)
-    return _op(_IF_EQUAL, _numbers()[name], 0, len(body) // 8) + body
+    body += b"".join(map(_allow_if_equal, values)) + _op(_RETURN, _ERRNO | error)
+    return _op(_IF_EQUAL, _numbers()[name], skip_if_false=len(body) // 8) + body
+
+
+def _allow_if_equal(value: int) -> bytes:
+    return _op(_IF_EQUAL, value, skip_if_false=1) + _op(_RETURN, _ALLOW)
 
 
 def _op(code: int, operand: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+    """One BPF instruction, of 8 bytes."""
     return struct.pack("HBBI", code, skip_if_true, skip_if_false, operand)

@@ -35,13 +35,15 @@ def send(channel: socket.socket, message: dict[str, Any]) -> None:
 
 
 def receive(channel: socket.socket) -> Any:
-    return json.loads(_exactly(channel, int.from_bytes(_exactly(channel, 4))))
+    length = int.from_bytes(_read_exactly(channel, 4))
+    return json.loads(_read_exactly(channel, length))
 
 
-def _exactly(channel: socket.socket, length: int) -> bytearray:
+def _read_exactly(channel: socket.socket, length: int) -> bytearray:
     data = bytearray()
     while len(data) < length:
-        if not (chunk := channel.recv(min(length - len(data), 1 << 20))):
+        chunk = channel.recv(min(length - len(data), 1 << 20))
+        if not chunk:
             raise EOFError
         data += chunk
     return data

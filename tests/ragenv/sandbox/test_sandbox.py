@@ -253,7 +253,7 @@ def test_a_waiting_session_that_was_killed_is_not_taken_for_a_failed_program(iso
     spare = sessions._spares[os.getpid(), sandbox.settings, ""]
     spare._control.recv(1, socket.MSG_PEEK)
     os.killpg(spare._pid, signal.SIGKILL)
-    while spare.waits_under(sandbox.launcher):
+    while spare.is_ready_under(sandbox.launcher):
         os.sched_yield()
     with sandbox.open() as session:
         assert session.run("print(1)").stdout == "1\n"
