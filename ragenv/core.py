@@ -20,7 +20,7 @@ class TextEnv(gymnasium.Env[str, str]):
     """The goal and the rules, for the prompt."""
 
     goal: str = ""
-    """What only the first observation says, to be repeated once that has left the prompt."""
+    """The goal, if only the first observation states it. It is repeated when that one is dropped."""
 
     actions: Sequence[str] | None = None
     """The actions open to the agent now, or None if they are free text."""
@@ -32,10 +32,10 @@ class TextEnv(gymnasium.Env[str, str]):
     """A chat that opens this episode, in place of the instructions and the first observation."""
 
     blocking: bool = False
-    """`reset` and `step` wait for something else, so they should run in a thread."""
+    """True if `reset` and `step` wait for a process or a server, and so should run in a thread."""
 
     deterministic: bool = True
-    """The same actions always have the same result, so the oracle cannot lose."""
+    """True if the same actions always have the same result, so that `solve` cannot lose."""
 
     has_splits: bool = True
     """False if there are too few tasks to hold any out."""
@@ -58,8 +58,8 @@ class TextEnv(gymnasium.Env[str, str]):
         """Called with the seeds of the coming resets, to do their slow work all at once."""
 
     def end_episode(self) -> None:
-        """Called when an episode with tools is over for any reason, to free what they hold."""
+        """Called when an episode with tools ends for any reason, to free the tools' resources."""
 
     def solve(self) -> list[str] | None:
-        """Actions that win from the current state, or None if none are known."""
+        """The oracle: actions that win from the current state, or None if none are known."""
         return None

@@ -1,4 +1,4 @@
-"""The Gymnasium space of all strings, and its passage between processes."""
+"""The Gymnasium space of all strings, and the shared memory that vector environments need for it."""
 
 import ctypes
 import multiprocessing

@@ -32,7 +32,8 @@ class Settings(BaseModel):
 
     @classmethod
     def refuse_unknown(cls, keys: Iterable[str]) -> None:
-        for key in sorted(set(keys) - set(cls.model_fields)):
+        if unknown := set(keys) - set(cls.model_fields):
+            key = min(unknown)
             raise UsageError(f"Unknown setting '{key}'. {suggest(key, _keys(cls, []))}")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
@@ -41,11 +42,11 @@ class Settings(BaseModel):
         return self.parse({**self.model_dump(exclude_unset=True), **changes})
 
     def refuse_unused(self, names: set[str], because_of: str) -> None:
-        """For validators: none of `names` may be given, since `because_of` leaves them idle."""
+        """For validators: refuse a change to any of `names`, which `because_of` leaves unused."""
         fields = type(self).model_fields
-        if idle := {name for name in names if getattr(self, name) != fields[name].default}:
+        if changed := {name for name in names if getattr(self, name) != fields[name].default}:
             state = "with" if getattr(self, because_of) else "without"
-            raise ValueError(f"{min(idle)} has no effect {state} {because_of}.")
+            raise ValueError(f"{min(changed)} has no effect {state} {because_of}.")
 
 
 def _explain(root: type[Settings], mistake: dict[str, Any]) -> str:
@@ -53,13 +54,14 @@ def _explain(root: type[Settings], mistake: dict[str, Any]) -> str:
     key = ".".join(path)
     if mistake["type"] == "extra_forbidden":
         value = mistake["input"]
-        while isinstance(value, dict) and value:
+        while isinstance(value, dict) and value:  # Name `trian.groups`, and not only `trian`.
             name, value = next(iter(value.items()))
             key += f".{name}"
         known = _keys(root, path)
         same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
         if same_name:
-            return f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, sorted(same_name)))}?"
+            choices = " or ".join(map(repr, sorted(same_name)))
+            return f"Unknown setting '{key}'. Did you mean {choices}?"
         return f"Unknown setting '{key}'. {suggest(key, known)}"
     if mistake["type"] == "value_error":
         return f"{key}: {mistake['ctx']['error']}" if key else str(mistake["ctx"]["error"])
@@ -69,15 +71,15 @@ def _explain(root: type[Settings], mistake: dict[str, Any]) -> str:
 
 
 def _keys(kind: Any, path: list[str]) -> list[str]:
-    """The dotted keys below `kind`. The entries of a mapping take their name from `path`."""
+    """The dotted keys below `kind`. `path` supplies a mapping's key, such as TAG in `envs.TAG.id`."""
     if isinstance(kind, types.GenericAlias) and typing.get_origin(kind) is dict and path:
         return [f"{path[0]}.{key}" for key in _keys(typing.get_args(kind)[1], path[1:])]
     if isinstance(kind, types.UnionType):
-        return [key for each in typing.get_args(kind) for key in _keys(each, path)]
+        return [key for member in typing.get_args(kind) for key in _keys(member, path)]
     if not (isinstance(kind, type) and issubclass(kind, Settings)):
         return []
     keys = []
     for name, field in kind.model_fields.items():
-        below = _keys(field.annotation, path[1:] if path[:1] == [name] else [])
-        keys += [f"{name}.{key}" for key in below] or [name]
+        nested = _keys(field.annotation, path[1:] if path[:1] == [name] else [])
+        keys += [f"{name}.{key}" for key in nested] or [name]
     return keys

@@ -12,15 +12,15 @@ from ragenv.validation import Settings
 
 class BanditOptions(Settings):
     low_arm: str = Field(default="Phoenix", pattern=r"^\S(.*\S)?$")
-    """The name of the arm that pays less on average."""
+    """This names the arm that pays less on average."""
     high_arm: str = Field(default="Dragon", pattern=r"^\S(.*\S)?$")
-    """The name of the arm that pays more on average."""
+    """This names the arm that pays more on average."""
     low_reward: float = 0.1
-    """What the low arm always pays."""
+    """The low arm always pays this reward."""
     high_reward: float = 1.0
-    """What the high arm pays when it pays."""
+    """The high arm pays either this reward or 0."""
     high_chance: float = Field(default=0.25, gt=0, le=1)
-    """The chance that the high arm pays."""
+    """The high arm pays `high_reward` with this probability."""
 
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
@@ -31,12 +31,12 @@ class BanditOptions(Settings):
         return self
 
 
-class Order(NamedTuple):
+class ArmOrder(NamedTuple):
     id: str
     arms: tuple[str, str]
 
 
-class BanditEnv(TaskEnv[Order]):
+class BanditEnv(TaskEnv[ArmOrder]):
     """Pull one of two arms. Its two tasks, the two orders of the names, are in every split."""
 
     has_splits = False
@@ -47,29 +47,40 @@ class BanditEnv(TaskEnv[Order]):
         super().__init__(split, render_mode)
         self._options = settings = BanditOptions.parse(options)
         arms = (settings.low_arm, settings.high_arm)
-        self.tasks = Listed([Order(task_id("\n".join(o)), o) for o in (arms, arms[::-1])])
+        orders = [ArmOrder(task_id("\n".join(order)), order) for order in (arms, arms[::-1])]
+        self.tasks = Listed(orders)
         self.instructions = (
             "Pull one of two arms. One pays more than the other on average, and its name is the "
             "only clue."
         )
 
-    def begin(self, task: Order) -> str:
-        self.actions, self._pulled = task.arms, ""
+    def begin(self, task: ArmOrder) -> str:
+        self.actions = task.arms
+        self._pulled = ""
         return f"The arms are {task.arms[0]} and {task.arms[1]}."
 
     def step(self, action: str) -> Step:
-        settings, name = self._options, str(action).strip().lower()
+        name = str(action).strip().lower()
         arm = next((arm for arm in self.task.arms if arm.lower() == name), None)
-        reward, observation = 0.0, "The game is over." if self._pulled else "There is no such arm."
-        effective = bool(arm and not self._pulled)
-        if arm and effective:
-            self._pulled, reward = arm, settings.low_reward
-            if arm == settings.high_arm:
-                reward = settings.high_reward * (self.np_random.random() < settings.high_chance)
+        reward = 0.0
+        effective = arm is not None and not self._pulled
+        if self._pulled:
+            observation = "The game is over."
+        elif arm is None:
+            observation = "There is no such arm."
+        else:
+            self._pulled = arm
+            reward = self._payout(arm)
             observation = f"{arm} paid {reward:g}."
-        won = self._pulled == settings.high_arm
+        won = self._pulled == self._options.high_arm
         info = {"success": won, "valid": arm is not None, "effective": effective}
         return self.show(observation), reward, bool(self._pulled), False, info
+
+    def _payout(self, arm: str) -> float:
+        if arm == self._options.low_arm:
+            return self._options.low_reward
+        pays = self.np_random.random() < self._options.high_chance
+        return self._options.high_reward * float(pays)
 
     def solve(self) -> list[str] | None:
         return None if self._pulled else [self._options.high_arm]

@@ -7,15 +7,15 @@ from gymnasium.error import ResetNeeded
 from ragenv.core import TextEnv
 from ragenv.errors import UsageError
 from ragenv.splits import Split
-from ragenv.tasks.sources import Named, Source
+from ragenv.tasks.sources import HasId, Source
 
-T = TypeVar("T", bound=Named)
+T = TypeVar("T", bound=HasId)
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
 class TaskEnv(TextEnv, Generic[T]):
-    """Plays one of `tasks` per episode. With no split, generated tasks are for training."""
+    """Plays one task from `tasks` per episode. Without a split, generated tasks are training tasks."""
 
     metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
     tasks: Source[T]
@@ -24,11 +24,12 @@ class TaskEnv(TextEnv, Generic[T]):
         super().__init__()
         if split not in (None, *get_args(Split)):
             raise UsageError(f"split={split!r}: choose train, val or test.")
-        if render_mode not in (None, *(modes := self.metadata["render_modes"])):
+        modes = self.metadata["render_modes"]
+        if render_mode not in (None, *modes):
             raise UsageError(f"render_mode={render_mode!r}: choose {' or '.join(modes)}.")
         self.render_mode = render_mode
         self._task: T | None = None
-        self._shown = ""
+        self._last_observation = ""
 
     @property
     def task(self) -> T:
@@ -52,9 +53,9 @@ class TaskEnv(TextEnv, Generic[T]):
         return self.show(self.begin(self._task)), {"task_id": self._task.id}
 
     def show(self, observation: str) -> str:
-        """Note `observation` for `render`."""
-        self._shown = observation
+        """Remember `observation` for `render`, and return it."""
+        self._last_observation = observation
         return observation
 
     def render(self) -> Any:
-        return self._shown if self.render_mode else None
+        return self._last_observation if self.render_mode else None

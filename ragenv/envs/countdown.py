@@ -27,13 +27,14 @@ _FOUR_OPERATIONS = re.compile(r"(?!.*(?:\*\s*\*|/\s*/))[\d\s()+\-*/\u00d7\u00f7\
 
 class CountdownOptions(Settings):
     count: int = Field(default=4, ge=2, le=_MAX_NUMBERS)
-    """How many numbers a generated task has."""
+    """A generated task has this many numbers."""
     largest: int = Field(default=100, ge=5)
-    """The largest of them."""
+    """The numbers of a generated task are drawn from 1 up to this one."""
     dataset: Files | None = None
-    """Rows with `nums` and `target`. Those that + and - alone cannot solve are left out."""
+    """Tasks are read from this dataset, which has the columns `nums` and `target`. Rows that
+    addition and subtraction alone cannot solve are left out."""
     max_rows: PositiveInt | None = None
-    """Use only this many rows, from the top of each dataset."""
+    """Only this many rows are used, from the top of each dataset."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -77,12 +78,12 @@ class CountdownEnv(TaskEnv[Puzzle]):
         if self._won is not None:
             return self.show("The game is over."), 0.0, True, False, {"success": self._won}
         expression = str(action).partition("=")[0]
-        reward, valid = 0.0, False
+        reward = 0.0
         try:
             value = evaluate(expression)
             valid = bool(_FOUR_OPERATIONS.fullmatch(expression))
         except ExpressionError:
-            pass
+            valid = False
         if valid and sorted(map(int, re.findall(r"\d+", expression))) == sorted(task.numbers):
             reward = 1.0 if abs(value - task.target) < _TOLERANCE else RIGHT_NUMBERS_REWARD
         self._won = reward == 1
@@ -101,11 +102,13 @@ def _puzzle(numbers: Sequence[int], target: int) -> Puzzle:
 def _draw(count: int, largest: int, rng: random.Random) -> Iterator[Puzzle]:
     while True:
         numbers = [rng.randint(1, largest) for _ in range(count)]
-        if (target := sum(number * rng.choice((1, -1)) for number in numbers)) > 0:
+        target = sum(number * rng.choice((1, -1)) for number in numbers)
+        if target > 0:
             yield _puzzle(numbers, target)
 
 
 def _signed_sum(numbers: Sequence[int], target: int) -> str | None:
+    """An expression that only adds and subtracts, if there is one: `[2, 5], 3` -> `"5 - 2"`."""
     sums: dict[int, list[str]] = {0: []}
     for number in numbers:
         sums = {
@@ -115,7 +118,8 @@ def _signed_sum(numbers: Sequence[int], target: int) -> str | None:
         }
     if target not in sums:
         return None
-    return " ".join(sorted(sums[target], key=lambda term: term[0])).removeprefix("+ ")
+    additions_first = sorted(sums[target], key=lambda term: term[0])
+    return " ".join(additions_first).removeprefix("+ ")
 
 
 @functools.lru_cache(maxsize=8)

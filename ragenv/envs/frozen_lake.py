@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field, PositiveInt
 
 from ragenv.envs.base import Step, TaskEnv
-from ragenv.splits import Split, task_id
+from ragenv.splits import Split, canonical_grid, task_id
 from ragenv.tasks.sources import Generated
 from ragenv.validation import Settings
 
@@ -23,15 +23,15 @@ _MAPS_PER_RESET = 20_000
 
 class FrozenLakeOptions(Settings):
     size: int = Field(default=4, ge=2, le=32)
-    """Rows, and as many columns."""
+    """The lake has this many rows, and as many columns."""
     ice: float = Field(default=0.8, gt=0, le=1)
-    """The chance that a cell is ice and not a hole."""
+    """Each cell is ice with this probability, and otherwise a hole."""
     slippery: bool = True
-    """A move goes as intended, or to either side of that, with a chance of one third each."""
+    """If true, a move goes as intended or to either side, with a chance of one third each."""
     max_steps: PositiveInt = 100
-    """Steps after which an episode is truncated."""
+    """An episode is truncated after this many steps."""
     observation: Literal["grid", "compact"] = "grid"
-    """The map with spaces between cells, or without them."""
+    """`grid` shows the map with spaces between the cells, and `compact` shows it without."""
 
 
 class Lake(NamedTuple):
@@ -53,43 +53,51 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         self._options = settings = FrozenLakeOptions.parse(options)
         self.tasks = _generated(settings.size, settings.ice, split)
         self.deterministic = not settings.slippery
+        warning = ""
+        if settings.slippery:
+            warning = " The ice is slippery: a move may take you sideways instead."
         self.instructions = (
-            "Cross the frozen lake to the goal without falling into a hole."
-            + " The ice is slippery: a move may take you sideways instead." * settings.slippery
-            + "\nSymbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal."
+            f"Cross the frozen lake to the goal without falling into a hole.{warning}\n"
+            "Symbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal."
         )
 
     def begin(self, task: Lake) -> str:
-        self._at, self._steps = task.start, 0
+        self._player = task.start
+        self._steps = 0
         return self._view()
 
     def step(self, action: str) -> Step:
-        rows, before = self.task.rows, self._at
+        rows = self.task.rows
+        before = self._player
         name = str(action).strip().capitalize()
-        if self._under() == "_":
+        if self._ground() == "_":
             self._steps += 1
             if name in _MOVES:
                 slip = int(self.np_random.integers(-1, 2)) if self._options.slippery else 0
-                self._at = _move(rows, before, _NAMES[(_NAMES.index(name) + slip) % 4])
-        won, over, moved = self._under() == "G", self._under() != "_", self._at != before
+                self._player = _move(rows, before, _NAMES[(_NAMES.index(name) + slip) % 4])
+        won = self._ground() == "G"
+        over = self._ground() != "_"
+        moved = self._player != before
         info = {"success": won, "valid": name in _MOVES, "effective": moved}
         truncated = not over and self._steps >= self._options.max_steps
         return self.show(self._view()), float(won and moved), over, truncated, info
 
     def solve(self) -> list[str] | None:
         """A shortest path, which wins for certain only if the ice is not slippery."""
-        return _path(self.task.rows, self._at)
+        return _shortest_path(self.task.rows, self._player)
 
     @property
     def picture(self) -> str:
         return self._view().replace(" ", "").translate(str.maketrans("_OGPX√", " o.@x+"))
 
-    def _under(self) -> str:
-        return self.task.rows[self._at[0]][self._at[1]]
+    def _ground(self) -> str:
+        row, column = self._player
+        return self.task.rows[row][column]
 
     def _view(self) -> str:
-        cells = [list(row) for row in self.task.rows]
-        cells[self._at[0]][self._at[1]] = {"_": "P", "O": "X", "G": "√"}[self._under()]
+        row, column = self._player
+        cells = [list(line) for line in self.task.rows]
+        cells[row][column] = {"_": "P", "O": "X", "G": "√"}[self._ground()]
         gap = " " if self._options.observation == "grid" else ""
         return "\n".join(map(gap.join, cells))
 
@@ -98,7 +106,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
 def _generated(size: int, ice: float, split: Split | None) -> Generated[Lake]:
     remedy = f"with size={size} and ice={ice}. Raise either."
     source = Generated(functools.partial(_lakes, size, ice), split, remedy)
-    source.draw(0)
+    source.draw(0)  # Settings that give no lake fail now, and not at some later reset.
     return source
 
 
@@ -107,13 +115,12 @@ def _lakes(size: int, ice: float, rng: random.Random) -> Iterator[Lake]:
     for _ in range(_MAPS_PER_RESET):
         cells = [["_" if rng.random() < ice else "O" for _ in range(size)] for _ in range(size)]
         start, goal = rng.sample(places, 2)
-        cells[start[0]][start[1]], cells[goal[0]][goal[1]] = "P", "G"
+        cells[start[0]][start[1]] = "P"
+        cells[goal[0]][goal[1]] = "G"
         marked = ["".join(row) for row in cells]
         rows = tuple(row.replace("P", "_") for row in marked)
-        if _path(rows, start):
-            columns = list(map("".join, zip(*marked, strict=True)))
-            views = ["\n".join(lines) for lines in (marked, marked[::-1], columns, columns[::-1])]
-            yield Lake(task_id(min(views + [view[::-1] for view in views])), rows, start)
+        if _shortest_path(rows, start):
+            yield Lake(task_id(canonical_grid(marked)), rows, start)
 
 
 def _move(rows: tuple[str, ...], cell: Cell, name: str) -> Cell:
@@ -121,14 +128,18 @@ def _move(rows: tuple[str, ...], cell: Cell, name: str) -> Cell:
     return (row, column) if 0 <= row < len(rows) and 0 <= column < len(rows) else cell
 
 
-def _path(rows: tuple[str, ...], start: Cell) -> list[str] | None:
+def _shortest_path(rows: tuple[str, ...], start: Cell) -> list[str] | None:
     paths: dict[Cell, list[str]] = {start: []}
     frontier = [start]
     for cell in frontier:
-        if rows[cell[0]][cell[1]] == "G":
+        ground = rows[cell[0]][cell[1]]
+        if ground == "G":
             return paths[cell]
-        for name in _MOVES if rows[cell[0]][cell[1]] == "_" else ():
-            if (reached := _move(rows, cell, name)) not in paths:
+        if ground == "O":
+            continue
+        for name in _MOVES:
+            reached = _move(rows, cell, name)
+            if reached not in paths:
                 paths[reached] = [*paths[cell], name]
                 frontier.append(reached)
     return None

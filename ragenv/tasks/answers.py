@@ -1,12 +1,14 @@
 """Finds the final answer in a reply, and compares answers by value."""
 
 import re
+import unicodedata
 from fractions import Fraction
+from typing import NamedTuple
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _HASHES = re.compile(r"####[ \t]*([^\n#][^\n]*)")
 _WRAPPER = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_DRESSING = re.compile(r"\\[!,;:]|\\left|\\right|\\?[$%]|[€£*]|</answer>|\^\{?\\circ\}?")
+_DECORATION = re.compile(r"\\[!,;:]|\\left|\\right|\\?[$%]|[€£*]|</answer>|\^\{?\\circ\}?")
 _THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?![\d,])")
 _DECIMAL = r"(?:\d{1,2000}(?:\.\d{0,2000})?|\.\d{1,2000})(?:[eE][-+]?\d{1,3})?"
 _NUMBER = re.compile(
@@ -15,25 +17,30 @@ _NUMBER = re.compile(
     rf"|(?P<plain>{_DECIMAL}))(?P<unit>(?:\s+[a-zA-Z]{{2,}})*)\s*\.?"
 )
 _FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{\s*([-\d.]+)\s*\}|(\d))\s*(?:\{\s*([-\d.]+)\s*\}|(\d))")
-SCALES = re.compile(
+SCALE_WORDS = re.compile(
     r"\b(?:or|and|pi|squared|cubed|dozen|hundred|thousand|[a-z]+illion|half|halve|third|quarter"
     r"|(?:four|fif|six|seven|eigh|nin|ten|hundred)th)s?\b",
     re.IGNORECASE,
 )
-"""Words after a number that change its value, and so are no unit."""
-_RESIDUE = Fraction(1, 10**10)
+"""Words that change the value of the number before them, and so are not units."""
+_RELATIVE_TOLERANCE = Fraction(1, 10**10)
 _MAX_LENGTH = 5000
 
 
 def final_answer(reply: str) -> str | None:
     """What the last `\\boxed{}` or the last `####` line holds, whichever comes later."""
-    boxes, hashes = list(_BOX.finditer(reply)), list(_HASHES.finditer(reply))
-    hashes = [found for found in hashes if _split(found[1], True)] or hashes * (not boxes)
+    boxes = list(_BOX.finditer(reply))
+    hashes = list(_HASHES.finditer(reply))
+    # `####` also starts a Markdown heading, so a line with no number is only the last resort.
+    numeric = [line for line in hashes if as_number(line[1]) is not None]
+    if numeric or boxes:
+        hashes = numeric
     if hashes and (not boxes or hashes[-1].start() > boxes[-1].start()):
         return hashes[-1][1].removesuffix("</answer>").strip() or None
     if not boxes:
         return None
-    start, depth = boxes[-1].end(), 1
+    start = boxes[-1].end()
+    depth = 1
     for brace in re.finditer(r"\\.|[{}]", reply[start:]):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
@@ -43,46 +50,55 @@ def final_answer(reply: str) -> str | None:
 
 def as_number(answer: str, *, units: bool = True) -> Fraction | None:
     """The value of a number, a fraction or a mixed number. A sum is not a number."""
-    found = _split(answer, units)
-    return found[0] if found else None
+    quantity = _quantity(answer, units=units)
+    return quantity.value if quantity else None
 
 
-def _split(answer: str, units: bool) -> tuple[Fraction, str] | None:
-    """The value and the unit."""
+class _Quantity(NamedTuple):
+    value: Fraction
+    unit: str
+
+
+def _quantity(answer: str, *, units: bool = True) -> _Quantity | None:
+    """`"1,200 Apples"` -> `(1200, "apple")`."""
     if len(answer) > _MAX_LENGTH:
         return None
     text = _WRAPPER.sub(r" \1", answer.replace("{,}", ",").replace("\u2212", "-"))
     text = text.replace("~", " ").replace("\\ ", " ")
     if re.search(r"\d\s*\*+\s*[-\d.]", text):
         return None  # A product, not emphasis.
-    text = _THOUSANDS.sub(lambda found: found[0].replace(",", ""), _DRESSING.sub("", text))
-    text = _FRACTION.sub(lambda f: f" {f[1] or f[2]}/{f[3] or f[4]}", text)
-    found = _NUMBER.fullmatch(" ".join(text.split()))
-    if found is None or (found["unit"] and (not units or SCALES.search(found["unit"]))):
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _DECORATION.sub("", text))
+    text = _FRACTION.sub(lambda frac: f" {frac[1] or frac[2]}/{frac[3] or frac[4]}", text)
+    parts = _NUMBER.fullmatch(" ".join(text.split()))
+    if parts is None or SCALE_WORDS.search(parts["unit"]) or (parts["unit"] and not units):
         return None
-    if found["plain"]:
-        value = Fraction(found["plain"])
-    elif Fraction(found["under"]):
-        value = int(found["whole"] or 0) + Fraction(found["over"]) / Fraction(found["under"])
+    if parts["plain"]:
+        value = Fraction(parts["plain"])
+    elif Fraction(parts["under"]):
+        value = int(parts["whole"] or 0) + Fraction(parts["over"]) / Fraction(parts["under"])
     else:
         return None
-    return -value if found["sign"] == "-" else value, found["unit"].strip().lower().rstrip("s")
+    unit = parts["unit"].strip().lower().rstrip("s")
+    return _Quantity(-value if parts["sign"] == "-" else value, unit)
 
 
 def same_number(one: Fraction, other: Fraction) -> bool:
     """Whole numbers must be equal. Others may differ by what floating point leaves behind."""
     if one.denominator == other.denominator == 1:
         return one == other
-    return abs(one - other) <= min(_RESIDUE * max(abs(one), abs(other)), Fraction(1, 1000))
+    tolerance = min(_RELATIVE_TOLERANCE * max(abs(one), abs(other)), Fraction(1, 1000))
+    return abs(one - other) <= tolerance
 
 
 def same_answer(answer: str, truth: str) -> bool:
     """Numbers by value, and anything else as text, whatever its case and spacing."""
-    one, other = _split(answer, True), _split(truth, True)
+    one, other = _quantity(answer), _quantity(truth)
     if one and other:
-        return same_number(one[0], other[0]) and (one[1] == other[1] or "" in (one[1], other[1]))
+        units_agree = not one.unit or not other.unit or one.unit == other.unit
+        return units_agree and same_number(one.value, other.value)
     return plain_text(answer) == plain_text(truth)
 
 
 def plain_text(answer: str) -> str:
-    return " ".join(_WRAPPER.sub(r"\1", answer).strip(" $.").split()).casefold()
+    text = unicodedata.normalize("NFC", answer)  # macOS may store an accent apart from its letter.
+    return " ".join(_WRAPPER.sub(r"\1", text).strip(" $.").split()).casefold()

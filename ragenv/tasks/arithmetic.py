@@ -89,8 +89,10 @@ def _power(base: Fraction, exponent: Fraction) -> Fraction:
         raise ExpressionError("a negative number has no real root")
     if not base and exponent < 0:
         raise ZeroDivisionError
-    close = (_ROUNDING.divide(each.numerator, each.denominator) for each in (base, exponent))
-    power = _ROUNDING.power(*close)
+    power = _ROUNDING.power(
+        _ROUNDING.divide(base.numerator, base.denominator),
+        _ROUNDING.divide(exponent.numerator, exponent.denominator),
+    )
     if power.adjusted() >= _ROUNDING.prec:  # Its last digits would be made up.
         raise OverflowError
     return Fraction(power)

@@ -19,17 +19,18 @@ _METADATA = b"ragenv"
 
 def write_parquet(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     pyarrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
-    columns, as_json = {}, []
+    columns = {}
+    as_json = []
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
-        if all(name in row for row in rows) and _survives(values):
+        if all(name in row for row in rows) and _round_trips(values):
             columns[name] = pyarrow.array(values)
         else:
             as_json.append(name)
             texts = [json.dumps(row[name]) if name in row else None for row in rows]
             columns[name] = pyarrow.array(texts, pyarrow.string())
-    note = json.dumps({"format_version": FORMAT_VERSION, "json_columns": as_json})
-    parquet.write_table(pyarrow.table(columns, metadata={_METADATA: note}), path)
+    metadata = json.dumps({"format_version": FORMAT_VERSION, "json_columns": as_json})
+    parquet.write_table(pyarrow.table(columns, metadata={_METADATA: metadata}), path)
 
 
 def read_parquet(path: Path) -> list[dict[str, Any]]:
@@ -41,16 +42,16 @@ def read_parquet(path: Path) -> list[dict[str, Any]]:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise UsageError(f"Cannot read {path}: {cause}") from error
     rows: list[dict[str, Any]] = table.to_pylist()
-    note = json.loads((table.schema.metadata or {}).get(_METADATA, "{}"))
-    check_format_version(note.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
-    for name in set(note.get("json_columns", ())) & set(table.column_names):
+    metadata = json.loads((table.schema.metadata or {}).get(_METADATA, "{}"))
+    check_format_version(metadata.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+    for name in set(metadata.get("json_columns", ())) & set(table.column_names):
         for row in rows:
             if (text := row.pop(name)) is not None:
                 row[name] = json.loads(text)
     return rows
 
 
-def _survives(values: list[Any]) -> bool:
+def _round_trips(values: list[Any]) -> bool:
     pyarrow = require("pyarrow", "data")
     try:
         array = pyarrow.array(values)

@@ -15,7 +15,7 @@ from ragenv.tasks.suites import read_tests
 from ragenv.tasks.tables import Table, TableRow, structured
 from ragenv.validation import Settings
 
-_USUAL = {
+_USUAL_COLUMNS = {
     "question": ("question", "problem", "prompt", "messages", "instruction", "query", "text", "input"),
     "answer": (
         "reward_model.ground_truth", "answer", "final_answer", "ground_truth", "expected_answer",
@@ -33,13 +33,15 @@ _NO_VALUE = re.compile(r"nan|NaN|#N/A|#[A-Z/0]+[!?]")
 
 class Columns(Settings):
     question: str | None = None
-    """Text or chat messages. By default `question`, `problem`, `prompt` or the like."""
+    """This column holds the question, as text or as chat messages. By default it is `question`,
+    `problem`, `prompt` or a similar name."""
     answer: str | None = None
-    """By default `reward_model.ground_truth`, `answer` or the like. A dot looks inside a column."""
+    """This column holds the right answer, and `a.b` means the field `b` inside the column `a`. By
+    default it is `reward_model.ground_truth`, `answer` or a similar name."""
     solution: str | None = None
-    """A worked solution or a reference program, for the oracle."""
+    """This column holds a worked solution or a reference program, which the oracle plays."""
     tests: str | None = None
-    """Asserts, a `check` function, or inputs and outputs."""
+    """This column holds a program's tests: asserts, a `check` function, or inputs and outputs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,62 +62,64 @@ class Problem:
     @property
     def tools_kwargs(self) -> Mapping[str, Mapping[str, Any]] | None:
         """The tools that the row switches on, with their arguments; None leaves all of them on."""
-        given = structured(self.extra_info.get("tools_kwargs"))
-        return None if given is None else without_nulls(given)
+        kwargs = structured(self.extra_info.get("tools_kwargs"))
+        return None if kwargs is None else without_nulls(kwargs)
 
 
 class Problems(NamedTuple):
     all: list[Problem]
     switching: list[Problem]
-    """The first for each different set of tools that a row switches on."""
+    """One problem for each distinct set of tools that the rows switch on: the first that has it."""
 
 
 @functools.lru_cache(maxsize=8)
-def problems(table: Table, columns: Columns, needs: str | None, most: int | None) -> Problems:
+def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | None) -> Problems:
     """`needs` is what every row must have besides a question: `answer`, `tests` or nothing."""
-    rows = table.rows[:most]
+    rows = table.rows[:max_rows]
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
-    chosen = {name: given or _usual(name, rows) for name, given in columns}
-    found = [_problem(row, chosen, needs) for row in rows]
-    switching = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(found)}
-    return Problems(found, list(switching.values())[::-1])
+    chosen = {role: column or _guess_column(role, rows) for role, column in columns}
+    parsed = [_problem(row, chosen, needs) for row in rows]
+    by_tools = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(parsed)}
+    return Problems(parsed, list(by_tools.values())[::-1])
 
 
-def _usual(name: str, rows: Sequence[TableRow]) -> str | None:
-    top = rows[:_ROWS_TO_GUESS_FROM]
-    return next((c for c in _USUAL[name] if any(row.find(c) is not None for row in top)), None)
+def _guess_column(role: str, rows: Sequence[TableRow]) -> str | None:
+    for column in _USUAL_COLUMNS[role]:
+        if any(row.find(column) is not None for row in rows[:_ROWS_TO_GUESS_FROM]):
+            return column
+    return None
 
 
 def _problem(row: TableRow, columns: Mapping[str, str | None], needs: str | None) -> Problem:
-    def cell(name: str) -> Any:
-        named = columns[name]
-        value = row.find(named) if named else None
-        if value is None and name == "tests":  # One set may mix asserts with inputs and outputs.
-            value = row.find(*_USUAL[name])
-        if value is None and name in ("question", needs):
-            raise row.missing(named or name, "" if named else f" Name one with columns.{name}.")
+    def cell(role: str) -> Any:
+        column = columns[role]
+        value = row.find(column) if column else None
+        if value is None and role == "tests":  # One set may mix asserts with inputs and outputs.
+            value = row.find(*_USUAL_COLUMNS[role])
+        if value is None and role in ("question", needs):
+            raise row.missing(column or role, "" if column else f" Name one with columns.{role}.")
         return value
 
     messages = _messages(cell("question"), row)
-    users = [message["content"] for message in messages or () if message["role"] == "user"]
-    question = users[-1] if users else _text(cell("question"))
-    if columns["question"] == "instruction" and (given := row.find("input")):
-        question += f"\n{given}"
+    user_texts = [message["content"] for message in messages or () if message["role"] == "user"]
+    question = user_texts[-1] if user_texts else _text(cell("question"))
+    if columns["question"] == "instruction" and row.find("input"):  # Alpaca's format.
+        question += f"\n{row.find('input')}"
     extra_info = structured(row.find("extra_info")) or {}
     if not isinstance(extra_info, dict):
         raise UsageError(f"{row.place}: extra_info must be an object.")
     if not isinstance(structured(extra_info.get("tools_kwargs")) or {}, dict):
         raise UsageError(f"{row.place}: extra_info.tools_kwargs must map tool names to objects.")
     truth, solution = cell("answer"), cell("solution")
-    answer = None if truth is None else _text(truth[0] if _is_single(truth) else truth).strip()
+    answer = None if truth is None else _answer_text(truth)
     if answer and needs == "answer" and _NO_VALUE.fullmatch(answer):
         raise UsageError(f"{row.place}: '{answer}' is not an answer.")
-    if answer and (stated := final_answer(answer)):
-        solution, answer = answer, stated
+    if answer and (final := final_answer(answer)):  # The cell holds a whole worked solution.
+        solution = answer
+        answer = final
+    identity = str(extra_info.get("question") or "\n".join(user_texts or [question]))
     return Problem(
-        id=task_id(
-            " ".join(str(extra_info.get("question") or "\n".join(users or [question])).split())
-        ),
+        id=task_id(" ".join(identity.split())),
         question=question,
         answer=answer,
         solution=solution if isinstance(solution, str) else None,
@@ -130,27 +134,30 @@ def _problem(row: TableRow, columns: Mapping[str, str | None], needs: str | None
 
 def read_chat(row: TableRow) -> list[tuple[str, str]]:
     """The role and text of each of a row's messages."""
-    if (messages := _messages(row.find("messages", "conversation"), row)) is None:
+    messages = _messages(row.find("messages", "conversation"), row)
+    if messages is None:
         raise row.missing("messages")
     return [(message["role"], message["content"]) for message in messages]
 
 
 def _messages(value: Any, row: TableRow) -> tuple[Mapping[str, str], ...] | None:
+    """The chat that a cell holds, or None if it holds a plain question."""
     chat = structured(value)
-    if isinstance(value, str) and not (isinstance(chat, list) and chat and type(chat[0]) is dict):
+    starts_with_object = isinstance(chat, list) and chat and type(chat[0]) is dict
+    if not isinstance(value, list | dict) and not starts_with_object:
         return None
-    if not isinstance(chat, list | dict):
-        return None
-    if isinstance(chat, list) and all(
-        isinstance(message, dict)
-        and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        for message in chat
-    ) and any(message["role"] == "user" for message in chat):  # fmt: skip
-        return tuple({"role": each["role"], "content": each["content"]} for each in chat)
+    is_chat = isinstance(chat, list) and all(map(_is_message, chat))
+    if is_chat and any(message["role"] == "user" for message in chat):
+        return tuple({"role": message["role"], "content": message["content"]} for message in chat)
     raise UsageError(
         f"{row.place}: the question must be text, or messages with a role and text content, one "
         f"of them from the user, and not {value!r:.120}."
     )
+
+
+def _is_message(value: Any) -> bool:
+    keys = ("role", "content")
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in keys)
 
 
 def _text(value: Any) -> str:
@@ -159,12 +166,14 @@ def _text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
-def _is_single(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str) and len(value) == 1
+def _answer_text(truth: Any) -> str:
+    if isinstance(truth, Sequence) and not isinstance(truth, str) and len(truth) == 1:
+        truth = truth[0]
+    return _text(truth).strip()
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives each row the keys of all the others, as nulls."""
+    """Drop nulls at any depth: Parquet gives each row the keys of all the others, as nulls."""
     if not isinstance(value, dict):
         return value
     return {key: without_nulls(item) for key, item in value.items() if item is not None}

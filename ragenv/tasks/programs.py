@@ -26,7 +26,7 @@ class Tests:
 def pass_rate(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool = False) -> float:
     """The share of tests passed. After a timeout, or any failure if `stop_early`, the rest fail."""
     passed = 0
-    verdicts = _cases if tests.cases else _asserts
+    verdicts = _run_cases if tests.cases else _run_asserts
     with closing(verdicts(sandbox, program, tests)) as results:
         for result in results:
             passed += result
@@ -35,10 +35,10 @@ def pass_rate(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool 
     return passed / len(tests.cases or tests.asserts)
 
 
-def _cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[bool, None, None]:
-    for given, expected in tests.cases:
+def _run_cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[bool, None, None]:
+    for stdin, expected in tests.cases:
         with sandbox.open() as session:
-            run = session.run(program, given, keep=2 * len(expected.encode()) + 4096, last=True)
+            run = session.run(program, stdin, keep=2 * len(expected.encode()) + 4096, last=True)
         if run.stopped and run.stopped.timed_out:
             return
         yield not run.failed and _lines(run.stdout) == _lines(expected)
@@ -48,9 +48,9 @@ def _lines(output: str) -> list[str]:
     return [line.rstrip() for line in output.strip().splitlines()]
 
 
-def _asserts(sandbox: Sandbox, program: str, tests: Tests) -> Generator[bool, None, None]:
+def _run_asserts(sandbox: Sandbox, program: str, tests: Tests) -> Generator[bool, None, None]:
     waiting = list(tests.asserts)
-    while waiting:
+    while waiting:  # A crash fails one test, and the others go on in new sessions.
         with ExitStack() as sessions:
             candidate = sessions.enter_context(sandbox.open())
             if not _load(candidate, program, tests.setup):
@@ -74,12 +74,15 @@ def _load(candidate: Session, program: str, setup: str) -> bool:
 
 
 def _test(tester: Session, candidate: Session, code: str, tests: Tests, seconds: float) -> bool:
+    """Run one test in `tester`, and relay its uses of the program to `candidate`."""
     request = {"op": "test", "code": code, "setup": tests.setup, "entry_point": tests.entry_point}
     deadline = tester.busy + candidate.busy + seconds
 
-    def left() -> float:
+    def time_left() -> float:
         return max(deadline - tester.busy - candidate.busy, 1e-9)
 
-    while "ask" in (reply := tester.exchange(request, left())):
-        request = candidate.exchange(reply["ask"], left())
-    return reply.get("passed") is True
+    while True:
+        reply = tester.exchange(request, time_left())
+        if "ask" not in reply:
+            return reply.get("passed") is True
+        request = candidate.exchange(reply["ask"], time_left())

@@ -9,7 +9,8 @@ import logging
 import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Generic, Protocol, TypeVar, get_args
 
 import numpy as np
 from pydantic import BeforeValidator
@@ -19,31 +20,30 @@ from ragenv.splits import Split, split_of
 
 logger = logging.getLogger(__name__)
 
-_SPLITS = ("train", "val", "test")
+_ALL_SPLITS = frozenset(get_args(Split))
 _MAX_DRAWS = 20_000
 
 
-class Named(Protocol):
+class HasId(Protocol):
     @property
     def id(self) -> str:
         """The task's `ragenv.splits.task_id`."""
-        ...
 
 
-T = TypeVar("T", bound=Named)
+T = TypeVar("T", bound=HasId)
 T_co = TypeVar("T_co", covariant=True)
 
 
-def _as_text(value: object) -> object:
+def paths_as_text(value: object) -> object:
     if isinstance(value, Mapping):
-        return {key: _as_text(item) for key, item in value.items()}
+        return {key: paths_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return tuple(map(_as_text, value))
+        return tuple(map(paths_as_text, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 _Names = str | tuple[str, ...]
-Files = Annotated[str | dict[Split, _Names | None], BeforeValidator(_as_text)]
+Files = Annotated[str | dict[Split, _Names | None], BeforeValidator(paths_as_text)]
 """One file for all splits, or one or several for each. Null holds a split out of the training file."""
 
 
@@ -53,18 +53,16 @@ class Source(Protocol[T_co]):
 
     def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> T_co:
         """The task for `reset(seed=seed, options={"index": index})`, which has seeded `rng`."""
-        ...
 
 
+@dataclass(eq=False)
 class Generated(Generic[T]):
     """The first task of the split among those that `candidates` yields for a seeded generator."""
 
+    candidates: Callable[[random.Random], Iterable[T]]
+    split: Split | None
+    remedy: str
     count: int | None = None
-
-    def __init__(
-        self, candidates: Callable[[random.Random], Iterable[T]], split: Split | None, remedy: str
-    ) -> None:
-        self._candidates, self._split, self._remedy = candidates, split or "train", remedy
 
     def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> T:
         if index is not None:
@@ -73,10 +71,11 @@ class Generated(Generic[T]):
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 - The members of a group all ask for one task.
     def draw(self, seed: int) -> T:
-        for task in itertools.islice(self._candidates(random.Random(seed)), _MAX_DRAWS):
-            if split_of(task.id) == self._split:
+        split = self.split or "train"
+        for task in itertools.islice(self.candidates(random.Random(seed)), _MAX_DRAWS):
+            if split_of(task.id) == split:
                 return task
-        raise UsageError(f"Found no {self._split} task {self._remedy}")
+        raise UsageError(f"Found no {split} task {self.remedy}")
 
 
 class Listed(Generic[T]):
@@ -88,13 +87,14 @@ class Listed(Generic[T]):
         self._shuffled = sorted(tasks, key=lambda task: task.id)
 
     def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> T:
-        count = len(self.tasks)
-        if index is None:
-            return self._shuffled[int(rng.integers(count)) if seed is None else seed % count]
-        return self.tasks[checked_index(index, count)]
+        tasks = self._shuffled if index is None else self.tasks
+        return tasks[pick_index(seed, index, rng, len(tasks))]
 
 
-def checked_index(index: object, count: int) -> int:
+def pick_index(seed: int | None, index: object, rng: np.random.Generator, count: int) -> int:
+    """Which of `count` tasks a reset asks for: by `index`, else by `seed`, else at random."""
+    if index is None:
+        return int(rng.integers(count)) if seed is None else seed % count
     if not isinstance(index, int | np.integer) or not 0 <= index < count:
         raise UsageError(f"index={index!r}: the tasks are numbered 0 to {count - 1}.")
     return int(index)
@@ -111,58 +111,65 @@ def from_files(
     of the training file by hash. `read` must cache.
     """
 
-    def tasks(names: _Names) -> _Same[T]:
+    def read_all(names: _Names) -> _ByIdentity[T]:
         parts = (names,) if isinstance(names, str) else names
-        return _Same(_joined(tuple(_Same(read(name)) for name in parts)))
+        return _joined(tuple(_ByIdentity(read(name)) for name in parts))
 
     if isinstance(files, str):
-        return _part(files, tasks(files), frozenset([split] if split else _SPLITS))
+        return _select(files, read_all(files), frozenset([split]) if split else _ALL_SPLITS)
     split = split or "train"
-    own = {"val": files.get("val", files.get("test")), "test": files.get("test", files.get("val"))}
     train = files.get("train")
-    if name := own.get(split):
+    held_out = {
+        "val": files.get("val", files.get("test")),
+        "test": files.get("test", files.get("val")),
+    }
+    if names := held_out.get(split):
         if train:
-            _report_overlap(str(train), tasks(train), str(name), tasks(name))
-        return _part(str(name), tasks(name), frozenset(_SPLITS))
+            _report_overlap(str(train), read_all(train), str(names), read_all(names))
+        return _select(str(names), read_all(names), _ALL_SPLITS)
     if train is None:
         raise UsageError(f"There is no file for the {split} split.")
-    taken = [split, *(other for other in own if own[other] and split == "train")]
-    return _part(str(train), tasks(train), frozenset(taken))
+    splits: set[str] = {split}
+    if split == "train":  # A split that has its own file takes no share of the training file.
+        splits |= {other for other in held_out if held_out[other]}
+    return _select(str(train), read_all(train), frozenset(splits))
 
 
-class _Same(Generic[T]):
-    """A list as a cache key, by identity: a group's environments share one reading of a file."""
+@dataclass(frozen=True)
+class _ByIdentity(Generic[T]):
+    """Makes a list a cache key, so that a group's environments share one reading of a file."""
 
-    def __init__(self, tasks: Sequence[T]) -> None:
-        self.tasks = tasks
+    tasks: Sequence[T]
 
     def __hash__(self) -> int:
         return id(self.tasks)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.tasks is self.tasks
+        return isinstance(other, _ByIdentity) and other.tasks is self.tasks
 
 
 @functools.lru_cache(maxsize=16)
-def _joined(parts: tuple[_Same[T], ...]) -> Sequence[T]:
-    return [task for part in parts for task in part.tasks]
+def _joined(parts: tuple[_ByIdentity[T], ...]) -> _ByIdentity[T]:
+    return _ByIdentity([task for part in parts for task in part.tasks])
 
 
 @functools.lru_cache(maxsize=16)
-def _part(name: str, read: _Same[T], splits: frozenset[str]) -> Listed[T]:
-    tasks = [task for task in read.tasks if split_of(task.id) in splits]
+def _select(name: str, file: _ByIdentity[T], splits: frozenset[str]) -> Listed[T]:
+    tasks = [task for task in file.tasks if split_of(task.id) in splits]
     if not tasks:
         split = "train" if "train" in splits else min(splits)
         raise UsageError(
-            f"None of the {len(read.tasks)} tasks in {name} falls in the {split} split. Add tasks, "
+            f"None of the {len(file.tasks)} tasks in {name} falls in the {split} split. Add tasks, "
             "or give each split its own file: {train: FILE, val: FILE}."
         )
     return Listed(tasks)
 
 
 @functools.lru_cache(maxsize=16)
-def _report_overlap(train_name: str, train: _Same[T], name: str, held_out: _Same[T]) -> None:
-    seen = {task.id for task in train.tasks}
-    if shared := sum(task.id in seen for task in held_out.tasks):
+def _report_overlap(
+    train_name: str, train: _ByIdentity[T], name: str, held_out: _ByIdentity[T]
+) -> None:
+    train_ids = {task.id for task in train.tasks}
+    if overlap := sum(task.id in train_ids for task in held_out.tasks):
         total = len(held_out.tasks)
-        logger.warning("%d of the %d tasks in %s are also in %s.", shared, total, name, train_name)
+        logger.warning("%d of the %d tasks in %s are also in %s.", overlap, total, name, train_name)

@@ -9,12 +9,12 @@ from ragenv.errors import UsageError
 from ragenv.tasks.programs import Tests
 from ragenv.tasks.tables import TableRow, structured
 
-_ONLY_DEFINE = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
 _RUN_CASE = """
 import unittest
 result = unittest.defaultTestLoader.loadTestsFromTestCase({}).run(unittest.TestResult())
 assert result.testsRun and result.wasSuccessful()"""
-# Such sets give a result bare or as a list of one, as JSON, of a function or of a method.
+# `fn_name` names a function or a method of `Solution`. The expected result may be in a list of one.
 _CALL_BY_NAME = """
 try: function = {name}
 except KeyError: function = Solution().{name}
@@ -25,38 +25,38 @@ assert {wanted!r} in (result, [result])"""
 
 def read_tests(value: Any, solution: str, question: str, row: TableRow) -> Tests:
     tests = structured(value)
-    if isinstance(tests, list) and tests and all(isinstance(each, dict) for each in tests):
-        tests = {f"{key}s": [each.get(key) for each in tests] for key in ("input", "output")}
+    if isinstance(tests, list) and tests and all(isinstance(case, dict) for case in tests):
+        tests = {f"{key}s": [case.get(key) for case in tests] for key in ("input", "output")}
     if isinstance(tests, dict):
-        return _paired(tests, row)
+        return _from_pairs(tests, row)
     # A function with a built-in's name is taken from the program only if the task defines it.
-    shadowing = (n for n in re.findall(r"def (\w+)\(", solution + question) if hasattr(builtins, n))
-    entry_point = str(row.find("entry_point", "extra_info.entry_point") or next(shadowing, ""))
+    defined = re.findall(r"def (\w+)\(", solution + question)
+    shadowed = next((name for name in defined if hasattr(builtins, name)), "")
+    entry_point = str(row.find("entry_point", "extra_info.entry_point") or shadowed)
     setup = row.find("test_setup_code", "test_imports", "extra_info.setup") or ""
     setup = "\n".join(setup) if isinstance(setup, list) else str(setup)
     if isinstance(tests, str) and "def check(" in tests and _statements(question):
-        setup = setup or question
+        setup = setup or question  # As in HumanEval, the question is the function's stub.
     asserts = [tests] if isinstance(tests, str) else tests
     if not (isinstance(asserts, list) and asserts and all(map(_statements, asserts))):
         raise UsageError(f"{row.place}: the tests must be Python, or inputs and outputs.")
-    return Tests(
-        tuple(_running(test, entry_point, row) for test in asserts), (), setup, entry_point
-    )
+    runnable = tuple(_with_calls(test, entry_point, row) for test in asserts)
+    return Tests(asserts=runnable, setup=setup, entry_point=entry_point)
 
 
-def _running(test: str, entry_point: str, row: TableRow) -> str:
+def _with_calls(test: str, entry_point: str, row: TableRow) -> str:
     """A test that only defines things would pass any program, so what it defines is called."""
     statements = _statements(test)
-    if not all(isinstance(each, _ONLY_DEFINE) or _is_inert(each) for each in statements):
+    if not all(isinstance(node, _DEFINITIONS) or _is_inert(node) for node in statements):
         return test
     calls = []
-    for each in statements:
-        if isinstance(each, ast.FunctionDef) and each.name == "check" and entry_point:
+    for node in statements:
+        if isinstance(node, ast.FunctionDef) and node.name == "check" and entry_point:
             calls.append(f"check({entry_point})")
-        elif isinstance(each, ast.FunctionDef) and each.name.startswith("test"):
-            calls.append(f"{each.name}()")
-        elif isinstance(each, ast.ClassDef) and "TestCase" in ast.dump(each):
-            calls.append(_RUN_CASE.format(each.name))
+        elif isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
+            calls.append(f"{node.name}()")
+        elif isinstance(node, ast.ClassDef) and "TestCase" in ast.dump(node):
+            calls.append(_RUN_CASE.format(node.name))
     if not calls:
         raise UsageError(
             f"{row.place}: a test checks nothing. It needs an assert, a test_ function, a "
@@ -72,7 +72,7 @@ def _is_inert(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
-def _paired(tests: dict[str, Any], row: TableRow) -> Tests:
+def _from_pairs(tests: dict[str, Any], row: TableRow) -> Tests:
     inputs, outputs = tests.get("inputs"), tests.get("outputs")
     lists = isinstance(inputs, list) and isinstance(outputs, list)
     if not (inputs and outputs and lists) or len(inputs) != len(outputs) or None in outputs:
@@ -81,8 +81,9 @@ def _paired(tests: dict[str, Any], row: TableRow) -> Tests:
         )
     pairs = list(zip(inputs, outputs, strict=True))
     if name := tests.get("fn_name"):
-        return Tests(tuple(_CALL_BY_NAME.format(name=name, given=g, wanted=w) for g, w in pairs))
-    return Tests(cases=tuple((_stream(given), _stream(wanted)) for given, wanted in pairs))
+        calls = (_CALL_BY_NAME.format(name=name, given=args, wanted=want) for args, want in pairs)
+        return Tests(asserts=tuple(calls))
+    return Tests(cases=tuple((_stream(stdin), _stream(stdout)) for stdin, stdout in pairs))
 
 
 def _stream(value: Any) -> str:

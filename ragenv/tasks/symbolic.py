@@ -10,7 +10,7 @@ import json
 
 from ragenv.errors import missing_extra
 from ragenv.sandbox import Sandbox, SandboxSettings
-from ragenv.tasks.answers import SCALES, as_number, plain_text, same_number
+from ragenv.tasks.answers import SCALE_WORDS, as_number, plain_text, same_number
 
 # math-verify rounds, and so takes any two tiny numbers as equal. Exact ones are compared exactly.
 _COMPARE = r"""
@@ -18,13 +18,13 @@ import json, logging, sys, math_verify, sympy
 logging.disable()
 
 def same(truth, answer):
-    gold, given = (
+    gold, guess = (
         math_verify.parse("$\\boxed{" + text.strip("$") + "}$", parsing_timeout=None)
         for text in (truth, answer)
     )
-    if not math_verify.verify(gold, given, timeout_seconds=None):
+    if not math_verify.verify(gold, guess, timeout_seconds=None):
         return False
-    values = [each[0].doit() for each in (gold, given) if isinstance(each[0], sympy.Expr)]
+    values = [side[0].doit() for side in (gold, guess) if isinstance(side[0], sympy.Expr)]
     percent = "%" in truth + answer
     if len(values) == 2 and all(v.is_number and v.is_finite for v in values) and not percent:
         if "." not in truth + answer and all(value.is_Rational for value in values):
@@ -51,13 +51,15 @@ class SymbolicGrader:
         """An answer too large to compare in time is wrong."""
         one, other = as_number(answer, units=False), as_number(truth, units=False)
         if one is not None and other is not None and "%" not in answer + truth:
-            rounded = "." in answer + truth and one.denominator != 1 != other.denominator
-            if same_number(one, other) or not rounded:
-                return same_number(one, other)
+            if same_number(one, other):
+                return True
+            # Only a decimal fraction can be a rounding, which math-verify then judges.
+            if "." not in answer + truth or one.denominator == 1 or other.denominator == 1:
+                return False
         if plain_text(answer) == plain_text(truth):
             return True
-        if SCALES.findall(answer.replace("\\pi", "")) and not SCALES.findall(truth):
-            return False
+        if SCALE_WORDS.search(answer.replace("\\pi", "")) and not SCALE_WORDS.search(truth):
+            return False  # math-verify would take "42 million" for 42.
         with self._sandbox.open() as session:
             program = f"{_COMPARE}\nprint(same(*json.load(sys.stdin)))"
             run = session.run(program, json.dumps([truth, answer]))

@@ -3,13 +3,12 @@
 import csv
 import functools
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ragenv.errors import UsageError, first_line, require
 from ragenv.tasks import hub
@@ -20,6 +19,8 @@ MAX_BYTES = 4 << 30
 
 _HUB_NAME = re.compile(r"(?P<path>.+?)(?::(?P<config>[\w.-]+))?(?:@(?P<split>[\w.+\[\]:%-]+))?")
 _TITLE_ROWS = 10
+_COLUMN_NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
+_VALUE_START = re.compile(r"[^\s\ufeff]")  # Joined files keep their byte order marks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +33,11 @@ class TableRow:
         """The first of these columns that has a value. `a.b` looks inside `a`; case is ignored."""
         for column in columns:
             value: Any = self.values
-            for key in [column] if column in self.values else column.split("."):
+            keys = [column] if column in self.values else column.split(".")
+            for key in keys:
                 value = _lookup(structured(value), key)
-            if value is not None and not (isinstance(value, str) and not value.strip()):
+            is_blank = isinstance(value, str) and not value.strip()
+            if value is not None and not is_blank:
                 return value
         return None
 
@@ -68,6 +71,7 @@ def read_table(name: str) -> Table:
 
 @functools.lru_cache(maxsize=8)
 def _read_table(name: str, stamp: object) -> Table:
+    """`stamp` is only part of the cache's key, so that a changed file is read again."""
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix in _READERS:
         path = hub.local_file(name)
@@ -88,28 +92,31 @@ def _read_table(name: str, stamp: object) -> Table:
     return Table(name, tuple(rows))
 
 
-_Records = Iterator[tuple[str, Any]]
+_Records = Iterator[tuple[str, Any]]  # Each with its place, such as "line 3".
 
 
 def _numbered(records: Any) -> _Records:
     return ((f"row {number}", record) for number, record in enumerate(records, start=1))
 
 
-def _json(path: Path) -> _Records:
+def _read_json(path: Path) -> _Records:
     """JSON Lines, a list of objects, or an object that holds one list of them."""
     text = read_text(path, MAX_BYTES)
-    decoder, at, line = json.JSONDecoder(), 0, 1
+    decoder = json.JSONDecoder()
     values: list[tuple[str, Any]] = []
-    while start := re.compile(r"[^\s\ufeff]").search(text, at):  # Joined files keep their marks.
-        line += text.count("\n", at, start.start())
+    end = 0
+    line = 1
+    while match := _VALUE_START.search(text, end):
+        line += text.count("\n", end, match.start())
         try:
-            value, at = decoder.raw_decode(text, start.start())
+            value, end = decoder.raw_decode(text, match.start())
         except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}" if isinstance(error, json.JSONDecodeError) else first_line(error)
-            line = line if values else getattr(error, "lineno", line)
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+            if not values:  # One document may span the file, so name the very line of the mistake.
+                line = getattr(error, "lineno", line)
             raise UsageError(f"{path}, line {line} is not JSON: {cause}.") from None
         values.append((f"line {line}", value))
-        line += text.count("\n", start.start(), at)
+        line += text.count("\n", match.start(), end)
     if len(values) == 1:
         whole = values[0][1]
         if isinstance(whole, dict):
@@ -119,51 +126,54 @@ def _json(path: Path) -> _Records:
     return iter(values)
 
 
-def _csv(path: Path) -> _Records:
+def _read_csv(path: Path) -> _Records:
     text = read_text(path, MAX_BYTES)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    if declared := re.match(r"sep=(.)\n", text):
-        text, delimiters = "\n" + text[declared.end() :], declared[1]
-    else:
-        delimiters = ",;\t|"
-    delimiter, header_at = max(
-        ((each, _header(text, each)) for each in delimiters), key=lambda found: found[1]
-    )
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        skipinitialspace=delimiter != "\t",
-        strict=delimiter != "\t",
-    )
+    delimiters = ",;\t|"
+    if declared := re.match(r"sep=(.)\n", text):  # Excel's way to name the delimiter.
+        delimiters = declared[1]
+        text = "\n" + text[declared.end() :]
+    layouts = [_layout(text, delimiter) for delimiter in delimiters]
+    # The delimiter that gives the most columns wins, and among those the one with the first header.
+    delimiter, _, header_index = max(layouts, key=lambda it: (it.columns, -it.header_index))
     header: list[str] = []
-    line = 1
-    for number in itertools.count():
-        try:
-            if (cells := next(reader, None)) is None:
-                return
-        except csv.Error as error:
-            raise UsageError(
-                f"{path}, line {line}: a quote is not closed properly ({error})."
-            ) from None
-        if delimiter == ";" and header:
-            cells = [_continental(cell.strip(), f"{path}, line {line}") for cell in cells]
-        if number == -header_at[1]:
-            header = [cell.strip() for cell in cells]
-            if len(set(filter(None, header))) < len(list(filter(None, header))):
+    for index, (line, cells) in enumerate(_csv_records(text, delimiter, path)):
+        if index == header_index:
+            header = cells
+            names = [name for name in header if name]
+            if len(set(names)) < len(names):
                 raise UsageError(f"{path}, line {line}: two columns have the same name.")
-        elif header and any(cell.strip() for cell in cells[len(header) :]):
-            raise UsageError(
-                f"{path}, line {line} has {len(cells)} cells, but the header has {len(header)}. "
-                f"Put quotes around a cell that holds {delimiter!r}."
-            )
-        elif header and [cell.strip() for cell in cells] != header:
-            pairs = zip(header, cells, strict=False)
-            yield f"line {line}", {name: cell.strip() for name, cell in pairs if name}
-        line = reader.line_num + 1
+        elif header:
+            if delimiter == ";":
+                cells = [_with_decimal_point(cell, f"{path}, line {line}") for cell in cells]
+            if any(cells[len(header) :]):
+                raise UsageError(
+                    f"{path}, line {line} has {len(cells)} cells, but the header has {len(header)}. "
+                    f"Put quotes around a cell that holds {delimiter!r}."
+                )
+            if cells != header:  # Joined files repeat their header.
+                pairs = zip(header, cells, strict=False)
+                yield f"line {line}", {name: cell for name, cell in pairs if name}
 
 
-def _continental(cell: str, place: str) -> str:
-    """Files with semicolons come from where the comma is the decimal mark."""
+def _csv_records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The line that each record starts on, and its stripped cells."""
+    is_tsv = delimiter == "\t"
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=not is_tsv, strict=not is_tsv
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        message = f"{path}, line {line}: a quote is not closed properly ({error})."
+        raise UsageError(message) from None
+
+
+def _with_decimal_point(cell: str, place: str) -> str:
+    """`"1.234,5"` -> `"1234.5"`. Spreadsheets that save with semicolons use a decimal comma."""
     if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", cell):
         raise UsageError(
             f"{place}: {cell} could be thousands or a fraction. Write it unmistakably."
@@ -173,14 +183,20 @@ def _continental(cell: str, place: str) -> str:
     return cell
 
 
-def _header(text: str, delimiter: str) -> tuple[int, int]:
-    """The first record with several cells that read as names: their count, and minus its index."""
+class _Layout(NamedTuple):
+    delimiter: str
+    columns: int
+    header_index: int
+
+
+def _layout(text: str, delimiter: str) -> _Layout:
+    """The header is the first record with several cells that all read as column names."""
     records = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for number, cells in zip(range(_TITLE_ROWS), records, strict=False):
+    for index, cells in zip(range(_TITLE_ROWS), records, strict=False):
         names = [cell.strip() for cell in cells if cell.strip()]
-        if len(names) > 1 and all(re.fullmatch(r"[^\W\d][\w .()/-]{0,40}", name) for name in names):
-            return len(names), -number
-    return 0, 0
+        if len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, names)):
+            return _Layout(delimiter, len(names), index)
+    return _Layout(delimiter, columns=0, header_index=0)
 
 
 def _library_dataset(name: str) -> _Records:
@@ -222,9 +238,9 @@ def _folded(name: str) -> str:
 
 _READERS = {
     ".parquet": lambda path: _numbered(read_parquet(path)),
-    ".jsonl": _json,
-    ".ndjson": _json,
-    ".json": _json,
-    ".csv": _csv,
-    ".tsv": _csv,
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
+    ".json": _read_json,
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
 }

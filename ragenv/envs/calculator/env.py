@@ -17,11 +17,11 @@ _STEP = re.compile(r"<<([^<>=]+)=[^<>]*>>")
 
 class CalculatorOptions(ToolOptions):
     style: Literal["words", "arithmetic", "mixed"] = "words"
-    """Generated problems are stories, bare expressions, or either."""
+    """Generated problems are short stories, bare expressions, or an even mix of the two."""
     steps: int = Field(default=2, ge=1, le=12)
-    """Operations in a generated problem."""
+    """A generated problem has this many operations."""
     digits: int = Field(default=4, ge=1, le=12)
-    """Digits in each of its numbers, divisors aside."""
+    """Each number in a generated problem has this many digits, except for divisors."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -52,6 +52,7 @@ class CalculatorEnv(ToolEnv):
         if self.task.answer is None:
             return None
         steps = _STEP.findall(self.task.solution or "") if self.offers("calculator") else []
-        made = [arguments.get("expression") for _, arguments in self.calls]
-        calls = [write_call("calculator", {"expression": s}) for s in steps if s not in made]
+        evaluated = [arguments.get("expression") for _, arguments in self.calls]
+        remaining = [step for step in steps if step not in evaluated]
+        calls = [write_call("calculator", {"expression": step}) for step in remaining]
         return [*calls, f"\\boxed{{{self.task.answer}}}"]

@@ -26,15 +26,16 @@ _LARGEST_DIVISOR = 99
 
 
 def generate(style: str, steps: int, digits: int, rng: Random) -> Iterator[Problem]:
-    """A problem's content is its expression, so no sum is in two splits under different stories."""
+    """Yield problems. The id comes from the expression, so no story moves it to another split."""
     while True:
         total = first = _operand(rng, digits)
         expression = str(first)
         operations: list[tuple[str, int]] = []
         for _ in range(steps):
             sign, number, total = _operation(rng, digits, total)
-            loose = operations and operations[-1][0] in "+-" and sign in "*/"
-            expression = f"{f'({expression})' if loose else expression} {sign} {number}"
+            if operations and operations[-1][0] in "+-" and sign in "*/":
+                expression = f"({expression})"
+            expression += f" {sign} {number}"
             operations.append((sign, number))
         in_words = style == "words" or (style == "mixed" and rng.random() < 0.5)
         question = _story(rng, first, operations) if in_words else f"What is {expression}?"
@@ -47,22 +48,25 @@ def _operand(rng: Random, digits: int) -> int:
 
 
 def _operation(rng: Random, digits: int, total: int) -> tuple[str, int, int]:
-    """One that leaves a positive whole number."""
+    """Draw until the new total is a positive whole number. Returns sign, operand and new total."""
     while True:
         sign, number = rng.choice("+-*/"), _operand(rng, digits)
         if sign == "/":
             divisors = [n for n in range(2, min(total, _LARGEST_DIVISOR + 1)) if total % n == 0]
             if divisors:
-                return sign, (number := rng.choice(divisors)), total // number
-        elif (result := {"+": total + number, "-": total - number, "*": total * number}[sign]) > 0:
-            return sign, number, result
+                divisor = rng.choice(divisors)
+                return sign, divisor, total // divisor
+        else:
+            result = {"+": total + number, "-": total - number, "*": total * number}[sign]
+            if result > 0:
+                return sign, number, result
 
 
 def _story(rng: Random, first: int, operations: list[tuple[str, int]]) -> str:
     place, things = rng.choice(_STORES)
-    sentences = [(_OPENINGS, first), *((_EVENTS[s], n) for s, n in operations), (_QUESTIONS, 0)]
+    events = [(_EVENTS[sign], number) for sign, number in operations]
     story = " ".join(
-        rng.choice(forms).format(n=number, place=place, things=things)
-        for forms, number in sentences
+        rng.choice(wordings).format(n=number, place=place, things=things)
+        for wordings, number in [(_OPENINGS, first), *events, (_QUESTIONS, 0)]
     )
     return story.replace("A orchard", "An orchard")

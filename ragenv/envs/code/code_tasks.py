@@ -7,6 +7,7 @@ import functools
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from random import Random
 from string import Template
 from typing import Any
@@ -20,16 +21,16 @@ _DRAWS = 60
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
-def _numbers(rng: Random, least: int = 0) -> list[int]:
-    return [rng.randint(-20, 60) for _ in range(rng.randint(least, 12))]
+def _numbers(rng: Random) -> list[int]:
+    return [rng.randint(-20, 60) for _ in range(rng.randint(0, 12))]
 
 
 def _word(rng: Random, letters: str = _LETTERS) -> str:
     return "".join(rng.choices(letters, k=rng.randint(1, 11)))
 
 
-_Inputs = Callable[[Random, dict[str, Any]], tuple[Any, ...]]
-_INPUTS: dict[str, _Inputs] = {
+# Draws a test's arguments, by the function's parameter list. `p` holds the task's `$` values.
+_INPUTS: dict[str, Callable[[Random, dict[str, Any]], tuple[Any, ...]]] = {
     "numbers": lambda rng, _: (_numbers(rng),),
     "n": lambda rng, _: (rng.randint(1, 10 ** rng.randint(1, 4)),),
     "total": lambda rng, _: (rng.randint(0, 90),),
@@ -42,7 +43,7 @@ _INPUTS: dict[str, _Inputs] = {
 
 @dataclass(frozen=True)
 class _Kind:
-    """`$k` is 2 to 9, `$m` 10 to 40, `$r` is below `$k`, and `$c` and `$d` are two letters."""
+    """A task's template. `$k` is 2 to 9, `$m` 10 to 40, `$r` below `$k`; `$c` and `$d` are letters."""
 
     level: int
     parameters: str
@@ -187,14 +188,16 @@ KINDS = {
 }  # fmt: skip
 
 
-def chosen(kinds: Sequence[str] | None, level: int | None) -> list[str]:
+def kinds_at_level(kinds: Sequence[str] | None, level: int | None) -> list[str]:
     return [name for name in kinds or KINDS if level in (None, KINDS[name].level)]
 
 
 def generate(kinds: Sequence[str] | None, level: int | None, rng: Random) -> Iterator[Problem]:
-    names = chosen(kinds, level)
+    names = kinds_at_level(kinds, level)
     while True:
-        name, k, (c, d) = rng.choice(names), rng.randint(2, 9), rng.sample(_LETTERS, 2)
+        name = rng.choice(names)
+        k = rng.randint(2, 9)
+        c, d = rng.sample(_LETTERS, 2)
         values = {"k": k, "m": rng.randint(10, 40), "r": rng.randrange(k), "c": c, "d": d}
         used = Template(KINDS[name].returns).get_identifiers()
         yield _problem(name, tuple((key, values[key]) for key in sorted(used)))
@@ -202,7 +205,8 @@ def generate(kinds: Sequence[str] | None, level: int | None, rng: Random) -> Ite
 
 @functools.lru_cache(maxsize=4096)
 def _problem(name: str, values: tuple[tuple[str, Any], ...]) -> Problem:
-    kind, filled = KINDS[name], dict(values)
+    kind = KINDS[name]
+    filled = dict(values)
     returns = Template(kind.returns).substitute(filled)
     task = f"Write a function `{name}({kind.parameters})` that returns {returns}."
     body = Template(textwrap.dedent(kind.body).strip()).substitute(filled)
@@ -215,14 +219,18 @@ def _problem(name: str, values: tuple[tuple[str, Any], ...]) -> Problem:
         arguments = _INPUTS[kind.parameters](rng, filled)
         call = f"{name}({', '.join(map(repr, arguments))})"
         by_result.setdefault(repr(namespace[name](*arguments)), []).append(call)
-    # One call for each different result comes first, so that no constant passes.
-    ranked = sorted(
-        ((rank, f"{call} == {result}") for result, calls in by_result.items()
-         for rank, call in enumerate(dict.fromkeys(calls))),
-        key=lambda pair: pair[0],
-    )  # fmt: skip
-    *hidden, example = [check for _, check in ranked[: _TESTS + 1]]
-    tests = Tests(asserts=tuple(f"assert {check}" for check in hidden), entry_point=name)
-    about = {"kind": name, "level": kind.level}
-    question = f"{task}\nFor example, {example}."
-    return Problem(task_id(task), question, None, solution, tests, None, "code", about)
+    # The results take turns, so that the first tests all differ and no constant passes them.
+    checks_by_result = [
+        [f"{call} == {result}" for call in dict.fromkeys(calls)]
+        for result, calls in by_result.items()
+    ]
+    checks = [check for turn in zip_longest(*checks_by_result) for check in turn if check]
+    *hidden, example = checks[: _TESTS + 1]
+    return Problem(
+        id=task_id(task),
+        question=f"{task}\nFor example, {example}.",
+        solution=solution,
+        tests=Tests(asserts=tuple(f"assert {check}" for check in hidden), entry_point=name),
+        data_source="code",
+        extra_info={"kind": name, "level": kind.level},
+    )

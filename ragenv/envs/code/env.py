@@ -1,8 +1,7 @@
 """`ragenv/CodeSandbox-v0`."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from random import Random
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -13,7 +12,6 @@ from ragenv.errors import suggest
 from ragenv.sandbox import Sandbox
 from ragenv.splits import Split
 from ragenv.tasks.answers import as_number, final_answer
-from ragenv.tasks.problems import Problem
 from ragenv.tasks.programs import pass_rate
 from ragenv.tasks.symbolic import symbolic_grader
 from ragenv.tools.calls import write_call
@@ -28,13 +26,14 @@ _INSTRUCTIONS = {
 
 class CodeSandboxOptions(ToolOptions):
     task: Literal["code", "math"] = "code"
-    """Write a program that passes hidden tests, or solve a problem with Python at hand."""
+    """With `code`, the model writes a program that must pass hidden tests. With `math`, it solves
+    a problem and may run Python on the way."""
     level: int | None = Field(default=None, ge=1, le=3)
-    """The difficulty of generated tasks, from 1 to 3; by default any."""
+    """Generated tasks have this difficulty, from 1 to 3. By default all three are mixed."""
     kinds: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """The kinds of generated task; by default all."""
+    """Only these kinds of task are generated. By default all kinds are."""
     grading: Literal["all", "pass_rate"] = "all"
-    """A program earns 1 if it passes every test, or earns the share that it passes."""
+    """With `all`, a program must pass every test. With `pass_rate`, it earns the share it passes."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -45,7 +44,7 @@ class CodeSandboxOptions(ToolOptions):
         for kind in self.kinds or ():
             if kind not in _KINDS[self.task]:
                 raise ValueError(f"Unknown kind '{kind}'. {suggest(kind, _KINDS[self.task])}")
-        if self.task == "code" and not code_tasks.chosen(self.kinds, self.level):
+        if self.task == "code" and not code_tasks.kinds_at_level(self.kinds, self.level):
             raise ValueError(f"None of kinds is of level={self.level}.")
         return self
 
@@ -58,32 +57,39 @@ class CodeSandboxEnv(ToolEnv):
     ) -> None:
         self._options = settings = CodeSandboxOptions.parse(options)
         self._is_math = settings.task == "math"
-        draw: Callable[[Random], Iterator[Problem]] = functools.partial(
-            (math_tasks if self._is_math else code_tasks).generate, settings.kinds, settings.level
-        )
+        generate = math_tasks.generate if self._is_math else code_tasks.generate
+        draw = functools.partial(generate, settings.kinds, settings.level)
         needs = "answer" if self._is_math else "tests"
         super().__init__(split, render_mode, settings, "python", needs, draw)
-        self.instructions, self.blocking = _INSTRUCTIONS[settings.task], True
+        self.instructions = _INSTRUCTIONS[settings.task]
+        self.blocking = True
         if self._is_math and not settings.reward_function:
             self._grader = symbolic_grader(settings.sandbox.isolation)
         elif not settings.reward_function:
             self._sandbox = Sandbox(settings.sandbox)
 
     def grade(self, reply: str) -> Grade:
-        task = self.task
-        if self._is_math:
-            answer = final_answer(reply)
-            # math-verify would work out a generated question that was merely written down again.
-            usable = answer is not None and (self._options.dataset or as_number(answer) is not None)
-            right = bool(usable) and self._grader.same(answer, task.answer or "")
-            return Grade(float(right), answer is not None)
-        assert task.tests is not None
+        return self._grade_answer(reply) if self._is_math else self._grade_program(reply)
+
+    def _grade_answer(self, reply: str) -> Grade:
+        answer = final_answer(reply)
+        if answer is None:
+            return Grade(0.0, well_formed=False)
+        # math-verify would work out a generated question that was merely written down again.
+        if not self._options.dataset and as_number(answer) is None:
+            return Grade(0.0, well_formed=True)
+        return Grade(float(self._grader.same(answer, self.task.answer or "")), well_formed=True)
+
+    def _grade_program(self, reply: str) -> Grade:
+        """Grade the reply's last program or, if it has none, the last one that was run."""
+        assert self.task.tests is not None
         ran = [str(arguments.get("code")) for name, arguments in self.calls if name == "python"]
-        if (program := last_program(reply) or (ran[-1] if ran else None)) is None:
-            return Grade(0.0, False)
-        whole = self._options.grading == "all"
-        rate = pass_rate(self._sandbox, program, task.tests, stop_early=whole)
-        return Grade(float(rate == 1) if whole else rate, True)
+        program = last_program(reply) or (ran[-1] if ran else None)
+        if program is None:
+            return Grade(0.0, well_formed=False)
+        needs_all = self._options.grading == "all"
+        rate = pass_rate(self._sandbox, program, self.task.tests, stop_early=needs_all)
+        return Grade(float(rate == 1) if needs_all else rate, well_formed=True)
 
     def solve(self) -> list[str] | None:
         task = self.task
@@ -91,7 +97,8 @@ class CodeSandboxEnv(ToolEnv):
             return None if task.solution is None else [fenced(task.solution)]
         if task.answer is None:
             return None
+        answer = f"\\boxed{{{task.answer}}}"
         program = last_program(task.solution or "")
-        run = program and self.offers("python") and not self.calls
-        calls = [write_call("python", {"code": str(program).strip()})] if run else []
-        return [*calls, f"\\boxed{{{task.answer}}}"]
+        if program and self.offers("python") and not self.calls:
+            return [write_call("python", {"code": program.strip()}), answer]
+        return [answer]

@@ -6,7 +6,7 @@ where there is one. `size` is 10, 100 or 1000, by level.
 
 import datetime
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from random import Random
 
@@ -14,31 +14,30 @@ from ragenv.splits import task_id
 from ragenv.tasks.problems import Problem
 from ragenv.tools.fences import fenced
 
-_Made = tuple[str, str, int | Fraction]
+_Exercise = tuple[str, str, int | Fraction]
 """The question, the program and the answer."""
-
-KINDS: dict[str, Callable[[Random, int], _Made]] = {}
 
 _FRACTIONS = "from fractions import Fraction\n"
 
 
 def generate(kinds: Sequence[str] | None, level: int | None, rng: Random) -> Iterator[Problem]:
     while True:
-        kind, depth = rng.choice(kinds or list(KINDS)), level or rng.randint(1, 3)
-        question, program, answer = KINDS[kind](rng, 10**depth)
-        about = {"kind": kind, "level": depth}
+        kind = rng.choice(kinds or list(KINDS))
+        task_level = level or rng.randint(1, 3)
+        question, program, answer = KINDS[kind](rng, 10**task_level)
         yield Problem(
-            task_id(question), question, str(answer), fenced(program), None, None, "math", about
+            id=task_id(question),
+            question=question,
+            answer=str(answer),
+            solution=fenced(program),
+            data_source="math",
+            extra_info={"kind": kind, "level": task_level},
         )
 
 
-def _kind(make: Callable[[Random, int], _Made]) -> Callable[[Random, int], _Made]:
-    KINDS[make.__name__] = make
-    return make
-
-
 def _factors(n: int) -> dict[int, int]:
-    found: dict[int, int] = {}
+    """Each prime factor with its exponent: `12` -> `{2: 2, 3: 1}`."""
+    exponents: dict[int, int] = {}
     prime = 2
     while n > 1:
         if prime * prime > n:
@@ -46,47 +45,40 @@ def _factors(n: int) -> dict[int, int]:
         if n % prime:
             prime += 1
         else:
-            found[prime], n = found.get(prime, 0) + 1, n // prime
-    return found
+            exponents[prime] = exponents.get(prime, 0) + 1
+            n //= prime
+    return exponents
 
 
-@_kind
-def power_remainder(rng: Random, size: int) -> _Made:
+def power_remainder(rng: Random, size: int) -> _Exercise:
     base, exponent, modulus = (rng.randint(3, 3 * size) for _ in range(3))
     question = f"What is the remainder when {base}^{exponent} is divided by {modulus}?"
     return question, f"print(pow({base}, {exponent}, {modulus}))", base**exponent % modulus
 
 
-@_kind
-def least_common_multiple(rng: Random, size: int) -> _Made:
+def least_common_multiple(rng: Random, size: int) -> _Exercise:
     a, b, c = sorted(rng.sample(range(2, 5 * size), 3))
     pair = a * b // math.gcd(a, b)
     question = f"Find the least common multiple of {a}, {b} and {c}."
     return question, f"import math\nprint(math.lcm({a}, {b}, {c}))", pair * c // math.gcd(pair, c)
 
 
-@_kind
-def divisor_sum(rng: Random, size: int) -> _Made:
+def divisor_sum(rng: Random, size: int) -> _Exercise:
     n = rng.randint(2 * size, 60 * size)
     total = math.prod((p ** (k + 1) - 1) // (p - 1) for p, k in _factors(n).items())
     program = f"print(sum(d for d in range(1, {n + 1}) if {n} % d == 0))"
     return f"What is the sum of the positive divisors of {n}?", program, total
 
 
-@_kind
-def coprime_count(rng: Random, size: int) -> _Made:
+def coprime_count(rng: Random, size: int) -> _Exercise:
     n = rng.randint(2 * size, 60 * size)
     count = math.prod((p - 1) * p ** (k - 1) for p, k in _factors(n).items())
     program = f"import math\nprint(sum(math.gcd(k, {n}) == 1 for k in range(1, {n + 1})))"
-    return (
-        f"How many integers from 1 to {n} have no factor above 1 in common with {n}?",
-        program,
-        count,
-    )
+    question = f"How many integers from 1 to {n} have no factor above 1 in common with {n}?"
+    return question, program, count
 
 
-@_kind
-def prime_count(rng: Random, size: int) -> _Made:
+def prime_count(rng: Random, size: int) -> _Exercise:
     low = rng.randint(2, 10 * size)
     high = low + rng.randint(10, 20 + size // 2)
     test = "all(n % d for d in range(2, int(n**0.5) + 1))"
@@ -95,18 +87,14 @@ def prime_count(rng: Random, size: int) -> _Made:
     return question, f"print(sum({test} for n in range({low}, {high + 1})))", count
 
 
-@_kind
-def digit_sum(rng: Random, size: int) -> _Made:
+def digit_sum(rng: Random, size: int) -> _Exercise:
     base, exponent = rng.randint(2, 99), rng.randint(5, 15 + size // 4)
-    value, total = base**exponent, 0
-    while value:
-        value, total = value // 10, total + value % 10
+    total = sum(int(digit) for digit in str(base**exponent))
     program = f"print(sum(map(int, str({base}**{exponent}))))"
     return f"What is the sum of the digits of {base}^{exponent}?", program, total
 
 
-@_kind
-def factorial_power(rng: Random, size: int) -> _Made:
+def factorial_power(rng: Random, size: int) -> _Exercise:
     n, prime = rng.randint(size, 3 * size + 50), rng.choice((2, 3, 5, 7, 11, 13))
     program = (
         f"import math\nvalue, k = math.factorial({n}), 0\nwhile value % {prime} == 0:\n"
@@ -116,22 +104,22 @@ def factorial_power(rng: Random, size: int) -> _Made:
     return f"Find the largest k such that {prime}^k divides {n}!.", program, power
 
 
-@_kind
-def committees(rng: Random, size: int) -> _Made:
-    old, young = (rng.randint(5, 12 + size // 20) for _ in range(2))
+def committees(rng: Random, size: int) -> _Exercise:
+    teachers, students = (rng.randint(5, 12 + size // 20) for _ in range(2))
     seats = rng.randint(2, 8)
     question = (
-        f"A club has {old} teachers and {young} students. How many committees of {seats} people "
-        "include at least one teacher?"
+        f"A club has {teachers} teachers and {students} students. How many committees of {seats} "
+        "people include at least one teacher?"
     )
-    program = f"from math import comb\nprint(comb({old + young}, {seats}) - comb({young}, {seats}))"
-    ways = sum(math.comb(old, k) * math.comb(young, seats - k) for k in range(1, seats + 1))
+    difference = f"comb({teachers + students}, {seats}) - comb({students}, {seats})"
+    program = f"from math import comb\nprint({difference})"
+    ways = sum(math.comb(teachers, k) * math.comb(students, seats - k) for k in range(1, seats + 1))
     return question, program, ways
 
 
-@_kind
-def dice_probability(rng: Random, size: int) -> _Made:
-    dice, sides = len(str(size)), rng.randint(4, 16)
+def dice_probability(rng: Random, size: int) -> _Exercise:
+    dice = len(str(size))  # 2, 3 or 4.
+    sides = rng.randint(4, 16)
     total = rng.randint(dice + 1, dice * sides - 1)
     ways = sum(
         (-1) ** k * math.comb(dice, k) * math.comb(total - k * sides - 1, dice - 1)
@@ -149,8 +137,7 @@ def dice_probability(rng: Random, size: int) -> _Made:
     return question, program, Fraction(ways, sides**dice)
 
 
-@_kind
-def recurrence(rng: Random, size: int) -> _Made:
+def recurrence(rng: Random, size: int) -> _Exercise:
     first, second, p, q = (rng.randint(1, 6) for _ in range(4))
     n = rng.randint(5, 8 + size // 40) + len(str(size))
     terms = [first, second]
@@ -164,8 +151,7 @@ def recurrence(rng: Random, size: int) -> _Made:
     return question, f"{program}\nprint(a)", terms[-1]
 
 
-@_kind
-def linear_system(rng: Random, size: int) -> _Made:
+def linear_system(rng: Random, size: int) -> _Exercise:
     x, y = (rng.randint(-size, size) for _ in range(2))
     a, b, c, d = (rng.randint(2, size) for _ in range(4))
     e, f = a * x + b * y, c * x - d * y
@@ -177,16 +163,14 @@ def linear_system(rng: Random, size: int) -> _Made:
     return question, program, x * y
 
 
-@_kind
-def quadratic_root(rng: Random, size: int) -> _Made:
+def quadratic_root(rng: Random, size: int) -> _Exercise:
     small, large = sorted(rng.sample(range(1, 4 * size), 2))
     total, product = small + large, small * large
     program = f"import math\nprint(({total} + math.isqrt({total}**2 - 4 * {product})) // 2)"
     return f"Find the larger root of x^2 - {total}x + {product} = 0.", program, large
 
 
-@_kind
-def fraction_sum(rng: Random, size: int) -> _Made:
+def fraction_sum(rng: Random, size: int) -> _Exercise:
     low, gap = rng.randint(1, 3 * size), rng.randint(1, 2)
     high = low + rng.randint(3, size)
     ends = (Fraction(1, low + k) - Fraction(1, high + 1 + k) for k in range(gap))
@@ -195,8 +179,7 @@ def fraction_sum(rng: Random, size: int) -> _Made:
     return question, _FRACTIONS + program, sum(ends, Fraction()) / gap
 
 
-@_kind
-def multiples_count(rng: Random, size: int) -> _Made:
+def multiples_count(rng: Random, size: int) -> _Exercise:
     a, b = sorted(rng.sample(range(2, 20), 2))
     n = rng.randint(5 * size, 50 * size)
     question = f"How many integers from 1 to {n} are divisible by {a} or by {b}?"
@@ -204,8 +187,7 @@ def multiples_count(rng: Random, size: int) -> _Made:
     return question, program, n // a + n // b - n // math.lcm(a, b)
 
 
-@_kind
-def remainders(rng: Random, size: int) -> _Made:
+def remainders(rng: Random, size: int) -> _Exercise:
     a = rng.randint(3, 3 + size // 4 + 10)
     b = a + rng.choice([gap for gap in range(1, 8) if math.gcd(a, gap) == 1])
     n = rng.randrange(1, a * b)
@@ -217,21 +199,29 @@ def remainders(rng: Random, size: int) -> _Made:
     return question, f"print(next({search}))", n
 
 
-@_kind
-def triangle_area(rng: Random, size: int) -> _Made:
+def triangle_area(rng: Random, size: int) -> _Exercise:
     (a, b), (c, d), (e, f) = [(rng.randint(0, size), rng.randint(0, size)) for _ in range(3)]
-    if not (doubled := abs(a * (d - f) + c * (f - b) + e * (b - d))):
+    doubled = abs(a * (d - f) + c * (f - b) + e * (b - d))
+    if not doubled:
         return triangle_area(rng, size)
     question = f"Find the area of the triangle with corners ({a}, {b}), ({c}, {d}) and ({e}, {f})."
     cross = f"({c} - {a}) * ({f} - {b}) - ({e} - {a}) * ({d} - {b})"
     return question, f"{_FRACTIONS}print(Fraction(abs({cross}), 2))", Fraction(doubled, 2)
 
 
-@_kind
-def days_between(rng: Random, size: int) -> _Made:
+def days_between(rng: Random, size: int) -> _Exercise:
     days = rng.randint(2 * size, 30 * size)
     start = datetime.date(1950, 1, 1) + datetime.timedelta(rng.randrange(25_000))
     end = start + datetime.timedelta(days)
     later, earlier = (f"date({day.year}, {day.month}, {day.day})" for day in (end, start))
     program = f"from datetime import date\nprint(({later} - {earlier}).days)"
     return f"How many days after {start} is {end}?", program, days
+
+
+# A seed picks a kind by its place here.
+_MAKERS = (
+    power_remainder, least_common_multiple, divisor_sum, coprime_count, prime_count, digit_sum,
+    factorial_power, committees, dice_probability, recurrence, linear_system, quadratic_root,
+    fraction_sum, multiples_count, remainders, triangle_area, days_between,
+)  # fmt: skip
+KINDS = {make.__name__: make for make in _MAKERS}

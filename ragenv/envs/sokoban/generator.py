@@ -4,17 +4,21 @@ A room is carved by a random walk, and the boxes are pulled off their targets as
 solution lengths allows. The constants follow RAGEN's generator, to give boards as hard as its own.
 """
 
+import functools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from ragenv.envs.sokoban.board import DIRECTIONS, Board, cells
-from ragenv.envs.sokoban.search import Layer, holds, layers
+from ragenv.envs.sokoban.search import Layer, contains, layers
+from ragenv.errors import UsageError
+from ragenv.splits import Split
+from ragenv.tasks.sources import Generated
 
 _WALK_STEPS_PER_SIDE = 1.7
 _TURN_PROBABILITY = 0.35
-_STAMPS = (
+_STAMPS = (  # Each step of the walk clears one of these shapes, as (down, right) offsets.
     ((0, -1), (0, 0), (0, 1)),
     ((-1, 0), (0, 0), (1, 0)),
     ((0, -1), (0, 0), (1, 0)),
@@ -24,6 +28,10 @@ _STAMPS = (
 _HEADINGS = tuple(DIRECTIONS.values())
 _SEARCH_BUDGET = 20_000
 _BEAM = 32
+# Settings are accepted if a board turns up within the first effort. A reset may spend a hundred
+# times that, so accepted settings do not fail later by bad luck.
+_TRIAL_EFFORT = 400_000
+_RESET_EFFORT = 100 * _TRIAL_EFFORT
 
 
 @dataclass(frozen=True)
@@ -63,14 +71,14 @@ class Generator:
             column = min(max(column + heading[1], 1), right)
             for down, across in rng.choice(_STAMPS):
                 if 1 <= row + down <= bottom and 1 <= column + across <= right:
-                    floor |= 1 << (row + down) * self.width + column + across
+                    floor |= 1 << ((row + down) * self.width + column + across)
         return floor
 
     def _place(
         self, rng: random.Random, floor: int, targets: int, in_range: list[Layer]
     ) -> Board | None:
         """Choose among the positions in range one whose boxes are farthest from the targets."""
-        starts: Layer = {}
+        starts: Layer = {}  # Nothing may start on a target.
         for layer in in_range:
             for boxes, players in layer.items():
                 if not boxes & targets and players & ~targets:
@@ -84,15 +92,35 @@ class Generator:
         board = Board(self.height, self.width, floor, targets, boxes, player)
         if rng.random() < (0.8 if farthest == 1 else 0.5):
             wandered = _wander(rng, board)
-            if any(holds(layer, wandered) for layer in in_range):
+            if any(contains(layer, wandered) for layer in in_range):
                 return wandered
         return board
 
     def _spread(self, boxes: int, targets: int) -> int:
         """The summed distance from each box to its nearest target."""
-        goals = [divmod(cell, self.width) for cell in cells(targets)]
-        places = (divmod(cell, self.width) for cell in cells(boxes))
-        return sum(min(abs(r - y) + abs(c - x) for y, x in goals) for r, c in places)
+        target_places = [divmod(cell, self.width) for cell in cells(targets)]
+        box_places = (divmod(cell, self.width) for cell in cells(boxes))
+        return sum(min(abs(r - y) + abs(c - x) for y, x in target_places) for r, c in box_places)
+
+
+@functools.lru_cache(maxsize=64)
+def generated(generator: Generator, split: Split | None) -> Generated[Board]:
+    """The boards of a split. Settings that give none are refused now, and not at some reset."""
+    size = f"size=({generator.height}, {generator.width})"
+    inside = (generator.height - 2) * (generator.width - 2)
+    if inside <= 2 * generator.num_boxes or max(generator.height, generator.width) < 5:
+        raise UsageError(
+            f"{size} is too small for num_boxes={generator.num_boxes}: inside the outer wall there "
+            "must be a cell for the player, each box and each target, and three in a line for a "
+            "push."
+        )
+    remedy = (
+        f"with {size}, num_boxes={generator.num_boxes} and solution_length=({generator.shortest}, "
+        f"{generator.longest}). Raise size, lower num_boxes or widen solution_length."
+    )
+    trial = Generated(functools.partial(generator.boards, effort=_TRIAL_EFFORT), split, remedy)
+    trial.draw(0)
+    return Generated(functools.partial(generator.boards, effort=_RESET_EFFORT), split, remedy)
 
 
 def _wander(rng: random.Random, board: Board) -> Board:

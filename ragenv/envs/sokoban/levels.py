@@ -17,7 +17,7 @@ _NOT_A_CELL = re.compile(r"[^#@+$*. ]")
 _WALLED = re.compile(r"\s*#\S*#|\s*#[^@$]*[@$].*#|\s*#[^\s#].*#")
 _RUN_LENGTH = re.compile(r"(?=.*\d#)(?=.*[@+])(?=.*\|)[\d#@+$*.| ]+")
 
-_Line = tuple[int, str]
+_Line = tuple[int, str]  # Its number and its text.
 
 
 def read_levels(path: Path) -> tuple[Board, ...]:
@@ -34,7 +34,7 @@ def _parse(text: str, path: Path) -> tuple[Board, ...]:
         if _RUN_LENGTH.fullmatch(line):
             raise UsageError(f"{path}, line {number}: run-length levels are not read; expand it.")
     blocks = [list(block) for is_row, block in itertools.groupby(lines, _is_row) if is_row]
-    # Lines of nothing but # are rules in a comment.
+    # A block of nothing but # and * only decorates a comment.
     levels = [block for block in blocks if any(row.strip("#* ") for _, row in block)]
     if not levels:
         raise UsageError(f"{path} holds no Sokoban level: no line is a row of '#@+$*.' and floor.")
@@ -53,7 +53,7 @@ def _is_row(line: _Line) -> bool:
 
 
 def _board(block: Sequence[_Line]) -> Board:
-    first = block[0][0]
+    line = block[0][0]
     for number, row in block:
         if stray := _NOT_A_CELL.search(row):
             where = f"line {number}, column {stray.start() + 1}"
@@ -61,31 +61,32 @@ def _board(block: Sequence[_Line]) -> Board:
     indent = min(len(row) - len(row.lstrip()) for _, row in block)
     width = max(len(row) for _, row in block) - indent
     if max(width, len(block)) > MAX_SIDE:
-        raise UsageError(f"line {first}: the level is larger than {MAX_SIDE}x{MAX_SIDE}.")
+        raise UsageError(f"line {line}: the level is larger than {MAX_SIDE}x{MAX_SIDE}.")
     grid = "".join(row[indent:].ljust(width) for _, row in block)
 
-    def where_is(symbols: str) -> int:
+    def cell_set(symbols: str) -> int:
         return sum(1 << cell for cell, symbol in enumerate(grid) if symbol in symbols)
 
-    players, boxes, targets = where_is("@+"), where_is("$*"), where_is(".*+")
+    players, boxes, targets = cell_set("@+"), cell_set("$*"), cell_set(".*+")
     if players.bit_count() != 1:
-        raise UsageError(f"line {first}: the level has {players.bit_count()} players, not one.")
+        raise UsageError(f"line {line}: the level has {players.bit_count()} players, not one.")
     if boxes.bit_count() != targets.bit_count() or not boxes:
         counts = f"{boxes.bit_count()} boxes and {targets.bit_count()} targets"
-        raise UsageError(f"line {first}: the level has {counts}; it needs a target for each box.")
+        raise UsageError(f"line {line}: the level has {counts}; it needs a target for each box.")
     if boxes == targets:
-        raise UsageError(f"line {first}: the level is already solved.")
+        raise UsageError(f"line {line}: the level is already solved.")
     player = players.bit_length() - 1
-    floor = _enclosed_floor(grid, width, player, first)
+    floor = _enclosed_floor(grid, width, player, line)
     if (boxes ^ targets) & ~floor:
-        raise UsageError(f"line {first}: a box or target is walled off from the player.")
+        raise UsageError(f"line {line}: a box or target is walled off from the player.")
     # Placed boxes out of reach are decoration, and become wall.
     return Board(len(block), width, floor, targets & floor, boxes & floor, player)
 
 
 def _enclosed_floor(grid: str, width: int, player: int, first_line: int) -> int:
     """The cells on the player's side of the walls."""
-    floor, frontier = 1 << player, [player]
+    floor = 1 << player
+    frontier = [player]
     while frontier:
         cell = frontier.pop()
         row, column = divmod(cell, width)
@@ -93,7 +94,7 @@ def _enclosed_floor(grid: str, width: int, player: int, first_line: int) -> int:
             raise UsageError(f"line {first_line + row}: the wall around the level has a gap.")
         for down, right in DIRECTIONS.values():
             neighbour = cell + down * width + right
-            if grid[neighbour] != "#" and not floor >> neighbour & 1:
+            if grid[neighbour] != "#" and not (floor >> neighbour) & 1:
                 floor |= 1 << neighbour
                 frontier.append(neighbour)
     return floor

@@ -26,6 +26,7 @@ def layers(width: int, floor: int, targets: int, budget: int, beam: int = 0) -> 
         yield layer
         budget -= len(layer)
         if budget < 0:
+            # Fewest boxes on targets first, and among those the most player cells.
             ranked = sorted(layer, key=lambda b: ((b & targets).bit_count(), -layer[b].bit_count()))
             layer = {boxes: layer[boxes] for boxes in ranked[:beam]}
         reached: Layer = {}
@@ -33,13 +34,15 @@ def layers(width: int, floor: int, targets: int, budget: int, beam: int = 0) -> 
             free = floor & ~boxes
             walked = (players << 1 | players >> 1 | players << width | players >> width) & free
             reached[boxes] = reached.get(boxes, 0) | walked
+            # A pull needs a box on one side of the player and a free cell on the other. With the
+            # player at 7 and stride 1, the box at 6 moves to 7 and the player steps back to 8.
             for stride in (1, width):
-                for cell in cells(players & boxes << stride & free >> stride):
-                    pulled = boxes ^ (1 << cell | 1 << cell - stride)
-                    reached[pulled] = reached.get(pulled, 0) | 1 << cell + stride
-                for cell in cells(players & boxes >> stride & free << stride):
-                    pulled = boxes ^ (1 << cell | 1 << cell + stride)
-                    reached[pulled] = reached.get(pulled, 0) | 1 << cell - stride
+                for cell in cells(players & (boxes << stride) & (free >> stride)):
+                    pulled = boxes ^ (1 << cell) ^ (1 << (cell - stride))
+                    reached[pulled] = reached.get(pulled, 0) | (1 << (cell + stride))
+                for cell in cells(players & (boxes >> stride) & (free << stride)):
+                    pulled = boxes ^ (1 << cell) ^ (1 << (cell + stride))
+                    reached[pulled] = reached.get(pulled, 0) | (1 << (cell - stride))
         layer = {}
         for boxes, players in reached.items():
             known = seen.get(boxes, 0)
@@ -48,21 +51,21 @@ def layers(width: int, floor: int, targets: int, budget: int, beam: int = 0) -> 
                 seen[boxes] = known | players
 
 
-def holds(layer: Layer, board: Board) -> bool:
-    return bool(layer.get(board.boxes, 0) >> board.player & 1)
+def contains(layer: Layer, board: Board) -> bool:
+    return bool((layer.get(board.boxes, 0) >> board.player) & 1)
 
 
 def solve(board: Board, budget: int = SOLVE_BUDGET) -> list[str] | None:
     """A shortest win, or None if there is none or the budget runs out first."""
     nearer: list[Layer] = []
     for layer in layers(board.width, board.floor, board.targets, budget):
-        if holds(layer, board):
+        if contains(layer, board):
             break
         nearer.append(layer)
     else:
         return None
     moves = []
     for layer in reversed(nearer):
-        moves.append(next(move for move in DIRECTIONS if holds(layer, board.move(move))))
+        moves.append(next(move for move in DIRECTIONS if contains(layer, board.move(move))))
         board = board.move(moves[-1])
     return moves

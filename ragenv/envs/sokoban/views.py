@@ -1,17 +1,21 @@
-"""A board as text, and the instructions that explain that text."""
+"""A board as text or as an image, and the instructions that explain the text."""
 
 import functools
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board, cells
 
 DEFAULT_SYMBOLS = "#_O√XPS"
 MEANINGS = ("wall", "floor", "target", "box on a target", "box", "you", "you on a target")
+TILE = 16
 
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
-def words_instructions(several_boxes: bool) -> str:
-    if not several_boxes:
+def words_instructions(num_boxes: int) -> str:
+    if num_boxes == 1:
         return "Push the box onto the target."
     return "Push every box onto a target. Each box's place is given as seen from you."
 
@@ -40,15 +44,14 @@ def in_words(board: Board) -> str:
     walls = [
         name.lower()
         for name, (down, right) in DIRECTIONS.items()
-        if not board.floor >> board.player + down * board.width + right & 1
+        if not (board.floor >> (board.player + down * board.width + right)) & 1
     ]
     several = board.boxes.bit_count() > 1
     boxes = {f"box {n}" if several else "box": box for n, box in enumerate(cells(board.boxes), 1)}
-    lines = [
-        f"Target from {name}: "
-        + ", ".join(_offset(board, box, target) for target in cells(board.targets))
-        for name, box in boxes.items()
-    ]
+    lines = []
+    for name, box in boxes.items():
+        offsets = ", ".join(_offset(board, box, target) for target in cells(board.targets))
+        lines.append(f"Target from {name}: {offsets}")
     lines.append(f"Walls: {' '.join(walls) or 'none'}")
     for name, box in boxes.items():
         lines.append(f"{name.capitalize()}: {_offset(board, board.player, box)}")
@@ -59,9 +62,35 @@ def _offset(board: Board, origin: int, cell: int) -> str:
     """For example 'one up two left'. Numbers are spelled out: a digit costs an extra token."""
     down = cell // board.width - origin // board.width
     right = cell % board.width - origin % board.width
-    parts = [
-        f"{_NUMBERS[abs(n)] if abs(n) < len(_NUMBERS) else abs(n)} {back if n < 0 else forth}"
-        for n, back, forth in ((down, "up", "down"), (right, "left", "right"))
-        if n
-    ]
+    parts = []
+    if down:
+        parts.append(f"{_in_letters(abs(down))} {'up' if down < 0 else 'down'}")
+    if right:
+        parts.append(f"{_in_letters(abs(right))} {'left' if right < 0 else 'right'}")
     return " ".join(parts) or "same cell"
+
+
+def _in_letters(number: int) -> str:
+    return _NUMBERS[number] if number < len(_NUMBERS) else str(number)
+
+
+def as_image(board: Board) -> NDArray[np.uint8]:
+    """An RGB image of shape [height * TILE, width * TILE, 3]."""
+    return np.vstack([np.hstack([_tile(symbol) for symbol in row]) for row in board.rows()])
+
+
+@functools.cache
+def _tile(symbol: str) -> NDArray[np.uint8]:
+    y, x = np.abs(np.indices((TILE, TILE)) - (TILE - 1) / 2)
+    square = np.maximum(x, y)
+    tile = np.full((TILE, TILE, 3), (236, 232, 222), dtype=np.uint8)
+    if symbol == "#":
+        tile[:] = (62, 66, 78)
+        tile[square < 7] = (84, 90, 104)
+    if symbol in ".+*":
+        tile[(square > 6) | (x + y < 3)] = (208, 62, 62)
+    if symbol in "$*":
+        tile[square < 6] = (72, 158, 92) if symbol == "*" else (202, 146, 62)
+    if symbol in "@+":
+        tile[np.hypot(x, y) < 5] = (52, 110, 206)
+    return tile

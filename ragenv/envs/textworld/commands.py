@@ -33,6 +33,7 @@ def clean(action: str) -> str:
     words = command.split()
     if not words or words[0] not in VERBS:
         raise Refusal("Start with a verb such as go, take, drop, put, open, unlock or examine.")
-    if not _PLAIN.fullmatch(command := " ".join(words)):
+    command = " ".join(words)
+    if not _PLAIN.fullmatch(command):
         raise Refusal("Use only letters, digits and spaces.")
     return command

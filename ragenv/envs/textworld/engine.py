@@ -23,28 +23,30 @@ from textworld.envs.wrappers.tw_inform7 import Inform7Data
 
 from ragenv.envs.textworld.workers import CUSTOM_TASK, State
 
-_OPEN_GAMES = 128
+_MAX_OPEN_GAMES = 128
 _STATUS_LINE = re.compile(r"\n?> {20,}.*\Z|\n>\s*\Z")
 _ROOM = re.compile(r"-= (.+?) =-")
 _CLOSING = re.compile(r"You scored \d+ out of.*|Would you like to RESTART.*", re.DOTALL)
 
 
 def describe(task: str, instance: int, path: Path) -> None:
-    """Write the game's `.json`, which is enough to name it, without compiling it."""
+    """Write the game's `.json`, which is enough for its task id, without compiling the game."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as folder:
-        _design(task, instance).save(str(draft := Path(folder, "game.json")))
+        draft = Path(folder, "game.json")
+        _design(task, instance).save(str(draft))
         draft.replace(path.with_suffix(".json"))
 
 
 def build(task: str, instance: int, path: Path) -> None:
-    """Files get their names only when whole, and of two processes only one does the work."""
+    """Compile the game to `path`, atomically. The lock keeps two processes from both doing it."""
     with (path.parent / f".lock-{instance % 64}").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if path.exists() and path.with_suffix(".json").exists():
             return
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as folder:
+            draft = Path(folder, "game.z8")
             options = textworld.GameOptions()
-            options.path = str(draft := Path(folder, "game.z8"))
+            options.path = str(draft)
             textworld.generator.compile_game(_design(task, instance), options)
             draft.with_suffix(".json").replace(path.with_suffix(".json"))
             draft.replace(path)
@@ -55,86 +57,93 @@ def _design(task: str, instance: int) -> Any:
     """The game that `tw-make` gives for this seed."""
     options = textworld.GameOptions()
     options.seeds = instance
-    if (custom := CUSTOM_TASK.fullmatch(task)) is None:
+    custom = CUSTOM_TASK.fullmatch(task)
+    if custom is None:
         settings = {"rewards": "dense", "goal": "detailed", "test": False}
         return textworld.challenges.CHALLENGES["tw-simple"][1](settings, options)
     options.nb_rooms, options.nb_objects, length = map(int, custom.groups())
     chaining = options.chaining
-    chaining.min_breadth, chaining.max_breadth, chaining.min_depth = 1, 5, 1
+    chaining.min_breadth = chaining.min_depth = 1
+    chaining.max_breadth = 5
     chaining.min_length = chaining.max_length = chaining.max_depth = length
     return textworld.generator.make_game(options)
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenGame:
     key: tuple[Path, str]
     env: Any
     max_score: int
+    latest: Any
     history: tuple[str, ...] = ()
-    latest: Any = None
 
 
-_open: list[_Open] = []
+_open_games: list[_OpenGame] = []  # The most recently used is last.
 
 
-def play(path: Path, history: tuple[str, ...], extra: str) -> State:
-    """The state after `history`. `extra` is `admissible_commands`, `policy_commands` or empty."""
-    behind = (g for g in _open if g.key == (path, extra) and g.history == history[: len(g.history)])
-    game = max(behind, key=lambda each: len(each.history), default=None)
-    if game is None:
-        game = _load(path, extra)
+def play(path: Path, history: tuple[str, ...], listing: str) -> State:
+    """The state after `history`. `listing` is `admissible_commands`, `policy_commands` or empty."""
+    resumable = [
+        game
+        for game in _open_games
+        if game.key == (path, listing) and game.history == history[: len(game.history)]
+    ]
+    if resumable:
+        game = max(resumable, key=lambda game: len(game.history))
+        _open_games.remove(game)
     else:
-        _open.remove(game)
+        game = _load(path, listing)
     for command in history[len(game.history) :]:
         game.latest = game.env.step(command)[0]
     game.history = history
-    _open.append(game)
-    if len(_open) > _OPEN_GAMES:
-        _open.pop(0).env.close()
-    return _state(game, extra)
+    _open_games.append(game)
+    if len(_open_games) > _MAX_OPEN_GAMES:
+        _open_games.pop(0).env.close()
+    return _state(game, listing)
 
 
-def _load(path: Path, extra: str) -> _Open:
-    wanted = textworld.EnvInfos(description=True, inventory=True, **{extra: True} if extra else {})
-    described = path.with_suffix(".json").exists()
-    env = textworld.start(str(path), wanted, wrappers=[] if described else [Inform7Data])
+def _load(path: Path, listing: str) -> _OpenGame:
+    extras = {listing: True} if listing else {}
+    infos = textworld.EnvInfos(description=True, inventory=True, **extras)
+    has_json = path.with_suffix(".json").exists()
+    env = textworld.start(str(path), infos, wrappers=[] if has_json else [Inform7Data])
     env.seed(1)
     first = env.reset()
-    most = first.get("max_score") or re.findall(r"\d+", env._send("tw-print max_score"))[0]
-    return _Open((path, extra), env, int(most), (), first)
+    max_score = first.get("max_score") or re.findall(r"\d+", env._send("tw-print max_score"))[0]
+    return _OpenGame((path, listing), env, int(max_score), latest=first)
 
 
-def _state(game: _Open, extra: str) -> State:
+def _state(game: _OpenGame, listing: str) -> State:
     latest = game.latest
-    feedback, goal = _STATUS_LINE.sub("", latest.feedback), ""
+    feedback = _STATUS_LINE.sub("", latest.feedback)
+    goal = ""
     if not game.history:  # The banner is drawn in dollar signs, and the goal follows it.
         opening, mark, room = feedback.partition("-= ")
-        goal, feedback = " ".join(opening.rpartition("$$")[2].split()), mark + room
-    lines = _ROOM.sub("", _CLOSING.sub("", feedback)).splitlines()
+        goal = " ".join(opening.rpartition("$$")[2].split())
+        feedback = mark + room
+    feedback = _ROOM.sub("", _CLOSING.sub("", feedback))
     room_name = _ROOM.search(latest.description or "")
     return State(
         goal=goal,
         room=room_name[1] if room_name else "",
-        feedback=" ".join(" ".join(lines).split()),
+        feedback=" ".join(feedback.split()),
         inventory=" ".join((latest.inventory or "").split()),
         surroundings=latest.description or "",
         score=latest.score or 0,
         max_score=game.max_score,
         won=bool(latest.won),
         lost=bool(latest.lost),
-        commands=tuple(latest.get(extra) or ()),
+        commands=tuple(latest.get(listing) or ()),
     )
+
+
+_OPERATIONS: dict[str, Callable[..., object]] = {"describe": describe, "build": build, "play": play}
 
 
 def main() -> None:
     warnings.simplefilter("ignore")  # Jericho warns of every game that is not a classic.
     host = Connection(int(sys.argv[1]))
     host.send("ready")
-    operations: dict[str, Callable[..., object]] = {
-        "describe": describe,
-        "build": build,
-        "play": play,
-    }
     while True:
         try:
             name, arguments, seconds = host.recv()
@@ -142,7 +151,7 @@ def main() -> None:
             return
         signal.alarm(int(seconds) + 5)  # Ends a hung worker whose host has died.
         try:
-            reply = True, operations[name](*arguments)
+            reply = True, _OPERATIONS[name](*arguments)
         except Exception as error:
             reply = False, f"{type(error).__name__}: {error}"
         signal.alarm(0)

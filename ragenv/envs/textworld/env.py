@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import itertools
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal, Self
@@ -17,41 +16,38 @@ from ragenv.envs.textworld.games import Game
 from ragenv.envs.textworld.workers import CUSTOM_TASK, State, worker_for, workers
 from ragenv.errors import UsageError, missing_extra, require
 from ragenv.splits import Split
+from ragenv.tasks.sources import paths_as_text
 from ragenv.validation import Settings
 
 _Id = Annotated[int, Field(ge=0, lt=1 << 32)]
-_Folder = Annotated[
-    str,
-    BeforeValidator(lambda given: os.fspath(given) if isinstance(given, os.PathLike) else given),
-]
+_Folder = Annotated[str, BeforeValidator(paths_as_text)]
 
 
 class TextWorldOptions(Settings):
     task: str = "w2-o3-q4"
-    """Rooms, objects and quest length, as in `w2-o3-q4`; or `tw-simple`, which scores each step."""
+    """`w2-o3-q4` generates games with 2 rooms, 3 objects and a quest of 4 steps, and other numbers
+    work too. `tw-simple` generates TextWorld's simple games, which score each step of the quest."""
     instance_ids: tuple[_Id, _Id] | dict[Split, tuple[_Id, _Id]] | None = None
-    """First and last seed of generated games: one range, or one per split. By default 1 to 100,000."""
+    """Games are generated from the seeds in this range, given as its first and last. Each split
+    may have its own range. By default it is 1 to 100,000."""
     games: _Folder | None = None
-    """A folder of `.z8` and `.json` files to play in place of generated games. It may be `hf://`."""
+    """The `.z8` and `.json` games in this folder or `hf://` path replace the generated ones."""
     lists: _Folder | None = None
-    """A folder with `train.jsonl`, `validation.jsonl` and `test.jsonl`, which name the games."""
+    """This folder's `train.jsonl`, `validation.jsonl` and `test.jsonl` name each split's games."""
     reward: Literal["single", "dense"] = "single"
-    """1 for a win, or each rise in score divided by the highest score."""
+    """`single` pays 1 for a win. `dense` pays each rise in score, divided by the highest score."""
     admissible: bool = False
-    """List the commands that work now, as the environment's actions."""
+    """If true, the commands that work at each step are listed as the environment's actions."""
     max_steps: PositiveInt = 50
-    """Steps after which an episode is truncated."""
+    """An episode is truncated after this many steps."""
     seconds: PositiveFloat = 20.0
-    """How long a move may take before the episode ends in an error."""
+    """If the game takes more seconds than this over one move, the episode ends in an error."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.task != "tw-simple" and not CUSTOM_TASK.fullmatch(self.task):
             raise ValueError(f"task must look like w2-o3-q4 or be tw-simple, not '{self.task}'.")
-        if self.games:
-            self.refuse_unused({"task"}, "games")
-        else:
-            self.refuse_unused({"lists"}, "games")
+        self.refuse_unused({"task"} if self.games else {"lists"}, "games")
         ids = self.instance_ids
         ranges = sorted(ids.values() if isinstance(ids, dict) else filter(None, [ids]))
         if any(first > last for first, last in ranges):
@@ -80,45 +76,48 @@ class TextWorldEnv(TaskEnv[Game]):
             self.tasks = games.generated(settings.task, settings.instance_ids, split)
 
     def prepare(self, seeds: Sequence[int]) -> None:
-        def make(seed: int) -> None:
-            self.tasks.pick(seed, None, np_random(seed)[0]).compiled()
+        def build(seed: int) -> None:
+            self.tasks.pick(seed, None, np_random(seed)[0]).build()
 
-        bar = require("tqdm", "textworld").tqdm
+        tqdm = require("tqdm", "textworld").tqdm
         threads = ThreadPoolExecutor(4 * len(workers()))
         try:
-            made = threads.map(make, seeds)
-            list(bar(made, "TextWorld games", len(seeds), leave=False, disable=None, delay=1))
+            builds = threads.map(build, seeds)
+            list(tqdm(builds, "TextWorld games", len(seeds), leave=False, disable=None, delay=1))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def seed_of(self, prefix: str, instance: int) -> int | None:
-        """The seed of the game that a list names so; None if it is not one of this split's."""
-        if not isinstance(self.tasks, games.Numbered):
+        """The seed of the game called `{prefix}_{instance}`, or None if it is not in this split."""
+        if not isinstance(self.tasks, games.LazyGames):
             raise UsageError("To look games up by id, give instance_ids for each split, or lists.")
         task = "tw-simple" if prefix in ("tw_dense", "tw_simple") else prefix
-        is_ours = self._options.games or task == self._options.task
-        return self.tasks.seed_of(prefix, instance) if is_ours else None
+        if not self._options.games and task != self._options.task:
+            return None
+        return self.tasks.seed_of(prefix, instance)
 
     def begin(self, task: Game) -> str:
         if self._options.admissible and not task.path.with_suffix(".json").exists():
             raise UsageError(f"admissible=true needs the .json file beside {task.path}.")
-        task.compiled()
+        task.build()
         self._steps = 0
-        self._enter(())
+        self._advance_to(())
         self.goal = self._state.goal
         return f"{self.goal}\n{self._view(self._state.feedback)}"
 
     def step(self, action: str) -> Step:
         self.task  # noqa: B018 - Raises before the first reset.
-        before, valid = self._state, True
+        before = self._state
+        valid = True
         feedback = "The game is over."
         if not (before.won or before.lost):
             self._steps += 1
             try:
-                self._enter((*self._history, clean(str(action))))
+                self._advance_to((*self._history, clean(str(action))))
                 feedback = self._state.feedback
             except Refusal as refusal:
-                feedback, valid = str(refusal), False
+                feedback = str(refusal)
+                valid = False
         state = self._state
         if self._options.reward == "dense":
             reward = (state.score - before.score) / max(state.max_score, 1)
@@ -137,15 +136,15 @@ class TextWorldEnv(TaskEnv[Game]):
         commands = self._play(self._history, "policy_commands").commands
         return list(commands) if commands or self._state.won else None
 
-    def _enter(self, history: tuple[str, ...]) -> None:
+    def _advance_to(self, history: tuple[str, ...]) -> None:
         admissible = self._options.admissible
-        self._state = self._play(history, "admissible_commands" * admissible)
+        self._state = self._play(history, "admissible_commands" if admissible else "")
         self._history = history
         self.actions = self._state.commands if admissible else None
 
-    def _play(self, history: tuple[str, ...], extra: str) -> State:
+    def _play(self, history: tuple[str, ...], listing: str) -> State:
         path = self.task.path
-        return worker_for(path).play(path, history, extra, self._options.seconds)
+        return worker_for(path).play(path, history, listing, self._options.seconds)
 
     def _view(self, feedback: str) -> str:
         return f"Room: {self._state.room}\n{feedback}\n{self._state.inventory}"

@@ -16,7 +16,7 @@ from ragenv.envs.textworld.workers import worker_for
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.splits import Split, task_id
 from ragenv.tasks import hub
-from ragenv.tasks.sources import Generated, Source, checked_index, from_files
+from ragenv.tasks.sources import Generated, Source, from_files, pick_index
 from ragenv.tasks.tables import Table, read_table
 
 logger = logging.getLogger(__name__)
@@ -37,24 +37,22 @@ class Game(NamedTuple):
     recipe: tuple[str, int] | None = None
     """The task and instance id that build it, if it is generated."""
 
-    def compiled(self) -> Path:
+    def build(self) -> None:
+        """Compile a generated game, unless it is in the cache already."""
         if self.recipe and not self.path.exists():
             worker_for(self.path).make("build", *self.recipe, self.path)
-        return self.path
 
 
-class Numbered:
+class LazyGames:
     """Games that are made or fetched only when they are picked."""
 
     def __init__(self, keys: Sequence[object], fetch: Callable[..., Game]) -> None:
-        self._keys, self._fetch = keys, fetch
+        self._keys = keys
+        self._fetch = fetch
         self.count: int | None = len(keys)
 
     def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> Game:
-        count = len(self._keys)
-        if index is None:
-            index = rng.integers(count) if seed is None else seed % count
-        return self._fetch(self._keys[checked_index(index, count)])
+        return self._fetch(self._keys[pick_index(seed, index, rng, len(self._keys))])
 
     def seed_of(self, prefix: str, instance: int) -> int | None:
         """The seed that picks the game of this name, if it is one of these."""
@@ -74,11 +72,12 @@ def generated(
     """A range for each split is used whole. One range for all is divided by content."""
     fetch = functools.partial(_generated_game, cache_folder(task), task)
     if isinstance(ids, Mapping):
-        if (split := split or "train") not in ids:
+        split = split or "train"
+        if split not in ids:
             raise UsageError(f"instance_ids has no range for the {split} split.")
-        return Numbered(range(ids[split][0], ids[split][1] + 1), fetch)
+        return LazyGames(range(ids[split][0], ids[split][1] + 1), fetch)
     if ids and split is None:
-        return Numbered(range(ids[0], ids[1] + 1), fetch)
+        return LazyGames(range(ids[0], ids[1] + 1), fetch)
     first, last = ids or DEFAULT_IDS
 
     def candidates(rng: Random) -> Iterator[Game]:
@@ -92,15 +91,16 @@ def stored(folder: str, lists: str | None, split: Split | None) -> Source[Game]:
     """`lists` is a folder with train, validation and test.jsonl, which name each split's games."""
     if lists is None:
         return from_files(folder, split, _all_games)
-    names = _listed(read_table(f"{lists}/{SPLIT_FILES[split or 'train']}.jsonl"))
+    names = _game_names(read_table(f"{lists}/{SPLIT_FILES[split or 'train']}.jsonl"))
     train = f"{lists}/train.jsonl"
     compare = split in ("val", "test") and hub.local_file(train, optional=True)
-    if compare and (shared := len(set(names) & set(_listed(read_table(train))))):
-        logger.warning("%d of the %d %s games are also in %s.", shared, len(names), split, train)
+    train_names = _game_names(read_table(train)) if compare else ()
+    if overlap := len(set(names) & set(train_names)):
+        logger.warning("%d of the %d %s games are also in %s.", overlap, len(names), split, train)
     if not folder.startswith(hub.PREFIX):
         for name in names:
-            _stored_file(folder, name)
-    return Numbered(names, functools.partial(_stored_game, folder))
+            _stored_file(folder, name)  # A missing game fails now, and not in the middle of a run.
+    return LazyGames(names, functools.partial(_stored_game, folder))
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -122,7 +122,7 @@ def _generated_game(folder: Path, task: str, instance: int) -> Game:
 
 
 @functools.lru_cache(maxsize=8)
-def _listed(table: Table) -> tuple[str, ...]:
+def _game_names(table: Table) -> tuple[str, ...]:
     names = []
     for row in table.rows:
         prefix, instance = row.find("task_prefix"), row.find("instance_id")
@@ -158,27 +158,25 @@ def _stored_game(folder: str, name: str) -> Game:
     hub.local_file(f"{folder}/{path.stem}.json", optional=True)  # It lands beside the game.
     with path.open("rb") as file:
         header = file.read(_Z8_HEADER)
-    if (
-        len(header) < _Z8_HEADER
-        or header[0] != 8
-        or path.stat().st_size < 8 * int.from_bytes(header[26:28])
-    ):
+    # Byte 0 is the format's version, and bytes 26 and 27 give the file's length in units of 8.
+    is_z8 = len(header) == _Z8_HEADER and header[0] == 8
+    if not is_z8 or path.stat().st_size < 8 * int.from_bytes(header[26:28]):
         raise UsageError(f"{path} is not a whole .z8 game.")
     return Game(_content_id(path), path)
 
 
 def _content_id(path: Path) -> str:
-    """From the world's facts and the quest, whatever their wording; else from the file's bytes."""
-    described = path.with_suffix(".json")
-    if not described.exists():
+    """The task id: a hash of the world's facts and the quest or, with no `.json`, of the file."""
+    json_path = path.with_suffix(".json")
+    if not json_path.exists():
         return task_id(path.read_bytes().hex())
     try:
-        game = json.loads(described.read_bytes())
-        names = {key: str(about["name"]) for key, about in game["infos"]}
+        game = json.loads(json_path.read_bytes())
+        names = {key: str(entity["name"]) for key, entity in game["infos"]}
         facts = sorted(
-            " ".join([fact["name"], *(names[each["name"]] for each in fact["arguments"])])
+            " ".join([fact["name"], *(names[argument["name"]] for argument in fact["arguments"])])
             for fact in game["world"]
         )
         return task_id(json.dumps([facts, game["metadata"].get("walkthrough")]))
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{described} is not a TextWorld game: {first_line(error)}") from error
+        raise UsageError(f"{json_path} is not a TextWorld game: {first_line(error)}") from error

@@ -21,6 +21,7 @@ from ragenv.errors import Outage
 CUSTOM_TASK = re.compile(r"w([1-9]\d?)-o([1-9]\d?)-q([1-9]\d?)")
 
 _COMMAND = (sys.executable, "-m", "ragenv.envs.textworld.engine")
+_VARIABLES = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
 _MAX_WORKERS = 16
 _START_SECONDS = 60
 _BUILD_SECONDS = 600
@@ -28,7 +29,7 @@ _BUILD_SECONDS = 600
 
 class State(NamedTuple):
     goal: str
-    """Given only before the first move."""
+    """Empty after the first move."""
     room: str
     feedback: str
     inventory: str
@@ -46,17 +47,17 @@ class Worker:
         self._lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
         # The members of a group mostly make the same moves.
-        self._remembered = functools.lru_cache(maxsize=4096)(self._call)
+        self._cached_call = functools.lru_cache(maxsize=4096)(self._call)
 
-    def play(self, path: Path, history: tuple[str, ...], extra: str, seconds: float) -> State:
+    def play(self, path: Path, history: tuple[str, ...], listing: str, seconds: float) -> State:
         with self._lock:
-            state: State = self._remembered("play", (path, history, extra), seconds)
+            state: State = self._cached_call("play", (path, history, listing), seconds)
             return state
 
-    def make(self, how: str, task: str, instance: int, path: Path) -> None:
-        """`how` is `describe` or `build`."""
+    def make(self, operation: str, task: str, instance: int, path: Path) -> None:
+        """Call `engine.describe` or `engine.build`, whichever `operation` names."""
         with self._lock:
-            self._call(how, (task, instance, path), _BUILD_SECONDS)
+            self._call(operation, (task, instance, path), _BUILD_SECONDS)
 
     def close(self) -> None:
         if self.process is not None:
@@ -87,17 +88,17 @@ class Worker:
     def _start(self) -> None:
         self.close()
         self._scratch = tempfile.TemporaryDirectory(prefix="ragenv-textworld-")
-        self._connection, theirs = multiprocessing.Pipe()
+        self._connection, worker_end = multiprocessing.Pipe()
         packages = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
-        own = {"TMPDIR": self._scratch.name, "PYTHONPATH": packages, "PYTHONHASHSEED": "0"}
-        with theirs:
+        variables = _VARIABLES | {"TMPDIR": self._scratch.name, "PYTHONPATH": packages}
+        with worker_end:
             self.process = subprocess.Popen(
-                [*self._command, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [*self._command, str(worker_end.fileno())],
+                pass_fds=[worker_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 cwd=self._scratch.name,
-                env={**os.environ, **own, "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"},
+                env=os.environ | variables,
                 start_new_session=True,
             )
         self._receive(_START_SECONDS)
@@ -112,7 +113,7 @@ _pools: dict[int, list[Worker]] = {}
 
 
 def workers() -> list[Worker]:
-    """This process's own, one per core. Each starts when it is first needed."""
+    """This process's workers, one per core. Each starts when it is first needed."""
     pid = os.getpid()
     if pid not in _pools:
         _pools.setdefault(pid, [Worker() for _ in range(min(os.cpu_count() or 1, _MAX_WORKERS))])
@@ -120,7 +121,7 @@ def workers() -> list[Worker]:
 
 
 def worker_for(path: Path) -> Worker:
-    """Always the same one, which then has the game open."""
+    """The worker for a game. It is always the same one, so that the game is already open there."""
     return workers()[zlib.crc32(os.fsencode(path.name)) % len(workers())]
 
 

@@ -108,3 +108,11 @@ def test_the_calculator(expression, value):
 def test_the_calculator_explains_what_it_will_not_do(expression, cause):
     with pytest.raises(ExpressionError, match=cause):
         evaluate(expression)
+
+
+@pytest.mark.parametrize(
+    ("reply", "cell"),
+    [("Zo\u00eb", "Zoe\u0308"), ("7", "\uff17"), ("1200", "1.2E+03"), ("-3", "\u22123")],
+)
+def test_an_answer_as_a_file_may_spell_it(reply, cell):
+    assert same_answer(reply, cell)
