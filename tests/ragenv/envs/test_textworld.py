@@ -119,7 +119,8 @@ def test_a_worker_that_exits_in_mid_step_ends_its_episode_as_an_error(tokenizer,
 
 def test_opening_games_leaks_nothing():
     path = game()[0].unwrapped.task.path
-    worker = workers.Worker()
+    keeps_four = "import ragenv.envs.textworld.engine as e; e._MAX_OPEN_GAMES = 4; e.main()"
+    worker = workers.Worker([sys.executable, "-c", keeps_four])
 
     def use(numbers):
         for number in numbers:  # No two of these share a history, so each opens the game anew.
@@ -128,7 +129,7 @@ def test_opening_games_leaks_nothing():
         pages = int((proc / "statm").read_text().split()[1])
         return pages * 4096, [len(list((proc / name).iterdir())) for name in ("fd", "cwd")]
 
-    (before, handles), (after, later_handles) = use(range(200)), use(range(200, 400))
+    (before, handles), (after, later_handles) = use(range(10)), use(range(10, 210))
     worker.close()
     assert after - before < 20 << 20 and handles == later_handles
 
