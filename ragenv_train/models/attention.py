@@ -12,9 +12,9 @@ TREE_ATTENTION = "ragenv_tree"
 
 # On a CPU, two plain products beat torch's fused bf16 kernel. They hold all scores in memory and round
 # them to bf16, which would ruin a layer with large scores.
-_MOST_PLAIN_KEYS = 1280
-_LARGEST_PLAIN_SCORE = 32
-_MARK = "ragenv_has_small_scores"
+_MAX_UNFUSED_KEYS = 1280
+_MAX_UNFUSED_SCORE = 32
+_HAS_SMALL_SCORES = "ragenv_has_small_scores"  # An attribute of each attention layer.
 
 
 def _attend(
@@ -29,37 +29,44 @@ def _attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Map query [1, heads, tokens, D] and key, value [1, key heads, tokens, D] to the output."""
-    heads, key_heads = query.shape[1], key.shape[1]
+    """Query [1, heads, tokens, D] and key, value [1, key heads, tokens, D] -> [1, tokens, heads, D].
+
+    Heads that share a key head become extra queries, so keys are never repeated. With 4 heads, 2 key
+    heads and blocks of 3, queries [B, 4, 3, D] are viewed as [B, 2, 6, D]: key head 0 gets the three
+    queries of head 0 and then those of head 1, and the mask is repeated twice to match.
+    """
     dtype = value.dtype  # Under autocast, rotary embeddings leave queries and keys in fp32.
 
-    def gather(name: str, states: Tensor) -> Tensor:
+    def with_ancestors(name: str, states: Tensor) -> Tensor:
         rows = states[0].transpose(0, 1).to(dtype)
         if tree_layout.store is not None:
             rows = tree_layout.store.write((module, name), tree_layout.first_node, rows)
-        return tree_layout.pick("keys", rows)
+        return tree_layout.to_blocks("keys", rows)
 
-    # Heads that share a key head become extra queries, so keys are never repeated.
-    queries = tree_layout.pick("queries", query[0].transpose(0, 1).to(dtype))
-    shape, keys, values = queries.shape, gather("key", key), gather("value", value)
-    queries = queries.view(len(queries), key_heads, -1, shape[-1])
-    scaling, marks = scaling or shape[-1] ** -0.5, vars(module)
-    if (
-        dtype == torch.float32 and _MARK not in marks
-    ):  # This is the probe, when the model is loaded.
-        marks[_MARK] = bool((queries @ keys.mT).abs().max() * scaling < _LARGEST_PLAIN_SCORE)
-    plain = query.is_cpu and dtype == torch.bfloat16 and keys.shape[2] <= _MOST_PLAIN_KEYS
-    if plain and marks.get(_MARK):
+    queries = tree_layout.to_blocks("queries", query[0].transpose(0, 1).to(dtype))
+    keys = with_ancestors("key", key)  # [B, key heads, K, D]
+    values = with_ancestors("value", value)
+    blocks, heads, size, head_dim = queries.shape
+    _, key_heads, width, _ = keys.shape
+    queries = queries.view(blocks, key_heads, -1, head_dim)
+    scaling = scaling or head_dim**-0.5
+    attributes = vars(module)
+    # A layer's first fp32 pass is the probe that `Policy` runs when the model is loaded.
+    if dtype == torch.float32 and _HAS_SMALL_SCORES not in attributes:
+        largest = (queries @ keys.mT).abs().max() * scaling
+        attributes[_HAS_SMALL_SCORES] = bool(largest < _MAX_UNFUSED_SCORE)
+    unfused_is_faster = query.is_cpu and dtype == torch.bfloat16 and width <= _MAX_UNFUSED_KEYS
+    if unfused_is_faster and attributes.get(_HAS_SMALL_SCORES):
         scores = (queries * scaling) @ keys.mT
         with torch.no_grad():  # Adding a constant changes no gradient.
-            scores.view(*shape[:3], -1).add_(tree_layout.bias(sliding_window, dtype))
+            scores.view(blocks, heads, size, width).add_(tree_layout.bias(sliding_window, dtype))
         output = scores.softmax(-1) @ values
     else:
-        bias = tree_layout.repeated_bias(heads // key_heads, sliding_window, dtype)
+        bias = tree_layout.bias(sliding_window, dtype, repeats=heads // key_heads)
         output = nn.functional.scaled_dot_product_attention(
             queries, keys, values, attn_mask=bias, scale=scaling
         )
-    return tree_layout.unpick(output.reshape(*shape[:3], -1))[None], None
+    return tree_layout.from_blocks(output.reshape(blocks, heads, size, -1))[None], None
 
 
 AttentionInterface.register(TREE_ATTENTION, _attend)

@@ -19,10 +19,12 @@ class Backbone(nn.Module):
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, packed: bool) -> None:
         super().__init__()
-        self.model, self.dtype, self.packed = model, dtype, packed
+        self.model = model
+        self.dtype = dtype
+        self.packed = packed
         config = model.config.get_text_config()
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-        self._slides = "sliding_attention" in kinds and getattr(config, "sliding_window", None)
+        self._has_window = "sliding_attention" in kinds and getattr(config, "sliding_window", None)
         if packed:
             model.set_attn_implementation(TREE_ATTENTION)
         self.eval()  # Dropout would make the learner and the sampler disagree.
@@ -32,10 +34,11 @@ class Backbone(nn.Module):
         return next(self.model.parameters()).device
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+        enabled = self.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
 
     def recompute_activations(self) -> None:
-        """transformers does this only in training mode, which would also switch dropout on."""
+        """Activation checkpointing. transformers' needs training mode, which switches dropout on."""
         for layer in layers_of(self):
             layer.forward = functools.partial(_recomputed, layer.forward)
 
@@ -57,7 +60,7 @@ class Backbone(nn.Module):
             use_cache=False,
             tree_layout=layout,
         )
-        if self._slides and not layout.windowed:
+        if self._has_window and not layout.window_applied:
             raise ValueError("The model keeps its sliding window from the attention function.")
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -72,8 +75,8 @@ class Backbone(nn.Module):
 
 def layers_of(module: nn.Module) -> list[nn.Module]:
     """The transformer blocks in `module`, which are its largest list; none if it has no list."""
-    lists = [each for each in module.modules() if isinstance(each, nn.ModuleList)]
-    return list(max(lists, key=lambda each: sum(w.numel() for w in each.parameters()), default=[]))
+    lists = [child for child in module.modules() if isinstance(child, nn.ModuleList)]
+    return list(max(lists, key=lambda ls: sum(w.numel() for w in ls.parameters()), default=[]))
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,17 @@
 """How a pass over a prefix tree is cut into blocks.
 
 The tokens of a forward pass form one row in which every shared prefix appears once. Queries are cut
-into blocks, and each block reads only the keys of its own ancestors, so the cost grows with
-tokens x depth and not with the square of the row. The sampler adds a `KeyValueStore`, which holds the
-ancestors that earlier passes computed.
+into blocks, and each block reads only the keys of its ancestors, so the cost grows with tokens x depth
+and not with the square of the row. The examples in this module share one tree of six tokens:
+
+    depth  0   1   2   3      nodes of the branch   start
+           0 - 1 - 2          [0, 1, 2]             0
+           |   + - 3 - 4      [0, 1, 3, 4]          2
+           + - 5              [0, 5]                1
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -16,7 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_SLACK = {"cpu": 1.4, "cuda": 4.0}
+_KEYS_PER_DEPTH = {"cpu": 1.4, "cuda": 4.0}  # A block's keys, over the depth of the deepest branch.
 _KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not aligned.
 
 
@@ -32,7 +37,7 @@ class Branch(NamedTuple):
 
 
 class KeyValueStore:
-    """Per-node tensors from earlier passes, in buffers that grow by doubling."""
+    """A row per node for the sampler's earlier passes, in buffers that grow by doubling."""
 
     def __init__(self) -> None:
         self._buffers: dict[object, Tensor] = {}
@@ -42,7 +47,7 @@ class KeyValueStore:
         stop = first + len(rows)
         buffer = self._buffers.get(name)
         if buffer is None or len(buffer) < stop:
-            grown = rows.new_empty((1 << stop.bit_length(), *rows.shape[1:]))
+            grown = rows.new_empty((2 ** stop.bit_length(), *rows.shape[1:]))
             if buffer is not None:
                 grown[:first] = buffer[:first]
             buffer = self._buffers[name] = grown
@@ -55,7 +60,11 @@ class KeyValueStore:
 
 @dataclass
 class TreeLayout:
-    """Which keys each block of queries reads. B blocks, Q queries and K keys per block."""
+    """Which keys each block of queries reads. B blocks, each padded to Q queries and K keys.
+
+    If blocks start at the tokens 0, 3 and 5, `queries` is [[0, 1, 2], [3, 4, 4], [5, 5, 5]], and
+    `slots` is [0, 1, 2, 3, 4, 6]: it skips the padding.
+    """
 
     positions: Tensor  # [tokens] depth of each new token
     queries: Tensor  # [B, Q] the token in each slot; a block's last one fills the spare slots
@@ -63,47 +72,49 @@ class TreeLayout:
     keys: Tensor  # [B, K] node numbers
     key_depths: Tensor  # [B, K]
     visible: Tensor  # [B, Q, K]
-    first_node: int
+    first_node: int  # the node of the first new token
     store: KeyValueStore | None
-    windowed: bool = False
-    """Whether any layer has asked for a sliding window."""
-    _shared: dict[object, Tensor] = field(default_factory=dict)
-    """What is built once for all layers."""
+    window_applied: bool = False  # whether any layer has asked for a sliding window
+    _cache: dict[object, Tensor] = field(default_factory=dict)  # masks and indices, for all layers
 
-    def bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """`visible` as an additive mask [B, 1, Q, K]."""
-        if (name := (window, dtype)) not in self._shared:
+    def bias(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
+        """`visible` as an additive mask [B, 1, repeats * Q, K]."""
+        name = (window, dtype, repeats)
+        if name not in self._cache:
             visible = self.visible
             if window:
-                self.windowed = True
+                self.window_applied = True
                 depths = self.positions[self.queries]
                 visible = visible & (depths[:, :, None] - window < self.key_depths[:, None])
-            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -np.inf)
-            self._shared[name] = bias[:, None]
-        return self._shared[name]
+            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -np.inf)[:, None]
+            self._cache[name] = bias if repeats == 1 else bias.repeat(1, 1, repeats, 1)
+        return self._cache[name]
 
-    def repeated_bias(self, times: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[B, 1, times * Q, K]"""
-        if (name := (times, window, dtype)) not in self._shared:
-            self._shared[name] = self.bias(window, dtype).repeat(1, 1, times, 1)
-        return self._shared[name]
+    def to_blocks(self, which: Literal["queries", "keys"], rows: Tensor) -> Tensor:
+        """Rows [tokens or nodes, heads, D] -> [B, heads, Q or K, D], in one copy.
 
-    def pick(self, which: Literal["queries", "keys"], rows: Tensor) -> Tensor:
-        """Rows [tokens or nodes, heads, D] -> [B, heads, Q or K, D], in one copy."""
+        Flattened, head h of token t is row t * heads + h. With 2 heads, the block [3, 4, 4] takes the
+        rows [[6, 8, 8], [7, 9, 9]].
+        """
         heads = rows.shape[1]
-        if (name := (which, heads)) not in self._shared:
-            offsets = torch.arange(heads, device=rows.device)[:, None]
-            self._shared[name] = getattr(self, which)[:, None] * heads + offsets
-        index = self._shared[name]
+        if (which, heads) not in self._cache:
+            head = torch.arange(heads, device=rows.device)[:, None]
+            self._cache[which, heads] = getattr(self, which)[:, None] * heads + head
+        index = self._cache[which, heads]
         return rows.flatten(0, 1).index_select(0, index.flatten()).view(*index.shape, -1)
 
-    def unpick(self, blocks: Tensor) -> Tensor:
-        """[B, heads, Q, D] -> [tokens, heads, D]"""
+    def from_blocks(self, blocks: Tensor) -> Tensor:
+        """[B, heads, Q, D] -> [tokens, heads, D], in one copy.
+
+        Flattened, head h at place q of block b is row (b * heads + h) * Q + q. With 2 heads and Q = 3,
+        slot 4 is place 1 of block 1, and takes the rows [7, 10].
+        """
         _, heads, size, _ = blocks.shape
-        if (name := ("slots", heads)) not in self._shared:
-            first = self.slots // size * heads * size + self.slots % size
-            self._shared[name] = first[:, None] + size * torch.arange(heads, device=blocks.device)
-        index = self._shared[name]
+        if ("slots", heads) not in self._cache:
+            slots = self.slots[:, None]
+            head = torch.arange(heads, device=blocks.device)
+            self._cache["slots", heads] = (slots // size * heads + head) * size + slots % size
+        index = self._cache["slots", heads]
         return blocks.flatten(0, 2).index_select(0, index.flatten()).view(*index.shape, -1)
 
 
@@ -111,29 +122,29 @@ def lay_out(
     branches: Sequence[Branch], device: torch.device, store: KeyValueStore | None = None
 ) -> TreeLayout:
     """Plan one pass. Neighbouring branches should be close relatives, as in depth-first order."""
-    positions = np.concatenate([np.arange(start, len(nodes)) for _, nodes, start in branches])
-    owners = np.repeat(
-        np.arange(len(branches)), [len(nodes) - start for _, nodes, start in branches]
-    )
-    spans = _spans(branches, _SLACK[device.type])
-    blocks = [_block(branches, owners[at:stop], positions[at:stop]) for at, stop in spans]
-    starts, stops = np.array(spans).T
-    size = int((stops - starts).max())
-    queries = starts[:, None] + np.arange(size)
-    width = -(-max(len(block[0]) for block in blocks) // _KEY_ALIGNMENT) * _KEY_ALIGNMENT
+    new_depths = [np.arange(start, len(nodes)) for _, nodes, start in branches]
+    positions = np.concatenate(new_depths)  # [0, 1, 2, 2, 3, 1]
+    owners = np.arange(len(branches)).repeat(list(map(len, new_depths)))  # [0, 0, 0, 1, 1, 2]
+    bounds = _balanced_bounds(branches, _KEYS_PER_DEPTH[device.type])
+    blocks = [
+        _block_keys(branches, owners[start:stop], positions[start:stop])
+        for start, stop in itertools.pairwise(bounds)
+    ]
+    size = int(np.diff(bounds).max())
+    width = math.ceil(max(len(nodes) for nodes, _, _ in blocks) / _KEY_ALIGNMENT) * _KEY_ALIGNMENT
     keys, key_depths = np.zeros((2, len(blocks), width), dtype=np.int64)
     visible = np.zeros((len(blocks), size, width), dtype=bool)
     for index, (nodes, depths, sees) in enumerate(blocks):
         keys[index, : len(nodes)] = nodes
         key_depths[index, : len(nodes)] = depths
         visible[index, : len(sees), : len(nodes)] = sees
-        visible[index, len(sees) :, : len(nodes)] = sees[-1]
-    slots = np.flatnonzero(queries < stops[:, None])
-    queries = np.minimum(queries, stops[:, None] - 1)
+        visible[index, len(sees) :, : len(nodes)] = sees[-1]  # Seeing nothing would give NaN.
+    tokens = bounds[:-1, None] + np.arange(size)  # They run on past the end of a short block.
+    stops = bounds[1:, None]
     return TreeLayout(
         positions=torch.from_numpy(positions).to(device),
-        queries=torch.from_numpy(queries).to(device),
-        slots=torch.from_numpy(slots).to(device),
+        queries=torch.from_numpy(np.minimum(tokens, stops - 1)).to(device),
+        slots=torch.from_numpy(np.flatnonzero(tokens < stops)).to(device),
         keys=torch.from_numpy(keys).to(device),
         key_depths=torch.from_numpy(key_depths).to(device),
         visible=torch.from_numpy(visible).to(device),
@@ -142,50 +153,70 @@ def lay_out(
     )
 
 
-def _spans(branches: Sequence[Branch], slack: float) -> list[tuple[int, int]]:
-    """Each block's tokens. All blocks are padded to the longest, which may at most double them."""
+def _balanced_bounds(branches: Sequence[Branch], keys_per_depth: float) -> NDArray[np.int64]:
+    """Block bounds such that padding all blocks to the longest at most doubles the tokens.
+
+    [0, 8, 9, 10] pads 10 tokens to 3 x 8, so they are cut again, at most 4 long: [0, 4, 8, 9, 10].
+    """
     deepest = max(len(branch.nodes) for branch in branches)
-    size = min(max(deepest // 6, 48), 512)
+    max_queries = min(max(deepest // 6, 48), 512)
     while True:
-        cuts = _cuts(branches, size, slack * deepest)
-        longest = int(np.diff(cuts).max())
-        if (len(cuts) - 1) * longest <= 2 * cuts[-1]:
-            return list(itertools.pairwise(cuts))
-        size = longest // 2
+        bounds = np.array(_block_bounds(branches, max_queries, keys_per_depth * deepest))
+        sizes = np.diff(bounds)
+        if len(sizes) * sizes.max() <= 2 * bounds[-1]:
+            return bounds
+        max_queries = int(sizes.max()) // 2
 
 
-def _cuts(branches: Sequence[Branch], size: int, most_keys: float) -> list[int]:
-    """Where blocks start, and the last one ends, in tokens.
+def _block_bounds(branches: Sequence[Branch], max_queries: int, max_keys: float) -> list[int]:
+    """The token at which each block starts, and then the number of tokens.
 
     Long blocks gather a shared prefix less often, but each query pays for all the keys of its block.
-    So a block ends before a branch that would take it past `most_keys`.
+    So a block ends when it is full, and also before a branch that would take it past `max_keys`.
+    With 4 queries to a block, the example gives [0, 4, 6]. With only 4 keys as well it gives
+    [0, 3, 5, 6], since two neighbouring branches have 5 nodes between them.
     """
-    cuts, at, keys, before = [0], 0, 0, branches[0].nodes[:0]
+    bounds = [0]
+    tokens = 0  # in the branches so far
+    keys = 0  # of the last block, at most
+    previous = branches[0].nodes[:0]
     for _, nodes, start in branches:
-        both = min(len(before), start)
-        own = len(nodes) - int(np.count_nonzero(before[:both] == nodes[:both]))
-        if at > cuts[-1] and keys + own - max(0, len(nodes) - start - size) > most_keys:
-            cuts.append(at)
-        fresh = at == cuts[-1]
-        at += len(nodes) - start
-        full = range(cuts[-1] + size, at + 1, size)
-        cuts += full
-        keys, before = len(nodes) if fresh or full else keys + own, nodes
-    return cuts + [at] * (at > cuts[-1])
+        new_tokens = len(nodes) - start
+        overlap = min(len(previous), start)
+        added_keys = len(nodes) - int(np.count_nonzero(previous[:overlap] == nodes[:overlap]))
+        in_later_blocks = max(0, new_tokens - max_queries)
+        if tokens > bounds[-1] and keys + added_keys - in_later_blocks > max_keys:
+            bounds.append(tokens)
+        starts_block = tokens == bounds[-1]
+        tokens += new_tokens
+        full_block_ends = range(bounds[-1] + max_queries, tokens + 1, max_queries)
+        bounds += full_block_ends
+        keys = len(nodes) if starts_block or full_block_ends else keys + added_keys
+        previous = nodes
+    return bounds if tokens == bounds[-1] else [*bounds, tokens]
 
 
-def _block(
+def _block_keys(
     branches: Sequence[Branch], owners: NDArray[np.int64], positions: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
-    """The ancestors of consecutive queries [K], their depths [K], and who sees which [Q, K]."""
-    paths = [branches[owner].nodes for owner in range(owners[0], owners[-1] + 1)]
-    paths[-1] = paths[-1][: positions[-1] + 1]
+    """The nodes that a block reads [K], their depths [K], and which query sees which [Q, K].
+
+    `owners` and `positions` are the branch and the depth of each query. A node has one depth, so in a
+    table of paths it repeats only within a column, and sorting finds that. For the tokens 4 and 5:
+
+        table          ranked         nodes    0  1  5  3  4     token 4 sees  x  x  .  x  x
+        0  1  3  4     0  1 -1 -1     depths   0  1  1  2  3     token 5 sees  x  .  x  .  .
+        0  5 -1 -1     0  5  3  4
+    """
+    paths = [branch.nodes for branch in branches[owners[0] : owners[-1] + 1]]
+    paths[-1] = paths[-1][: positions[-1] + 1]  # The rest of it is in the next block.
     table = np.full((len(paths), max(map(len, paths))), -1)
     for row, path in zip(table, paths, strict=True):
         row[: len(path)] = path
     ranked = np.sort(table, axis=0)
     distinct = ranked >= 0
     distinct[1:] &= ranked[1:] != ranked[:-1]
-    nodes, depths = ranked[distinct], np.nonzero(distinct)[1]
-    on_path = table[:, depths] == nodes
+    nodes = ranked[distinct]
+    depths = np.nonzero(distinct)[1]
+    on_path = table[:, depths] == nodes  # [paths, K]
     return nodes, depths, on_path[owners - owners[0]] & (depths <= positions[:, None])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ragenv_train.models.layout import Branch, lay_out
+from ragenv_train.models.layout import Branch, _block_bounds, _block_keys, lay_out
 
 
 def random_pass(rng):
@@ -33,6 +33,16 @@ def test_each_token_sees_each_of_its_ancestors_once_and_nothing_else(seed):
         assert sorted(layout.keys[block][layout.visible[block, place]].tolist()) == ancestors
     assert layout.queries.numel() <= 2 * len(wanted)
     assert layout.visible.any(-1).all()  # A spare slot that saw nothing would give NaN.
+
+
+def test_the_worked_examples():
+    paths = [([0, 1, 2], 0), ([0, 1, 3, 4], 2), ([0, 5], 1)]
+    branches = [Branch(np.array(nodes), np.array(nodes), start) for nodes, start in paths]
+    assert _block_bounds(branches, max_queries=4, max_keys=99) == [0, 4, 6]
+    assert _block_bounds(branches, max_queries=4, max_keys=4) == [0, 3, 5, 6]
+    nodes, depths, sees = _block_keys(branches, np.array([1, 2]), np.array([3, 1]))
+    assert (nodes.tolist(), depths.tolist()) == ([0, 1, 5, 3, 4], [0, 1, 1, 2, 3])
+    assert sees.tolist() == [[1, 1, 0, 1, 1], [1, 0, 1, 0, 0]]
 
 
 def test_long_separate_histories_do_not_share_a_block():
