@@ -10,7 +10,7 @@ from ragenv_train.config.models import LoraSettings
 
 
 def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> Any:
-    """Changes `model` in place, and returns peft's handle on it."""
+    """Add an adapter to `model` in place, and return the `PeftModel` that wraps it."""
     peft = require("peft", "train")
     targets = settings.target_modules
     config = peft.LoraConfig(
@@ -25,11 +25,9 @@ def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> Any:
             handle = peft.get_peft_model(model, config)
         except ValueError as error:
             raise UsageError(f"lora.target_modules: {first_line(error)}") from error
-    adapted: list[Any] = [
-        layer.base_layer for layer in model.modules() if hasattr(layer, "base_layer")
-    ]
-    ends = (handle.get_input_embeddings(), handle.get_output_embeddings())
-    if any(hasattr(end, "base_layer") for end in ends) or any(a.weight.ndim != 2 for a in adapted):
+    embeddings = (handle.get_input_embeddings(), handle.get_output_embeddings())
+    adapted: list[Any] = [layer for layer in model.modules() if hasattr(layer, "base_layer")]
+    if any(layer in embeddings or layer.base_layer.weight.ndim != 2 for layer in adapted):
         raise UsageError("lora.target_modules may name only the linear layers inside the blocks.")
     model.eval()
     return handle

@@ -7,7 +7,7 @@ temperature or over a restricted vocabulary.
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
+_PROBE_ROWS = [[11, 12, 13, 14, 15, 16], [11, 12, 13, 17, 18, 19]]
 _PROBE_TOLERANCE = 1e-2
 
 
@@ -36,13 +37,12 @@ class Distribution(NamedTuple):
 
 class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, packed: bool = True) -> None:
-        """Packs if asked to and if, on a probe, the model then computes what it did before."""
+        """`packed` asks for prefix trees. They are used only if a probe gives the stock logits."""
         super().__init__()
         self.model = model.eval()
         self._config = model.config.get_text_config()
-        self.backbone = Backbone(
-            cast(PreTrainedModel, model.base_model), torch.float32, packed=False
-        )
+        base_model = cast(PreTrainedModel, model.base_model)
+        self.backbone = Backbone(base_model, torch.float32, packed=False)
         with torch.no_grad():
             stock = model(input_ids=torch.tensor(_PROBE_ROWS, device=model.device), use_cache=False)
         expected = stock.logits[:, -1].float().log_softmax(-1)
@@ -76,15 +76,17 @@ class Policy(nn.Module):
         logits, ids = self._logits(hidden, allowed)
         logits = self._scale(logits, sampling.temperature or 1.0)
         if allowed is not None and ids is not None:
+            # `allowed` [(7, 9), (3,)] has `ids` [3, 7, 9], and keeps (0, 1), (0, 2) and (1, 0).
             barred = np.ones(logits.shape, dtype=bool)
             states = np.repeat(np.arange(len(allowed)), [len(options) for options in allowed])
             barred[states, np.searchsorted(ids, np.concatenate(allowed))] = False
             logits = logits.masked_fill(torch.from_numpy(barred).to(hidden.device), -np.inf)
         if sampling.truncates and sampling.temperature:
-            dropped = _unlikely(logits.detach(), sampling)
+            dropped = _truncated(logits.detach(), sampling)
             if drawn is not None:
-                columns = drawn[1] if ids is None else np.searchsorted(ids, drawn[1])
-                dropped[drawn[0].tolist(), columns.tolist()] = False
+                states, tokens = drawn
+                columns = tokens if ids is None else np.searchsorted(ids, tokens)
+                dropped[states.tolist(), columns.tolist()] = False
             logits = logits.masked_fill(dropped, -np.inf)
         return Distribution(logits.log_softmax(-1), ids)
 
@@ -114,21 +116,15 @@ class Policy(nn.Module):
 
     def sampling_copy(self) -> "Policy":
         """A copy with its matrices stored in the compute type, so as not to cast them per token."""
-        matrices = {
-            id(layer): nn.Parameter(layer.weight.detach().to(self.backbone.dtype, copy=True), False)
-            for layer in self.modules()
-            if isinstance(layer, nn.Linear)
-        }
-        tied = self.model.get_input_embeddings().weight
-        memo: dict[int, Any] = {
-            id(layer.weight): layer.weight
-            for layer in self.modules()
-            if isinstance(layer, nn.Linear) and layer.weight is not tied
-        }
+        embeddings = self.model.get_input_embeddings().weight
+        matrices = [layer.weight for layer in self.modules() if isinstance(layer, nn.Linear)]
+        # deepcopy skips what is in its memo, so no matrix is copied in fp32 only to be replaced.
+        memo = {id(matrix): matrix for matrix in matrices if matrix is not embeddings}
         clone = copy.deepcopy(self, memo)
-        for original, layer in zip(self.modules(), clone.modules(), strict=True):
-            if id(original) in matrices:
-                layer.weight = matrices[id(original)]
+        for layer in clone.modules():
+            if isinstance(layer, nn.Linear):
+                matrix = layer.weight.detach().to(self.backbone.dtype, copy=True)
+                layer.weight = nn.Parameter(matrix)
         return clone.requires_grad_(False)
 
     def _scale(self, logits: Tensor, temperature: float) -> Tensor:
@@ -137,7 +133,8 @@ class Policy(nn.Module):
         factor /= getattr(self._config, "logits_scaling", None) or 1.0
         logits = logits.float()
         if cap := getattr(self._config, "final_logit_softcapping", None):
-            logits, factor = (logits * (factor / cap)).tanh(), cap
+            logits = (logits * (factor / cap)).tanh()
+            factor = cap
         return logits if factor == temperature else logits * (factor / temperature)
 
     def _try_packing(self, expected: Tensor) -> bool:
@@ -146,7 +143,8 @@ class Policy(nn.Module):
         # A model that supports flash attention needs no mask beyond causality and a window.
         if not (layer_types <= _TREE_LAYERS and model._supports_flash_attn):
             return False
-        plain, attention = self.backbone, model.config._attn_implementation
+        unpacked = self.backbone
+        attention = model.config._attn_implementation
         try:
             self.backbone = Backbone(model, torch.float32, packed=True)
             if self._reproduces(expected):
@@ -154,26 +152,26 @@ class Policy(nn.Module):
         except (TypeError, ValueError, RuntimeError):
             logger.debug("The packing probe failed.", exc_info=True)
         model.set_attn_implementation(attention)
-        self.backbone = plain
+        self.backbone = unpacked
         return False
 
     @torch.no_grad()
     def _reproduces(self, expected: Tensor) -> bool:
-        first, second = np.array(_PROBE_ROWS)
-        hidden = self.backbone(
-            [Branch(first, np.arange(6), 0), Branch(second, np.array([0, 1, 2, 6, 7, 8]), 3)]
-        )
+        first, second = np.array(_PROBE_ROWS)  # They share three tokens, and end at nodes 5 and 8.
+        trunk = Branch(first, np.array([0, 1, 2, 3, 4, 5]), start=0)
+        fork = Branch(second, np.array([0, 1, 2, 6, 7, 8]), start=3)
+        hidden = self.backbone([trunk, fork])
         logprobs = self.distribution(hidden[[5, 8]], Sampling()).logprobs
         return bool((logprobs - expected).abs().max() < _PROBE_TOLERANCE)
 
 
-def _unlikely(logits: Tensor, sampling: Sampling) -> Tensor:
-    """What top-k drops, and then top-p: all behind the likeliest tokens that reach that mass."""
+def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:
+    """A mask of what top-k and then top-p drop. Of [0.5, 0.3, 0.2], top-p 0.6 drops the last."""
     count = min(sampling.top_k or logits.shape[1], logits.shape[1])
     ranked = logits.topk(count).values
-    chances = ranked.softmax(-1)
-    kept = (chances.cumsum(-1) - chances < sampling.top_p).sum(-1, keepdim=True)
-    return logits < ranked.gather(1, (kept if sampling.top_p < 1 else kept * 0 + count) - 1)
-
-
-_PROBE_ROWS = [[11, 12, 13, 14, 15, 16], [11, 12, 13, 17, 18, 19]]
+    if sampling.top_p >= 1:
+        return logits < ranked[:, -1:]
+    probabilities = ranked.softmax(-1)
+    mass_before = probabilities.cumsum(-1) - probabilities
+    kept = (mass_before < sampling.top_p).sum(-1, keepdim=True)
+    return logits < ranked.gather(1, kept - 1)

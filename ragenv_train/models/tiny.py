@@ -29,7 +29,7 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
         for spelling in (word, word.capitalize())
         for space in ("", " ")
     ]
-    letters = [f"Ġ{chr(code)}" for code in range(ord("A"), ord("Z") + 1)]
+    letters = [f"Ġ{letter}" for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ"]  # Ġ stands for a space.
     tokens = dict.fromkeys([_END, _START, *sorted(bytewise.alphabet()), *letters, *words])
     vocabulary = {token: id for id, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], ignore_merges=True))
