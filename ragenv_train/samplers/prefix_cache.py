@@ -1,4 +1,8 @@
-"""Every token that the sampler has computed under the current weights, as one prefix tree."""
+"""Every token that the sampler has computed under the current weights, as one prefix tree.
+
+Nodes are numbered as they are added. After the sequences [5, 6, 7] and [5, 6, 8, 9] the tree, as
+(parent, token): node, is {(-1, 5): 0, (0, 6): 1, (1, 7): 2, (1, 8): 3, (3, 9): 4}.
+"""
 
 from collections.abc import Sequence
 
@@ -8,9 +12,11 @@ from torch import Tensor
 from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.layout import Branch, KeyValueStore
 
+_ROOT = -1
+
 
 class Cursor:
-    """A growing sequence, and the tree nodes of as much of it as has been computed."""
+    """A growing sequence, `ids[:length]`, and the tree nodes of its first `computed` tokens."""
 
     def __init__(self, prompt: Sequence[int], capacity: int) -> None:
         self.ids = np.empty(capacity, dtype=np.int64)
@@ -23,13 +29,16 @@ class Cursor:
         self.ids[self.length] = id
         self.length += 1
 
-    def follow(self, other: "Cursor") -> None:
-        """Take the nodes of the prefix that the two share, which is quicker than looking them up."""
-        both = min(self.length, other.computed)
-        differs = self.ids[:both] != other.ids[:both]
-        first = int(differs.argmax())
-        self.computed = common = first if differs[first] else both
-        self.nodes[:common] = other.nodes[:common]
+    def copy_shared_prefix(self, other: "Cursor") -> None:
+        """Take the nodes of the prefix that the two share, which is quicker than looking them up.
+
+        [5, 6, 8, 9] and [5, 6, 7] differ at [False, False, True], so they share two nodes.
+        """
+        overlap = min(self.length, other.computed)
+        differs = self.ids[:overlap] != other.ids[:overlap]
+        first = int(differs.argmax())  # It is also 0 if none differs.
+        self.computed = first if differs[first] else overlap
+        self.nodes[: self.computed] = other.nodes[: self.computed]
 
 
 class PrefixCache:
@@ -61,28 +70,35 @@ class PrefixCache:
         cost = 0
         for number, cursor in enumerate(cursors):
             if number and not cursor.computed:
-                cursor.follow(cursors[number - 1])
-            if (branch := self._extend(cursor)) is None:
+                cursor.copy_shared_prefix(cursors[number - 1])
+            branch = self._insert(cursor)
+            if branch is None:
                 continue
             if branches and cost + self._backbone.cost(branch) > self._tokens_per_pass:
                 self._compute(branches)
-                branches, cost = [], 0
+                branches = []
+                cost = 0
             branches.append(branch)
             cost += self._backbone.cost(branch)
         if branches:
             self._compute(branches)
 
-    def _extend(self, cursor: Cursor) -> Branch | None:
-        children, known = self._children, len(self._children)
-        node = int(cursor.nodes[cursor.computed - 1]) if cursor.computed else -1
-        path = [
-            node := children.setdefault((node, id), len(children))
-            for id in cursor.ids[cursor.computed : cursor.length].tolist()
-        ]
+    def _insert(self, cursor: Cursor) -> Branch | None:
+        """Add a sequence to the tree. If that made nodes, return the branch that computes them.
+
+        New nodes come last: after [5, 6, 7], [5, 6, 8, 9] has the nodes [0, 1, 3, 4] and `start` 2.
+        """
+        children = self._children
+        known_nodes = len(children)
+        node = int(cursor.nodes[cursor.computed - 1]) if cursor.computed else _ROOT
+        path = []
+        for token in cursor.ids[cursor.computed : cursor.length].tolist():
+            node = children.setdefault((node, token), len(children))
+            path.append(node)
         cursor.nodes[cursor.computed : cursor.length] = path
         cursor.computed = stop = cursor.length
-        new = len(children) - known
-        return Branch(cursor.ids[:stop], cursor.nodes[:stop], stop - new) if new else None
+        start = stop - (len(children) - known_nodes)
+        return Branch(cursor.ids[:stop], cursor.nodes[:stop], start) if start < stop else None
 
     def _compute(self, branches: list[Branch]) -> None:
         first = int(branches[0].nodes[branches[0].start])

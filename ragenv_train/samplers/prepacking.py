@@ -21,7 +21,7 @@ class Prepacked:
         self._products = {
             layer: _Product(layer)
             for layer in model.modules()
-            if type(layer) is nn.Linear and _gains(layer.weight)
+            if type(layer) is nn.Linear and _is_worth_packing(layer.weight)
         }
 
     def __enter__(self) -> None:
@@ -35,22 +35,22 @@ class Prepacked:
 
 class _Product:
     def __init__(self, layer: nn.Linear) -> None:
-        self._layer, self._dtype = layer, layer.weight.dtype
+        self._layer = layer
 
     @functools.cached_property
-    def _operands(self) -> tuple[Tensor, Tensor | None]:
+    def _packed(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = self._layer.weight, self._layer.bias
         matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
-        return matrix, None if bias is None else bias.detach().to(self._dtype)
+        return matrix, None if bias is None else bias.detach().to(weight.dtype)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows.to(self._dtype), *self._operands, "none", [], ""
-        )
+        matrix, bias = self._packed
+        rows = rows.to(matrix.dtype)
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "none", [], "")
         return output
 
 
-def _gains(weight: Tensor) -> bool:
+def _is_worth_packing(weight: Tensor) -> bool:
     if not (weight.is_cpu and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")):
         return False
     if weight.dtype == torch.bfloat16:

@@ -21,14 +21,16 @@ from ragenv_train.samplers.torch_engine import TorchEngine
 class Replica:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._version = self._in_flight = 0
-        self._open, self._idle = asyncio.Event(), asyncio.Event()
-        self._open.set()
+        self._version = 0
+        self._in_flight = 0
+        self._admitting = asyncio.Event()
+        self._admitting.set()
+        self._idle = asyncio.Event()
         self._idle.set()
 
     async def sample(self, request: Request) -> Reply:
-        while not self._open.is_set():
-            await self._open.wait()
+        while not self._admitting.is_set():
+            await self._admitting.wait()
         self._in_flight += 1
         self._idle.clear()
         try:
@@ -49,12 +51,13 @@ class Replica:
 
     @asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:
-        self._open.clear()
+        """Hold back new requests, and wait for those in flight."""
+        self._admitting.clear()
         try:
             await self._idle.wait()
             yield
         finally:
-            self._open.set()
+            self._admitting.set()
 
 
 def choose_engine(settings: EngineSettings) -> str:
@@ -71,7 +74,7 @@ def choose_engine(settings: EngineSettings) -> str:
 def make_engine(
     settings: EngineSettings, policy: Callable[[], Policy], own_weights: bool = False
 ) -> Engine:
-    """`policy` is asked for only by the torch engine, which copies it in bf16 or for `own_weights`."""
+    """Only the torch engine calls `policy`. It shares an fp32 policy unless `own_weights` is set."""
     tokenizer = load_tokenizer(settings.model.name, settings.model.subfolder)
     sampler = settings.sampler
     if sampler.url:
@@ -82,8 +85,8 @@ def make_engine(
         from ragenv_train.samplers.vllm_engine import VllmEngine
 
         return VllmEngine(settings, tokenizer)
-    copies = own_weights or settings.model.dtype != "float32"
-    model = policy().sampling_copy() if copies else policy()
+    needs_copy = own_weights or settings.model.dtype != "float32"
+    model = policy().sampling_copy() if needs_copy else policy()
     return TorchEngine(
         model.to(torch.device(settings.model.device)),
         tokenizer.decode,

@@ -5,33 +5,36 @@ so no episode waits for another's reply to finish.
 """
 
 import asyncio
-import random
 from collections import deque
 
 import numpy as np
 import torch
 
-from ragenv.rollout import Reply, Request, Stop
+from ragenv.rollout import Reply, Request
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.rewards import members_by_group
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import Weights
-from ragenv_train.samplers.engine import Decode, StopRule
+from ragenv_train.samplers.engine import Decode, PartialReply, StopRule
 from ragenv_train.samplers.prefix_cache import Cursor, PrefixCache
 from ragenv_train.samplers.prepacking import Prepacked
 
 
-class _Job:
-    """A request, and its reply so far."""
-
-    def __init__(self, request: Request, future: "asyncio.Future[Reply]") -> None:
-        self.request, self.future = request, future
+class _Job(PartialReply):
+    def __init__(self, request: Request, stop_rule: StopRule) -> None:
+        super().__init__(request, stop_rule)
+        self.future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self.cursor = Cursor(request.prompt_ids, len(request.prompt_ids) + request.max_tokens)
-        self.rng = random.Random(request.seed)
-        self.ids: list[int] = []
-        self.logprobs: list[float] = []
-        self.allowed: list[Ids] = []
-        self.options = request.grammar.allowed(()) if request.grammar else ()
+
+    def extend(self, token: int, logprob: float) -> None:
+        """Add a drawn token, and those that the grammar then forces, which need no model."""
+        self.cursor.append(token)
+        reply = self.append(token, logprob)
+        while reply is None and len(self.options) == 1:
+            self.cursor.append(self.options[0])
+            reply = self.append(self.options[0], 0.0)
+        if reply is not None and not self.future.done():
+            self.future.set_result(reply)
 
 
 class TorchEngine:
@@ -46,25 +49,27 @@ class TorchEngine:
         cache_tokens: int = 65_536,
         tokens_per_pass: int = 4096,
     ) -> None:
-        self._policy, self._stop = policy, StopRule(decode)
-        self._max_replies, self._cache_tokens = max_replies, cache_tokens
+        self._policy = policy
+        self._stop_rule = StopRule(decode)
+        self._max_replies = max_replies
+        self._cache_tokens = cache_tokens
         self._tokens_per_pass = tokens_per_pass
         self._waiting: deque[_Job] = deque()
-        self._engine: asyncio.Task[None] | None = None
+        self._runner: asyncio.Task[None] | None = None
         self.rest()
 
     async def sample(self, request: Request) -> Reply:
-        job = _Job(request, asyncio.get_running_loop().create_future())
+        job = _Job(request, self._stop_rule)
         self._waiting.append(job)
-        if self._engine is None or self._engine.done():
-            self._engine = asyncio.create_task(self._run())
+        if self._runner is None or self._runner.done():
+            self._runner = asyncio.create_task(self._run())
         return await job.future
 
     def load(self, weights: Weights) -> None:
-        own = self._policy.model.state_dict()
+        current = self._policy.model.state_dict()
         for name, weight in weights:
-            if own[name].data_ptr() != weight.data_ptr():  # It may be the learner's own policy.
-                own[name].copy_(weight)
+            if current[name].data_ptr() != weight.data_ptr():  # The learner may share the policy.
+                current[name].copy_(weight)
         self.rest()
 
     def close(self) -> None:
@@ -112,7 +117,11 @@ class TorchEngine:
             self._draw([jobs[index] for index in members], [nodes[index] for index in members])
 
     def _draw(self, jobs: list[_Job], nodes: list[int]) -> None:
-        """One token for each job, by inverting the cumulative distribution at its own uniform."""
+        """Draw the next token of jobs that sample in the same way.
+
+        Jobs in one state share a row of the distribution: nodes [7, 7, 9] have the `rows` [0, 0, 1].
+        Each job draws a uniform number: 0.6 takes column 1 of the cumulative [0.5, 0.8, 1.0].
+        """
         states: dict[tuple[int, Ids], int] = {}
         rows = [
             states.setdefault((node, job.options), len(states))
@@ -137,18 +146,4 @@ class TorchEngine:
             raise FloatingPointError("The model's output is not finite. Try a lower actor.lr.")
         tokens = columns.tolist() if ids is None else ids[columns.tolist()].tolist()
         for job, token, logprob in zip(jobs, tokens, chosen, strict=True):
-            stop = self._append(job, token, logprob)
-            while stop is None and len(job.options) == 1:  # No choice, so no need for the model.
-                stop = self._append(job, job.options[0], 0.0)
-            if stop is not None and not job.future.done():
-                allowed = tuple(job.allowed) if job.request.grammar else None
-                job.future.set_result(Reply(tuple(job.ids), tuple(job.logprobs), stop, allowed))
-
-    def _append(self, job: _Job, token: int, logprob: float) -> Stop | None:
-        job.cursor.append(token)
-        job.ids.append(token)
-        job.logprobs.append(logprob)
-        job.allowed.append(job.options)
-        if job.request.grammar:
-            job.options = job.request.grammar.allowed(tuple(job.ids))
-        return self._stop(job.request, job.ids)
+            job.extend(token, logprob)

@@ -13,9 +13,9 @@ from ragenv.rollout.episode import Ids
 from ragenv_train.config.models import TINY, EngineSettings
 from ragenv_train.models.loading import load_model, source_of
 from ragenv_train.models.weights import Weights, plain_weights
-from ragenv_train.samplers.vllm_base import STALE_CACHE, Drawn, VllmBase
+from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
 
-_DISCARD_WEIGHTS = 2
+_DISCARD_WEIGHTS = 2  # A level of sleep.
 
 
 class VllmEngine(VllmBase):
@@ -24,7 +24,8 @@ class VllmEngine(VllmBase):
         sampler = settings.sampler
         self._in_process = sampler.tensor_parallel == 1
         shares_gpu = settings.model.device == "cuda" and not (sampler.replicas or sampler.staleness)
-        self._sleeps, self._asleep = sampler.free_cache and shares_gpu, False
+        self._sleeps = sampler.free_cache and shares_gpu
+        self._asleep = False
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over in memory.
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # A replica never spans nodes.
@@ -32,7 +33,7 @@ class VllmEngine(VllmBase):
         self._vllm = require("vllm", "vllm")
         try:
             self._llm = self._vllm.LLM(
-                self._folder(settings, tokenizer),
+                self._model_path(settings, tokenizer),
                 dtype=settings.model.dtype,
                 seed=settings.seed,
                 max_model_len=settings.longest_context + 1,
@@ -51,35 +52,33 @@ class VllmEngine(VllmBase):
             raise UsageError(
                 f"vLLM could not start: {first_line(error)}\nsampler.engine=torch needs no vLLM."
             ) from error
-        self._names = map(str, itertools.count())
-        self._futures: dict[str, asyncio.Future[Drawn]] = {}
+        self._request_ids = itertools.count()
+        self._futures: dict[str, asyncio.Future[Completion]] = {}
         self._runner: asyncio.Task[None] | None = None
 
-    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Drawn:
-        name, engine = next(self._names), self._llm.llm_engine
-        whole = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
-        settings = self._vllm.SamplingParams(**parameters, output_kind=whole)
-        engine.add_request(name, {"prompt_token_ids": list(prompt)}, settings)
-        future: asyncio.Future[Drawn] = asyncio.get_running_loop().create_future()
-        self._futures[name] = future
+    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
+        request_id = str(next(self._request_ids))
+        final_only = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
+        sampling = self._vllm.SamplingParams(**parameters, output_kind=final_only)
+        self._llm.llm_engine.add_request(request_id, {"prompt_token_ids": list(prompt)}, sampling)
+        self._futures[request_id] = asyncio.get_running_loop().create_future()
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._run())
         try:
-            return await future
+            return await self._futures[request_id]
         finally:
-            if self._futures.pop(name, None) is not None:
-                engine.abort_request([name])
+            if self._futures.pop(request_id, None) is not None:  # The caller was cancelled.
+                self._llm.llm_engine.abort_request([request_id])
 
     def load(self, weights: Weights) -> None:
         if self._asleep:
             self._llm.wake_up(tags=["weights"])
+        source: dict[str, Any] = {}
         if self._in_process:
-            given: dict[str, Any] = {
-                "weights_iterator": ((n, w.to(self._dtype)) for n, w in weights)
-            }
+            source["weights_iterator"] = ((name, w.to(self._dtype)) for name, w in weights)
         else:
-            given = {"weights_path": self._written(weights)}
-        self._llm.collective_rpc("reload_weights", kwargs=given)
+            source["weights_path"] = self._write_weights(weights)
+        self._llm.collective_rpc("reload_weights", kwargs=source)
         if self._asleep:
             self._llm.wake_up(tags=["kv_cache"])
             self._asleep = False
@@ -99,24 +98,28 @@ class VllmEngine(VllmBase):
         try:
             while self._futures:
                 for output in self._llm.llm_engine.step():
-                    future = self._futures.pop(output.request_id, None) if output.finished else None
-                    if future is not None and not future.done():
-                        reply = output.outputs[0]
-                        pairs = zip(reply.token_ids, reply.logprobs, strict=True)
-                        future.set_result(
-                            (list(reply.token_ids), [p[id].logprob for id, p in pairs])
-                        )
+                    if output.finished:
+                        self._finish(output)
                 await asyncio.sleep(0)  # Finished episodes now take their turn and ask again.
         except Exception as error:
             while self._futures:
-                if not (future := self._futures.popitem()[1]).done():
+                _, future = self._futures.popitem()
+                if not future.done():
                     future.set_exception(error)
 
-    def _folder(self, settings: EngineSettings, tokenizer: Any) -> str:
+    def _finish(self, output: Any) -> None:
+        future = self._futures.pop(output.request_id, None)
+        if future is not None and not future.done():
+            reply = output.outputs[0]
+            steps = zip(reply.token_ids, reply.logprobs, strict=True)
+            logprobs = [candidates[token].logprob for token, candidates in steps]
+            future.set_result((list(reply.token_ids), logprobs))
+
+    def _model_path(self, settings: EngineSettings, tokenizer: Any) -> str:
         """What vLLM can load: a name, or a folder."""
         name, subfolder = source_of(settings.model.name), settings.model.subfolder
         if name == TINY:
-            folder = self._written(plain_weights(load_model(TINY, settings.seed)))
+            folder = self._write_weights(plain_weights(load_model(TINY, settings.seed)))
             tokenizer.save_pretrained(folder)
             return folder
         if subfolder and not Path(name).is_dir():

@@ -1,60 +1,77 @@
-"""Samples from a running vLLM server, and replaces its weights through its development routes."""
+"""Samples from a running vLLM server, and replaces its weights through its development routes.
+
+Each request has its own client: a shared pool is tied to one event loop, and slow when it is large.
+"""
 
 import asyncio
 import contextlib
-import http.client
-import json
 import os
+import ssl
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
+
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.rollout.episode import Ids
-from ragenv.rollout.threads import in_thread
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.weights import Weights
-from ragenv_train.samplers.vllm_base import STALE_CACHE, Drawn, VllmBase
+from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
 
-_HELLO_SECONDS = 10.0
+_START_UP_SECONDS = 10.0
 _MAX_CONNECTIONS = 512
 _SAMPLE_TEXT = "Tokenizers differ: Zoë's 12,345 boxes √ \n\t(x+y)"
-_START_IT = "Start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_logprobs."
+_HOW_TO_START = "Start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_logprobs."
 
 
 class VllmServer(VllmBase):
     def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
         super().__init__(settings, tokenizer)
-        self._url, self._seconds = urlsplit(str(settings.sampler.url)), _HELLO_SECONDS
+        url = urlsplit(str(settings.sampler.url))
+        self._name = f"The vLLM server at {url.netloc}"
+        key = os.environ.get("VLLM_API_KEY")
+        self._client_options: dict[str, Any] = {
+            "base_url": f"{url.scheme}://{url.netloc}",
+            "headers": {"Authorization": f"Bearer {key}"} if key else {},
+            "timeout": _START_UP_SECONDS,
+            "verify": ssl.create_default_context(),  # The system's certificates, read only once.
+            "trust_env": False,  # No proxies.
+        }
         self._slots = asyncio.Semaphore(min(settings.sampler.max_replies, _MAX_CONNECTIONS))
         try:
             self._model = self._checked_model(settings, tokenizer)
             self._call("/is_paused")
         except Outage as error:
             self.close()
-            raise UsageError(f"{error} {_START_IT}") from error
-        self._seconds = settings.sampler.seconds
+            raise UsageError(f"{error} {_HOW_TO_START}") from error
+        self._client_options["timeout"] = settings.sampler.seconds
 
-    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Drawn:
+    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
+        route = "/v1/completions"
         body = {"model": self._model, "prompt": prompt, "return_token_ids": True, **parameters}
-        async with self._slots:
-            [choice] = (await in_thread(self._call, "/v1/completions", body))["choices"]
+        with self._failures_as_outages(route):
+            async with self._slots, httpx.AsyncClient(**self._client_options) as client:
+                answer = self._read(route, await client.post(route, json=body))
+        [choice] = answer["choices"]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
     def load(self, weights: Weights) -> None:
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": self._written(weights)}}
+        source = {"weights_path": self._write_weights(weights)}
         self._call("/pause?mode=wait", {})
         try:
-            self._call("/collective_rpc", reload)
+            self._call("/collective_rpc", {"method": "reload_weights", "kwargs": source})
             if self._call("/reset_prefix_cache", {}).get("success") is False:
                 raise Outage(STALE_CACHE)
         finally:
             self._call("/resume", {})
 
     def rest(self) -> None:
-        """The server has its own memory."""
+        """Nothing to give back: the memory is the server's."""
 
     def _checked_model(self, settings: EngineSettings, tokenizer: Any) -> str:
+        """The server's name for the model, once its tokenizer and its context length fit."""
         served = self._call("/v1/models").get("data") or [{}]
         wanted = settings.sampler.served_model or settings.model.name
         for model in served:
@@ -63,37 +80,33 @@ class VllmServer(VllmBase):
                 break
         else:
             raise UsageError(
-                f"The server at {self._url.netloc} has {served[0].get('id')}, not {wanted}. If that "
-                "is the same model, name it in sampler.served_model."
+                f"{self._name} has {served[0].get('id')}, not {wanted}. If that is the same model, "
+                "name it in sampler.served_model."
             )
-        asked = {"model": model["id"], "prompt": _SAMPLE_TEXT, "add_special_tokens": False}
-        if self._call("/tokenize", asked)["tokens"] != tokenizer.encode(
-            _SAMPLE_TEXT, add_special_tokens=False
-        ):
-            raise UsageError(
-                f"The server at {self._url.netloc} has another tokenizer than {wanted}."
-            )
-        if (
-            limit := model.get("max_model_len") or settings.longest_context
-        ) < settings.longest_context:
+        body = {"model": model["id"], "prompt": _SAMPLE_TEXT, "add_special_tokens": False}
+        tokens = self._call("/tokenize", body)["tokens"]
+        if tokens != tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False):
+            raise UsageError(f"{self._name} has another tokenizer than {wanted}.")
+        limit = model.get("max_model_len")
+        if limit and limit < settings.longest_context:
             raise UsageError(f"context.max_tokens is above the server's limit of {limit}.")
         return str(model["id"])
 
     def _call(self, route: str, body: object = None) -> Any:
-        secure = self._url.scheme == "https"
-        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("VLLM_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
-        where = f"The vLLM server at {self._url.netloc}"
+        method = "GET" if body is None else "POST"
+        with self._failures_as_outages(route), httpx.Client(**self._client_options) as client:
+            return self._read(route, client.request(method, route, json=body))
+
+    def _read(self, route: str, response: httpx.Response) -> Any:
+        if response.status_code != 200:
+            answer = f"{response.status_code}: {response.text[:300]}"
+            raise Outage(f"{self._name} answered {route} with {answer}")
+        return (response.json() if response.content else None) or {}
+
+    @contextlib.contextmanager
+    def _failures_as_outages(self, route: str) -> Iterator[None]:
         try:
-            with contextlib.closing(kind(self._url.netloc, timeout=self._seconds)) as connection:
-                data = None if body is None else json.dumps(body)
-                connection.request("POST" if data else "GET", route, data, headers)
-                response = connection.getresponse()
-                text = response.read().decode(errors="replace")
-            if response.status != 200:
-                raise Outage(f"{where} answered {route} with {response.status}: {text[:300]}")
-            return json.loads(text or "{}") or {}
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise Outage(f"{where} did not answer {route}: {first_line(error)}.") from error
+            yield
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+            cause = "timed out" if isinstance(error, httpx.TimeoutException) else first_line(error)
+            raise Outage(f"{self._name} did not answer {route}: {cause.rstrip('.')}.") from error

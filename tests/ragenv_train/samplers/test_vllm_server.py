@@ -1,0 +1,66 @@
+"""The HTTP client, against a stand-in for vLLM's server."""
+
+import asyncio
+import contextlib
+import json
+import threading
+import time
+
+import pytest
+
+from ragenv import Outage
+from ragenv.rollout import Request, Sampling
+from ragenv_train.config.models import EngineSettings
+from ragenv_train.samplers.vllm_server import VllmServer
+from tests.models import run_settings
+from tests.servers import stand_in
+
+REQUEST = Request((5, 6), max_tokens=1, sampling=Sampling(), seed=0, end_ids=frozenset())
+COMPLETION = 200, {"choices": [{"token_ids": [7], "logprobs": {"token_logprobs": [-0.5]}}]}
+
+
+@contextlib.contextmanager
+def client_of(complete, tokenizer, *overrides):
+    """`complete(headers)` answers the requests for completions."""
+
+    def answer(method, path, headers, body):
+        if path == "/v1/completions":
+            return complete(headers)
+        tokens = tokenizer.encode(json.loads(body)["prompt"]) if path == "/tokenize" else []
+        return 200, {"data": [{"id": "tiny"}], "tokens": tokens}
+
+    with stand_in(answer) as url:
+        settings = run_settings(f"sampler.url={url}", *overrides).part(EngineSettings)
+        with contextlib.closing(VllmServer(settings, tokenizer)) as client:
+            yield client
+
+
+def test_requests_run_together_with_the_key_and_in_any_event_loop(tokenizer, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    all_arrived = threading.Barrier(3, timeout=20)
+
+    def complete(headers):
+        all_arrived.wait()
+        return COMPLETION if headers["Authorization"] == "Bearer key" else (401, {})
+
+    async def three(client):
+        return await asyncio.gather(*(client.sample(REQUEST) for _ in range(3)))
+
+    with client_of(complete, tokenizer) as client:
+        replies = asyncio.run(three(client)) + asyncio.run(three(client))
+    assert [(reply.ids, reply.logprobs) for reply in replies] == [((7,), (-0.5,))] * 6
+
+
+@pytest.mark.parametrize(
+    ("complete", "seconds", "cause"),
+    [
+        (lambda _: (500, b"no memory"), 20, "answered /v1/completions with 500: no memory"),
+        (lambda _: (200, b"<html>"), 20, "did not answer /v1/completions: Expecting value"),
+        (lambda _: None, 20, "did not answer /v1/completions: Server disconnected"),
+        (lambda _: time.sleep(0.5), 0.05, "did not answer /v1/completions: timed out"),
+    ],
+)
+def test_a_failed_request_is_an_outage(tokenizer, complete, seconds, cause):
+    server = client_of(complete, tokenizer, f"sampler.seconds={seconds}")
+    with server as client, pytest.raises(Outage, match=cause):
+        asyncio.run(client.sample(REQUEST))
