@@ -2,14 +2,16 @@
 
 import logging
 import re
-from collections.abc import Callable
+import tomllib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ragenv.config.loader import PRESETS, Layer, flatten, interpolate, merge, names_in, read_layer
 from ragenv.config.presets import PROFILES, completed, env_layer, profile_chain
 from ragenv.errors import UsageError
+from ragenv.textfiles import read_text
 from ragenv_train.config.algorithm import GROUP_ESTIMATORS
-from ragenv_train.config.foreign import Translation, read_config
+from ragenv_train.config.foreign.translation import UserSettings
 from ragenv_train.config.idle import idle_settings
 from ragenv_train.config.models import TINY
 from ragenv_train.config.settings import RunSettings
@@ -20,39 +22,48 @@ _STALE_IMPORTANCE_CAP = 2.0
 
 
 def resolve(config: Path | None, given: Layer, has_gpu: Callable[[], bool]) -> RunSettings:
-    """`given` holds the flags and overrides."""
-    file = read_config(config) if config else {}
-    whole = "format_version" in file
+    """The settings of a run. `given` holds the flags and overrides."""
+    file = _read_config(config) if config else {}
+    is_saved_run = "format_version" in file
     for key in ("env", "profile"):
-        if whole and given.get(key, file.get(key)) != file.get(key, given.get(key)):
+        if is_saved_run and key in file and key in given and given[key] != file[key]:
             raise UsageError(
                 f"{config} holds a run's whole settings, so --{key} cannot change them."
             )
-    first = Translation(file, given)
-    if first.env is None and not completed(first.layer)["envs"]:
-        raise UsageError(
-            f"Name an environment with --env. Presets: {', '.join(names_in(PRESETS))}."
-        )
-    profile = _choose_profile(
-        merge([env_layer(first.env, []) if first.env else {}, first.layer]), has_gpu
-    )
+    # The profile selects sections of the file, so it is chosen from what stands outside them.
+    outside = UserSettings(file, given)
+    profile = _choose_profile(outside, has_gpu)
     chain = profile_chain(profile)
-    preset = env_layer(first.env, chain) if first.env and not (whole and "envs" in file) else {}
+    below = read_layer(PROFILES / f"{profile}.yaml")
+    if outside.env and not (is_saved_run and "envs" in file):
+        below = merge([below, env_layer(outside.env, chain)])
     defaults = RunSettings.model_construct().model_dump(mode="json")
-    below = merge([read_layer(PROFILES / f"{profile}.yaml"), preset])
-    user = Translation(
-        read_config(config, chain) if config else {}, given, merge([defaults, below])
-    )
-    merged = completed(merge([below, user.layer]))
-    if any("steps" in layer and "epochs" not in layer for layer in (given, user.layer)):
-        merged["epochs"] = None
+    user = UserSettings(_read_config(config, chain) if config else {}, given)
+    layer, notes = user.translate(merge([defaults, below]))
+    merged = completed(merge([below, layer]))
+    if outside.env is None and not merged["envs"]:
+        presets = ", ".join(names_in(PRESETS))
+        raise UsageError(f"Name an environment with --env. Presets: {presets}.")
+    if any("steps" in each and "epochs" not in each for each in (given, layer)):
+        merged["epochs"] = None  # A preset's epochs would replace the user's steps.
     settings = RunSettings.parse(interpolate({**merged, "profile": profile}, defaults))
-    for note in (*user.notes, *idle_settings(settings, flatten(given if whole else user.own))):
+    notes += idle_settings(settings, flatten(given if is_saved_run else user.ours))
+    for note in notes:
         logger.warning("%s", note)
-    return _implied(settings)
+    return _with_implied(settings)
 
 
-def _implied(settings: RunSettings) -> RunSettings:
+def _read_config(path: Path, profiles: Sequence[str] = ()) -> Layer:
+    if path.suffix.lower() != ".toml":
+        # RAGEN's files include verl's defaults by a link, and ragenv's defaults stand in for them.
+        return read_layer(path, profiles, skipped={"ppo_trainer"})
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _with_implied(settings: RunSettings) -> RunSettings:
     changes: Layer = {"out": settings.out or _default_out(settings)}
     if settings.advantage.estimator in GROUP_ESTIMATORS:  # They normalise raw scores themselves.
         changes["reward"] = settings.reward.updated({"normalization": "identity"})
@@ -61,7 +72,8 @@ def _implied(settings: RunSettings) -> RunSettings:
     return settings.model_copy(update=changes)
 
 
-def _choose_profile(layer: Layer, has_gpu: Callable[[], bool]) -> str:
+def _choose_profile(user: UserSettings, has_gpu: Callable[[], bool]) -> str:
+    layer = merge([env_layer(user.env, []) if user.env else {}, user.ours_and_model_name()])
     if (profile := layer.get("profile")) is not None:
         return str(profile)
     model = layer["model"] if isinstance(layer.get("model"), dict) else {}

@@ -1,17 +1,12 @@
-"""RAGEN's `custom_envs`. A tag is looked at only if it is selected."""
+"""Translates an entry of RAGEN's `custom_envs` into one of `envs`."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ragenv.errors import UsageError, suggest
 
-_IDS = {
-    "sokoban": "Sokoban",
-    "frozen_lake": "FrozenLake",
-    "bandit": "Bandit",
-    "countdown": "Countdown",
-}
-_RENAMED = {
+TAGS = "custom_envs"
+
+_OPTIONS = {
     "sokoban": {"num_boxes": "num_boxes", "max_steps": "max_steps"},
     "frozen_lake": {"size": "size", "p": "ice", "is_slippery": "slippery"},
     "bandit": {
@@ -24,52 +19,46 @@ _TAG_KEYS = ("env_type", "max_actions_per_traj", "env_instruction", "max_tokens"
 _MOVES_PER_BOX = 10
 
 
-def translate_tags(
-    tags: Mapping[str, Any], selected: Iterable[str], idle: dict[str, list[str]]
-) -> dict[str, Any]:
-    ours = {}
-    for tag in dict.fromkeys(selected):
-        if tag in tags:
-            try:
-                ours[f"envs.{tag}"] = _translate(tag, dict(tags[tag]), idle)
-            except (ValueError, TypeError, KeyError) as error:
-                raise UsageError(f"custom_envs.{tag}: {error}") from None
-    return ours
+def translate_tag(tag: str, theirs: Any, no_effect: dict[str, list[str]]) -> dict[str, Any]:
+    """`no_effect` gains the keys that do nothing here, under the reason."""
+    try:
+        return _translate(tag, dict(theirs), no_effect)
+    except (ValueError, TypeError, KeyError) as error:
+        raise UsageError(f"{TAGS}.{tag}: {error}") from None
 
 
-def _translate(tag: str, theirs: dict[str, Any], idle: dict[str, list[str]]) -> dict[str, Any]:
-    for key in theirs.keys() - _TAG_KEYS:
-        raise ValueError(f"unknown key '{key}'. {suggest(key, _TAG_KEYS)}")
-    kind, config = theirs.get("env_type"), dict(theirs.get("env_config") or {})
-    if kind not in _IDS:
-        raise ValueError(f"ragenv has no environment of type {kind}; it has {', '.join(_IDS)}.")
+def _translate(tag: str, theirs: dict[str, Any], no_effect: dict[str, list[str]]) -> dict[str, Any]:
+    if unknown := [key for key in theirs if key not in _TAG_KEYS]:
+        raise ValueError(f"unknown key '{unknown[0]}'. {suggest(unknown[0], _TAG_KEYS)}")
+    kind = theirs.get("env_type")
+    config = dict(theirs.get("env_config") or {})  # Each key is removed as it is read.
+    if kind not in _OPTIONS:
+        raise ValueError(f"ragenv has no environment of type {kind}; it has {', '.join(_OPTIONS)}.")
     if config.pop("render_mode", "text") != "text":
         raise ValueError("only text observations can be trained on.")
     if config.pop("grid_vocab", None):
-        idle.setdefault("the legend follows the symbols", []).append(
-            f"custom_envs.{tag}.grid_vocab"
-        )
-    options = {name: config.pop(key) for key, name in _RENAMED[kind].items() if key in config}
+        no_effect["the legend follows the symbols"].append(f"{TAGS}.{tag}.grid_vocab")
+    options = {name: config.pop(key) for key, name in _OPTIONS[kind].items() if key in config}
     if kind == "sokoban":
-        options |= _board(config, options.get("num_boxes", 1))
+        options |= _sokoban_options(config, options.get("num_boxes", 1))
     if kind in ("sokoban", "frozen_lake"):
         options["observation"] = "compact"
     if "dataset" not in options:
         options.pop("max_rows", None)
-    for key in config:
-        raise ValueError(f"unknown key env_config.{key}. {suggest(key, _RENAMED[kind])}")
+    if config:
+        key = next(iter(config))
+        raise ValueError(f"unknown key env_config.{key}. {suggest(key, _OPTIONS[kind])}")
     hint = theirs.get("max_tokens") and f"Keep each reply under {theirs['max_tokens']} tokens."
+    instructions = [theirs.get("env_instruction"), hint]
     return {
-        "id": f"ragenv/{_IDS[kind]}-v0",
+        "id": f"ragenv/{kind.title().replace('_', '')}-v0",  # frozen_lake -> FrozenLake
         "options": options,
         "max_actions": theirs.get("max_actions_per_traj", 10),
-        "extra_instructions": "\n".join(
-            filter(None, [theirs.get("env_instruction"), hint])
-        ).strip(),
+        "extra_instructions": "\n".join(line for line in instructions if line).strip(),
     }
 
 
-def _board(config: dict[str, Any], boxes: int) -> dict[str, Any]:
+def _sokoban_options(config: dict[str, Any], boxes: int) -> dict[str, Any]:
     rows, columns = config.pop("dim_room", None) or (6, 6)
     options: dict[str, Any] = {"size": [config.pop("dim_x", rows), config.pop("dim_y", columns)]}
     if depth := config.pop("search_depth", None):  # It only caps how hard a board can be.

@@ -13,39 +13,41 @@ AGENT, ROLLOUT = "actor_rollout_ref.agent.", "actor_rollout_ref.rollout."
 
 Ours = Mapping[str, Any]
 
-_USUAL_KL = 0.001
+_DEFAULT_KL_COEF = 0.001
 
 
 class Theirs(dict[str, Any]):
-    below: Mapping[str, Any]
-    """Our own settings that these go on top of, if the user chose a preset."""
+    """Their dotted keys. `preset` has the settings of ours that they adjust, if `--env` is given."""
+
+    def __init__(self, values: Mapping[str, Any], preset: Ours) -> None:
+        super().__init__(values)
+        self.preset = preset
 
     def first(self, *keys: str, default: Any = None) -> Any:
+        """The value of the first of `keys` that is neither missing nor empty."""
         return next((self[key] for key in keys if self.get(key) not in (None, "")), default)
 
     @property
-    def samples(self) -> int:
+    def group_size(self) -> int:
         """verl counts batches in prompts, each of which has this many episodes."""
         is_ragen = any(key.startswith(("es_manager", "agent_proxy", "ppo_mini")) for key in self)
-        usual = 1 if is_ragen else self.below.get("train.group_size", 1)
-        return int(self.first(f"{ROLLOUT}n", f"{AGENT}n", default=usual))
-
-    @property
-    def uses_tools(self) -> bool:
-        marks = (AGENT, f"{ROLLOUT}multi_turn.", "rollout.", "data.train_files")
-        return any(key.startswith(marks) for key in self)
+        default = 1 if is_ragen else self.preset.get("train.group_size", 1)
+        return int(self.first(f"{ROLLOUT}n", f"{AGENT}n", default=default))
 
 
-Function = Callable[[Any, Theirs], Ours | None]
-"""It gives None if the key has no effect beside the others."""
-
-
-class Plumbing(NamedTuple):
+class NoEffect(NamedTuple):
     reason: str
 
 
-Rule = str | Function | Plumbing
-"""Our key or keys for the same value; a function of the value and all of theirs; or no effect."""
+Function = Callable[[Any, Theirs], Ours | None]
+"""Our settings for one value of theirs, or None if their other keys leave it without effect."""
+
+Rule = str | Function | NoEffect
+
+
+def apply_rule(rule: str | Function, value: Any, theirs: Theirs) -> Ours | None:
+    """A string names the keys of ours that take the value as it is, with spaces between them."""
+    return dict.fromkeys(rule.split(), value) if isinstance(rule, str) else rule(value, theirs)
 
 
 def to(key: str, convert: Callable[[Any], Any]) -> Function:
@@ -62,7 +64,7 @@ def choice(key: str, names: Mapping[Any, Any]) -> Function:
 
 
 def only(*values: Any) -> Function:
-    """A key of which ragenv has just the usual behaviour."""
+    """A key that is accepted only at the values which describe what ragenv does anyway."""
 
     def rule(value: Any, _: Theirs) -> Ours:
         if value not in values:
@@ -73,31 +75,36 @@ def only(*values: Any) -> Function:
 
 
 def when(condition: str | tuple[str, ...], rule: str | Function, ours: str = "") -> Function:
-    """A key that is read only if a `condition` key is on; if none is given, if `ours` is."""
+    """A key that counts only if a `condition` key is on or, with none given, the preset's `ours`."""
     keys = (condition,) if isinstance(condition, str) else condition
 
     def conditional(value: Any, theirs: Theirs) -> Ours | None:
-        if not theirs.first(*keys, default=theirs.below.get(ours)):
+        if not theirs.first(*keys, default=theirs.preset.get(ours)):
             return None
-        return {rule: value} if isinstance(rule, str) else rule(value, theirs)
+        return apply_rule(rule, value, theirs)
 
     return conditional
 
 
 def read_with(*keys: str) -> Function:
-    """A key that the rule of one of these reads."""
+    """A key that sets nothing itself, because the rule for one of `keys` reads it."""
     return when(keys, lambda *_: {})
 
 
 def kl_switch(ours: str) -> Function:
-    return lambda on, theirs: {ours: (theirs.below.get(ours) or _USUAL_KL) * bool(on)}
+    return lambda on, theirs: {ours: (theirs.preset.get(ours) or _DEFAULT_KL_COEF) if on else 0.0}
 
 
-def positive_or_none(value: Any) -> int | None:
-    return int(value) if int(value) > 0 else None
+def kl_target(kind: str, theirs: Theirs) -> Ours | None:
+    target = theirs.first("algorithm.kl_ctrl.target_kl", default=0.1)
+    return choice("kl.target", {"fixed": None, "adaptive": target})(kind, theirs)
 
 
-def listed(value: Any) -> list[Any]:
+def positive_or_none(key: str) -> Function:
+    return to(key, lambda value: int(value) if int(value) > 0 else None)
+
+
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [part.strip() for part in str(value).split(",")]
 
 
@@ -108,15 +115,13 @@ def estimator(value: str, theirs: Theirs) -> Ours:
 
 
 def normalization(method: str, theirs: Theirs) -> Ours | None:
-    """In RAGEN, this is what makes GRPO's advantage."""
+    """RAGEN computes GRPO's advantage by normalising rewards, so there this sets the advantage."""
     if theirs.get("agent_proxy.use_turn_scores"):
         return {"reward.normalization": "identity"}
     if theirs.get("algorithm.adv_estimator") != "grpo":
         return {"reward.normalization": method}
-    if method == "asym_clip" or theirs.first("agent_proxy.reward_normalization.grouping") not in (
-        None,
-        "state",
-    ):
+    grouping = theirs.first("agent_proxy.reward_normalization.grouping", default="state")
+    if method == "asym_clip" or grouping != "state":
         raise ValueError(
             "GRPO here takes mean or mean_std, within a group. Use reinforce_pp for this."
         )
@@ -124,13 +129,13 @@ def normalization(method: str, theirs: Theirs) -> Ours | None:
 
 
 def meow_actor(repo: str, theirs: Theirs) -> Ours:
-    """Its critic starts from the base model, not from the actor."""
+    """meow-tea-taro's critic starts from the base model, not from the actor."""
     base = theirs.first("base_model")
     return {"model.name": repo} | ({"critic.backbone": "own", "critic.model": base} if base else {})
 
 
 def mini_batch(value: int, theirs: Theirs) -> Ours:
-    return {"update.mini_batch_episodes": int(value) * theirs.samples}
+    return {"update.mini_batch_episodes": int(value) * theirs.group_size}
 
 
 def critic_mini_batch(value: int, theirs: Theirs) -> Ours:
@@ -143,10 +148,10 @@ def critic_mini_batch(value: int, theirs: Theirs) -> Ours:
 def prompts_per_step(value: int, theirs: Theirs) -> Ours:
     if "es_manager.train.env_groups" in theirs:
         return {}  # RAGEN sets it from its groups.
-    if theirs.below:
+    if theirs.preset:
         return {"train.groups": value}
     # verl has no rollout filter, and one sample per prompt unless told otherwise.
-    return {"train.groups": value, "train.group_size": theirs.samples, "filter.ratio": 1}
+    return {"train.groups": value, "train.group_size": theirs.group_size, "filter.ratio": 1}
 
 
 def context_length(value: int, theirs: Theirs) -> Ours:
@@ -155,10 +160,15 @@ def context_length(value: int, theirs: Theirs) -> Ours:
         theirs.first(f"{AGENT}{name}", f"data.{name}", name, default=0)
         for name in ("max_prompt_length", "max_response_length")
     )
-    ours = {"context.max_tokens": prompt + response} if prompt and response else {}
-    if response and theirs.uses_tools:
+    if not response:
+        return {}
+    ours = {"context.max_episode_tokens": response}
+    if prompt:
+        ours["context.max_tokens"] = prompt + response
+    tool_keys = (AGENT, f"{ROLLOUT}multi_turn.", "rollout.", "data.train_files")
+    if any(key.startswith(tool_keys) for key in theirs):
         ours["context.max_reply_tokens"] = response
-    return ours | ({"context.max_episode_tokens": response} if response else {})
+    return ours
 
 
 def validation_groups(value: int, theirs: Theirs) -> Ours:
@@ -166,9 +176,8 @@ def validation_groups(value: int, theirs: Theirs) -> Ours:
 
 
 def validation_shares(value: list[int], theirs: Theirs) -> Ours:
-    return {
-        "val.n_groups": [n * theirs.first("trainer.validation_steps", default=1) for n in value]
-    }
+    rounds = theirs.first("trainer.validation_steps", default=1)
+    return {"val.n_groups": [groups * rounds for groups in value]}
 
 
 def critic_model(value: str, theirs: Theirs) -> Ours:
@@ -186,10 +195,10 @@ def workers(value: int, theirs: Theirs) -> Ours:
 
 
 def loggers(value: Any, theirs: Theirs) -> Ours:
-    if unknown := set(listed(value)) - {"console", "wandb"}:
+    if unknown := set(as_list(value)) - {"console", "wandb"}:
         raise ValueError(f"ragenv logs to console and wandb, not to {min(unknown)}.")
     project = theirs.first("trainer.project_name", "logging.project_name", default="ragenv")
-    return {"wandb.project": project if "wandb" in listed(value) else None}
+    return {"wandb.project": project if "wandb" in as_list(value) else None}
 
 
 def turns(count: int) -> Ours:
@@ -202,9 +211,8 @@ def tool_rounds(value: int, theirs: Theirs) -> Ours:
 
 def assistant_turns(value: int, theirs: Theirs) -> Ours:
     replies = theirs.first(f"{ROLLOUT}multi_turn.max_assistant_turns", default=10**6)
-    return turns(
-        min(replies, theirs.first(f"{ROLLOUT}multi_turn.max_user_turns", default=10**6) + 1)
-    )
+    tool_results = theirs.first(f"{ROLLOUT}multi_turn.max_user_turns", default=10**6)
+    return turns(min(replies, tool_results + 1))
 
 
 def stop_strings(value: Any, theirs: Theirs) -> Ours:
@@ -217,7 +225,7 @@ def stop_strings(value: Any, theirs: Theirs) -> Ours:
     return {"context.stop_strings": [string for string in strings if string]}
 
 
-def own_turns(value: bool, theirs: Theirs) -> Ours:
+def observation_turns(value: bool, theirs: Theirs) -> Ours:
     ours: dict[str, Any] = {"context.observations": "message" if value else "spliced"}
     if value and not theirs.first(f"{AGENT}action_stop_tokens"):  # Every reply is then an action.
         ours["turn.min_turns"] = theirs.first(f"{AGENT}max_turns", default=0)
@@ -230,23 +238,19 @@ def observation_role(value: str, theirs: Theirs) -> Ours:
 
 
 def data_files(value: Any, theirs: Theirs) -> Ours:
-    held_out = theirs.first("data.val_files")
-    files = {"train": theirs.first("data.train_files"), "val": held_out, "test": held_out}
+    val_files = theirs.first("data.val_files")
+    files = {"train": theirs.first("data.train_files"), "val": val_files, "test": val_files}
     return {f"{ENV}options.dataset": files}
 
 
 def aspo_marks(value: bool, theirs: Theirs) -> Ours:
-    names = {
-        "prefer_structured_tool_calls": "call",
-        "markdown_backticks": "fence",
-        "html_code_tags": "tag",
+    keys = {
+        "call": "prefer_structured_tool_calls",
+        "fence": "markdown_backticks",
+        "tag": "html_code_tags",
     }
-    on = [
-        mark
-        for key, mark in names.items()
-        if theirs.get(f"algorithm.aspo.code_detection.{key}", True)
-    ]
-    return {"aspo.marks": on}
+    section = "algorithm.aspo.code_detection"
+    return {"aspo.marks": [mark for mark in keys if theirs.get(f"{section}.{keys[mark]}", True)]}
 
 
 def prompt_ending(value: bool, theirs: Theirs) -> Ours:
@@ -257,21 +261,18 @@ def prompt_ending(value: bool, theirs: Theirs) -> Ours:
     return {"context.prompt_ending": "header" if header else "open" if continues else "closed"}
 
 
-def cosmos_dataset(value: Any, theirs: Theirs) -> Ours:
-    name, subset, split = (
-        theirs.first(f"train.train_policy.dataset.{k}") for k in ("name", "subset", "split")
-    )
-    if not Path(name).suffix:
-        name += f":{subset}" * bool(subset) + "@" + "+".join(listed(split or "train"))
+def cosmos_dataset(name: str, theirs: Theirs) -> Ours:
+    if not Path(name).suffix:  # It is on the hub: `name:subset@split+split`.
+        subset = theirs.first("train.train_policy.dataset.subset")
+        splits = "+".join(as_list(theirs.first("train.train_policy.dataset.split") or "train"))
+        name = f"{name}:{subset}@{splits}" if subset else f"{name}@{splits}"
     return {f"{ENV}options.dataset": {"train": name, "val": None, "test": None}}
 
 
 def cosmos_workers(value: int, theirs: Theirs) -> Ours:
-    sizes = (
-        theirs.first(f"policy.parallelism.{k}", default=1)
-        for k in ("n_init_replicas", "dp_shard_size")
-    )
-    return {"cluster.workers": max(1, next(sizes) * next(sizes))}
+    replicas = theirs.first("policy.parallelism.n_init_replicas", default=1)
+    shards = theirs.first("policy.parallelism.dp_shard_size", default=1)
+    return {"cluster.workers": max(1, replicas * shards)}
 
 
 def meow_task(value: str, theirs: Theirs) -> Ours:
@@ -281,26 +282,22 @@ def meow_task(value: str, theirs: Theirs) -> Ours:
 
 
 def meow_ids(value: int, theirs: Theirs) -> Ours:
-    ids = [
-        theirs.first("instance_id_start", default=50001),
-        theirs.first("instance_id_end", default=55000),
-    ]
-    return {f"{ENV}options.instance_ids.train": ids}
+    first = theirs.first("instance_id_start", default=50001)
+    last = theirs.first("instance_id_end", default=55000)
+    return {f"{ENV}options.instance_ids.train": [first, last]}
 
 
 def meow_data(value: str, theirs: Theirs) -> Ours:
-    folders = {
-        "games": _meow_folder(theirs, "instances"),
-        "lists": _meow_folder(theirs, "train_data"),
-    }
-    return {f"{ENV}options.{name}": folder for name, folder in folders.items() if folders["games"]}
+    games = _meow_folder(theirs, "instances")
+    lists = _meow_folder(theirs, "train_data")
+    return {f"{ENV}options.games": games, f"{ENV}options.lists": lists} if games else {}
 
 
 def _meow_folder(theirs: Theirs, kind: str) -> str | None:
-    """Its scripts download into the local folders, so one that is there needs no hub."""
-    local, repo, inside = (
-        theirs.first(k) for k in (f"local_{kind}_dir", "hf_data_repo", f"hf_{kind}_dir")
-    )
-    if repo and inside and not (local and Path(local).is_dir()):
-        return f"hf://{repo}/{inside}"
-    return local if local and Path(local).is_dir() else None
+    """meow-tea-taro downloads into its local folders, so one that exists needs no hub."""
+    local = theirs.first(f"local_{kind}_dir")
+    if local and Path(local).is_dir():
+        return str(local)
+    repo = theirs.first("hf_data_repo")
+    subfolder = theirs.first(f"hf_{kind}_dir")
+    return f"hf://{repo}/{subfolder}" if repo and subfolder else None

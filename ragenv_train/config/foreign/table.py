@@ -1,4 +1,8 @@
-"""Other trainers' setting names. Where two keys set the same thing, the later one here wins."""
+"""Other trainers' setting names, each with its rule.
+
+Names with spaces between them share a rule, and `*` is a wildcard. Where two keys set the same thing,
+the later one here wins.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +12,10 @@ from ragenv_train.config.foreign.rules import (
     AGENT,
     ENV,
     ROLLOUT,
-    Plumbing,
+    NoEffect,
     Rule,
     choice,
-    listed,
     only,
-    positive_or_none,
-    read_with,
     to,
     when,
 )
@@ -25,16 +26,15 @@ VERL_DEFAULTS = {"actor_rollout_ref": {"rollout": {"top_p": 1, "top_k": -1, "tem
 _ACTOR, _COSMOS = "actor_rollout_ref.actor.", "train.train_policy."
 _KL_IN_REWARD = ("algorithm.use_kl_in_reward", "use_kl_in_reward")
 _KL_IN_LOSS = (f"{_ACTOR}use_kl_loss", "use_kl_loss")
-_KL_KINDS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"} | {
-    k: k for k in ("k1", "abs", "k2", "k3")
-}
+_KL_KINDS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+_KL_KINDS |= {name: name for name in ("k1", "abs", "k2", "k3")}
 
-_BUDGET = Plumbing("passes are sized by update.micro_batch_tokens")
-_LAYOUT = Plumbing("ragenv shards and places its own workers")
-_UNREAD = Plumbing("their own trainer does not read them")
-_STORAGE = Plumbing("ragenv keeps its own files")
-_BUILT_IN = Plumbing("they only select code that ragenv has built in")
-_SAME_LORA = Plumbing("they repeat the keys under lora")
+_MICRO_BATCHES = NoEffect("passes are sized by update.micro_batch_tokens")
+_PLACEMENT = NoEffect("ragenv shards and places its own workers")
+_UNREAD = NoEffect("their own trainer does not read them")
+_STORAGE = NoEffect("ragenv keeps its own files")
+_BUILT_IN = NoEffect("they only select code that ragenv has built in")
+_SAME_LORA = NoEffect("they repeat the keys under lora")
 
 
 def _under(prefix: str, entries: Mapping[str, Rule]) -> dict[str, Rule]:
@@ -50,10 +50,10 @@ def _optimizer(theirs: str, ours: str) -> dict[str, Rule]:
         "optim.lr_warmup_steps_ratio": only(0),
         "optim.min_lr_ratio": f"{ours}.final_lr_share",
         "optim.warmup_style optim.lr_scheduler_type": lambda style, _: {
-            f"{ours}.decay": "cosine", f"{ours}.decay_share": {"constant": 0}.get(style, 1)
+            f"{ours}.decay": "cosine", f"{ours}.decay_share": 0 if style == "constant" else 1
         },
         "grad_clip": f"{ours}.max_grad_norm",
-        "strategy ulysses_sequence_parallel_size": _LAYOUT,
+        "strategy ulysses_sequence_parallel_size": _PLACEMENT,
     })  # fmt: skip
 
 
@@ -65,7 +65,7 @@ _RAGEN = _under("", {
     "grpo_advantage_length_weight": "advantage.length_weight",
     "seed.train": "train.first_seed",
     "seed.val": "val.first_seed",
-    "system.CUDA_VISIBLE_DEVICES": Plumbing("the GPUs are those of the variable CUDA_VISIBLE_DEVICES"),
+    "system.CUDA_VISIBLE_DEVICES": NoEffect("the GPUs are those of the variable CUDA_VISIBLE_DEVICES"),
     "lora.enabled": lambda *_: {},  # The translation gives it a rank if it has none.
     "lora.local_temp_dir hydra.*": _STORAGE,
 }) | _under("agent_proxy.", {
@@ -74,7 +74,7 @@ _RAGEN = _under("", {
     "max_actions_per_turn": "turn.max_actions",
     "use_turn_scores": choice("reward.placement", {True: "per_turn", False: "last_token"}),
     "enable_think": "context.think",
-    "max_context_window": to("context.history_window", positive_or_none),
+    "max_context_window": rules.positive_or_none("context.history_window"),
     "reward_normalization.grouping": "reward.grouping",
     "reward_normalization.method": rules.normalization,
 }) | _under("es_manager.", {
@@ -91,7 +91,7 @@ _RAGEN = _under("", {
     "response_length": "context.max_reply_tokens",
     "temperature": "train.temperature",
     "top_p": "train.top_p",
-    "top_k": to("train.top_k", positive_or_none),
+    "top_k": rules.positive_or_none("train.top_k"),
     "kwargs": only({}),
 })
 
@@ -112,7 +112,7 @@ _MEOW = _under("", {
     }),
     "max_iter": lambda count, _: {"turn.max_turns": count, f"{ENV}max_actions": count},
     "is_multiturn": lambda on, _: {} if on else {"turn.max_turns": 1},
-    "is_async": Plumbing("episodes never wait for one another"),
+    "is_async": NoEffect("episodes never wait for one another"),
     "rollout_temp": "train.temperature",
     "val_rollout_temp": "val.temperature",
     "max_prompt_length": "context.max_tokens",
@@ -131,12 +131,12 @@ _MEOW = _under("", {
     "critic_lr": "critic.lr",
     "num_epochs": "epochs",
     "nnodes": rules.workers,
-    "save_freq": to("checkpoints.every", positive_or_none),
-    "test_freq": to("val.every", positive_or_none),
+    "save_freq": rules.positive_or_none("checkpoints.every"),
+    "test_freq": rules.positive_or_none("val.every"),
     "project_name": "wandb.project",
     "experiment_name": "wandb.name",
     "save_hf_repo_id": "checkpoints.repo",
-    "resume_wandb_logs": Plumbing("a resumed run always goes on in the same W&B run"),
+    "resume_wandb_logs": NoEffect("a resumed run always goes on in the same W&B run"),
 })
 
 _VERL = _under("data.", {
@@ -145,8 +145,8 @@ _VERL = _under("data.", {
     "max_prompt_length max_response_length": rules.context_length,
     "prompt_key": f"{ENV}options.columns.question",
     "return_raw_chat": _BUILT_IN,
-    "val_batch_size": _BUDGET,
-    "filter_overlong_prompts truncation": Plumbing("an overlong prompt is counted and left out"),
+    "val_batch_size": _MICRO_BATCHES,
+    "filter_overlong_prompts truncation": NoEffect("an overlong prompt is counted and left out"),
 }) | _under("actor_rollout_ref.model.", {
     "path": "model.name",
     "lora_rank": "lora.rank",
@@ -179,8 +179,8 @@ _VERL = _under("data.", {
     "ppo_mini_batch_size": rules.critic_mini_batch,
     "cliprange_value": "loss.value_clip",
 }) | _under(ROLLOUT, {
-    "name": Plumbing("sampler.engine takes vLLM where it can run"),
-    "mode": Plumbing("episodes never wait for one another"),
+    "name": NoEffect("sampler.engine takes vLLM where it can run"),
+    "mode": NoEffect("episodes never wait for one another"),
     "n": "train.group_size",
     "tensor_model_parallel_size": "sampler.tensor_parallel",
     "max_model_len": "context.max_tokens",
@@ -194,13 +194,13 @@ _VERL = _under("data.", {
     "enable_chunked_prefill disable_log_stats load_format": _BUILT_IN,
     "temperature": "train.temperature",
     "top_p": "train.top_p",
-    "top_k": to("train.top_k", positive_or_none),
+    "top_k": rules.positive_or_none("train.top_k"),
     "rollout_filter_ratio": "filter.ratio",
     "rollout_filter_type": "filter.rank",
     "val_kwargs.temperature": "val.temperature",
     "val_kwargs.do_sample": lambda sample, _: {} if sample else {"val.temperature": 0},
     "val_kwargs.top_p": "val.top_p",
-    "val_kwargs.top_k": to("val.top_k", positive_or_none),
+    "val_kwargs.top_k": rules.positive_or_none("val.top_k"),
     "val_kwargs.n": "val.group_size",
 }) | _under(f"{ROLLOUT}multi_turn.", {
     "max_assistant_turns max_user_turns": rules.assistant_turns,
@@ -221,10 +221,8 @@ _VERL = _under("data.", {
     "norm_adv_by_std_in_grpo": "advantage.divide_by_std",
     "kl_penalty": choice("kl.reward_estimator", _KL_KINDS),
     "kl_ctrl.kl_coef": when(_KL_IN_REWARD, "kl.reward_coef", "kl.reward_coef"),
-    "kl_ctrl.type": when(_KL_IN_REWARD, lambda kind, theirs: choice("kl.target", {
-        "fixed": None, "adaptive": theirs.first("algorithm.kl_ctrl.target_kl", default=0.1)
-    })(kind, theirs), "kl.reward_coef"),
-    "kl_ctrl.target_kl": read_with("algorithm.kl_ctrl.type"),
+    "kl_ctrl.type": when(_KL_IN_REWARD, rules.kl_target, "kl.reward_coef"),
+    "kl_ctrl.target_kl": rules.read_with("algorithm.kl_ctrl.type"),
     "kl_ctrl.horizon": "kl.horizon",
     "aspo.enabled": "aspo.enabled",
     "aspo.delta": "aspo.delta",
@@ -238,11 +236,11 @@ _VERL = _under("data.", {
     "logger": rules.loggers,
     "total_epochs": "epochs",
     "total_training_steps": lambda steps, _: {"steps": steps, "epochs": None},
-    "validation_steps": read_with("es_manager.val.env_groups"),
+    "validation_steps": rules.read_with("es_manager.val.env_groups"),
     "val_before_train": "val.before_training",
     "n_gpus_per_node nnodes": rules.workers,
-    "test_freq": to("val.every", positive_or_none),
-    "save_freq": to("checkpoints.every", positive_or_none),
+    "test_freq": rules.positive_or_none("val.every"),
+    "save_freq": rules.positive_or_none("checkpoints.every"),
     "max_actor_ckpt_to_keep": "checkpoints.keep",
     "default_local_dir": "out",
     "critic_warmup": "update.critic_warmup",
@@ -254,14 +252,14 @@ _VERL = _under("data.", {
         f"{ENV}options.reward_function":
             f"{path}:{theirs.first('custom_reward_function.name', default='compute_score')}",
     },
-    "custom_reward_function.name": read_with("custom_reward_function.path"),
+    "custom_reward_function.name": rules.read_with("custom_reward_function.path"),
     f"{_ACTOR}use_ref": lambda on, _: (
         {} if on else {"kl.reward_coef": 0, "kl.loss_coef": 0, "kl.target": None}
     ),
     "reward_model.reward_manager": only("naive", "dapo", "torl", "acecoder"),
     "reward_model.launch_reward_fn_async": _BUILT_IN,
-    "*micro_batch_size* *.use_dynamic_bsz *_use_dynamic_bsz *max_token_len_per_gpu": _BUDGET,
-    "*.fsdp_config.* actor_rollout_ref.ref.ulysses_sequence_parallel_size": _LAYOUT,
+    "*micro_batch_size* *.use_dynamic_bsz *_use_dynamic_bsz *max_token_len_per_gpu": _MICRO_BATCHES,
+    "*.fsdp_config.* actor_rollout_ref.ref.ulysses_sequence_parallel_size": _PLACEMENT,
     "actor_rollout_ref.*.lora actor_rollout_ref.*.lora.*": _SAME_LORA,
     "critic.lora critic.*lora.* critic.*.lora": _SAME_LORA,
 })
@@ -277,14 +275,14 @@ _VERL_TOOL = _under(AGENT, {
     "max_obs_length": "context.max_observation_tokens",
     "truncate_obs_side":
         choice("context.observation_keep", {"left": "end", "right": "start", "middle": "both"}),
-    "truncate_response_side": Plumbing("generation stops at the limit, so no response is ever cut"),
+    "truncate_response_side": NoEffect("generation stops at the limit, so no response is ever cut"),
     "rolling_with_prompt": choice("context.overflow", {True: "roll_after_prompt", False: "roll"}),
     "call_tool_first": "turn.call_tool_first",
     "action_stop_tokens": rules.stop_strings,
-    "additional_eos_token_ids": to("context.end_ids", lambda ids: list(map(int, listed(ids)))),
+    "additional_eos_token_ids": to("context.end_ids", lambda ids: list(map(int, rules.as_list(ids)))),
     "mask_observations": choice("context.train_on", {True: "replies", False: "observations"}),
     "force_finish_for_last_turn": lambda on, _: {"turn.force_last_answer": True} if on else {},
-    "enable_mtrl": rules.own_turns,
+    "enable_mtrl": rules.observation_turns,
     "mtrl_role": when(f"{AGENT}enable_mtrl", rules.observation_role),
     "mtrl_sep": when(f"{AGENT}enable_mtrl", "context.turn_separator"),
     "turn_end_token": when(f"{AGENT}enable_mtrl", "context.turn_end"),
@@ -305,15 +303,15 @@ _COSMOS_RL = _under("rollout.", {
     "gpu_memory_utilization": "sampler.memory_share",
     "sampling_config.temperature": "train.temperature",
     "sampling_config.top_p": "train.top_p",
-    "sampling_config.top_k": to("train.top_k", positive_or_none),
+    "sampling_config.top_k": rules.positive_or_none("train.top_k"),
     "parallelism.tp_size": "sampler.tensor_parallel",
-    "parallelism.*": _LAYOUT,
+    "parallelism.*": _PLACEMENT,
     "quantization": only("none"),
     "enable_chunked_prefill backend": _BUILT_IN,
 }) | _under("rollout.multi_turn_config.", {
     "max_assistant_turns": lambda count, _: rules.turns(count),
     "enable": lambda on, _: {} if on else {"turn.max_turns": 1},
-    "enable_tools": to(f"{ENV}options.tools", lambda on: ["calc_gsm8k_reward"] * on),
+    "enable_tools": choice(f"{ENV}options.tools", {True: ["calc_gsm8k_reward"], False: []}),
     "enable_thinking": "context.think",
     "custom_chat_template_path": "context.chat_template",
     "add_generation_prompt continue_final_message": rules.prompt_ending,
@@ -322,12 +320,12 @@ _COSMOS_RL = _under("rollout.", {
     "model_max_length": "context.max_tokens",
     "model_gradient_checkpointing": "update.recompute_activations",
     "parallelism.n_init_replicas parallelism.dp_shard_size": rules.cosmos_workers,
-    "parallelism.*": _LAYOUT,
+    "parallelism.*": _PLACEMENT,
 }) | _under("train.", {
     "epoch": "epochs",
     "max_num_steps": lambda steps, _: {"steps": steps, "epochs": None},
     "output_dir": "out",
-    "resume": Plumbing("the same command always resumes"),
+    "resume": NoEffect("the same command always resumes"),
     "optm_name": only("AdamW"),
     "optm_lr": "actor.lr",
     "optm_betas": "actor.betas",
@@ -339,7 +337,7 @@ _COSMOS_RL = _under("rollout.", {
     "train_batch_per_replica": "update.mini_batch_episodes",
     "sync_weight_interval": to("sampler.staleness", lambda steps: steps - 1),
     "fsdp_offload": "update.offload",
-    "optm_impl compile async_tp_enabled fsdp_reduce_dtype fsdp_reshard_after_forward": _LAYOUT,
+    "optm_impl compile async_tp_enabled fsdp_reduce_dtype fsdp_reshard_after_forward": _PLACEMENT,
     "ckpt.save_freq": "checkpoints.every",
     "ckpt.enable_checkpoint": lambda on, _: {} if on else {"checkpoints.every": None},
     "ckpt.max_keep": "checkpoints.keep",
@@ -347,7 +345,7 @@ _COSMOS_RL = _under("rollout.", {
 }) | _under(_COSMOS, {
     "type": choice("advantage.estimator", {"grpo": "grpo"}),
     "dataset.name": rules.cosmos_dataset,
-    "dataset.subset dataset.split": read_with(f"{_COSMOS}dataset.name"),
+    "dataset.subset dataset.split": rules.read_with(f"{_COSMOS}dataset.name"),
     "prompt_column_name": f"{ENV}options.columns.question",
     "response_column_name": f"{ENV}options.columns.answer",
     "reward_function": only("gsm8k", ["gsm8k"], "boxed_math", ["boxed_math"]),
@@ -357,17 +355,20 @@ _COSMOS_RL = _under("rollout.", {
     "lower_bound_ratio": "loss.dual_clip",
     "kl_beta": "kl.loss_coef",
     "mu_iterations": "update.epochs",
-    "mini_batch": _BUDGET,
+    "mini_batch": _MICRO_BATCHES,
     "enable_dataset_cache dataloader_*": _STORAGE,
 }) | _under("", {
     "logging.project_name": "wandb.project",
     "logging.experiment_name": "wandb.name",
     "logging.logger": rules.loggers,
-    "redis": _LAYOUT,
+    "redis": _PLACEMENT,
 })
 # fmt: on
 
 TABLE: dict[str, Rule] = _RAGEN | _MEOW | _VERL | _VERL_TOOL | _COSMOS_RL
+
+MODEL_KEYS = [key for key in reversed(TABLE) if TABLE[key] in ("model.name", rules.meow_actor)]
+"""The keys that name the model, the one that wins first."""
 
 
 def implied_env(theirs: Mapping[str, Any]) -> str | None:
@@ -384,6 +385,6 @@ def implied_env(theirs: Mapping[str, Any]) -> str | None:
         return "gsm8k"
     if has(AGENT, "reward_model.reward_manager") and not has(f"{ROLLOUT}multi_turn"):
         return "code" if theirs.get("reward_model.reward_manager") == "acecoder" else "math"
-    return (
-        "calculator" if has(f"{ROLLOUT}multi_turn", "algorithm.aspo", "data.train_files") else None
-    )
+    if has(f"{ROLLOUT}multi_turn", "algorithm.aspo", "data.train_files"):
+        return "calculator"
+    return None

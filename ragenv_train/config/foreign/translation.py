@@ -1,142 +1,132 @@
-"""Separates other trainers' keys from ragenv's own, and applies the table to them."""
+"""Separates other trainers' keys ("theirs") from ragenv's ("ours"), and applies the table to theirs."""
 
+import contextlib
 import fnmatch
-import re
-import tomllib
-from collections.abc import Sequence
-from pathlib import Path
+from collections import defaultdict
 from typing import Any
 
-from ragenv.config.loader import Layer, flatten, interpolate, merge, nest, read_layer
+from ragenv.config.loader import Layer, flatten, interpolate, merge, nest
 from ragenv.config.presets import env_layer
 from ragenv.errors import UsageError, suggest
-from ragenv.textfiles import read_text
-from ragenv_train.config.foreign.ragen_envs import translate_tags
-from ragenv_train.config.foreign.rules import ENV, Function, Ours, Plumbing, Theirs
-from ragenv_train.config.foreign.table import TABLE, VERL_DEFAULTS, implied_env
+from ragenv_train.config.foreign.ragen_envs import TAGS, translate_tag
+from ragenv_train.config.foreign.rules import ENV, NoEffect, Theirs, apply_rule
+from ragenv_train.config.foreign.table import MODEL_KEYS, TABLE, VERL_DEFAULTS, implied_env
 from ragenv_train.config.settings import RunSettings
 
-_TAGS = "custom_envs"
-_RAGEN_RANK = 64
-_PATTERNS = [key for key in TABLE if "*" in key]
-_OWN_SECTIONS = {*RunSettings.model_fields, "options"}
+_RAGEN_LORA_RANK = 64
+_TABLE_ORDER = {entry: place for place, entry in enumerate(TABLE)}
+_THEIR_SECTIONS = {key.split(".")[0] for key in TABLE if "." in key} - {*RunSettings.model_fields}
 
 
-def read_config(path: Path, profiles: Sequence[str] = ()) -> Layer:
-    if path.suffix.lower() != ".toml":
-        # RAGEN's files include verl's defaults by a link, and ragenv's defaults stand in for them.
-        return read_layer(path, profiles, skipped={"ppo_trainer"})
-    try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path}: {error}") from None
+class UserSettings:
+    """A file and the overrides on top of it. Within each, our keys win over theirs."""
 
+    def __init__(self, file: Layer, overrides: Layer) -> None:
+        self._their_file, self._our_file = _separate(file)
+        self._their_overrides, self._our_overrides = _separate(overrides)
+        # Merged before `${}` is resolved, so an override reaches the keys that refer to it.
+        self._theirs = merge([self._their_file, self._their_overrides])
+        self.ours = merge([self._our_file, self._our_overrides])
+        env = self.ours.get("env")
+        if env is None and "envs" not in self.ours:
+            env = implied_env(flatten(self._theirs))
+        self.env = None if env is None else str(env)
 
-class Translation:
-    """A file with overrides on top, as one `layer` of ragenv's own keys.
+    def ours_and_model_name(self) -> Layer:
+        """What decides the profile. It cannot wait for `translate`, which depends on the profile."""
+        name = Theirs(flatten(self._interpolated(self._theirs)), {}).first(*MODEL_KEYS)
+        model = {"model": {"name": name}} if name else {}
+        if flatten(self._their_overrides).keys().isdisjoint(MODEL_KEYS):
+            return merge([model, self.ours])
+        return merge([self._our_file, model, self._our_overrides])
 
-    An override under a foreign name also reaches every key of the file that refers to it.
-    """
-
-    def __init__(self, file: Layer, given: Layer, below: Layer | None = None) -> None:
-        (their_file, own_file), (their_given, own_given) = _separate(file), _separate(given)
-        self.own = merge([own_file, own_given])
+    def translate(self, below: Layer) -> tuple[Layer, list[str]]:
+        """All of it in our keys, to go on top of `below`; and notes on the keys without effect."""
         # With --env, their keys adjust that preset. Without, they describe a run of their trainer's.
-        self._below = flatten(merge([below or {}, self.own])) if "env" in self.own else {}
-        self.notes: list[str] = []
-        """The keys that have no effect here, with the reason."""
-        both = merge([their_file, their_given])
-        self.env: str | None = self.own.get("env")
-        if self.env is None and "envs" not in self.own:
-            self.env = implied_env(flatten(both))
-        self.env = None if self.env is None else str(self.env)
-        final = self._translate(both)
-        try:
-            notes, before = self.notes, self._translate(their_file) if their_given else final
-        except UsageError:  # The overrides supply what the file lacks.
-            before = {}
-        self.notes = notes
-        overridden = {
-            key: value for key, value in final.items() if (key, value) not in before.items()
-        }
-        implied = {"env": self.env} if self.env else {}
-        self.layer = merge([implied, nest(final), own_file, nest(overridden), own_given])
-        if flatten(both).get("lora.enabled") is True and not _lora(self.layer)["rank"]:
-            self.layer = merge([self.layer, {"lora": {"rank": _RAGEN_RANK}}])
+        preset = flatten(merge([below, self.ours])) if "env" in self.ours else {}
+        translated, notes = self._apply_table(self._theirs, preset)
+        env = {"env": self.env} if self.env else {}
+        layer = merge([env, nest(translated), self._our_file, self._our_overrides])
+        if self._their_overrides and layer != merge([layer, nest(translated), self._our_overrides]):
+            # Our keys in the file hide some of theirs. What their overrides changed must still win.
+            from_file: Layer = {}
+            with contextlib.suppress(UsageError):  # The file may be incomplete by itself.
+                from_file, _ = self._apply_table(self._their_file, preset)
+            changed = dict(item for item in translated.items() if item not in from_file.items())
+            layer = merge([layer, nest(changed), self._our_overrides])
+        if flatten(self._theirs).get("lora.enabled") is True and not _lora(layer)["rank"]:
+            layer = merge([layer, {"lora": {"rank": _RAGEN_LORA_RANK}}])
+        return layer, notes
 
-    def _translate(self, layer: Layer) -> dict[str, Any]:
-        if not layer:
-            return {}
-        given = flatten(layer).keys()  # A reference to a whole section is not looked into.
-        resolved = interpolate(layer, merge([VERL_DEFAULTS, {"lora": _lora(self.own)}]))
-        tags = resolved.pop(_TAGS, None) or {}
-        theirs = Theirs({key: value for key, value in flatten(resolved).items() if key in given})
-        theirs.below = self._below
+    def _apply_table(self, layer: Layer, preset: Layer) -> tuple[dict[str, Any], list[str]]:
+        resolved = self._interpolated(layer)
+        tags = resolved.pop(TAGS, None) or {}
+        written = flatten(layer)  # This leaves out the defaults, and references to whole sections.
+        theirs = Theirs({k: v for k, v in flatten(resolved).items() if k in written}, preset)
         ours: dict[str, Any] = {}
-        idle: dict[str, list[str]] = {}
-        for key in sorted(theirs, key=lambda key: list(TABLE).index(_entry(key) or "")):
-            rule = TABLE[_entry(key) or ""]
-            if isinstance(rule, Plumbing):
-                idle.setdefault(rule.reason, []).append(key)
+        no_effect = defaultdict[str, list[str]](list)
+        for key in sorted(theirs, key=lambda key: _TABLE_ORDER[_entry(key)]):
+            rule = TABLE[_entry(key)]
+            if isinstance(rule, NoEffect):
+                no_effect[rule.reason].append(key)
             elif theirs[key] not in (None, ""):
-                found = _apply(key, rule, theirs)
-                ours |= found or {}
-                if found is None:
-                    idle.setdefault("what they adjust is off or not given", []).append(key)
-        selected = [*ours.get("train.tags", ()), *ours.get("val.tags", ()), self.env]
-        ours |= translate_tags(tags, [tag for tag in selected if tag], idle)
-        self.notes = [f"No effect, as {why}: {', '.join(keys)}." for why, keys in idle.items()]
-        return {self._placed(key): value for key, value in ours.items()}
+                try:
+                    settings = apply_rule(rule, theirs[key], theirs)
+                except (ValueError, TypeError) as error:
+                    raise UsageError(f"{key}={theirs[key]!r}: {error}") from None
+                ours |= settings or {}
+                if settings is None:
+                    no_effect["what they adjust is off or not given"].append(key)
+        for tag in dict.fromkeys(
+            [*ours.get("train.tags", ()), *ours.get("val.tags", ()), self.env]
+        ):
+            if tag and tag in tags:
+                ours[f"envs.{tag}"] = translate_tag(tag, tags[tag], no_effect)
+        notes = [f"No effect, as {why}: {', '.join(keys)}." for why, keys in no_effect.items()]
+        return {self._with_env_tag(key): value for key, value in ours.items()}, notes
 
-    def _placed(self, key: str) -> str:
+    def _interpolated(self, layer: Layer) -> Layer:
+        return interpolate(layer, {**VERL_DEFAULTS, "lora": _lora(self.ours)}) if layer else {}
+
+    def _with_env_tag(self, key: str) -> str:
+        """`<env>.max_actions` -> `envs.sokoban.max_actions`."""
         if not key.startswith(ENV):
             return key
-        envs = self.own.get("envs") if self.env is None else env_layer(self.env, [])["envs"]
+        key = key.removeprefix(ENV)
+        envs = self.ours.get("envs") if self.env is None else env_layer(self.env, [])["envs"]
         if not isinstance(envs, dict) or len(envs) != 1:
-            raise UsageError(
-                f"{key.removeprefix(ENV)} is set for one environment: give it with --env."
-            )
-        return f"envs.{next(iter(envs))}.{key.removeprefix(ENV)}"
+            raise UsageError(f"{key} is set for one environment: give it with --env.")
+        return f"envs.{next(iter(envs))}.{key}"
 
 
-def _apply(key: str, rule: str | Function, theirs: Theirs) -> Ours | None:
-    if isinstance(rule, str):
-        return dict.fromkeys(rule.split(), theirs[key])
-    try:
-        return rule(theirs[key], theirs)
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{key}={theirs[key]!r}: {error}") from None
+def _lora(ours: Layer) -> Layer:
+    """The `lora` section with its defaults. RAGEN has the same keys, and refers to them."""
+    defaults = {"rank": 0, "alpha": None, "target_modules": None}
+    return defaults | ours["lora"] if isinstance(ours.get("lora"), dict) else defaults
 
 
-def _lora(own: Layer) -> Layer:
-    """RAGEN's `lora` keys are also ragenv's, and its other keys refer to them."""
-    given = own.get("lora")
-    return {"rank": 0, "alpha": None, "target_modules": None} | (
-        given if isinstance(given, dict) else {}
-    )
-
-
-def _entry(key: str) -> str | None:
+def _entry(key: str) -> str:
+    """The name or pattern under which the table lists `key`; empty if there is none."""
     if key in TABLE:
         return key
-    return next((pattern for pattern in _PATTERNS if fnmatch.fnmatchcase(key, pattern)), None)
+    return next((entry for entry in TABLE if "*" in entry and fnmatch.fnmatchcase(key, entry)), "")
 
 
 def _separate(layer: Layer) -> tuple[Layer, Layer]:
-    """Theirs and ours. An unknown key counts as ours, to be refused there, unless it looks theirs."""
-    theirs, own = {}, {}
-    for key, value in flatten({k: v for k, v in layer.items() if k != _TAGS}).items():
-        section = key.partition(".")[0]
+    """Their keys and ours. An unknown key outside their sections is left for ours to refuse."""
+    layer = nest({str(key): value for key, value in layer.items()})
+    # The user chooses the names inside these two, so they are not looked up in the table.
+    tags = {TAGS: layer.pop(TAGS)} if TAGS in layer else {}
+    custom = {"custom": layer.pop("custom")} if "custom" in layer else {}
+    theirs, ours = {}, {}
+    for key, value in flatten(layer).items():
         if _entry(key):
             theirs[key] = value
-        elif section not in _OWN_SECTIONS and any(
-            re.match(rf"{re.escape(section)}\.", k) for k in TABLE
-        ):
-            if value not in (None, {}):
-                raise UsageError(f"Unknown setting '{key}'. {suggest(key, TABLE, list_all=False)}")
-        else:
-            own[key] = value
-    tags = {_TAGS: layer[_TAGS]} if _TAGS in layer else {}
-    if not theirs and not tags:
-        return {}, {key: value for key, value in layer.items() if key in nest(own)}
-    return nest(theirs) | tags, nest(own)
+        elif key.split(".")[0] not in _THEIR_SECTIONS:
+            ours[key] = value
+        elif value not in (None, {}):
+            raise UsageError(f"Unknown setting '{key}'. {suggest(key, TABLE, list_all=False)}")
+    if theirs or tags:
+        return nest(theirs) | tags, nest(ours) | custom
+    # Flattening and nesting again would split a tag such as `maze.v2`.
+    return {}, {key: layer[key] for key in nest(ours)} | custom

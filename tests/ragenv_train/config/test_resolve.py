@@ -28,7 +28,7 @@ def test_the_machine_and_the_model_choose_the_profile():
 
 def test_later_layers_win(tmp_path):
     config = tmp_path / "mine.yaml"
-    config.write_text("steps: 7\nturn: {max_turns: 2}\nseed: 1\ncritic: {lr: '${actor.lr}'}")
+    config.write_text("steps: 7\nturn.max_turns: 2\nseed: 1\ncritic: {lr: '${actor.lr}'}")
     resolved = settings("seed=2", "actor.lr=0.5", config=config)
     assert (resolved.steps, resolved.seed, resolved.critic.lr) == (7, 2, 0.5)
     assert (resolved.turn.max_turns, resolved.turn.max_actions) == (2, 1)

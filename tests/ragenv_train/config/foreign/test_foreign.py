@@ -7,6 +7,7 @@ from ragenv import UsageError
 from ragenv.cli import main as ragenv
 from ragenv.config.loader import flatten, parse_overrides
 from ragenv_train.cli import main
+from ragenv_train.config.foreign.translation import UserSettings
 from ragenv_train.config.resolve import resolve
 from tests.runs import metrics
 
@@ -149,6 +150,28 @@ def test_an_override_reaches_what_refers_to_it_and_ours_and_theirs_mix(caplog):
 )
 def test_their_keys_adjust_a_preset(overrides, key, value):
     assert resolved(*overrides.split())[key] == value
+
+
+def test_overrides_beat_our_keys_in_the_file_only_where_they_change_something(tmp_path):
+    config = tmp_path / "mixed.yaml"
+    config.write_text(
+        "data: {train_batch_size: 2}\ntrain: {groups: 6, group_size: 4}\nenvs: {a: {id: x}}"
+    )
+    assert resolved(config=config)["train.groups"] == 6
+    found = resolved("data.train_batch_size=8", config=config)
+    assert (found["train.groups"], found["train.group_size"]) == (8, 4)
+
+
+def test_their_name_for_the_model_chooses_the_profile():
+    assert resolved("model_path=tiny", config="task.yaml")["profile"] == "tiny"
+    assert resolved("model_path=tiny", "model.name=big", config="task.yaml")["profile"] == "gpu"
+
+
+def test_custom_keys_are_not_translated_even_if_they_look_like_theirs():
+    file = {"custom": {"micro_batch_size": 2, "by_level": {1: "a.b"}}, "actor_lr": 0.5}
+    layer, notes = UserSettings(file, {"custom.fsdp_config.x": None}).translate({})
+    assert layer == {"actor": {"lr": 0.5}, "custom": file["custom"] | {"fsdp_config": {"x": None}}}
+    assert not notes
 
 
 def test_a_key_whose_switch_is_off_is_listed(caplog):
