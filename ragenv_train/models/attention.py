@@ -47,7 +47,7 @@ def _attend(
     keys = with_ancestors("key", key)  # [B, key heads, K, D]
     values = with_ancestors("value", value)
     blocks, heads, size, head_dim = queries.shape
-    _, key_heads, width, _ = keys.shape
+    key_heads, width = keys.shape[1:3]
     queries = queries.view(blocks, key_heads, -1, head_dim)
     scaling = scaling or head_dim**-0.5
     attributes = vars(module)
