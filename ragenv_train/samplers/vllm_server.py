@@ -1,7 +1,4 @@
-"""Samples from a running vLLM server, and replaces its weights through its development routes.
-
-Each request has its own client: a shared pool is tied to one event loop, and slow when it is large.
-"""
+"""Samples from a running vLLM server, and replaces its weights through its development routes."""
 
 import asyncio
 import contextlib
@@ -32,6 +29,7 @@ class VllmServer(VllmBase):
         url = urlsplit(str(settings.sampler.url))
         self._name = f"The vLLM server at {url.netloc}"
         key = os.environ.get("VLLM_API_KEY")
+        # A client per request: a shared pool belongs to one event loop, and a long queue for it is slow.
         self._client_options: dict[str, Any] = {
             "base_url": f"{url.scheme}://{url.netloc}",
             "headers": {"Authorization": f"Bearer {key}"} if key else {},

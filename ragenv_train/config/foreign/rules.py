@@ -244,13 +244,13 @@ def data_files(value: Any, theirs: Theirs) -> Ours:
 
 
 def aspo_marks(value: bool, theirs: Theirs) -> Ours:
-    keys = {
-        "call": "prefer_structured_tool_calls",
-        "fence": "markdown_backticks",
-        "tag": "html_code_tags",
+    marks = {
+        "prefer_structured_tool_calls": "call",
+        "markdown_backticks": "fence",
+        "html_code_tags": "tag",
     }
-    section = "algorithm.aspo.code_detection"
-    return {"aspo.marks": [mark for mark in keys if theirs.get(f"{section}.{keys[mark]}", True)]}
+    on = [key for key in marks if theirs.get(f"algorithm.aspo.code_detection.{key}", True)]
+    return {"aspo.marks": [marks[key] for key in on]}
 
 
 def prompt_ending(value: bool, theirs: Theirs) -> Ours:

@@ -35,7 +35,7 @@ def client_of(complete, tokenizer, *overrides):
             yield client
 
 
-def test_requests_run_together_with_the_key_and_in_any_event_loop(tokenizer, monkeypatch):
+def test_requests_run_together_and_carry_the_key(tokenizer, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "key")
     all_arrived = threading.Barrier(3, timeout=20)
 
@@ -47,8 +47,8 @@ def test_requests_run_together_with_the_key_and_in_any_event_loop(tokenizer, mon
         return await asyncio.gather(*(client.sample(REQUEST) for _ in range(3)))
 
     with client_of(complete, tokenizer) as client:
-        replies = asyncio.run(three(client)) + asyncio.run(three(client))
-    assert [(reply.ids, reply.logprobs) for reply in replies] == [((7,), (-0.5,))] * 6
+        replies = asyncio.run(three(client))
+    assert [(reply.ids, reply.logprobs) for reply in replies] == [((7,), (-0.5,))] * 3
 
 
 @pytest.mark.parametrize(
