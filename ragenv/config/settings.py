@@ -9,36 +9,38 @@ from ragenv.validation import Settings
 
 class EnvSettings(Settings):
     id: str
-    """A Gymnasium id, or a class as `file.py:MyEnv`. `file.py:MyEnv-v0` imports the file first."""
+    """The environment: a Gymnasium id, a class as `file.py:MyEnv`, or `file.py:MyEnv-v0` for an id
+    that the file registers."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for `gym.make`."""
+    """The keyword arguments that the environment is made with."""
     max_actions: PositiveInt = 10
-    """The action budget of an episode. Only executed actions count."""
+    """How many actions an episode may take. Only the actions that are executed count."""
     instructions: str | None = None
-    """Replaces the environment's own instructions."""
+    """Text for the prompt that replaces the environment's own instructions."""
     extra_instructions: str = ""
-    """Follows the instructions."""
+    """Text that is added to the prompt after the instructions."""
     threaded: bool | None = None
-    """Run `reset` and `step` in threads, to hold up no other episode. By default, if `blocking`."""
+    """Run `reset` and `step` in threads, so that they hold up no other episode. By default this is
+    on if the environment is `blocking`."""
     seconds: PositiveFloat = 600.0
-    """How long a threaded call may take before its episode ends in an error."""
+    """How many seconds a call in a thread may take before its episode ends as an error."""
     turn: dict[str, Any] = Field(default_factory=dict)
-    """`turn` settings for this tag alone."""
+    """Settings from the `turn` section that apply to this environment only."""
     context: dict[str, Any] = Field(default_factory=dict)
-    """`context` settings for this tag alone, `train_on` aside."""
+    """Settings from the `context` section, except `train_on`, for this environment only."""
 
 
 class StreamSettings(Settings):
     groups: PositiveInt = 8
-    """Tasks per step."""
+    """How many tasks are played in each step."""
     group_size: PositiveInt = 16
-    """Episodes per task."""
+    """How many times each task is played. The episodes of one task are a group."""
     tags: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """The entries of `envs` to play; by default all."""
+    """Which entries of `envs` are played. By default, all of them are."""
     n_groups: tuple[PositiveInt, ...] | None = None
-    """How many of the groups each tag gets; by default equal shares."""
+    """How many of the groups each tag gets, as a list. By default they get equal shares."""
     first_seed: NonNegativeInt = 10_000
-    """The environment seed of the first task; later tasks count up from it."""
+    """The environment seed of the first task. The seeds of later tasks count up from it."""
 
     @model_validator(mode="after")
     def _groups_add_up(self) -> Self:
@@ -51,21 +53,21 @@ class StreamSettings(Settings):
 
 class TurnSettings(Settings):
     max_turns: PositiveInt = 5
-    """Replies per episode."""
+    """How many replies the model may write in one episode."""
     max_actions: PositiveInt = 5
-    """Actions or tool calls taken from one reply; further ones are dropped at no cost."""
+    """How many actions or tool calls are taken from one reply. The rest are dropped unpenalised."""
     min_turns: NonNegativeInt = 0
-    """With tools: this many first replies are taken as calls, and cannot be the final answer."""
+    """With tools, this many first replies are read as calls, and cannot be the final answer."""
     force_last_answer: bool = False
-    """With tools: the last turn has no stop strings, and its reply is the final answer."""
+    """With tools, the last turn has no stop strings, and its reply is read as the final answer."""
     call_tool_first: bool = False
-    """With tools: the first prompt holds the result of an empty call to the first tool."""
+    """With tools, the first prompt includes the result of an empty call to the first tool."""
     format_penalty: float = Field(default=-0.1, le=0)
-    """Added for each turn with an unknown action or with none."""
+    """The penalty for each turn that has an unknown action, or no action."""
     length_penalty: float = Field(default=-0.1, le=0)
-    """Added, in place of `format_penalty`, for each reply that was cut off."""
+    """The penalty for each reply that was cut off. It applies in place of `format_penalty`."""
     unfinished_penalty: float = Field(default=0.0, le=0)
-    """Added once if a limit ends the episode."""
+    """The penalty for an episode that ends because it reached a limit. It is added once."""
 
     @model_validator(mode="after")
     def _room_to_answer(self) -> Self:
@@ -76,53 +78,60 @@ class TurnSettings(Settings):
 
 class ContextSettings(Settings):
     dialect: Literal["auto", "answer", "bare", "tool_call", "code"] = "auto"
-    """How actions are written. `auto` is `tool_call` if there are tools, and else `answer`."""
+    """The format in which actions are written. `auto` is `tool_call` with tools, else `answer`."""
     think: bool = True
-    """Replies start with reasoning between `<think>` tags."""
+    """Have each reply start with reasoning between `<think>` tags."""
     restrict_actions: bool = False
-    """Sample only tokens that spell listed actions. Needs `dialect=bare` and `think=false`."""
+    """Let the model write only listed actions. This needs `dialect=bare` and `think=false`."""
     action_separator: str = Field(default="||", pattern=r"^\S+$")
-    """What stands between the actions of one reply."""
+    """The text that separates the actions of one reply."""
     system_message: str | None = None
-    """By default there is none, or the chat template's own."""
+    """The prompt's system message. By default there is none, unless the chat template adds one."""
     show_status: bool = True
-    """Without tools: give each turn's number, last reward, actions left and reply format."""
+    """Without tools, show the turn's number, the last reward, the actions left and the reply format
+    in each turn."""
     show_tools: bool = True
-    """With tools: describe them in the prompt."""
+    """With tools, describe the tools in the prompt."""
     observations: Literal["auto", "message", "spliced"] = "auto"
-    """With tools: a result is a new message, or continues the reply. `auto` splices for `code`."""
+    """With tools, whether a tool's result is a new `message`, or is `spliced` into the reply, which
+    then continues. `auto` splices if the dialect is `code`."""
     stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """Further strings that end a reply. With `dialect=code`, each marks a call."""
+    """Extra strings that end a reply. With `dialect=code`, each of them marks a tool call."""
     end_ids: tuple[NonNegativeInt, ...] = ()
-    """Further tokens that end a reply."""
+    """The ids of extra tokens that end a reply."""
     turn_end: str | None = None
-    """What closes a reply that lacks it, in place of the chat template's end token."""
+    """The text that is added to close an unclosed reply, in place of the template's end token."""
     turn_separator: str | None = Field(default=None, pattern=r"\{obs\}")
-    """What follows that, in place of the template's own text. `{obs}` is the observation."""
+    """The text between a closed reply and the next one, in place of the chat template's own.
+    `{obs}` stands for the observation."""
     chat_template: str | None = None
-    """A Jinja file to use in place of the model's template."""
+    """A Jinja file to use in place of the model's own chat template."""
     prompt_ending: Literal["header", "closed", "open"] = "header"
-    """A prompt ends with a new assistant header, its last message closed, or that one left open."""
+    """Whether a prompt ends with a new assistant `header`, with its last message `closed`, or with
+    that message left `open`."""
     history_window: PositiveInt | None = None
-    """Observations kept in a prompt, the current one included; by default all."""
+    """How many observations a prompt keeps, counting the current one. By default it keeps all."""
     history: Literal["auto", "append", "rerender"] = "auto"
-    """Extend the sampled ids, or render each prompt anew. `auto` follows the chat template."""
+    """Whether each prompt is made by appending to the ids so far, or is rendered again from text.
+    `auto` chooses by how the chat template treats earlier turns."""
     max_tokens: PositiveInt = 3600
-    """Limit on a prompt and its reply together."""
+    """The most tokens that a prompt and its reply may have together."""
     max_reply_tokens: PositiveInt = 400
-    """Limit on one reply."""
+    """The most tokens that one reply may have."""
     max_first_tokens: PositiveInt | None = None
-    """A longer first prompt loses its start, with a warning."""
+    """The most tokens in the first prompt. A longer one loses its start, with a warning."""
     max_episode_tokens: PositiveInt | None = None
-    """Limit on all replies and later observations together."""
+    """The most tokens in all of an episode's replies, plus its observations after the first."""
     max_observation_tokens: int | None = Field(default=None, ge=8)
-    """A longer observation or tool result is cut, and the cut is marked."""
+    """The most tokens in an observation or tool result. A longer one is cut, and the cut marked."""
     observation_keep: Literal["start", "end", "both"] = "end"
-    """Which end of it is kept."""
+    """Which part of an observation is kept when it has to be cut."""
     overflow: Literal["end", "roll", "roll_after_prompt"] = "end"
-    """At `max_tokens` the episode ends, or the oldest tokens go, those of the first prompt or not."""
+    """What happens at `max_tokens`. `end` ends the episode, `roll` drops the oldest tokens, and
+    `roll_after_prompt` drops the oldest tokens that follow the first prompt."""
     train_on: Literal["replies", "observations", "all"] = "replies"
-    """Sampled tokens only; later observations too; or all that follows the system message."""
+    """Which tokens get a loss. `replies` is the sampled tokens, `observations` adds the
+    observations after the first, and `all` is everything after the system message."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -140,11 +149,13 @@ class ContextSettings(Settings):
 
 class RewardSettings(Settings):
     placement: Literal["last_token", "per_turn"] = "last_token"
-    """The episode's score goes on its last token, or each turn's on that turn's last token."""
+    """Whether an episode's whole score goes on its last token, or each turn's reward goes on that
+    turn's last token."""
     normalization: Literal["identity", "mean", "mean_std", "asym_clip"] = "identity"
-    """How scores are normalised."""
+    """How the scores of episodes are normalised."""
     grouping: Literal["state", "inductive", "batch"] = "state"
-    """Scores are normalised within their group, their tag, or the whole batch."""
+    """Which scores are normalised together: those of one group (`state`), of one tag (`inductive`),
+    or of the whole `batch`."""
 
     @model_validator(mode="after")
     def _normalizes_scores(self) -> Self:

@@ -36,34 +36,35 @@ _Entries = Annotated[
 
 class Penalties(Settings):
     think_format: _Penalty = 0.0
-    """The final reply does not close its reasoning exactly once."""
+    """The penalty if the final reply does not close its reasoning exactly once."""
     answer_format: _Penalty = 0.0
-    """The final reply holds no answer in the form asked for."""
+    """The penalty if the final reply has no answer in the form that was asked for."""
     invalid_action: _Penalty = 0.0
-    """Any call was malformed."""
+    """The penalty if any tool call was malformed. It is charged once per episode."""
     no_tool_use: _Penalty = 0.0
-    """No tool was called."""
+    """The penalty if the episode called no tool."""
     execution_error: _Penalty = 0.0
-    """Any call failed."""
+    """The penalty if any tool call failed. It is charged once per episode."""
 
 
 class ToolOptions(Settings):
     dataset: Files | None = None
-    """Problems to play in place of generated ones: one dataset, or one for each split."""
+    """The problems to play in place of generated ones: one dataset, or one for each split."""
     columns: Columns = Columns()
     max_rows: PositiveInt | None = None
     """Use only this many rows, from the top of each dataset."""
     tools: _Entries | None = None
-    """Built-in names, import paths and YAML files; by default the environment's own tool."""
+    """The tools to offer, as built-in names, import paths or YAML files. By default the environment
+    offers its own tool."""
     tool_server: ToolServerSettings | None = None
     sandbox: SandboxSettings = SandboxSettings()
     wrong_reward: float = Field(default=0.0, lt=1)
-    """For a wrong answer, unless `reward_function` grades. A right one earns 1."""
+    """The reward for a wrong answer, unless `reward_function` grades it. A right answer earns 1."""
     penalties: Penalties = Penalties()
     reward_function: str | Callable[..., Any] | None = None
     """A function with verl's signature that grades the answer, or its name as `file.py:name`."""
     max_steps: PositiveInt = 100
-    """Steps after which an episode is truncated."""
+    """How many steps an episode may take before it is truncated."""
 
     @model_validator(mode="after")
     def _all_have_effect(self) -> Self:

@@ -25,7 +25,8 @@ _KlKind = Literal["k1", "abs", "k2", "k3"]
 
 class FilterSettings(Settings):
     rank: str = "std"
-    """The filter: `std`, `std_rev`, `max_mean`, `variance_share`, or your own as `file.py:name`."""
+    """The filter that chooses the groups to train on: `std`, `std_rev`, `max_mean`,
+    `variance_share`, or your own as `file.py:name`."""
     ratio: float = Field(default=0.25, gt=0, le=1)
     """The share of the groups to train on. With `variance_share`, it is a share of their variance."""
 
@@ -35,47 +36,48 @@ class FilterSettings(Settings):
 
 class AdvantageSettings(Settings):
     estimator: str = "gae"
-    """`gae`, `bi_level_gae`, `grpo`, `rloo`, `gigpo`, `reinforce_pp[_baseline]`, or an import path."""
+    """The advantage estimator: `gae`, `bi_level_gae`, `grpo`, `rloo`, `gigpo`, `reinforce_pp`,
+    `reinforce_pp_baseline`, or your own as `file.py:name`."""
     gamma: Fraction = 1.0
-    """The discount per sampled token, for GAE and `reinforce_pp`."""
+    """The discount per sampled token, for `gae`, `bi_level_gae` and `reinforce_pp`."""
     lam: Fraction = 1.0
-    """GAE's lambda."""
+    """GAE's lambda. Lower values rely more on the critic, and less on the rewards that followed."""
     turn_gamma: Fraction = 0.95
     """The discount per turn, for `bi_level_gae` and `gigpo`."""
     divide_by_std: bool = True
-    """For `grpo` and `gigpo`."""
+    """For `grpo` and `gigpo`, divide advantages by the standard deviation within the group."""
     length_weight: bool = False
-    """For `grpo` and `gigpo`: divide an episode's advantage by its length over the mean length."""
+    """For `grpo` and `gigpo`, divide an episode's advantage by its length relative to the mean."""
     step_weight: NonNegativeFloat = 1.0
-    """For `gigpo`: the weight of the comparison among turns from the same state."""
+    """For `gigpo`, the weight of the term that compares turns taken from the same state."""
 
 
 class AspoSettings(Settings):
     enabled: bool = False
     """Shift the advantages of successful episodes by how early they first used a tool."""
     delta: float = -2.0
-    """The strength. Below 0, earlier is better."""
+    """The strength of the shift. A negative value favours episodes that use a tool earlier."""
     k: NonNegativeFloat = 0.7
     """The shift is at most this share of the episode's mean advantage."""
     marks: tuple[Literal["call", "fence", "tag"], ...] = Field(default=("call",), min_length=1)
     """What counts as tool use: a recorded call, a code fence, or a `code`, `pre` or `python` tag."""
     require_clean_run: bool = False
-    """An episode with a failed tool call does not qualify."""
+    """Leave out of ASPO any episode in which a tool call failed."""
 
 
 class KlSettings(Settings):
     reward_coef: NonNegativeFloat = 0.0
-    """Weight of the KL from the reference that is taken off each token's reward."""
+    """The weight of the KL from the reference model that is subtracted from each token's reward."""
     reward_estimator: _KlKind = "k1"
-    """How that KL is estimated."""
+    """How the KL in the reward is estimated."""
     target: PositiveFloat | None = None
-    """`reward_coef` adapts to keep the KL near this; by default it is fixed."""
+    """If this is set, `reward_coef` adapts to keep the KL near it. Otherwise that weight is fixed."""
     horizon: PositiveInt = 10_000
-    """Episodes over which it adapts."""
+    """The number of episodes over which `reward_coef` adapts. A larger number adapts more slowly."""
     loss_coef: NonNegativeFloat = 0.0
-    """Weight of the KL that is added to the loss."""
+    """The weight of the KL from the reference model that is added to the loss."""
     loss_estimator: _KlKind = "k3"
-    """How that KL is estimated."""
+    """How the KL in the loss is estimated."""
 
     @property
     def needs_reference(self) -> bool:
@@ -96,36 +98,37 @@ class LossSettings(Settings):
     clip_high: NonNegativeFloat = 0.28
     """The probability ratio is clipped above at 1 plus this."""
     dual_clip: float = Field(default=3.0, gt=1)
-    """Bound on the ratio where the advantage is negative."""
+    """For `ppo`, the upper bound on the probability ratio of a token with a negative advantage."""
     value_clip: PositiveFloat = 0.5
     """How far a value may move from its pre-update estimate before it is clipped."""
     entropy: NonNegativeFloat = 0.001
-    """Weight of the entropy bonus."""
+    """The weight of the entropy bonus."""
     aggregation: Literal[
         "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
     ] = "token-mean"
-    """How token losses become a mini-batch's loss. A sequence is an episode."""
+    """How the losses of tokens are combined into a mini-batch's loss. `seq` means an episode."""
     norm_length: PositiveInt | None = None
-    """The divisor of `seq-mean-token-sum-norm`; by default the batch's longest episode."""
+    """The divisor of `seq-mean-token-sum-norm`. By default it is the longest episode's length."""
     importance_cap: float | None = Field(default=None, ge=1)
-    """Weight tokens by learner over sampler probability, up to this. By default 2 with staleness."""
+    """Weight each token's loss by the learner's probability over the sampler's, up to this cap. By
+    default it is off, or 2 if `sampler.staleness` is set."""
     skip_unfinished: bool = False
-    """No loss on an episode that a limit ended or cut. It still counts in baselines."""
+    """Give no loss to an episode that a limit ended or cut off. It still counts in baselines."""
     skip_void: bool = False
-    """No loss on an episode without one valid action or answer. It still counts in baselines."""
+    """Give no loss to an episode with no valid action or answer. It still counts in baselines."""
 
 
 class UpdateSettings(Settings):
     epochs: PositiveInt = 1
-    """Passes over each batch."""
+    """How many passes are made over each step's batch."""
     mini_batch_episodes: PositiveInt | None = 32
-    """Episodes per optimiser step, at most; null takes the whole batch."""
+    """The most episodes in one optimiser step. With `null`, it takes the whole batch."""
     micro_batch_tokens: PositiveInt = 4096
-    """Tokens per forward pass. It sets memory use, and changes the result only by rounding."""
+    """The tokens in one forward pass. This sets memory use, and changes results only by rounding."""
     critic_warmup: NonNegativeInt = 0
-    """First steps in which only the critic is trained."""
+    """For this many steps at the start of the run, only the critic is trained."""
     recompute_activations: bool = False
-    """Activation checkpointing: a third more computing, for much less memory."""
+    """Use activation checkpointing, which takes a third more computing and much less memory."""
     offload: bool = False
     """Keep the learner's weights and optimiser state off the GPU while the sampler runs."""
 
@@ -142,12 +145,12 @@ class OptimizerSettings(Settings):
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
-    """Gradients are scaled down to this norm."""
+    """A gradient with a larger norm than this is scaled down to it."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the learning rate rises from zero."""
+    """The number of steps, at the start, over which the learning rate rises from zero."""
     decay_share: Fraction = 0.0
-    """The last share of the steps, over which the learning rate falls."""
+    """The share of the steps, at the end, over which the learning rate falls."""
     decay: Literal["linear", "cosine"] = "linear"
-    """The shape of that fall."""
+    """The shape of the curve along which the learning rate falls."""
     final_lr_share: Fraction = 0.0
-    """The share of `lr` that it falls towards."""
+    """The value that the learning rate falls towards, as a share of `lr`."""

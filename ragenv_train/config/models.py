@@ -19,22 +19,22 @@ TINY = "tiny"
 
 class ModelSettings(Settings):
     name: str = Field(default="Qwen/Qwen2.5-0.5B-Instruct", min_length=1)
-    """A Hugging Face name, a local folder, a run folder, or `tiny`."""
+    """The model to train: a Hugging Face name, a local folder, a run folder, or `tiny`."""
     subfolder: str = ""
-    """Where in that repository or folder the model is."""
+    """The subfolder of that repository or folder that holds the model."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a CUDA GPU if there is one."""
+    """The device that the model runs on. `auto` chooses a CUDA GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type of matrix products; weights stay fp32. `auto` takes bf16 where it is faster."""
+    """The precision of matrix products. Weights stay in fp32. `auto` uses bf16 where it is faster."""
 
 
 class ActorSettings(OptimizerSettings):
     lr: PositiveFloat = 1e-6
     """The policy's learning rate."""
     freeze_embeddings: bool = False
-    """Leave the input and output embeddings as they are."""
+    """Do not train the input and output embeddings."""
     frozen_layers: NonNegativeInt = 0
-    """Leave this many of the first layers as they are. Needs `freeze_embeddings`."""
+    """Do not train this many of the first layers. This needs `freeze_embeddings`."""
 
     @model_validator(mode="after")
     def _frozen_from_the_bottom(self) -> Self:
@@ -47,11 +47,12 @@ class CriticSettings(OptimizerSettings):
     lr: PositiveFloat = 1e-5
     """The critic's learning rate."""
     backbone: Literal["own", "shared"] = "own"
-    """The critic is a model of its own, or only a value head that reads the policy's states."""
+    """Whether the critic is a model of its `own`, or a value head on the policy (`shared`)."""
     model: str | None = None
-    """Its starting weights, with a trained value head or without; by default the policy's."""
+    """The model that the critic starts from, with or without a trained value head. By default it
+    starts from the policy's weights."""
     subfolder: str = ""
-    """Where in that repository or folder they are."""
+    """The subfolder of that repository or folder that holds the critic's model."""
 
     @model_validator(mode="after")
     def _has_weights_to_start_from(self) -> Self:
@@ -64,40 +65,42 @@ class CriticSettings(OptimizerSettings):
 
 class LoraSettings(Settings):
     rank: NonNegativeInt = 0
-    """Above 0, only adapters of this rank are trained, in the policy and in the critic."""
+    """The rank of the LoRA adapters. Above 0, the policy and the critic train only adapters."""
     alpha: PositiveFloat | None = None
-    """An adapter is scaled by this over its rank; by default by 1."""
+    """An adapter's output is scaled by this divided by its rank. By default the scale is 1."""
     target_modules: str | tuple[str, ...] = "all-linear"
-    """The layers that get an adapter, as peft takes them."""
+    """The layers that get an adapter, in the form that peft's `target_modules` takes."""
 
 
 class SamplerSettings(Settings):
     engine: Literal["auto", "torch", "vllm"] = "auto"
-    """`auto` takes vLLM on a GPU if it is installed, and with `url`."""
+    """What generates the replies. `auto` is vLLM on a GPU if it is installed, or if `url` is set."""
     url: str | None = Field(default=None, pattern=r"^https?://[^/@\s]+(/v1)?/?$")
-    """A running vLLM server to sample from. Its weights are replaced."""
+    """The address of a running vLLM server to sample from. The run replaces that server's weights."""
     served_model: str | None = None
-    """The name under which that server has this model, if it is not the same."""
+    """The name under which that server serves the model, if it differs from `model.name`."""
     weights_folder: str | None = None
-    """Where weights are written for a vLLM in another process; by default a temporary folder."""
+    """The folder through which weights reach a vLLM in another process. By default it is a
+    temporary folder."""
     replicas: NonNegativeInt = 0
-    """Samplers on devices of their own. With 0, each learner's device has one."""
+    """How many samplers get devices of their own. With 0, each learner shares its device with one."""
     staleness: NonNegativeInt = 0
-    """Updates that an episode's first turn may lag behind. Above 0, sampling overlaps updates."""
+    """By how many updates an episode's first turn may lag behind the learner. Above 0, sampling
+    goes on during updates."""
     max_replies: PositiveInt = 1024
-    """Replies that one sampler generates at once."""
+    """The most replies that one sampler generates at once."""
     batched_tokens: PositiveInt = 4096
-    """Tokens per forward pass of a sampler."""
+    """The most tokens in one forward pass of a sampler."""
     tensor_parallel: PositiveInt = 1
-    """vLLM: GPUs per sampler."""
+    """With vLLM, how many GPUs each sampler spans."""
     memory_share: float = Field(default=0.5, gt=0, le=1)
-    """vLLM: the share of a GPU's memory that it takes."""
+    """The share of a GPU's memory that vLLM takes."""
     eager: bool = False
-    """vLLM: no compiling and no CUDA graphs. It starts sooner and samples more slowly."""
+    """Run vLLM without compiling and without CUDA graphs. It starts sooner but samples slower."""
     free_cache: bool = True
-    """vLLM: sleep during updates, giving back its memory, if it shares a GPU with the learner."""
+    """Make vLLM sleep during updates and give back its memory, if it shares the learner's GPU."""
     seconds: PositiveFloat = 600.0
-    """How long a server may take over one request."""
+    """How many seconds a vLLM server may take to answer one request."""
 
 
 @dataclass(frozen=True)
@@ -112,19 +115,20 @@ class EngineSettings:
 
 class ClusterSettings(Settings):
     workers: PositiveInt = 1
-    """Learner processes, one per GPU, over which the models are sharded."""
+    """How many learner processes there are, one per GPU. The models are sharded across them."""
     workers_per_node: PositiveInt | None = None
-    """Spread them over `workers` / this many nodes; by default they are packed."""
+    """How many workers go on each node. By default they are packed onto as few nodes as possible."""
     env_workers: NonNegativeInt = 0
-    """Processes that play the episodes, for slow environments. With 0, the main one does."""
+    """How many extra processes play episodes, for slow environments. With 0, the main one does."""
     address: str | None = None
-    """An existing Ray cluster: `auto`, or `host:port`. By default a private one is started."""
+    """The address of an existing Ray cluster, as `auto` or `host:port`. By default the run starts a
+    private one."""
     max_restarts: NonNegativeInt = 3
-    """How often the run goes back to its last checkpoint after losing a worker."""
+    """How many times the run may go back to its last checkpoint after losing a worker."""
     start_seconds: PositiveFloat = 60.0
-    """How long to wait for the cluster to make room for the workers."""
+    """How many seconds to wait for the cluster to make room for the workers."""
     call_seconds: PositiveFloat = 3600.0
-    """How long a worker may take over one update, one batch or its start."""
+    """How many seconds a worker may take to start, to make one update or to play one batch."""
 
     @model_validator(mode="after")
     def _fills_its_nodes(self) -> Self:

@@ -50,11 +50,11 @@ _Names = Annotated[
 
 class TrainSettings(StreamSettings):
     temperature: PositiveFloat = 1.0
-    """For sampling, and so for the learner too."""
+    """The sampling temperature. The learner computes its log-probs at the same temperature."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Sample among the likeliest tokens that together reach this probability."""
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
     top_k: PositiveInt | None = None
-    """Sample among this many of the likeliest tokens."""
+    """Sample only from this many of the likeliest tokens."""
 
     @property
     def sampling(self) -> Sampling:
@@ -63,83 +63,86 @@ class TrainSettings(StreamSettings):
 
 class ValSettings(TrainSettings):
     groups: PositiveInt = 256
-    """Held-out tasks."""
+    """How many held-out tasks a validation plays."""
     group_size: PositiveInt = 1
-    """Episodes per task."""
+    """How many times each validation task is played."""
     tags: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """The entries of `envs` to play; by default those of `train`."""
+    """Which entries of `envs` are played. By default they are the same as in training."""
     first_seed: NonNegativeInt = 123
-    """The environment seed of the first task; later tasks count up from it."""
+    """The environment seed of the first task. The seeds of later tasks count up from it."""
     temperature: NonNegativeFloat = 0.5
-    """For sampling. 0 is greedy."""
+    """The sampling temperature. At 0, the likeliest token is always chosen."""
     every: PositiveInt | None = 10
-    """Steps between validations. There is always one after the last step."""
+    """How many steps pass between validations. There is always one after the last step."""
     max_turns: PositiveInt | None = None
-    """Replies per episode; by default `turn.max_turns`."""
+    """How many replies a validation episode may have. By default this is `turn.max_turns`."""
     baselines: bool = True
-    """Play random, blind and oracle on these tasks once, for the report."""
+    """Play the random, blind and oracle baselines on the validation tasks once, for the report."""
     before_training: bool = True
-    """Validate at step 0."""
+    """Validate the model at step 0, before any training."""
 
 
 class WarmStartSettings(OptimizerSettings):
     source: _Names = ()
-    """`oracle`, or files of episodes, demonstrations, chats or meow-tea-taro's JSONL."""
+    """What to imitate before RL: `oracle`, or files of episodes, demonstrations, chats or
+    meow-tea-taro's JSONL."""
     episodes: PositiveInt = 1000
-    """How many to take from each source, at most."""
+    """The most episodes that are taken from each source."""
     epochs: PositiveInt = 1
-    """Passes over them."""
+    """How many passes are made over those episodes."""
     batch_episodes: PositiveInt = 8
-    """Episodes per optimiser step."""
+    """How many episodes go into each optimiser step."""
     lr: PositiveFloat = 1e-5
-    """The learning rate."""
+    """The learning rate of the warm start."""
     decay_share: Fraction = 0.5
-    """The last share of the steps, over which the learning rate falls."""
+    """The share of the steps, at the end, over which the learning rate falls."""
 
 
 class CheckpointSettings(Settings):
     every: PositiveInt | None = 20
-    """Steps between checkpoints. There is also one at the end, on Ctrl-C, and at each new best."""
+    """How many steps pass between checkpoints. One is also saved at the end, on Ctrl-C, and
+    whenever validation reaches a new best."""
     keep: PositiveInt = 2
-    """How many of the latest stay."""
+    """How many of the latest checkpoints are kept."""
     keep_best: bool = True
-    """The one with the best validation stays too."""
+    """Also keep the checkpoint with the best validation success."""
     repo: str | None = Field(default=None, pattern=r"^[\w.-]+/[\w.-]+$")
-    """A Hugging Face repository to upload checkpoints to, and to resume from if none is here."""
+    """A Hugging Face repository to upload checkpoints to. A run with no local checkpoint resumes
+    from there."""
 
 
 class WandbSettings(Settings):
     project: str | None = None
-    """Log to Weights & Biases, under this project."""
+    """The Weights & Biases project to log to. Without one, nothing is logged there."""
     name: str | None = None
-    """The run's name there; by default its folder's."""
+    """The run's name in Weights & Biases. By default it is the name of the run folder."""
     mode: Literal["offline", "online"] = "offline"
-    """`offline` needs no account, and `wandb sync` uploads it later."""
+    """`offline` needs no account, and `wandb sync` can upload the run later."""
     train_episodes: NonNegativeInt = 8
-    """Training episodes in the table of each validated step."""
+    """How many training episodes are logged as a table at each validated step."""
     val_episodes: NonNegativeInt = 20
-    """Validation episodes in it."""
+    """How many validation episodes are logged as a table at each validated step."""
 
 
 class RunSettings(Settings):
     format_version: Literal[1] = 1
-    """The version of this file format."""
+    """The version of the settings file's format."""
     env: str | None = None
-    """The preset, tag or Gymnasium id that the run starts from, as `--env` takes it."""
+    """The environment to train on, as `--env` takes it: a preset, a tag, an id or a class."""
     profile: str = "gpu"
-    """`gpu`, `laptop` or `tiny`; by default chosen from the model and the machine."""
+    """The set of defaults: `gpu`, `laptop` or `tiny`. Unless set, the model and machine decide."""
     seed: int = Field(default=0, ge=0, lt=1 << 31)
-    """Decides the training tasks and every other random draw."""
+    """The seed that decides the training tasks and every other random draw."""
     steps: NonNegativeInt = 200
-    """Rounds of sampling and updating."""
+    """How many steps to train for. A step plays a batch of episodes and then learns from them."""
     epochs: PositiveFloat | None = None
-    """Passes over the training tasks, if they are finite. It replaces `steps`."""
+    """How many passes to make over a finite set of training tasks. This replaces `steps`."""
     out: str | None = None
-    """The run folder; by default `runs/<env>-<model>-<seed>`."""
+    """The run folder. By default it is `runs/<env>-<model>-<seed>`."""
     saved_groups: NonNegativeInt = 1
-    """Training groups written to `episodes/` per step. Validation episodes are all written."""
+    """How many training groups each step writes to `episodes/`. Validation writes all of its own."""
     custom: dict[str, Any] = Field(default_factory=dict)
-    """Your own settings, such as `custom.scale=2`, for your functions that take `custom`."""
+    """Your own settings, such as `custom.scale=2`. Your code gets them in a parameter `custom`."""
     model: ModelSettings = ModelSettings()
     envs: dict[str, EnvSettings] = Field(default_factory=dict)
     train: TrainSettings = TrainSettings()
