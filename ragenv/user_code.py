@@ -23,7 +23,7 @@ NO_MODULE = "<object>"
 _KEYS_THAT_IMPORT = {"env", "id", "tools", "reward_function", "estimator", "rank", "policy"}
 
 
-class _NotSet(UsageError, KeyError, AttributeError):
+class MissingSetting(UsageError, KeyError, AttributeError):
     """It is also the error that `dict.get` and `getattr` expect, so their defaults work."""
 
     __str__ = ValueError.__str__
@@ -42,7 +42,9 @@ class Custom(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:
-            raise _NotSet(f"{self._prefix}.{key} is not set. {suggest(str(key), self._values)}")
+            raise MissingSetting(
+                f"{self._prefix}.{key} is not set. {suggest(str(key), self._values)}"
+            )
         self._unread.discard(key)
         return self._values[key]
 

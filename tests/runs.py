@@ -3,6 +3,8 @@
 import json
 import sys
 
+import ragenv_train
+from ragenv.config.loader import merge, nest, parse_overrides
 from ragenv_train.cli import main
 
 SMALL = [
@@ -23,6 +25,13 @@ def train(out, *overrides, **flags):
     return main(arguments(out, *overrides, **flags))
 
 
+def call_train(out, settings=None, **keywords):
+    """The same small run as `train`, through the Python function."""
+    small = merge([parse_overrides(["model.device=cpu", *SMALL]), nest(settings or {})])
+    defaults = {"env": "sokoban", "model": "tiny", "steps": 2, "dtype": "float32"}
+    return ragenv_train.train(out=out, settings=small, **defaults | keywords)
+
+
 def command(out, *overrides, **flags):
     return [sys.executable, "-m", "ragenv_train", *arguments(out, *overrides, **flags)]
 
@@ -35,3 +44,7 @@ def metrics(out, timings=True):
 
 def weights(out):
     return (out / "model/model.safetensors").read_bytes()
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())

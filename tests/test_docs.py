@@ -15,6 +15,7 @@ def blocks(language):
     return [
         pytest.param(code, id=page.name)
         for page in PAGES
+        if page.name != "tutorial.md"  # It runs as a notebook.
         for code in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     ]
 
@@ -41,3 +42,16 @@ def test_yaml_examples_train_and_log_only_documented_metrics(text, tmp_path):
 def test_the_settings_reference_is_current_and_complete():
     assert (ROOT / "docs/settings.md").read_text("utf-8") == reference()
     assert "|  |" not in reference()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
+            slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in slugs, f"{target}#{anchor}"

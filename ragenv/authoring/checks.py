@@ -22,6 +22,7 @@ from ragenv.rollout.pool import Env, EnvPool
 from ragenv.rollout.threads import in_thread
 from ragenv.splits import Split, task_id
 from ragenv.tools.calls import write_call
+from ragenv.user_code import UserCode, current_user_code
 
 JUNK = (
     "", " ", "\n", "\0", "\\", "😀 √", "x" * 5000, "0", "-1", "9" * 400, "9**9**9**9", "{", "[]",
@@ -109,7 +110,8 @@ class _Checker:
         backwards = [_fingerprint(env, seed) for seed in reversed(seeds)]
         if fingerprints != backwards[::-1]:
             raise _Unfit("a seed gives another episode the second time; use only self.np_random")
-        arguments = [self._settings.model_dump_json(), *map(str, seeds)]
+        custom = json.dumps(current_user_code().custom, default=dict)
+        arguments = [self._tag, self._settings.model_dump_json(), custom, *map(str, seeds)]
         command = [sys.executable, "-c", _CHILD_PROGRAM, *arguments]
         variables = {"PYTHONHASHSEED": str(len(seeds) + 7), "PYTHONPATH": os.pathsep.join(sys.path)}
         child = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
@@ -274,6 +276,8 @@ def _fingerprint(env: Env, seed: int) -> str:
 
 def _print_fingerprints() -> None:
     """The part of the seeding check that runs in a new process."""
-    settings, *seeds = sys.argv[1:]
-    env = EnvPool("", EnvSettings.model_validate_json(settings), "train").acquire()
-    print(*[_fingerprint(env, int(seed)) for seed in seeds])
+    tag, settings, custom, *seeds = sys.argv[1:]
+    with UserCode().active() as user_code:
+        user_code.set_custom(json.loads(custom))
+        env = EnvPool(tag, EnvSettings.model_validate_json(settings), "train").acquire()
+        print(*[_fingerprint(env, int(seed)) for seed in seeds])

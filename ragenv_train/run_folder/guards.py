@@ -60,7 +60,7 @@ _RULES = {
     ),
     "not_finite": _Rule(
         3, lambda m, _: m["learner/skipped_steps"] > 0,
-        "Three steps in a row had a gradient that was not finite. The last checkpoint is intact; "
+        "Three steps in a row had a gradient that was not finite. Earlier checkpoints are intact; "
         "try a lower actor.lr or --dtype float32.",
         stops=True,
     ),

@@ -14,7 +14,8 @@ from ragenv.envs.textworld import games
 from ragenv.envs.textworld.commands import Refusal, clean
 from ragenv.envs.textworld.games import Game
 from ragenv.envs.textworld.workers import CUSTOM_TASK, State, worker_for, workers
-from ragenv.errors import UsageError, missing_extra, require
+from ragenv.errors import UsageError, missing_extra
+from ragenv.progress import progress_bar
 from ragenv.splits import Split
 from ragenv.tasks.sources import paths_as_text
 from ragenv.validation import Settings
@@ -79,12 +80,13 @@ class TextWorldEnv(TaskEnv[Game]):
         def build(seed: int) -> None:
             self.tasks.pick(seed, None, np_random(seed)[0]).build()
 
-        tqdm = require("tqdm", "textworld").tqdm
         threads = ThreadPoolExecutor(4 * len(workers()))
         try:
-            builds = threads.map(build, seeds)
-            list(tqdm(builds, "TextWorld games", len(seeds), leave=False, disable=None, delay=1))
-        finally:
+            with progress_bar("TextWorld games", len(seeds), "game", leave=False, delay=1) as bar:
+                for _ in threads.map(build, seeds):
+                    bar.update()
+            threads.shutdown()
+        finally:  # After an error or Ctrl-C, the games that are being built are not waited for.
             threads.shutdown(wait=False, cancel_futures=True)
 
     def seed_of(self, prefix: str, instance: int) -> int | None:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ragenv_train.run_folder.folder import RunFolder
-from tests.runs import arguments, metrics, train, weights
+from tests.runs import arguments, metrics, names, train, weights
 from tests.servers import hub_files, python_on_hub, stand_in
 
 # Sends the run's own process a signal at the n-th call of a function.
@@ -37,10 +37,6 @@ def sabotaged(out, where, count, number, *overrides):
     return subprocess.run(
         [*command, *arguments(out, *OFTEN, *overrides, steps=6)], capture_output=True, text=True
     )
-
-
-def names(folder):
-    return sorted(path.name for path in folder.iterdir())
 
 
 def saved(out):
