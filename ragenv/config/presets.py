@@ -54,8 +54,6 @@ def standard_tags() -> Layer:
 
 def env_layer(env: str, profiles: Sequence[str]) -> Layer:
     """The settings of a preset, a standard tag, a Gymnasium id or an environment class."""
-    if not isinstance(env, str):
-        raise UsageError(f"env must be a name or an environment class, not {env!r}.")
     if env in names_in(PRESETS):
         return read_layer(PRESETS / f"{env}.yaml", profiles)
     if env in (tags := standard_tags()):

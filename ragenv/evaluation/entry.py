@@ -99,7 +99,7 @@ def evaluate(
     player = _player(model, api_base, policy, temperature, {"engine": engine, "dtype": dtype})
     config_file = Path(config) if config else None
     with UserCode().active() as user_code, outside_event_loop():
-        env_name = user_code.as_data(env, "env")
+        env_name = None if env is None else str(user_code.as_data(env, "env"))
         given = python_settings(settings)
         evaluation = Evaluation(
             settings=settings_for(player, env_name, given, config_file, profile),

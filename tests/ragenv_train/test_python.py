@@ -82,6 +82,7 @@ def test_an_error_in_on_step_reaches_the_caller_and_loses_no_step(tmp_path, erro
 def test_it_runs_twice_inside_an_event_loop_and_leaves_nothing_behind(tmp_path):
     threaded = {"envs.sokoban.threaded": True, "sampler.staleness": 1}
     warmed = {"warm_start": {"source": "oracle", "episodes": 4}, "val.baselines": True}
+    warmed |= {"envs.sokoban.max_actions": 1, "options.solution_length": [1, 1]}
 
     async def main():
         loop, task, before = (
@@ -115,7 +116,7 @@ def test_it_runs_in_another_thread(tmp_path):
         ({"steps": "many"}, "steps='many'"),
         ({"dtype": "float16"}, "model.dtype='float16'"),
         ({"env": None}, "Name an environment"),
-        ({"env": 3}, "env must be a name or an environment class"),
+        ({"env": 3}, "Unknown preset '3'"),
         ({"env": dict}, "must be a class that derives from ragenv.TextEnv"),
         ({"config": "no.yaml"}, "Cannot read no.yaml"),
         ({"on_step": "watch"}, "on_step must be a function"),
