@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
+# pip compiles nothing, so Python must be free to cache the modules that it really imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint
+.PHONY: train test pytest lint
 
 # Example: make train ARGS="--seed 1"
 train: .venv/train.installed
 	$(BIN)/python -m ragenv_train --env sokoban $(ARGS)
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+test: .venv/all,dev.installed
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: .venv/all,dev.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/all,dev.installed
 	$(BIN)/ruff check .
@@ -21,5 +26,5 @@ lint: .venv/all,dev.installed
 .PRECIOUS: .venv/%.installed
 .venv/%.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[$*]'
 	touch $@

@@ -47,3 +47,8 @@ def level(tmp_path):
     path = tmp_path / "level.txt"
     path.write_text("######\n#.####\n#  ###\n#$ ###\n# @ ##\n######\n")
     return {"levels": str(path), "split": None}
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no core is left waiting for them at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_cluster.py", "test_tutorial.py"))

@@ -62,8 +62,7 @@ def estimate(
         )
 
     returns_N = batch.by_token(returns_ET)
-    is_measurable = np.isfinite(returns_N).all() and returns_N.var() > 1e-12
-    if uses_critic(settings.advantage.estimator) and is_measurable:
+    if uses_critic(settings.advantage.estimator) and _varies(returns_N):
         unexplained = (returns_N - scores.values_N).var() / returns_N.var()
         metrics["value/explained_variance"] = float(1 - unexplained)
     return Estimates(batch.by_token(advantages_ET), returns_N, metrics | logged.result("custom/"))
@@ -97,3 +96,7 @@ def _experience(selection: Selection, scores: Scores, rewards_N: Floats, step: i
         step=step,
         episodes=episodes,
     )
+
+
+def _varies(values: Floats) -> bool:
+    return len(values) > 1 and bool(np.isfinite(values).all() and values.var() > 1e-12)

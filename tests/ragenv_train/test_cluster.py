@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from ragenv.rollout import read_episodes
+from tests.processes import train_in_a_process
 from tests.runs import arguments, command, metrics, train
 
 # With a large epsilon, AdamW's step follows the gradient's size, and does not blow up its rounding.
@@ -26,9 +27,7 @@ PPO = [
 
 
 def on_ray(out, *overrides, **flags):
-    done = subprocess.run(
-        command(out, *overrides, **flags), capture_output=True, text=True, timeout=400
-    )
+    done = train_in_a_process(arguments(out, *overrides, **flags))
     assert done.returncode == 0, done.stderr
     return done.stderr
 

@@ -9,7 +9,8 @@ import pytest
 
 from ragenv.rollout import read_episodes
 from ragenv_train.run_folder.checkpoints import Checkpoints
-from tests.runs import command, metrics, train
+from tests.processes import train_in_a_process
+from tests.runs import arguments, command, metrics, train
 
 HANGS = '''
 import threading
@@ -40,14 +41,17 @@ SHORT = ["turn.max_turns=1", "context.max_reply_tokens=2", "val.groups=2", "trai
 def run_alone(out, *overrides, **flags):
     """The process's result, once all that inherited its variables have ended."""
     mark = f"RAGENV_TEST_{uuid.uuid4().hex}"
-    environment = os.environ | {mark: "1", **flags.pop("variables", {})}
-    done = subprocess.run(
-        command(out, *SHORT, *overrides, **flags), env=environment, capture_output=True, timeout=300
-    )
+    variables = flags.pop("variables", {})
+    if variables:  # Python reads the locale when it starts.
+        environment = os.environ | variables | {mark: "1"}
+        given = command(out, *SHORT, *overrides, **flags)
+        done = subprocess.run(given, env=environment, capture_output=True, encoding="utf-8")
+    else:
+        done = train_in_a_process(arguments(out, *SHORT, *overrides, **flags), {mark: "1"})
     left = subprocess.run(
         ["grep", "-ls", mark, *Path("/proc").glob("[0-9]*/environ")], capture_output=True
     )
-    assert not left.stdout and b"Traceback" not in done.stderr
+    assert not left.stdout and "Traceback" not in done.stderr
     return done
 
 
@@ -70,7 +74,7 @@ def test_a_hung_tool(tmp_path, last, status, errors):
         status,
         errors,
     )
-    assert b"A call took over 2 s" in done.stderr and last_checkpoint(out) == len(errors)
+    assert "A call took over 2 s" in done.stderr and last_checkpoint(out) == len(errors)
 
 
 def test_environment_workers_that_are_killed(tmp_path):
@@ -122,6 +126,6 @@ def test_spaces_and_accents_in_paths_and_text_under_a_c_locale(tmp_path):
         env="calculator",
         variables=variables,
     )
-    assert done.returncode == 0 and "Ça fait" in done.stdout.decode()
+    assert done.returncode == 0 and "Ça fait" in done.stdout
     assert "€" in read_episodes(out / "episodes/train-000001.jsonl")[0].turns[0].observation
     assert "Sé √" in (out / "config.yaml").read_text("utf-8")

@@ -12,13 +12,15 @@ SMALL = ["train.groups=3", "train.group_size=2", "val.groups=3", "filter.ratio=1
 SMALL += ["val.before_training=true", "val.baselines=false"]
 FEW_GAMES = "envs.textworld.options.instance_ids={train: [1, 2], val: [3, 5], test: [6, 6]}"
 TOOLS = "[calculator, examples/notebook_tool.py:gcd, examples/notebook_tool.py:Notebook]"
+# A random model's replies run on to their limit, so shorter ones make most of these quicker.
+BRIEF = ["turn.max_turns=3", "context.max_reply_tokens=12"]
 EXTRA = {
-    "textworld": [FEW_GAMES, "turn.max_turns=3"],
+    "textworld": [FEW_GAMES, *BRIEF],
     "textworld_warm": [FEW_GAMES, "turn.max_turns=4", "warm_start.episodes=2"],
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
     "sokoban_grid": ["warm_start.episodes=4"],
     "mix": [FEW_GAMES, "envs.textworld.turn.max_turns=3"],
-    "calculator": [f"options.tools={TOOLS}"],
+    "calculator": [f"options.tools={TOOLS}", *BRIEF],
 }
 
 
@@ -32,13 +34,13 @@ def train(out, env, *arguments, steps=2):
     "env", [*names_in(PRESETS), "LargerSokoban", "examples/guess_number.py:GuessNumber-v0"]
 )
 def test_it_trains(tmp_path, env):
-    extra = EXTRA.get(env, [])
+    extra = EXTRA.get(env, BRIEF)
     if env == "gsm8k":
         rows = [
             {"question": f"{n} and 1?", "answer": f"<<{n}+1=>>\n#### {n + 1}"} for n in range(40)
         ]
         (tmp_path / "rows.json").write_text(json.dumps(rows))
-        extra = [f"options.dataset={tmp_path}/rows.json"]
+        extra = [f"options.dataset={tmp_path}/rows.json", *BRIEF]
     lines = train(tmp_path / "run", env, *extra)
     assert [line["val/errors"] for line in lines[::2]] == [0, 0]
     assert all(line["learner/trained_tokens"] and line["logprob_gap"] < 1e-4 for line in lines[1:])
@@ -57,7 +59,7 @@ def test_its_gpu_recipe_resolves(env, capsys):
 def test_a_step_through_a_real_tool_server(tmp_path):
     # A random model never writes a call, so each episode is made to start with one.
     with tool_server() as (url, _):
-        settings = [f"options.tool_server={url}", "turn.call_tool_first=true"]
+        settings = [f"options.tool_server={url}", "turn.call_tool_first=true", *BRIEF]
         [_, line] = train(tmp_path, "math", *settings, steps=1)
         served = ask(url, route="/metrics")[1]
     assert (served["actions"], served["episodes"], line["train/errors"]) == (3 + 6 + 3, 0, 0)

@@ -69,6 +69,7 @@ def test_a_model_plays_in_its_own_format_and_results_can_be_compared(capsys):
                 "--against",
                 "evaluation",
                 "--json",
+                "--no-baselines",
             ]
         )
         == 0

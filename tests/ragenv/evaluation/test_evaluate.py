@@ -123,6 +123,7 @@ def test_a_trained_model_in_its_own_format_against_the_untrained_one(evaluate, t
     easy = [
         "options.solution_length=[1,1]",
         "turn.max_turns=1",
+        "envs.sokoban.max_actions=1",
         "warm_start={source: oracle, episodes: 600}",
     ]
     assert train(tmp_path / "run", *easy, "seed=3", steps=0) == 0

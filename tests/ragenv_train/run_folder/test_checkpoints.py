@@ -1,30 +1,18 @@
 import base64
+import functools
 import json
 import os
 import signal
-import subprocess
-import sys
+import threading
 
 import pytest
 
+from ragenv import log_metric
 from ragenv_train.run_folder.folder import RunFolder
-from tests.runs import arguments, metrics, names, train, weights
+from tests.processes import signal_at_call, train_in_a_process
+from tests.runs import arguments, call_train, metrics, names, train, weights
 from tests.servers import hub_files, python_on_hub, stand_in
 
-# Sends the run's own process a signal at the n-th call of a function.
-SABOTAGED = """
-import importlib, os, sys
-from ragenv_train.cli import main
-module, name, count, number, *arguments = sys.argv[1:]
-module, calls = importlib.import_module(module), []
-original = getattr(module, name)
-def wrapped(*args, **kwargs):
-    calls.append(1)
-    if len(calls) == int(count): os.kill(os.getpid(), int(number))
-    return original(*args, **kwargs)
-setattr(module, name, wrapped)
-sys.exit(main(arguments))
-"""
 IN_UPDATE = ("ragenv_train.loop", "with_advantages")
 IN_SAMPLING = ("ragenv_train.sources.environments", "play_all")
 IN_A_REPLY = ("ragenv_train.samplers.torch_engine", "members_by_group")
@@ -33,10 +21,8 @@ OFTEN = ["checkpoints.every=2", "val.every=3"]
 
 
 def sabotaged(out, where, count, number, *overrides):
-    command = [sys.executable, "-c", SABOTAGED, *where, str(count), str(int(number))]
-    return subprocess.run(
-        [*command, *arguments(out, *OFTEN, *overrides, steps=6)], capture_output=True, text=True
-    )
+    prepare = functools.partial(signal_at_call, *where, count, number)
+    return train_in_a_process(arguments(out, *OFTEN, *overrides, steps=6), prepare=prepare)
 
 
 def saved(out):
@@ -148,19 +134,22 @@ def test_two_runs_cannot_share_a_folder(tmp_path, capsys):
     assert "Another run is using" in capsys.readouterr().err
 
 
-def test_wandb_gets_metrics_and_tables_in_one_run_across_a_resume(tmp_path):
-    own = {
-        name: str(tmp_path / name)
-        for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR")
-    }
+def test_wandb_gets_metrics_and_tables_in_one_run_across_a_resume(tmp_path, monkeypatch):
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+
+    def own_metric(groups, settings):
+        log_metric("mine", 1)
+        return [0]
+
+    threads = set(threading.enumerate())
     for steps in (1, 2):
-        command = arguments(tmp_path / "run", "wandb={project: mine, name: first}", steps=steps)
-        subprocess.run(
-            [sys.executable, "-m", "ragenv_train", *command], env=os.environ | own, check=True
-        )
+        settings = {"wandb": {"project": "mine", "name": "first"}, "filter.rank": own_metric}
+        call_train(tmp_path / "run", settings, steps=steps)
+    assert set(threading.enumerate()) == threads
     logs = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert len(logs) == 2 and logs[0].name == logs[1].name
-    assert b"logprob_gap" in logs[1].read_bytes()
+    assert b"logprob_gap" in logs[1].read_bytes() and b"custom/mine" in logs[1].read_bytes()
     [table] = logs[1].parent.glob("files/media/table/val/*.json")
     assert len(json.loads(table.read_text())["data"]) == 4
 
