@@ -21,12 +21,15 @@ _BYTE_OF = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The objects of a log that may be missing, or still in the middle of its last line."""
-    *lines, unfinished = read_text(path, _MAX_BYTES).split("\n") if path.exists() else [""]
+    """The objects in a JSONL log. A missing log has none, and its last line may be half written."""
+    if not path.exists():
+        return []
+    *lines, unfinished = read_text(path, _MAX_BYTES).split("\n")
     records = []
     for number, line in enumerate([*lines, unfinished], start=1):
         try:
-            records += [dict(json.loads(line))] if line.strip() else []
+            if line.strip():
+                records.append(dict(json.loads(line)))
         except (ValueError, TypeError):
             if number <= len(lines):
                 raise UsageError(f"{path}, line {number} is not a JSON object.") from None
@@ -58,7 +61,7 @@ def _partial_text(token: str) -> str:
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
-    """A last line that was never finished is dropped first."""
+    """Add a record to a JSONL log. A last line that was never finished is dropped first."""
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):

@@ -22,10 +22,8 @@ class ResultFolder:
     """With no `path`, episodes are kept only in memory."""
 
     def __init__(self, path: Path | None, plan: Mapping[str, Any]) -> None:
-        self.path, self._plan = (
-            path,
-            {"format_version": FORMAT_VERSION, **json.loads(json.dumps(plan))},
-        )
+        self.path = path
+        self._plan = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(plan))}
         self.episodes: dict[Key, Episode] = {}
         if path is None:
             return
@@ -49,7 +47,7 @@ class ResultFolder:
             write_text(self.path / PLAN, json.dumps(self._plan, indent=1) + "\n")
 
     def discard_if_empty(self) -> None:
-        """So that a mistake, such as a wrong model name, does not claim the folder."""
+        """Remove a folder in which nothing was played, as after a wrong model name."""
         if self.path is not None and [file.name for file in self.path.glob("*")] == [PLAN]:
             (self.path / PLAN).unlink()
             self.path.rmdir()
@@ -66,7 +64,7 @@ class ResultFolder:
 
 
 def read_played(folder: Path) -> dict[Key, Episode]:
-    """Of an episode that was tried again after an outage, the last try."""
+    """An evaluation's episodes. If one was played again after an outage, its last try counts."""
     if not (folder / PLAN).is_file():
         raise UsageError(f"{folder} is not the folder of an evaluation.")
     episodes = (

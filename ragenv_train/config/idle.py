@@ -1,8 +1,9 @@
 """Settings that the user gave, and that the other settings leave with nothing to do."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
-from ragenv_train.config.algorithm import CRITIC_ESTIMATORS, ESTIMATORS, GROUP_ESTIMATORS
+from ragenv_train.config.algorithm import CRITIC_ESTIMATORS, ESTIMATORS
 from ragenv_train.config.settings import RunSettings
 
 _READERS = {
@@ -12,47 +13,46 @@ _READERS = {
     "advantage.divide_by_std": ("grpo", "gigpo"),
     "advantage.length_weight": ("grpo", "gigpo"),
     "advantage.step_weight": ("gigpo",),
+    "critic. loss.value_clip update.critic_warmup": CRITIC_ESTIMATORS,
+    "reward.normalization reward.grouping": (*CRITIC_ESTIMATORS, "reinforce_pp"),
 }
+_SWITCHES = {
+    "aspo.enabled": "aspo.delta aspo.k aspo.marks aspo.require",
+    "lora.rank": "lora.alpha lora.target_modules",
+    "kl.reward_coef": "kl.reward_estimator",
+    "kl.target": "kl.horizon",
+    "kl.loss_coef": "kl.loss_estimator",
+    "warm_start.source": "warm_start.",
+    "wandb.project": "wandb.",
+    "sampler.url": "sampler.served_model sampler.seconds",
+}
+_UNUSED_BY_LOSS = {"gspo": "loss.dual_clip", "cispo": "loss.dual_clip loss.clip_low"}
 _VLLM_ONLY = "sampler.tensor_parallel sampler.memory_share sampler.eager sampler.free_cache"
 
 
 def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:
     """A sentence for each of the dotted keys `given` that has no effect."""
-    s, estimator = settings, settings.advantage.estimator
-    with_estimator = f"with advantage.estimator={estimator}"
-    rules = [
-        (key, estimator in ESTIMATORS and estimator not in readers, with_estimator)
-        for key, readers in _READERS.items()
-    ] + [
-        (
-            "critic. loss.value_clip update.critic_warmup",
-            estimator in ESTIMATORS and estimator not in CRITIC_ESTIMATORS,
-            with_estimator,
-        ),
-        ("reward.normalization reward.grouping", estimator in GROUP_ESTIMATORS, with_estimator),
-        ("aspo.delta aspo.k aspo.marks aspo.require", not s.aspo.enabled, "without aspo.enabled"),
-        ("lora.alpha lora.target_modules", not s.lora.rank, "without lora.rank"),
-        ("kl.reward_estimator", not s.kl.reward_coef, "without kl.reward_coef"),
-        ("kl.horizon", not s.kl.target, "without kl.target"),
-        ("kl.loss_estimator", not s.kl.loss_coef, "without kl.loss_coef"),
-        ("loss.dual_clip", s.loss.policy in ("gspo", "cispo"), f"with loss.policy={s.loss.policy}"),
-        ("loss.clip_low", s.loss.policy == "cispo", "with loss.policy=cispo"),
-        ("loss.norm_length", not s.loss.aggregation.endswith("norm"), "with this loss.aggregation"),
-        ("warm_start.", not s.warm_start.source, "without warm_start.source"),
-        ("wandb.", not s.wandb.project, "without wandb.project"),
-        ("sampler.served_model sampler.seconds", not s.sampler.url, "without sampler.url"),
-        (
-            _VLLM_ONLY,
-            s.sampler.engine == "torch" or s.sampler.url,
-            "without a vLLM of the run's own",
-        ),
-        ("update.offload", s.model.device == "cpu", "without a GPU"),
-    ]
+    rules = list(_idle_prefixes(settings))
     for key in given:
-        for starts, idle, why in rules:
-            if (
-                idle
-                and key.startswith(tuple(starts.split()))
-                and not key.endswith(("source", "project"))
-            ):
-                yield f"{key} has no effect {why}."
+        for prefixes, reason in rules:
+            if key.startswith(tuple(prefixes.split())) and key not in _SWITCHES:
+                yield f"{key} has no effect {reason}."
+
+
+def _idle_prefixes(settings: RunSettings) -> Iterator[tuple[str, str]]:
+    """The beginnings of the keys that have no effect, separated by spaces, and the reason."""
+    estimator, loss, sampler = settings.advantage.estimator, settings.loss, settings.sampler
+    if estimator in ESTIMATORS:  # Nothing is known of what the user's own reads.
+        keys = [key for key, readers in _READERS.items() if estimator not in readers]
+        yield " ".join(keys), f"with advantage.estimator={estimator}"
+    for switch, prefixes in _SWITCHES.items():
+        if not attrgetter(switch)(settings):
+            yield prefixes, f"without {switch}"
+    if loss.policy in _UNUSED_BY_LOSS:
+        yield _UNUSED_BY_LOSS[loss.policy], f"with loss.policy={loss.policy}"
+    if not loss.aggregation.endswith("norm"):
+        yield "loss.norm_length", "with this loss.aggregation"
+    if sampler.engine == "torch" or sampler.url:
+        yield _VLLM_ONLY, "without a vLLM of the run's own"
+    if settings.model.device == "cpu":
+        yield "update.offload", "without a GPU"

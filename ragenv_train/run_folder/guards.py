@@ -23,8 +23,8 @@ class _Rule(NamedTuple):
     stops: bool = False
 
 
-def _unsolved(m: Metrics) -> bool:
-    return m["train/success"] < 0.5
+def _unsolved(metrics: Metrics) -> bool:
+    return metrics["train/success"] < 0.5
 
 
 _RULES = {

@@ -14,12 +14,13 @@ FEW_GAMES = "envs.textworld.options.instance_ids={train: [1, 2], val: [3, 5], te
 TOOLS = "[calculator, examples/notebook_tool.py:gcd, examples/notebook_tool.py:Notebook]"
 # A random model's replies run on to their limit, so shorter ones make most of these quicker.
 BRIEF = ["turn.max_turns=3", "context.max_reply_tokens=12"]
+CLIPPED = "context.max_observation_tokens=64"
 EXTRA = {
-    "textworld": [FEW_GAMES, *BRIEF],
-    "textworld_warm": [FEW_GAMES, "turn.max_turns=4", "warm_start.episodes=2"],
+    "textworld": [FEW_GAMES, CLIPPED, *BRIEF],
+    "textworld_warm": [FEW_GAMES, CLIPPED, "turn.max_turns=4", "warm_start.episodes=2"],
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
     "sokoban_grid": ["warm_start.episodes=4"],
-    "mix": [FEW_GAMES, "envs.textworld.turn.max_turns=3"],
+    "mix": [FEW_GAMES, CLIPPED, "envs.textworld.turn.max_turns=3"],
     "calculator": [f"options.tools={TOOLS}", *BRIEF],
 }
 

@@ -74,12 +74,7 @@ def _run(folder: Path) -> dict[str, Any]:
     ]
     files = {kind: sorted((folder / "episodes").glob(f"{kind}-*.jsonl")) for kind in _KINDS}
     shown = [path for paths in files.values() for path in _spread_out(paths, MAX_BATCHES)]
-    shown.sort(
-        key=lambda path: (
-            -int(path.stem.partition("-")[2]),
-            list(_KINDS).index(path.stem.partition("-")[0]),
-        )
-    )
+    shown.sort(key=lambda path: -int(path.stem.partition("-")[2]))  # The latest step comes first.
     baselines = folder / BASELINES_FILE
     logged = {name for line in lines for name in line if name.startswith(_OWN_METRICS)}
     own = sorted(logged)[:MAX_OWN_CURVES]
@@ -112,7 +107,7 @@ def _curve(lines: Sequence[dict[str, Any]], name: str) -> list[list[float]]:
 
 
 def _spread_out(items: Sequence[T], most: int) -> list[T]:
-    """Evenly spaced ones, the first and the last among them."""
+    """At most so many of the items, evenly spaced, with the first and the last among them."""
     if len(items) <= most:
         return list(items)
     return [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
