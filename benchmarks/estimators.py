@@ -17,7 +17,7 @@ import gymnasium
 from ragenv import TextEnv
 from ragenv.runs import read_metrics
 from ragenv_train.cli import main as train
-from ragenv_train.config.algorithm import ESTIMATORS
+from ragenv_train.config.algorithm import ESTIMATOR_NAMES
 
 # Boards that take one or two moves. No fixed pair of moves wins more than about a quarter of them.
 BOARDS = """--env sokoban --steps 100 options.solution_length=[1,2] envs.sokoban.max_actions=2
@@ -61,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["estimators", "aspo"], help="estimators, aspo")
     parts = parser.parse_args().parts
-    variants = [*(f"advantage.estimator={name}" for name in ESTIMATORS), "sampler.staleness=2"]
+    variants = [*(f"advantage.estimator={name}" for name in ESTIMATOR_NAMES), "sampler.staleness=2"]
     for variant in variants if "estimators" in parts else ():
         first, *_, last = run([*BOARDS.split(), variant])
         print(f"{variant:<45}{first['val/success']:6.1%} -> {last['val/success']:6.1%}", flush=True)

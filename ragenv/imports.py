@@ -1,6 +1,5 @@
 """Finds the user's own functions and classes by name."""
 
-import functools
 import importlib
 import importlib.util
 import sys
@@ -11,6 +10,9 @@ from typing import Any
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.splits import task_id
 from ragenv.user_code import NO_MODULE, current_user_code, missing_object
+
+_loaded: dict[Path, tuple[bytes, ModuleType]] = {}
+"""The latest module made from each file, with its source."""
 
 
 def load_object(name: str) -> Any:
@@ -47,13 +49,19 @@ def load_module(source: str) -> ModuleType:
         raise UsageError(f"Cannot import {source}: {cause}") from error
 
 
-@functools.cache
 def _from_file(path: Path) -> ModuleType:
+    """The file is run again if it was edited since an earlier call, but never within one call."""
+    sources = current_user_code().sources
+    if path not in sources:
+        sources[path] = path.read_bytes()
+    if path in _loaded and _loaded[path][0] == sources[path]:
+        return _loaded[path][1]
     name = f"{path.stem}_{task_id(ascii(path))}"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # For the modules beside it. Last, so it hides nothing.
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(sources[path], path, "exec"), vars(module))
+    _loaded[path] = (sources[path], module)
     return module

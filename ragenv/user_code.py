@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -53,6 +54,11 @@ class Custom(Mapping[str, Any]):
             raise AttributeError(key)
         return self[key]
 
+    def __setattr__(self, key: str, value: Any) -> None:
+        if not key.startswith("_"):
+            raise UsageError(f"{self._prefix}.{key} cannot be changed: settings are read-only.")
+        super().__setattr__(key, value)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
@@ -62,6 +68,13 @@ class Custom(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"Custom({self._values!r})"
 
+    def _unread_keys(self) -> Iterator[str]:
+        for key, value in self._values.items():
+            if key in self._unread:
+                yield f"{self._prefix}.{key}"
+            elif isinstance(value, Custom):
+                yield from value._unread_keys()
+
 
 class UserCode:
     """The objects and the `custom.*` settings of one training run, evaluation or command."""
@@ -69,6 +82,8 @@ class UserCode:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
         self.custom = Custom({})
+        self.sources: dict[Path, bytes] = {}
+        """Each `file.py` as it was when this call first read it. Later edits wait for the next call."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Self]:
@@ -88,12 +103,12 @@ class UserCode:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, Mapping):
-            return {name: self.as_data(item, str(name)) for name, item in value.items()}
+            return {name: self.as_data(item, f"{key}.{name}") for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.as_data(item, key) for item in value]
         if value is None or isinstance(value, str | int | float):
             return value
-        return self._name(value, can_import=key.rpartition(".")[2] in _KEYS_THAT_IMPORT)
+        return self._name(value, key.strip(".").split("."))
 
     def with_objects(self, value: Any) -> Any:
         """The reverse of `as_data`: each object's name is replaced by the object."""
@@ -111,26 +126,36 @@ class UserCode:
         self.custom = Custom(self.with_objects(values))
 
     def unread_custom(self) -> list[str]:
-        return [f"custom.{key}" for key in sorted(self.custom._unread)]
+        return list(self.custom._unread_keys())
 
-    def _name(self, thing: Any, can_import: bool) -> str:
-        """The same call gives the same names, which is what lets such a run resume."""
+    def _name(self, thing: Any, path: list[str]) -> str:
+        """A name such as `my_module:MyEnv` or `<object>:lambda@loss.policy`.
+
+        The same call gives the same names, which lets such a run resume. The setting's key is in
+        the name, so that a later call cannot take one lambda for another.
+        """
         own_name = getattr(thing, "__name__", type(thing).__name__).strip("<>")
         module = getattr(thing, "__module__", "")
-        if not can_import or getattr(sys.modules.get(module), own_name, None) is not thing:
-            module = NO_MODULE
-        name, copies = f"{module}:{own_name}", 1
+        is_importable = getattr(sys.modules.get(module), own_name, None) is thing
+        if is_importable and path[-1] in _KEYS_THAT_IMPORT:
+            first_choice = f"{module}:{own_name}"
+        elif path[-1] in ("env", "id"):  # An environment's name becomes its tag.
+            first_choice = f"{NO_MODULE}:{own_name}"
+        else:
+            first_choice = f"{NO_MODULE}:{own_name}@{'.'.join(path[-2:])}"
+        name, copies = first_choice, 1
         while self.objects.setdefault(name, thing) is not thing:
             copies += 1
-            name = f"{module}:{own_name}_{copies}"
+            name = f"{first_choice}_{copies}"
         return name
 
 
-_current: ContextVar[UserCode] = ContextVar("user_code")
+_OUTSIDE_ANY_CALL = UserCode()
+_current: ContextVar[UserCode] = ContextVar("user_code", default=_OUTSIDE_ANY_CALL)
 
 
 def current_user_code() -> UserCode:
-    return _current.get(None) or UserCode()
+    return _current.get()
 
 
 def custom_argument(function: Callable[..., Any]) -> dict[str, Custom]:

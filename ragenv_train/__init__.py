@@ -1,6 +1,7 @@
 """Trains language models as multi-turn agents. Torch is imported only when training starts."""
 
 import importlib.util
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ragenv.config.loader import merge, nest
-from ragenv.config.presets import python_settings
+from ragenv.config.presets import path_argument, python_settings
 from ragenv.errors import UsageError, missing_extra
 from ragenv.rollout import Episode
 from ragenv.rollout.threads import outside_event_loop
@@ -74,8 +75,8 @@ def train(
     takes `file.py:name`, it takes the object itself too. With `dry_run`, nothing is trained or
     written, and the result's `summary` holds the resolved settings as YAML.
     """
-    if on_step is not None and not callable(on_step):
-        raise UsageError(f"on_step must be a function that takes a step, not {on_step!r}.")
+    if on_step is not None and (not callable(on_step) or inspect.iscoroutinefunction(on_step)):
+        raise UsageError(f"on_step must be a function of one step, and not async: {on_step!r}.")
     _require_packages()
     from ragenv_train import run
     from ragenv_train.config.resolve import resolve
@@ -93,8 +94,8 @@ def train(
         "profile": profile,
         "steps": steps,
         "seed": seed,
-        "out": out,
-        "model.name": model,
+        "out": None if out is None else path_argument("out", out),
+        "model.name": None if model is None else path_argument("model", model),
         "model.dtype": dtype,
         "checkpoints.every": save_every,
         "cluster.workers": workers,
@@ -102,7 +103,8 @@ def train(
     with UserCode().active() as user_code, outside_event_loop():
         flags = {key: value for key, value in keywords.items() if value is not None}
         given = merge([nest(user_code.as_data(flags)), python_settings(settings)])
-        resolved = resolve(Path(config) if config else None, given, hardware.has_gpu)
+        config_file = Path(path_argument("config", config)) if config else None
+        resolved = resolve(config_file, given, hardware.has_gpu)
         user_code.set_custom(resolved.custom)
         folder = Path(str(resolved.out)).expanduser().absolute()
         if dry_run:
@@ -121,8 +123,8 @@ def export(run: _PathLike, *, out: _PathLike, step: int | str = "best") -> Path:
     from ragenv_train.run_folder.checkpoints import Checkpoints
     from ragenv_train.run_folder.export import export_checkpoint
 
-    checkpoint = Checkpoints(Path(run).expanduser()).find(step)
-    folder = Path(out).expanduser().absolute()
+    checkpoint = Checkpoints(Path(path_argument("run", run)).expanduser()).find(step)
+    folder = Path(path_argument("out", out)).expanduser().absolute()
     export_checkpoint(checkpoint, folder)
     return folder
 

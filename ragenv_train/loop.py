@@ -42,45 +42,45 @@ def run_steps(trainer: Trainer, recorder: Recorder, saver: Saver, should_stop: S
             episodes = trainer.workers.play(trainer.source, step)
 
         # Ctrl-C waits for this block, so that no checkpoint holds half a step.
-        with saver.whole_step():
+        with saver.interrupts.deferred():
             with recorder.timed("learn"):
                 learned = learn(trainer, step, episodes)
             recorder.add_training(step, episodes, learned)
             if recorder.validation_is_due():
                 validate(trainer, recorder)
             metrics = recorder.write_step()
-            saver.save_if_due()
+            saver.finish_step()
 
         if should_stop(step, metrics, episodes):
             break
 
 
 def learn(trainer: Trainer, step: int, episodes: list[Episode]) -> Learned:
-    """Update the policy, and the critic if there is one, on the episodes of one step."""
+    """Update the policy, and any critic, on one step's episodes. Returns what is to be recorded."""
     workers = trainer.workers
     if not any(episode.trainable for episode in episodes):  # Each of them failed.
         return Learned({"learner/trained_tokens": 0}, episodes)
 
-    # Filter: keep the groups that have most to teach, and cut their tokens into mini-batches.
+    # Select: filter the groups down to those with most to teach, and cut them into mini-batches.
     selection = select(episodes, trainer.context, step, trainer.select_settings)
     batch, mini_batches = selection.batch, selection.mini_batches
 
     # Score: before any weight changes, get each token's log-probs and the critic's value.
-    workers.rest_samplers()
-    scores = workers.run(score, batch, mini_batches, step)
+    workers.sleep_samplers()  # The learner needs their memory.
+    scores = workers.run(score, batch, mini_batches, step)  # Each rank calls score(learner, ...).
 
     # Estimate: turn rewards and values into each token's advantage, and the critic's targets.
     estimates = estimate(selection, scores, trainer.kl.coef, step, trainer.estimate_settings)
-    trainer.kl.adapt(estimates.metrics.get("kl/reward"), len(selection.episodes))
 
     # Optimise: take one optimiser step per mini-batch, on the policy's loss and on the critic's.
-    update_metrics = workers.run(optimise, batch, mini_batches, scores, estimates, step)
+    update_metrics = workers.update(optimise, batch, mini_batches, scores, estimates, step)
+    trainer.kl.adapt(estimates.kl, len(selection.episodes))
 
     # Publish: hand the new weights to the samplers, and check that they arrived.
     workers.publish(version=step)
 
     metrics = selection.metrics | estimates.metrics | update_metrics
-    return Learned(metrics, with_advantages(selection, estimates))
+    return Learned(metrics, episodes=with_advantages(selection, estimates))
 
 
 def validate(trainer: Trainer, recorder: Recorder) -> None:

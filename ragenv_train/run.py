@@ -17,6 +17,7 @@ from ragenv_train.learner.select import SelectSettings
 from ragenv_train.plan.automatic import count_steps, fill_in
 from ragenv_train.run_folder.console import summary
 from ragenv_train.run_folder.folder import RunFolder
+from ragenv_train.run_folder.interrupts import restoring_hooks
 from ragenv_train.run_folder.recorder import Recorder
 from ragenv_train.run_folder.resuming import check_changes, find_checkpoint
 from ragenv_train.run_folder.saver import Saver
@@ -35,7 +36,8 @@ def run(settings: RunSettings, out: Path, should_stop: loop.ShouldStop) -> str:
     with RunFolder(out) as folder:
         while True:
             try:
-                return _attempt(settings, folder, should_stop)
+                with restoring_hooks():
+                    return _attempt(settings, folder, should_stop)
             except WorkerLost as loss:
                 if restarts == settings.cluster.max_restarts:
                     raise RunError(f"{loss} The run was restarted {restarts} times.") from loss
@@ -73,24 +75,26 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
     earlier = checkpoint.settings() if checkpoint else None
     settings = count_steps(fill_in(settings, earlier))
     logger.info("%s", settings.headline)
-    if earlier:
-        check_changes(earlier, settings)
+    if checkpoint:
+        check_changes(checkpoint, settings)
     if checkpoint and folder.exported_step() == checkpoint.state.step >= settings.steps:
+        logger.warning("Nothing was trained. To start a new run, give another --out.")
         done = f"This run has finished, at step {checkpoint.state.step}."
         return f"{done} A larger --steps extends it.\n{summary(folder.path)}"
 
     with (
         open_trainer(settings) as (trainer, envs),
         Recorder(settings, folder, envs) as recorder,
-        Saver(settings, recorder, trainer.workers, trainer.source, trainer.kl) as saver,
     ):
+        saver = Saver(settings, recorder, trainer.workers, trainer.source, trainer.kl)
         if checkpoint:
             saver.resume(checkpoint)
         else:
             _step_zero(settings, trainer, envs, recorder, saver)
+        first_step = recorder.step
         with saver.saving_if_stopped():
             loop.run_steps(trainer, recorder, saver, should_stop)
-            if recorder.step > saver.first_step and not recorder.validation:
+            if recorder.step > first_step and not recorder.validation:
                 loop.validate(trainer, recorder)  # The run was stopped before its last step.
                 recorder.rewrite_step()
                 saver.save(again=True)

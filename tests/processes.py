@@ -5,6 +5,7 @@ import importlib
 import itertools
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,9 @@ def _child(arguments, environment, prepare, logs):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
     if prepare:
         prepare()
+    hooks = signal.getsignal(signal.SIGTERM), sys.excepthook
     status = main(arguments)
+    assert (signal.getsignal(signal.SIGTERM), sys.excepthook) == hooks
     atexit._run_exitfuncs()  # Python runs these at its exit, but not at a fork's.
     sys.exit(status)
 

@@ -27,7 +27,7 @@ from ragenv_train.algorithms.estimators import Experience
 from ragenv_train.algorithms.filters import FILTERS, Groups
 from ragenv_train.algorithms.losses import POLICY_LOSSES, Tokens
 from ragenv_train.cli import _parser
-from ragenv_train.config.algorithm import ESTIMATORS
+from ragenv_train.config.algorithm import ESTIMATOR_NAMES
 from ragenv_train.config.settings import RunSettings
 
 ROOT = Path(__file__).parent.parent
@@ -106,7 +106,7 @@ def surface():
         "ragenv.rollout.Request.grammar.allowed", ActionGrammar.allowed.__wrapped__
     )
     yield from (f"ragenv.tools.Tool.{name}" for name in Tool.__annotations__)
-    yield from (f"estimator {name}" for name in ESTIMATORS)
+    yield from (f"estimator {name}" for name in ESTIMATOR_NAMES)
     yield from (f"variable {name}" for name in sorted(re.findall(r"RAGENV_\w+", docs)))
     yield from (
         f"eval key {name}"

@@ -1,5 +1,6 @@
 """What `--env NAME` stands for, and the settings of the commands that only play."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -36,6 +37,13 @@ class PlaySettings(Settings):
         if len(self.envs) > 1:
             raise UsageError(f"This takes one environment, not {', '.join(self.envs)}.")
         return next(iter(self.envs))
+
+
+def path_argument(name: str, value: object) -> str:
+    """A Python argument that must be a name or a path, as text."""
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{name} must be a name or a path, not of type {type(value).__name__}.")
+    return str(os.fspath(value))
 
 
 def python_settings(settings: Mapping[str, Any] | None) -> Layer:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from ragenv.config.loader import Layer
-from ragenv.config.presets import python_settings
+from ragenv.config.presets import path_argument, python_settings
 from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
@@ -97,7 +97,7 @@ def evaluate(
         }
     )
     player = _player(model, api_base, policy, temperature, {"engine": engine, "dtype": dtype})
-    config_file = Path(config) if config else None
+    config_file = Path(path_argument("config", config)) if config else None
     with UserCode().active() as user_code, outside_event_loop():
         env_name = None if env is None else str(user_code.as_data(env, "env"))
         given = python_settings(settings)
@@ -113,8 +113,10 @@ def evaluate(
         )
         rival = None
         if against:
-            rival = _rival(os.fspath(against), evaluation, given, config_file, profile)
-        folder = Path(out).expanduser() if out else _default_out(evaluation)
+            rival = _rival(
+                path_argument("against", against), evaluation, given, config_file, profile
+            )
+        folder = Path(path_argument("out", out)).expanduser() if out else _default_out(evaluation)
         return _play(evaluation, folder, rival, str(against))
 
 
@@ -156,7 +158,7 @@ def _player(
         if policy not in POLICIES:
             raise UsageError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}.")
         return Contestant(policy=policy)
-    player = Contestant(model=os.fspath(model), temperature=temperature)
+    player = Contestant(model=path_argument("model", model), temperature=temperature)
     if api_base:
         return dataclasses.replace(player, api_base=public_url(api_base))
     return dataclasses.replace(player, local=local)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ragenv.config.loader import Layer, escape, merge
+from ragenv.config.loader import Layer, escape, flatten, merge
 from ragenv.config.presets import PlaySettings, env_layer, play_settings, profile_chain
 from ragenv.errors import UsageError
 from ragenv.evaluation.evaluate import Contestant, local_models
@@ -30,6 +30,11 @@ def settings_for(
     """
     stored = None if profile else _stored(player)
     if stored is None:
+        if _is_local(player) and not (profile or env or config or given):
+            raise UsageError(
+                f"{player.model} is not a run, a checkpoint or a model that ragenv trained. Check "
+                "the path, or name an environment with --env."
+            )
         if not profile:
             profile = local_models().default_profile(player.model) if _is_local(player) else "gpu"
         return play_settings(env, given, config=config, profile=profile)
@@ -41,12 +46,13 @@ def settings_for(
     for each in trained["envs"].values():
         if env and ":" in env and _registered(each["id"]) == _registered(env):
             each["id"] = env  # Its file may have moved, or be seen from another folder.
-    risky = next(_risky(trained["envs"], env), None)
+    risky = next(_risky(trained["envs"], env, given or {}), None)
     if risky and not _in_run(str(player.model)):
         if config is None:
             raise UsageError(
                 f"{player.model} was trained with {risky}, which can run code here. If you trust "
-                f"it, pass its {PROMPT_FORMAT_FILE} as --config."
+                f"it, pass its {PROMPT_FORMAT_FILE} as --config. Or name that code yourself, with "
+                "--env file.py:MyEnv or options.KEY=file.py:name."
             )
         trained["envs"] = {}
     return play_settings(None, given, config=config, profile=stored["profile"], stored=trained)
@@ -99,13 +105,15 @@ def _in_run(model: str) -> bool:
     return path.is_dir() and any((each / "checkpoints").is_dir() for each in (path, path.parent))
 
 
-def _risky(envs: Layer, typed: str | None) -> Iterator[str]:
-    """The settings that can run code, except for the environment that the user `typed`."""
+def _risky(envs: Layer, typed: str | None, given: Layer) -> Iterator[str]:
+    """The settings that can run code, except the environment `typed` and those that are `given` anew."""
+    replaced = {key for key, value in flatten(given).items() if value != {}}
     for tag, env in envs.items():
         if env["id"] != typed and not re.fullmatch(r"ragenv/\w+-v\d+", env["id"]):
             yield f"envs.{tag}.id={env['id']}"
         for key in sorted(env["options"].keys() & _CAN_RUN_CODE):
-            yield f"envs.{tag}.options.{key}"
+            if not {f"options.{key}", f"envs.{tag}.options.{key}"} & replaced:
+                yield f"envs.{tag}.options.{key}"
 
 
 def _carried(player: Contestant, own: Layer, envs: Layer) -> Layer:

@@ -95,7 +95,10 @@ def _find(env_id: str) -> tuple[Callable[..., Env], Callable[..., Any]]:
         return functools.partial(gymnasium.make, name), creator or object
     env_class = load_object(env_id)
     if not (isinstance(env_class, type) and issubclass(env_class, gymnasium.Env)):
-        raise UsageError(f"{env_id} must be a class that derives from ragenv.TextEnv.")
+        raise UsageError(
+            f"{env_id} must be a class that derives from ragenv.TextEnv or gymnasium.Env. Pass the "
+            "class and not an instance, and give its arguments as options.KEY."
+        )
     return env_class, env_class
 
 

@@ -15,6 +15,7 @@ from ragenv.tools import python
 from ragenv.tools.calculator import AnswerChecker, Calculator
 from ragenv.tools.protocol import Tool, ToolResult, finish, function_tool
 from ragenv.tools.remote import RemoteTool, ToolServerSettings, connect
+from ragenv.user_code import UserCode, current_user_code
 
 _BUILT_IN: dict[str, Callable[[SandboxSettings], Tool]] = {
     "calculator": lambda _: Calculator(),
@@ -52,10 +53,21 @@ def load_tools(
     return tools
 
 
-@functools.lru_cache(maxsize=64)  # All the environments of a run share one object per tool.
 def _named(entry: str, sandbox: SandboxSettings) -> list[Tool]:
+    """All the environments of a run share one object per tool."""
     if entry in _BUILT_IN:
-        return [_BUILT_IN[entry](sandbox)]
+        return [_built_in(entry, sandbox)]
+    return _users_own(entry, sandbox, current_user_code())
+
+
+@functools.lru_cache(maxsize=64)
+def _built_in(name: str, sandbox: SandboxSettings) -> Tool:
+    return _BUILT_IN[name](sandbox)
+
+
+@functools.lru_cache(maxsize=64)
+def _users_own(entry: str, sandbox: SandboxSettings, _call: UserCode) -> list[Tool]:
+    """They are cached for one `_call` only, since the user may edit them before the next."""
     if entry.lower().endswith((".yaml", ".yml")):
         return _from_yaml(Path(entry), sandbox)
     if not {":", "."} & set(entry):

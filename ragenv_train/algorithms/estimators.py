@@ -111,6 +111,6 @@ def estimate_advantages(batch: Experience, settings: AdvantageSettings) -> tuple
     if gave_returns != uses_critic(settings.estimator) or shapes != [shape, shape]:
         raise UsageError(
             f"{settings.estimator} must return advantages of shape {shape}; with uses_critic, a "
-            "pair of advantages and returns."
+            f"pair of advantages and returns. It gave {shapes if gave_returns else shapes[0]}."
         )
     return np.asarray(parts[0], dtype=np.float64), np.asarray(parts[1], dtype=np.float64)

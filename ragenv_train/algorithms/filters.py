@@ -3,8 +3,10 @@
 A filter returns the indices of the groups that stay. Among equal groups, the earlier one stays.
 """
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -65,14 +67,15 @@ def kept_groups(groups: Groups, settings: FilterSettings) -> list[int]:
     """Call the chosen filter and check its result. Returns the indices in ascending order."""
     result = FILTERS.call(settings.rank, groups, settings)
     count = len(groups.scores)
-    indices = np.array(list(result) if np.iterable(result) else [None])
-    are_indices = indices.ndim == 1 and indices.dtype.kind in "iu"
-    if indices.size and not (are_indices and 0 <= indices.min() <= indices.max() < count):
-        raise UsageError(
-            f"{settings.rank} must return the indices of the groups to keep, from 0 to "
-            f"{count - 1}, not {result!r}."
-        )
-    return sorted(set(indices.tolist()))
+    indices: list[Any] = list(result) if np.iterable(result) else [None]
+    for index in indices:
+        is_whole = isinstance(index, int | np.integer) and not isinstance(index, bool)
+        if not (is_whole and 0 <= index < count):
+            raise UsageError(
+                f"{settings.rank} must return the indices of the groups to keep, from 0 to "
+                f"{count - 1}, not {reprlib.repr(result)}."
+            )
+    return sorted(set(map(int, indices)))
 
 
 def _spreads(groups: Groups) -> Floats:

@@ -16,7 +16,7 @@ from ragenv.validation import Settings
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo", "reinforce_pp_baseline")
 CRITIC_ESTIMATORS = ("gae", "bi_level_gae")
-ESTIMATORS = (*CRITIC_ESTIMATORS, "reinforce_pp", *GROUP_ESTIMATORS)
+ESTIMATOR_NAMES = (*CRITIC_ESTIMATORS, "reinforce_pp", *GROUP_ESTIMATORS)
 FIXED_SHARE_FILTERS = ("std", "std_rev", "max_mean")
 
 Fraction = Annotated[float, Field(ge=0, le=1)]

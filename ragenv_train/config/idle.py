@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from ragenv_train.config.algorithm import CRITIC_ESTIMATORS, ESTIMATORS
+from ragenv_train.config.algorithm import CRITIC_ESTIMATORS, ESTIMATOR_NAMES
 from ragenv_train.config.settings import RunSettings
 
 _READERS = {
@@ -42,7 +42,7 @@ def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:
 def _idle_prefixes(settings: RunSettings) -> Iterator[tuple[str, str]]:
     """The beginnings of the keys that have no effect, separated by spaces, and the reason."""
     estimator, loss, sampler = settings.advantage.estimator, settings.loss, settings.sampler
-    if estimator in ESTIMATORS:  # Nothing is known of what the user's own reads.
+    if estimator in ESTIMATOR_NAMES:  # Nothing is known of what the user's own reads.
         keys = [key for key, readers in _READERS.items() if estimator not in readers]
         yield " ".join(keys), f"with advantage.estimator={estimator}"
     for switch, prefixes in _SWITCHES.items():

@@ -14,7 +14,7 @@ from ragenv_train.algorithms.aspo import aspo
 from ragenv_train.algorithms.estimators import Experience, estimate_advantages, uses_critic
 from ragenv_train.algorithms.kl import kl_estimate
 from ragenv_train.config.algorithm import AdvantageSettings, AspoSettings, KlSettings
-from ragenv_train.learner.score import Scores
+from ragenv_train.learner.score import TokenScores
 from ragenv_train.learner.select import Selection
 
 
@@ -30,14 +30,16 @@ class Estimates:
     advantages_N: Floats
     returns_N: Floats
     """What the critic is trained towards."""
+    kl: float | None
+    """The KL from the reference that was taken off the rewards, as a mean per token."""
     metrics: dict[str, float]
 
 
 def estimate(
-    selection: Selection, scores: Scores, kl_coef: float, step: int, settings: EstimateSettings
+    selection: Selection, scores: TokenScores, kl_coef: float, step: int, settings: EstimateSettings
 ) -> Estimates:
     batch = selection.batch
-    metrics = {}
+    metrics, kl = {}, None
 
     rewards_N = batch.rewards_N
     if settings.kl.reward_coef:
@@ -46,7 +48,8 @@ def estimate(
         kl_N = kl_estimate(logprobs, reference, settings.kl.reward_estimator).numpy()
         rewards_N = rewards_N - kl_coef * kl_N * batch.sampled_N
         kl_E = batch.by_episode(kl_N).sum(axis=1) / batch.mask_ET.sum(axis=1)
-        metrics = {"kl/reward": float(kl_E.mean()), "kl/coef": kl_coef}
+        kl = float(kl_E.mean())
+        metrics = {"kl/reward": kl, "kl/coef": kl_coef}
 
     experience = _experience(selection, scores, rewards_N, step)
     with collect_metrics() as logged:
@@ -65,7 +68,8 @@ def estimate(
     if uses_critic(settings.advantage.estimator) and _varies(returns_N):
         unexplained = (returns_N - scores.values_N).var() / returns_N.var()
         metrics["value/explained_variance"] = float(1 - unexplained)
-    return Estimates(batch.by_token(advantages_ET), returns_N, metrics | logged.result("custom/"))
+    metrics |= logged.result(prefix="custom/")
+    return Estimates(batch.by_token(advantages_ET), returns_N, kl, metrics)
 
 
 def with_advantages(selection: Selection, estimates: Estimates) -> Iterator[Episode]:
@@ -79,7 +83,9 @@ def with_advantages(selection: Selection, estimates: Estimates) -> Iterator[Epis
         yield dataclasses.replace(episode, turns=turns)
 
 
-def _experience(selection: Selection, scores: Scores, rewards_N: Floats, step: int) -> Experience:
+def _experience(
+    selection: Selection, scores: TokenScores, rewards_N: Floats, step: int
+) -> Experience:
     """Estimators see only sampled tokens, so observations neither discount nor add to a return."""
     batch, episodes = selection.batch, selection.episodes
     reference_N = scores.reference_logprobs_N

@@ -98,10 +98,11 @@ def _critic(policy: Policy, settings: CriticSettings) -> Critic:
     model = load_model(settings.model, subfolder=settings.subfolder)
     if model.config.get_text_config().vocab_size < policy.output_layer.out_features:
         raise UsageError(f"critic.model={settings.model} has a smaller vocabulary than the policy.")
-    if (head := getattr(model, "score", None)) is None:
+    value_head = getattr(model, "score", None)
+    if value_head is None:
         other = Policy(model, policy.backbone.dtype, policy.backbone.packed)
-        backbone, head = other.backbone, other.output_layer.in_features
-    else:  # It cannot be probed without an output layer, so it packs only if it is the policy's kind.
-        same = type(model.base_model) is type(policy.backbone.model) and policy.backbone.packed
-        backbone = Backbone(cast(PreTrainedModel, model.base_model), policy.backbone.dtype, same)
-    return Critic(backbone, head)
+        return Critic(other.backbone, other.output_layer.in_features)
+    # It cannot be probed without an output layer, so it packs only if it is the policy's kind.
+    packed = type(model.base_model) is type(policy.backbone.model) and policy.backbone.packed
+    backbone = Backbone(cast(PreTrainedModel, model.base_model), policy.backbone.dtype, packed)
+    return Critic(backbone, value_head)

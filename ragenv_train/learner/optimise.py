@@ -7,10 +7,10 @@ old policy's (the ratio's denominator) and the current policy's.
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.optimizer import learning_rate
 from ragenv_train.learner.packing import MicroBatch
 from ragenv_train.learner.passes import PolicyOutput
-from ragenv_train.learner.score import Scores
+from ragenv_train.learner.score import TokenScores
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _MiniBatch:
     batch: Batch
     tokens: Indices
     step: int
-    scores: Scores
+    scores: TokenScores
     estimates: Estimates
     weights_N: Floats
     old_logprobs_N: Floats | None
@@ -44,19 +44,26 @@ class _MiniBatch:
     episode_log_ratio_N: Floats | None
 
 
-class _Measured(NamedTuple):
-    """What one rank saw while it computed a gradient."""
+@dataclass
+class _Measured:
+    """What one rank saw in its passes."""
 
-    logprobs_N: Floats
-    means: Means
-    packed_tokens: int
+    means: Means = field(default_factory=Means)
+    """Metrics that are means over tokens."""
+    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Metrics that add up over the passes."""
+
+    def merge(self, other: "_Measured") -> None:
+        self.means.merge(other.means)
+        for name, value in other.sums.items():
+            self.sums[name] += value
 
 
 def optimise(
     learner: Learner,
     batch: Batch,
     mini_batches: Sequence[Indices],
-    scores: Scores,
+    scores: TokenScores,
     estimates: Estimates,
     step: int,
 ) -> dict[str, float]:
@@ -68,7 +75,7 @@ def optimise(
     lrs = {name: learning_rate(step, settings.steps, o.settings) for name, o in optimizers.items()}
 
     old_logprobs_N = scores.logprobs_N.copy()
-    means, packed_tokens = Means(), 0
+    own = _Measured()
     norms: dict[str, list[float]] = {name: [] for name in optimizers}
     for number, tokens in enumerate(mini_batches):
         known_old_N = old_logprobs_N if number > 0 else None
@@ -83,13 +90,12 @@ def optimise(
             episode_log_ratio_N=_episode_log_ratios(learner, batch, tokens, known_old_N),
         )
         accumulate = functools.partial(_accumulate_gradient, learner, mini_batch)
-        measured = learner.passes.retry_if_out_of_memory(accumulate)
+        logprobs_N, measured = learner.passes.retry_if_out_of_memory(accumulate)
         if number == 0:
-            old_logprobs_N[tokens] = learner.ranks.sum(measured.logprobs_N)[tokens]
+            old_logprobs_N[tokens] = learner.ranks.sum(logprobs_N)[tokens]
         for name, optimizer in optimizers.items():
             norms[name].append(optimizer.step(lrs[name]))
-        means.merge(measured.means)
-        packed_tokens += measured.packed_tokens
+        own.merge(measured)
 
     metrics = {
         "logprob_gap": batch.logprob_gap(old_logprobs_N),
@@ -103,8 +109,12 @@ def optimise(
     all_norms = [norm for values in norms.values() for norm in values]
     metrics["learner/skipped_steps"] = sum(not math.isfinite(norm) for norm in all_norms)
     metrics["learner/row_tokens"] = sum(map(len, batch.rows)) * settings.update.epochs
-    metrics["learner/packed_tokens"] = sum(learner.ranks.gather(packed_tokens))
-    return metrics | learner.ranks.merge(means).result()
+    total = _Measured()
+    for measured in learner.ranks.gather(own):
+        total.merge(measured)
+    metrics["learner/packed_tokens"] = total.sums.pop("packed_tokens")
+    mean_losses = {name: loss / len(mini_batches) for name, loss in total.sums.items()}
+    return metrics | mean_losses | total.means.result()
 
 
 def _token_weights(learner: Learner, batch: Batch, tokens: Indices) -> Floats:
@@ -131,34 +141,35 @@ def _episode_log_ratios(
     return mean_E[batch.episode_N]
 
 
-def _accumulate_gradient(learner: Learner, mini_batch: _MiniBatch) -> _Measured:
-    """Run this rank's forward and backward passes over one mini-batch."""
+def _accumulate_gradient(learner: Learner, mini_batch: _MiniBatch) -> tuple[Floats, _Measured]:
+    """Run this rank's forward and backward passes over one mini-batch. Returns their log-probs."""
     passes, ranks, batch = learner.passes, learner.ranks, mini_batch.batch
     trains_policy = learner.trains_policy(mini_batch.step)
-    logprobs_N, means, packed_tokens = np.zeros(len(batch)), Means(), 0
+    logprobs_N, measured = np.zeros(len(batch)), _Measured()
     for micro, output in passes.kept_or_planned(batch, mini_batch.tokens):
-        pass_means = Means()
+        seen = _Measured()
+        seen.sums["packed_tokens"] = micro.size
         with torch.set_grad_enabled(trains_policy):
             output = output or passes.run_policy(batch, micro, learner.sampling)
-            loss = _policy_loss(learner, mini_batch, micro, output, pass_means)
+            loss = _policy_loss(learner, mini_batch, micro, output, seen)
         # FSDP averages gradients over the ranks, and the weights already divide by all tokens.
         if trains_policy:
             (loss * ranks.size).backward()
         if learner.networks.critic:
-            loss = _value_loss(learner, mini_batch, micro, output, pass_means)
+            loss = _value_loss(learner, mini_batch, micro, output, seen)
             (loss * ranks.size).backward()
         micro.store(logprobs_N, output.logprobs)
         if not micro.is_filler:
-            means.merge(pass_means)
-            packed_tokens += micro.size
-    if ranks.rank == 0:  # The passes' losses add up to one value per optimiser step.
-        means.add("policy/loss", 0.0)
-        means.add("value/loss", 0.0, count=int(learner.networks.critic is not None))
-    return _Measured(logprobs_N, means, packed_tokens)
+            measured.merge(seen)
+    return logprobs_N, measured
 
 
 def _policy_loss(
-    learner: Learner, mini_batch: _MiniBatch, micro: MicroBatch, output: PolicyOutput, means: Means
+    learner: Learner,
+    mini_batch: _MiniBatch,
+    micro: MicroBatch,
+    output: PolicyOutput,
+    seen: _Measured,
 ) -> Tensor:
     """One pass's share of the policy's loss, with the entropy bonus and the KL term."""
     settings, kl, batch = learner.settings.loss, learner.settings.kl, mini_batch.batch
@@ -178,7 +189,7 @@ def _policy_loss(
     )
     with collect_metrics() as logged:
         result = losses.policy_loss(tokens, settings)
-    means.merge(logged, prefix="custom/")
+    seen.means.merge(logged, prefix="custom/")
     per_token = result.metrics | {"policy/entropy": output.entropies}
 
     loss = result.loss_N
@@ -189,7 +200,7 @@ def _policy_loss(
         was_sampled = in_pass(batch.sampled_N.astype(float)) > 0
         loss = loss * torch.where(was_sampled, ratios, 1.0)
     weights = in_pass(mini_batch.weights_N) * (not micro.is_filler)
-    means.add("policy/loss", (weights * loss).sum().item(), count=0)
+    seen.sums["policy/loss"] = (weights * loss).sum().item()
 
     if settings.entropy:  # Its gradient takes several passes over all the logits.
         loss = loss - settings.entropy * output.entropies
@@ -199,12 +210,16 @@ def _policy_loss(
         per_token["kl/loss"] = kl_estimate(logprobs, reference, kl.loss_estimator)
         loss = loss + kl.loss_coef * per_token["kl/loss"]
     for name, values in per_token.items():
-        means.add(name, values.sum().item(), count=len(values))
+        seen.means.add(name, values.sum().item(), count=len(values))
     return (weights * loss).sum()
 
 
 def _value_loss(
-    learner: Learner, mini_batch: _MiniBatch, micro: MicroBatch, output: PolicyOutput, means: Means
+    learner: Learner,
+    mini_batch: _MiniBatch,
+    micro: MicroBatch,
+    output: PolicyOutput,
+    seen: _Measured,
 ) -> Tensor:
     """One pass's share of the critic's loss."""
     values = learner.passes.run_critic(micro, output)
@@ -213,5 +228,5 @@ def _value_loss(
     weights = values.new_tensor(mini_batch.weights_N[micro.tokens]) * (not micro.is_filler)
     errors = losses.value_loss(values, old_values, returns, learner.settings.loss.value_clip)
     loss = (weights * errors).sum()
-    means.add("value/loss", loss.item(), count=0)
+    seen.sums["value/loss"] = loss.item()
     return loss

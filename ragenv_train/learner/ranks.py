@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from ragenv.user_metrics import Means
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.learner.packing import MicroBatch
 from ragenv_train.models.backbone import layers_of
@@ -60,9 +59,3 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
-
-    def merge(self, means: Means) -> Means:
-        merged = Means()
-        for each in self.gather(means):
-            merged.merge(each)
-        return merged

@@ -12,7 +12,7 @@ from ragenv_train.learner.learner import Learner
 
 
 @dataclass(frozen=True)
-class Scores:
+class TokenScores:
     """One number for each of a batch's N trained tokens."""
 
     logprobs_N: Floats
@@ -23,7 +23,9 @@ class Scores:
     """Under the reference model, if a KL term needs it."""
 
 
-def score(learner: Learner, batch: Batch, mini_batches: Sequence[Indices], step: int) -> Scores:
+def score(
+    learner: Learner, batch: Batch, mini_batches: Sequence[Indices], step: int
+) -> TokenScores:
     reference_logprobs_N = None
     if learner.settings.kl.needs_reference:
         with learner.networks.as_reference() as reference:
@@ -31,7 +33,7 @@ def score(learner: Learner, batch: Batch, mini_batches: Sequence[Indices], step:
     logprobs_N, values_N = learner.passes.retry_if_out_of_memory(
         lambda: _logprobs_and_values(learner, batch, mini_batches, step)
     )
-    return Scores(logprobs_N, values_N, reference_logprobs_N)
+    return TokenScores(logprobs_N, values_N, reference_logprobs_N)
 
 
 def _logprobs_and_values(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
+from safetensors import safe_open
 
 from ragenv.config.loader import interpolate, read_layer
 from ragenv.errors import UsageError, check_format_version
@@ -55,6 +56,10 @@ class Checkpoint(NamedTuple):
                 raise Damaged(f"{path}: {name} is not as it was written.")
         return cls(path, state)
 
+    def has_critic(self) -> bool:
+        with safe_open(self.path / "rank-0.safetensors", "pt") as file:
+            return any(name.startswith("critic.") for name in list(file.keys()))
+
     def settings(self) -> RunSettings:
         return RunSettings.parse(interpolate(read_layer(self.path / "config.yaml"), {}))
 
@@ -94,7 +99,10 @@ class Checkpoints:
         """The checkpoint that `best`, `last` or a step's number stands for."""
         paths = self._paths()
         if not paths:
-            raise UsageError(f"{self.folder.parent} is not the folder of a run with checkpoints.")
+            raise UsageError(
+                f"{self.folder.parent} is not the folder of a run with checkpoints. Give the folder "
+                "that holds checkpoints/, and choose one of them with --step."
+            )
         kept = f"The run has kept the steps {', '.join(map(str, paths))}."
         if step == "best":
             if (best := self.best()) is None:

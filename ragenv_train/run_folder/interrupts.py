@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from ragenv.terminal import Terminated
 
@@ -15,23 +15,34 @@ logger = logging.getLogger(__name__)
 _ERRORS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: Terminated}
 
 
+@contextlib.contextmanager
+def restoring_hooks() -> Iterator[None]:
+    """Afterwards, put back the signal handlers and hooks that `Interrupts`, Ray and W&B replace."""
+    handlers = {number: signal.getsignal(number) for number in _signals()}
+    hooks = sys.excepthook, sys.exit
+    try:
+        yield
+    finally:
+        sys.excepthook, sys.exit = hooks
+        for number, handler in handlers.items():
+            if handler is not None:  # One that was set outside Python cannot be put back.
+                signal.signal(number, handler)
+
+
+def _signals() -> list[signal.Signals]:
+    """Only the main thread may set handlers."""
+    return list(_ERRORS) if threading.current_thread() is threading.main_thread() else []
+
+
 class Interrupts:
-    """The first signal raises its error at a safe moment. A second one raises it at once."""
+    """Takes over both signals. The first raises its error at a safe moment, and a second at once."""
 
     def __init__(self) -> None:
-        self._earlier_handlers: dict[signal.Signals, Any] = {}
         self._was_signalled = False
         self._is_deferring = False
         self._pending: KeyboardInterrupt | None = None
-
-    def install(self) -> None:
-        if threading.current_thread() is threading.main_thread():  # No other may set handlers.
-            for number in _ERRORS:
-                self._earlier_handlers[number] = signal.signal(number, self._handle)
-
-    def uninstall(self) -> None:
-        for number, handler in self._earlier_handlers.items():
-            signal.signal(number, handler)
+        for number in _signals():
+            signal.signal(number, self._handle)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:

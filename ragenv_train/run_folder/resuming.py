@@ -34,7 +34,9 @@ def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:
     return checkpoints.latest()
 
 
-def check_changes(before: RunSettings, now: RunSettings) -> None:
+def check_changes(checkpoint: Checkpoint, now: RunSettings) -> None:
+    """Refuse changed settings that the checkpoint cannot serve, and warn of the others."""
+    before = checkpoint.settings()
     old, new = (flatten(each.model_dump(mode="json", exclude={"out"})) for each in (before, now))
     changed = {
         key: f"{key}: {old.get(key)} -> {new.get(key)}"
@@ -46,13 +48,8 @@ def check_changes(before: RunSettings, now: RunSettings) -> None:
         for key, text in changed.items()
         if _is_fixed(key) or (key.endswith(".id") and key in old.keys() & new)
     ]
-    estimator = changed.get("advantage.estimator")
-    if (
-        estimator
-        and uses_critic(now.advantage.estimator)
-        and not uses_critic(before.advantage.estimator)
-    ):
-        refused.append(estimator)
+    if uses_critic(now.advantage.estimator) and not checkpoint.has_critic():
+        refused.append(f"advantage.estimator={now.advantage.estimator}: the run has no critic")
     if now.kl.needs_reference and not (before.kl.needs_reference or now.lora.rank):
         refused.append("kl: the run has kept no reference model")
     if refused:

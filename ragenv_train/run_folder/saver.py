@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 from ragenv.errors import UsageError
 from ragenv_train.algorithms.kl import KlController
@@ -24,8 +23,6 @@ logger = logging.getLogger(__name__)
 
 
 class Saver:
-    """While it is open, Ctrl-C and SIGTERM wait for the end of a `whole_step`."""
-
     def __init__(
         self,
         settings: RunSettings,
@@ -37,19 +34,10 @@ class Saver:
         self._settings, self._recorder, self._folder = settings, recorder, recorder.folder
         self._workers, self._source, self._kl = workers, source, kl
         self._checkpoints = Checkpoints(self._folder.path)
-        self._interrupts = Interrupts()
+        self.interrupts = Interrupts()
         self._position = source.position()
+        self._finished_step = 0
         self._saved_step: int | None = None
-        self._is_between_steps = True
-        self.first_step = 0
-        """The step that this process started from."""
-
-    def __enter__(self) -> Self:
-        self._interrupts.install()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._interrupts.uninstall()
 
     def begin(self, checkpoint: Checkpoint | None = None) -> None:
         """Open the run's folder, and check that the workers can write checkpoints to it."""
@@ -64,35 +52,31 @@ class Saver:
         self._kl.restore(state.kl_coef)
         self._source.restore(state.source_position)
         self._position = state.source_position
-        self.first_step = self._saved_step = state.step
+        self._finished_step = self._saved_step = state.step
         self.begin(checkpoint)
         logger.info("Going on from step %d.", state.step)
 
     @contextlib.contextmanager
-    def whole_step(self) -> Iterator[None]:
-        """A block that changes the run's state. If it is left half done, nothing is saved."""
-        with self._interrupts.deferred():
-            self._is_between_steps = False
-            self._position = self._source.position()
-            yield
-            self._is_between_steps = True
-
-    @contextlib.contextmanager
     def saving_if_stopped(self) -> Iterator[None]:
-        """If an error or a signal ends the block between two steps, save the last one first."""
+        """If an error or a signal ends the block, save the last finished step if it is still intact."""
         try:
             yield
         except WorkerLost:
             raise
         except BaseException as error:
             step = self._recorder.step
-            if self._is_between_steps and (step > 0 or isinstance(error, KeyboardInterrupt)):
+            is_intact = step == self._finished_step and not self._workers.is_mid_step
+            if is_intact and (step > 0 or isinstance(error, KeyboardInterrupt)):
                 self.save()
                 self._recorder.write_report()
                 logger.warning("Saved step %d. The same command goes on from there.", step)
             raise
 
-    def save_if_due(self) -> None:
+    def finish_step(self) -> None:
+        """Note that the run's state is now that of a whole step, and save it if that is due."""
+        self._finished_step = self._recorder.step
+        self._position = self._source.position()
+        self._workers.is_mid_step = False
         settings, success = self._settings.checkpoints, self._recorder.val_success
         is_regular = settings.every is not None and self._recorder.step % settings.every == 0
         if is_regular or (settings.keep_best and self._checkpoints.would_be_best(success)):

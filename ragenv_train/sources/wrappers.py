@@ -32,13 +32,24 @@ class PlayedAhead(Wrapper):
         self._steps_ahead = steps_ahead
         self._last_step = last_step
         self._started: dict[int, asyncio.Task[list[Episode]]] = {}
+        self._positions_before: dict[int, dict[str, Any]] = {}
 
     async def play(self, sampler: Sampler, step: int) -> list[Episode]:
         furthest = max(step, min(step + self._steps_ahead, self._last_step))
         for coming in range(step, furthest + 1):
             if coming not in self._started:
-                self._started[coming] = asyncio.create_task(self.inner.play(sampler, coming))
-        return await self._started.pop(step)
+                self._started[coming] = asyncio.create_task(self._play(sampler, coming))
+        episodes = await self._started.pop(step)
+        del self._positions_before[step]
+        return episodes
+
+    def position(self) -> dict[str, Any]:
+        """The position from before the steps that were started early, which a resumed run replays."""
+        return next(iter(self._positions_before.values()), self.inner.position())
+
+    async def _play(self, sampler: Sampler, step: int) -> list[Episode]:
+        self._positions_before[step] = self.inner.position()
+        return await self.inner.play(sampler, step)
 
 
 class Checked(Wrapper):

@@ -31,7 +31,7 @@ def warm_start(
     updates = settings.epochs * batches_per_epoch
     tenth = max(1, updates // 10)
     losses = []
-    workers.rest_samplers()
+    workers.sleep_samplers()
     with progress_bar("Warm start", updates, "update") as bar:
         batches = _batches(episodes, batches_per_epoch, settings.epochs, seed)
         for update, batch in enumerate(batches, start=1):

@@ -42,6 +42,8 @@ class Workers:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._version = 0
         self._samplers_are_ready = False
+        self.is_mid_step = False
+        """The learner has changed, or has failed, since whoever saves it last cleared this."""
 
     def __enter__(self) -> Self:
         return self
@@ -60,10 +62,19 @@ class Workers:
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function(learner, *args)` on every rank, and return the first rank's result."""
         if self._offloads:  # The learner and the samplers would not fit on the GPU together.
-            self.rest_samplers()
-        return self._wait(self.backend.run(function, *args))
+            self.sleep_samplers()
+        try:
+            return self._wait(self.backend.run(function, *args))
+        except BaseException:
+            self.is_mid_step = True  # Other ranks may still be inside the call.
+            raise
 
-    def rest_samplers(self) -> None:
+    def update(self, function: Callable[..., T], *args: Any) -> T:
+        """`run` a function that changes the weights."""
+        self.is_mid_step = True
+        return self.run(function, *args)
+
+    def sleep_samplers(self) -> None:
         """Have the samplers give their memory to the learner, unless they are playing ahead."""
         if self._samplers_are_ready and not self._samples_during_updates:
             self._wait(self.backend.rest())

@@ -24,6 +24,13 @@ PPO = [
     *("train.groups=3", "train.group_size=3", "filter.ratio=0.67", "saved_groups=3"),
     *("kl.reward_coef=0.1", "kl.loss_coef=0.1", "checkpoints={every: 1, keep: 9}"),
 ]
+OWN_LOSS = """
+import ragenv
+from ragenv_train.algorithms.losses import ppo
+def loss(tokens, settings, custom):
+    ragenv.log_metric("scaled", custom.scale * tokens.old_logprobs_N)
+    return ppo(tokens, settings).loss_N
+"""
 
 
 def on_ray(out, *overrides, **flags):
@@ -52,15 +59,16 @@ def replies(out, step):
 )
 def test_two_workers_match_one_process_and_their_checkpoint_resumes_on_one(tmp_path, recipe):
     recipe = [*PPO, *(word.replace(":", ": ") for word in recipe.split())]
+    (tmp_path / "own.py").write_text(OWN_LOSS)
+    recipe += [f"loss.policy={tmp_path}/own.py:loss", "custom.scale=2"]
     alone = [word for word in recipe if not word.startswith("cluster")]
     one, two = tmp_path / "one", tmp_path / "two"
     on_ray(two, "--workers", "2", *recipe)
     assert train(one, *alone) == 0
     assert replies(two, 2) == replies(one, 2)
     torch.testing.assert_close(model(two), model(one), atol=1e-5, rtol=0)
-    assert metrics(two)[2]["policy/grad_norm"] == pytest.approx(
-        metrics(one)[2]["policy/grad_norm"], rel=1e-3
-    )
+    for name in ("policy/grad_norm", "policy/loss", "value/loss", "custom/scaled"):
+        assert metrics(two)[2][name] == pytest.approx(metrics(one)[2][name], rel=1e-3, abs=1e-6)
     before = model(one)
     assert train(one, *alone, steps=3) == train(two, *alone, steps=3) == 0
     torch.testing.assert_close(model(two), model(one), atol=1e-5, rtol=0)

@@ -12,12 +12,13 @@ import torch
 import yaml
 
 import ragenv
+import ragenv_train
 from ragenv import UsageError
 from ragenv.cli import main as command
 from ragenv.tools import Tool
 from ragenv.user_metrics import collect_metrics
 from ragenv_train.algorithms import estimators, filters, losses
-from tests.runs import call_train, metrics, train, weights
+from tests.runs import call_train, metrics, names, train, weights
 
 OWN_CODE = """
 import ragenv
@@ -193,6 +194,56 @@ def test_a_function_that_breaks_its_contract_is_named(tmp_path, settings, cause)
         call_train(tmp_path, settings | {"val.before_training": False})
 
 
+def test_an_error_in_an_estimator_loses_no_finished_step(tmp_path):
+    def fragile(experience, settings):
+        return experience.rewards_ET * (1 / (3 - experience.step))
+
+    with pytest.raises(ZeroDivisionError):
+        call_train(tmp_path, {"advantage.estimator": fragile}, steps=5)
+    assert names(tmp_path / "checkpoints") == ["step-000002"]
+    with pytest.raises(UsageError, match="the run has no critic"):
+        call_train(tmp_path, {"advantage.estimator": "gae"}, steps=5)
+    assert len(call_train(tmp_path, {"advantage.estimator": "grpo"}, steps=3).metrics) == 4
+
+
+def test_an_edited_file_counts_from_the_next_call_on(tmp_path):
+    def write(number):
+        (tmp_path / "edited.py").write_text(
+            "import ragenv\n"
+            f"def keep(groups, settings): return ragenv.log_metric('filter', {number}) or [0]\n"
+            f"def tool(text: str) -> str: return str(ragenv.log_metric('tool', {number}))\n"
+        )
+
+    settings = {"filter.rank": f"{tmp_path}/edited.py:keep", "turn.call_tool_first": True}
+    settings |= {"options.tools": f"{tmp_path}/edited.py:tool", "context.max_reply_tokens": 1}
+    settings |= {"val.groups": 1, "turn.max_turns": 1}
+    write(1)
+    for number in (1, 2):
+        result = call_train(
+            tmp_path / str(number), settings, env="calculator", on_step=lambda _: write(2)
+        )
+        logged = [(row["custom/filter"], row["train/env/tool"]) for row in result.metrics[1:]]
+        assert logged == [(number, number)] * 2
+
+
+def test_an_exported_model_needs_each_of_its_objects_again(tmp_path):
+    reward = {"options.reward_function": lambda custom, **_: custom.prize()}
+    prize = {"custom.prize": lambda: 7}
+    short = {"context.max_reply_tokens": 1, "turn.length_penalty": 0, "val.groups": 1}
+    run = call_train(tmp_path / "run", reward | prize | short, env="calculator", steps=0)
+    model = ragenv_train.export(run.out, out=tmp_path / "elsewhere/model")
+
+    def evaluate(settings):
+        out = tmp_path / str(len(settings))
+        return ragenv.evaluate(model=model, episodes=1, baselines=False, out=out, settings=settings)
+
+    with pytest.raises(UsageError, match="reward_function, which can run code here"):
+        evaluate({})
+    with pytest.raises(UsageError, match=r"lambda@custom\.prize was given"):
+        evaluate(reward)
+    assert evaluate(reward | prize).metrics["return"] == pytest.approx(7, abs=1)
+
+
 def test_a_setting_that_nothing_reads_is_reported(tmp_path, caplog):
     assert train(tmp_path, "custom.scael=2", steps=1) == 0
     assert "Nothing has read custom.scael" in caplog.text
@@ -207,6 +258,8 @@ def test_custom_is_a_mapping_that_can_be_sent_to_workers():
         True,
     )
     assert json.loads(json.dumps(custom, default=dict)) == {"a": {"b": 1}}
+    with pytest.raises(UsageError, match="read-only"):
+        custom.a.b += 1
 
 
 def test_a_metric_is_the_mean_of_all_its_numbers():

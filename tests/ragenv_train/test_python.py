@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import signal
+import sys
 import threading
 
 import pytest
@@ -25,7 +26,13 @@ from tests.runs import call_train, metrics, names, weights
 
 def state_of_the_process():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    return handlers, set(threading.enumerate()), gc.get_threshold(), dict(os.environ)
+    return (
+        handlers,
+        set(threading.enumerate()),
+        gc.get_threshold(),
+        dict(os.environ),
+        sys.excepthook,
+    )
 
 
 def test_every_flag_is_a_keyword_and_both_give_the_same_run(tmp_path):
@@ -118,6 +125,9 @@ def test_it_runs_in_another_thread(tmp_path):
         ({"env": None}, "Name an environment"),
         ({"env": 3}, "Unknown preset '3'"),
         ({"env": dict}, "must be a class that derives from ragenv.TextEnv"),
+        ({"model": torch.nn.Identity()}, "model must be a name or a path, not of type Identity"),
+        ({"config": {"steps": 1}}, "config must be a name or a path"),
+        ({"on_step": asyncio.sleep}, "not async"),
         ({"config": "no.yaml"}, "Cannot read no.yaml"),
         ({"on_step": "watch"}, "on_step must be a function"),
         ({"settings": {"loss.policy": "gspoo"}}, "Did you mean 'gspo'"),
@@ -152,7 +162,8 @@ def test_a_dry_run_returns_the_settings_and_writes_nothing(tmp_path):
     assert yaml.safe_load(result.summary)["custom"] == {"scale": 2} and not result.out.exists()
 
 
-def test_a_source_goes_on_from_the_position_of_its_checkpoint(tmp_path, monkeypatch):
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_source_goes_on_from_the_position_of_its_checkpoint(tmp_path, monkeypatch, staleness):
     calls, play = [], EnvSource.play
 
     async def counting(source, sampler, step):
@@ -166,9 +177,9 @@ def test_a_source_goes_on_from_the_position_of_its_checkpoint(tmp_path, monkeypa
     monkeypatch.setattr(EnvSource, "position", lambda _: {"calls": list(calls)})
     monkeypatch.setattr(EnvSource, "restore", lambda _, position: calls.extend(position["calls"]))
     with pytest.raises(ragenv.RunError, match="broke"):
-        call_train(tmp_path, steps=4)
+        call_train(tmp_path, {"sampler.staleness": staleness}, steps=4)
     calls.clear()
-    call_train(tmp_path, steps=4)
+    call_train(tmp_path, {"sampler.staleness": staleness}, steps=4)
     assert calls == [1, 2, 3, 4]
 
 

@@ -11,7 +11,7 @@ from ragenv.rollout import read_episodes
 from ragenv_train.algorithms import losses
 from ragenv_train.learner import select as selecting
 from ragenv_train.learner.estimate import EstimateSettings, estimate
-from ragenv_train.learner.score import Scores
+from ragenv_train.learner.score import TokenScores
 from ragenv_train.run import open_trainer
 from ragenv_train.run_folder.guards import Guards
 from ragenv_train.samplers.torch_engine import TorchEngine
@@ -31,7 +31,7 @@ def select(tokenizer, episodes, *overrides):
     context = ContextManager(tokenizer, settings.context, settings.reward)
     selection = selecting.select(episodes, context, 1, settings.part(selecting.SelectSettings))
     size = len(selection.batch)
-    scores = Scores(np.zeros(size), np.full(size, 0.5), None)
+    scores = TokenScores(np.zeros(size), np.full(size, 0.5), None)
     estimates = estimate(selection, scores, 0, 1, settings.part(EstimateSettings))
     return selection, estimates.advantages_N, estimates.returns_N
 

@@ -53,7 +53,7 @@ def nudge(learner):
 
 def assert_a_dead_sync_is_caught(trainer, kind, monkeypatch):
     for version in (1, 2):
-        trainer.workers.rest_samplers()
+        trainer.workers.sleep_samplers()
         trainer.workers.run(nudge)
         trainer.workers.publish(version)
     monkeypatch.setattr(kind, "load", lambda *_: None)
@@ -83,7 +83,7 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
         engine._sleeps = True  # It frees nothing on a CPU, but takes the same calls.
         trainer.workers.publish(0)
         before = asyncio.run(engine.sample(long))
-        trainer.workers.rest_samplers()
+        trainer.workers.sleep_samplers()
         trainer.workers.run(nudge)
         trainer.workers.publish(1)
         after = asyncio.run(engine.sample(long))
