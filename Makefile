@@ -14,7 +14,7 @@ test: .venv/all,dev.installed
 	$(MAKE) --jobs 2 lint pytest
 
 pytest: .venv/all,dev.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/all,dev.installed
 	$(BIN)/ruff check .

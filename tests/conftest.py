@@ -1,8 +1,12 @@
+import gc
 import os
 
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Ray lowers its workers' priority, and they would then starve beside the other tests.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+gc.set_threshold(10_000)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -11,6 +15,12 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def game_cache(request):
     """Games are built once for all test processes, and never in the user's own cache."""
     os.environ["RAGENV_CACHE"] = str(request.config.cache.mkdir("ragenv"))
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """Otherwise each full collection walks through all of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from ragenv_train.cli import main
 
 # One server process imports these, and each new process is a fork of it.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["ragenv_train.run", "peft"])
+_FORKS.set_forkserver_preload(["ragenv_train.run", "peft", "ragenv_train.cli", "tests.processes"])
 
 
 def train_in_a_process(arguments, variables=None, prepare=None, seconds=400):

@@ -75,7 +75,7 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
 )
 def test_the_gpu_recipe(tmp_path, device, dtype, gap, arguments):
     recipe = ["--profile", "gpu", "context.max_reply_tokens=8", "turn.max_turns=3"]
-    recipe += ["envs.sokoban.instructions=Push.", "val.groups=2"]  # Short prompts keep it quick.
+    recipe += ["envs.sokoban.instructions=Push.", "context.show_status=false", "val.groups=2"]
     recipe += [f"model.device={device}", f"model.dtype={dtype}", "train.temperature=0.8"]
     assert train(tmp_path, *recipe, "actor.lr=1e-3", *arguments.split()) == 0
     for line in metrics(tmp_path):

@@ -17,6 +17,15 @@ IN_UPDATE = ("ragenv_train.loop", "with_advantages")
 IN_SAMPLING = ("ragenv_train.sources.environments", "play_all")
 IN_A_REPLY = ("ragenv_train.samplers.torch_engine", "members_by_group")
 IN_SAVE = ("ragenv_train.run_folder.checkpoints", "_flush")
+ONE_AFTER_ANOTHER = """
+import json, sys
+from ragenv_train.cli import main
+statuses = []
+for arguments in json.loads(sys.argv[1]):
+    statuses.append(main(arguments))
+    print("THE RUN ENDED", file=sys.stderr)
+print(*statuses)
+"""
 OFTEN = ["checkpoints.every=2", "val.every=3"]
 
 
@@ -156,11 +165,12 @@ def test_wandb_gets_metrics_and_tables_in_one_run_across_a_resume(tmp_path, monk
 
 def test_upload_and_resume_from_the_hub(tmp_path):
     (repo := tmp_path / "repo/checkpoint").mkdir(parents=True)
-    commits, logged_in = [], True
+    commits, logins = [], []
 
     def answer(method, path, headers, body):
         if "/whoami" in path:
-            return (200, {"name": "me"}) if logged_in else (401, {"error": "bad token"})
+            logins.append(path)  # The third run's token is refused.
+            return (200, {"name": "me"}) if len(logins) < 3 else (401, {"error": "bad token"})
         if "/repos/create" in path:
             return 200, {"url": f"{url}/me/mine"}
         if "/preupload/" in path:
@@ -188,14 +198,14 @@ def test_upload_and_resume_from_the_hub(tmp_path):
                 )
         return 200, {"commitUrl": f"{url}/me/mine/commit/{'c' * 40}", "commitOid": "c" * 40}
 
-    def on_hub(name, steps):
-        given = arguments(tmp_path / name, "checkpoints={repo: me/mine, every: 1}", steps=steps)
-        return python_on_hub(url, tmp_path / "home", "-m", "ragenv_train", *given)
-
+    runs = [
+        arguments(tmp_path / name, "checkpoints={repo: me/mine, every: 1}", steps=steps)
+        for name, steps in (("here", 2), ("elsewhere", 3), ("nowhere", 3))
+    ]
     with stand_in(answer) as url:
-        first, second = on_hub("here", 2), on_hub("elsewhere", 3)
-        logged_in = False
-        assert "Cannot look for a checkpoint" in on_hub("nowhere", 3).stderr
-    assert first.returncode == 0 and "step-000001 to me/mine FAILED" in first.stderr, first.stderr
-    assert "Going on from step 2" in second.stderr, second.stderr
+        done = python_on_hub(url, tmp_path / "home", "-c", ONE_AFTER_ANOTHER, json.dumps(runs))
+    first, second, third, _ = done.stderr.split("THE RUN ENDED")
+    assert done.stdout.split()[-3:] == ["0", "0", "2"], done.stderr
+    assert "step-000001 to me/mine FAILED" in first and "Going on from step 2" in second
+    assert "Cannot look for a checkpoint" in third
     assert metrics(tmp_path / "elsewhere")[:3] == metrics(tmp_path / "here")
