@@ -20,7 +20,7 @@ EXTRA = {
     "textworld_warm": [FEW_GAMES, CLIPPED, "turn.max_turns=4", "warm_start.episodes=2"],
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
     "sokoban_grid": ["warm_start.episodes=4"],
-    "mix": [FEW_GAMES, CLIPPED, "envs.textworld.turn.max_turns=3"],
+    "mix": [FEW_GAMES, CLIPPED, "envs.textworld.turn.max_turns=2", "turn.max_turns=2"],
     "calculator": [f"options.tools={TOOLS}", *BRIEF],
 }
 
