@@ -13,9 +13,7 @@ train: .venv/train.installed
 test: .venv/all,dev.installed
 	$(MAKE) --jobs 2 lint pytest
 
-# The first line compiles torch and transformers once, and not in each test process at the same time.
 pytest: .venv/all,dev.installed
-	$(BIN)/python -c 'import peft, ragenv_train.run'
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/all,dev.installed
