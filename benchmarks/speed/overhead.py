@@ -5,6 +5,7 @@ import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import torch
 import ragenv_train
 from benchmarks.speed.models import run_settings
 from benchmarks.speed.work import Done
+from ragenv.config.loader import dump
 from ragenv_train.learner.optimizer import Optimizer
 from ragenv_train.models import backbone, layout
 from ragenv_train.models.backbone import Backbone
@@ -70,6 +72,8 @@ def _steps(args: argparse.Namespace, env: str) -> Iterator[Done]:
 
     changes = {"env": env, "profile": "tiny", "model": {"name": "tiny"}, "val": {"every": None}}
     settings = run_settings(args, changes).model_dump(mode="json", exclude={"out"})
-    with tempfile.TemporaryDirectory() as out:
-        ragenv_train.train(out=out, settings=settings, on_step=measure)
+    with tempfile.TemporaryDirectory() as scratch:
+        config = Path(scratch, "config.yaml")
+        config.write_text(dump(settings), "utf-8")
+        ragenv_train.train(config=config, out=Path(scratch, "run"), on_step=measure)
     yield from done
