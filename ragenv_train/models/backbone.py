@@ -34,8 +34,9 @@ class Backbone(nn.Module):
         return next(self.model.parameters()).device
 
     def autocast(self) -> torch.autocast:
+        """Its cache is off: that would keep a bf16 copy of every layer until the pass ends."""
         enabled = self.dtype == torch.bfloat16
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def recompute_activations(self) -> None:
         """Activation checkpointing. transformers' needs training mode, which switches dropout on."""

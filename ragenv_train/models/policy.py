@@ -37,11 +37,17 @@ class Distribution(NamedTuple):
 
 class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, packed: bool = True) -> None:
-        """`packed` asks for prefix trees. They are used only if a probe gives the stock logits."""
+        """`packed` asks for prefix trees. They are used only if a probe gives the stock logits.
+
+        A model on the meta device has no weights to probe, so `packed` is then taken on trust.
+        """
         super().__init__()
         self.model = model.eval()
         self._config = model.config.get_text_config()
         base_model = cast(PreTrainedModel, model.base_model)
+        if model.device.type == "meta":
+            self.backbone = Backbone(base_model, dtype, packed)
+            return
         self.backbone = Backbone(base_model, torch.float32, packed=False)
         with torch.no_grad():
             stock = model(input_ids=torch.tensor(_PROBE_ROWS, device=model.device), use_cache=False)
