@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ragenv.rollout import Row
+from ragenv.rollout.episode import Ids
 from ragenv_train.algorithms.advantages import Floats
 
 Indices = NDArray[np.int64]
@@ -36,11 +37,15 @@ class Batch:
         self.sampler_logprobs_N = joined("logprobs", float)[trained].astype(float)
         self.rewards_N = joined("rewards", float)[trained].astype(float)
         self.turn_ends_N = joined("turn_ends", bool)[trained].astype(bool)
-        self.allowed_N = [
-            rows[row].allowed.get(position, ())
-            for row, position in zip(self.row_N.tolist(), self.position_N.tolist(), strict=True)
-        ]
-        """The ids that a restricted token was chosen among; empty for a free one."""
+        numbers: dict[Ids, int] = {(): 0}
+        choices = np.zeros(lengths.sum(), dtype=np.int64)
+        for row, start in zip(rows, starts.tolist(), strict=True):
+            for position, allowed in row.allowed.items():
+                choices[start + position] = numbers.setdefault(allowed, len(numbers))
+        self.choices = list(numbers)
+        """Each set of ids that a restricted token was chosen among. The first is empty."""
+        self.choices_N = choices[trained]
+        """An index into `choices`; 0 for a free token."""
 
         owners_N = np.array([row.episode for row in rows], dtype=np.int64)[self.row_N]
         episodes, self.episode_N = np.unique(owners_N, return_inverse=True)

@@ -5,7 +5,7 @@ backward pass, so only one chunk of them exists at a time.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,63 +16,72 @@ from torch.utils.checkpoint import checkpoint
 
 from ragenv.rollout import Sampling
 from ragenv.rollout.episode import Ids
-from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.batch import Batch, Indices
 from ragenv_train.learner.packing import MicroBatch
 from ragenv_train.models.policy import Policy
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
-class _Query(NamedTuple):
-    """One distribution over the next token. Several trained tokens may have been drawn from it."""
-
-    node: int
-    allowed: Ids
-    sampling: Sampling
-
-
 def token_logprobs(
     policy: Policy, batch: Batch, micro: MicroBatch, sampling: Sampling, hidden: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each of `micro.tokens`, its log-prob and its distribution's entropy; and `hidden`."""
-    untruncated = Sampling(sampling.temperature)  # An observation may hold any token.
-    askers: dict[_Query, list[int]] = {}
-    for index, (node, token) in enumerate(zip(micro.nodes.tolist(), micro.tokens, strict=True)):
-        rule = sampling if batch.sampled_N[token] else untruncated
-        askers.setdefault(_Query(node, batch.allowed_N[token], rule), []).append(index)
-
     size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // policy.output_layer.out_features)
-    chunks = []
-    for rule in dict.fromkeys([sampling, untruncated]):
-        free = [query for query in askers if not query.allowed and query.sampling == rule]
-        chunks += [free[start : start + size] for start in range(0, len(free), size)]
+    chunks = list(_chunks(batch, micro, sampling, size))
     run: Callable[..., tuple[Tensor, Tensor]] = _chunk_logprobs
-    if len(chunks) > 1 and torch.is_grad_enabled():
+    if sum(chunk.allowed is None for chunk in chunks) > 1 and torch.is_grad_enabled():
         run = functools.partial(checkpoint, _chunk_logprobs, use_reentrant=False)
-    if restricted := [query for query in askers if query.allowed]:
-        chunks.append(restricted)  # They need only a few logits each, so they go together.
 
-    order: list[int] = []
     logprobs, entropies = [], []
-    for queries in chunks:
-        indices = [index for query in queries for index in askers[query]]
+    for chunk in chunks:
+        targets = batch.ids_N[micro.tokens[chunk.places]]
         chunk_logprobs, chunk_entropies = run(
-            policy,
-            hidden[[query.node for query in queries]],
-            queries[0].sampling,
-            [query.allowed for query in queries] if queries[0].allowed else None,
-            np.repeat(np.arange(len(queries)), [len(askers[query]) for query in queries]),
-            batch.ids_N[micro.tokens[indices]],
+            policy, hidden[chunk.nodes], chunk.sampling, chunk.allowed, chunk.states, targets
         )
         logprobs.append(chunk_logprobs)
         entropies.append(chunk_entropies)
-        order += indices
-    original_order = np.argsort(order)
+    original_order = np.argsort(np.concatenate([chunk.places for chunk in chunks]))
     return (
         torch.cat(logprobs)[original_order],
         torch.cat(entropies)[original_order],
         hidden.detach(),
     )
+
+
+class _Chunk(NamedTuple):
+    """S distributions over the next token, and the T trained tokens that were drawn from them."""
+
+    sampling: Sampling
+    nodes: Indices  # [S]
+    allowed: list[Ids] | None  # [S], or None for the whole vocabulary
+    places: Indices  # [T] each token's place in the micro-batch
+    states: Indices  # [T] each token's distribution
+
+
+def _chunks(batch: Batch, micro: MicroBatch, sampling: Sampling, size: int) -> Iterator[_Chunk]:
+    """Tokens share a distribution if they follow one node, under one rule, with the same choices."""
+    untruncated = Sampling(sampling.temperature)  # An observation may hold any token.
+    choices = batch.choices_N[micro.tokens]
+    restricted = choices > 0
+    truncated = batch.sampled_N[micro.tokens] & (sampling != untruncated)
+    for rule, wanted, limit in (
+        (sampling, ~restricted & truncated, size),
+        (untruncated, ~restricted & ~truncated, size),
+        (sampling, restricted, len(choices)),  # They need only a few logits each.
+    ):
+        places = np.flatnonzero(wanted)
+        keys = micro.nodes[places] * len(batch.choices) + choices[places]
+        _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
+        # Number the distributions as they first appear: the keys [7, 3, 7] give [0, 1, 0].
+        firsts, states = np.unique(places[firsts[labels]], return_inverse=True)
+        order = np.argsort(states, kind="stable")
+        places, states = places[order], states[order]
+        for start in range(0, len(firsts), limit):
+            leaders = firsts[start : start + limit]
+            allowed = [batch.choices[n] for n in choices[leaders]] if wanted is restricted else None
+            span = slice(*np.searchsorted(states, [start, start + limit]))
+            yield _Chunk(rule, micro.nodes[leaders], allowed, places[span], states[span] - start)
 
 
 def _chunk_logprobs(

@@ -6,6 +6,7 @@ ABC, ABD and AE become the five nodes A B C D E, and their branches are 0 1 2, 0
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,19 +49,20 @@ def pack(batch: Batch, tokens: Indices, budget: int, shared: bool) -> list[Micro
 
     Without `shared`, a pass is charged for its rows in full, as padded rows cost that much.
     """
-    rows, starts = np.unique(batch.row_N[tokens], return_index=True)
-    stops = [*starts[1:].tolist(), len(tokens)]
+    rows, row_of_token = np.unique(batch.row_N[tokens], return_inverse=True)
     # Nothing is predicted from a row's last token, so rows that differ only there are one input.
-    by_input: dict[bytes, list[int]] = {}
-    for row, start, stop in zip(rows.tolist(), starts.tolist(), stops, strict=False):
-        by_input.setdefault(batch.rows[row][:-1].tobytes(), []).extend(range(start, stop))
+    keys = [batch.rows[row][:-1].tobytes() for row in rows.tolist()]
+    inputs = {key: number for number, key in enumerate(sorted(set(keys)))}
+    input_of_token = np.array([inputs[key] for key in keys], dtype=np.int64)[row_of_token]
+    by_input = tokens[np.argsort(input_of_token, kind="stable")]
+    bounds = [0, *np.bincount(input_of_token).cumsum().tolist()]
 
     trees = [_Tree()]
-    for key in sorted(by_input):
+    for key, (start, stop) in zip(inputs, pairwise(bounds), strict=True):
         ids = np.frombuffer(key, dtype=np.int64).copy()
         if trees[-1].branches and trees[-1].cost_with(ids, shared) > budget:
             trees.append(_Tree())
-        served = tokens[by_input[key]]
+        served = by_input[start:stop]
         trees[-1].add(ids, served, batch.position_N[served] - 1)
     return [
         MicroBatch(tree.branches, np.concatenate(tree.tokens), np.concatenate(tree.nodes))
