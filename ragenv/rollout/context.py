@@ -7,7 +7,7 @@ from ragenv.config import ContextSettings, RewardSettings
 from ragenv.rollout.episode import Episode
 from ragenv.rollout.prompter import Prompter
 from ragenv.rollout.rewards import normalize
-from ragenv.rollout.rows import Row, episode_rows
+from ragenv.rollout.rows import JoinedRows, Row, join_episodes
 from ragenv.rollout.situation import Briefing
 from ragenv.rollout.template import ChatTemplate, Tokenizer
 
@@ -43,11 +43,14 @@ class ContextManager:
             logger.info("Chat history: %s.", self._prompters[key].history)
         return self._prompters[key]
 
-    def rows(self, episodes: Sequence[Episode], only: Sequence[int] | None = None) -> list[Row]:
-        """Token rows, in order, for the episodes that have a reply and did not end in an error.
+    def rows(self, episodes: Sequence[Episode]) -> list[Row]:
+        """Token rows, in order, for the episodes that have a reply and did not end in an error."""
+        return self.joined_rows(episodes, range(len(episodes))).split()
 
-        With `only`, scores are normalised over all episodes, but rows are made for just those
-        indices, and `Row.episode` indexes `only`: with only=[4, 7], episode 7's rows have 1.
+    def joined_rows(self, episodes: Sequence[Episode], only: Sequence[int]) -> JoinedRows:
+        """Scores are normalised over all episodes, but rows are made for just the indices `only`.
+
+        `Row.episode` indexes `only`: with only=[4, 7], episode 7's rows have 1.
         """
         trainable = [index for index, episode in enumerate(episodes) if episode.trainable]
         scores = normalize(
@@ -55,19 +58,19 @@ class ContextManager:
             [self._normalization_group(episodes[index]) for index in trainable],
             self._rewards.normalization,
         )
-        wanted = range(len(episodes)) if only is None else only
-        places = {index: place for place, index in enumerate(wanted)}
-        rows: list[Row] = []
+        places = {index: place for place, index in enumerate(only)}
+        wanted: dict[int, Episode] = {}
+        rewards: list[float] = []
         for index, score in zip(trainable, scores, strict=True):
             if index not in places:
                 continue
+            wanted[places[index]] = episodes[index]
             turns = episodes[index].turns
             if self._rewards.placement == "per_turn":
-                rewards = [turn.outcome.reward + turn.outcome.penalty for turn in turns]
+                rewards += [turn.outcome.reward + turn.outcome.penalty for turn in turns]
             else:
-                rewards = [0.0] * (len(turns) - 1) + [score]
-            rows += episode_rows(places[index], episodes[index], rewards, self._settings.train_on)
-        return rows
+                rewards += [0.0] * (len(turns) - 1) + [score]
+        return join_episodes(wanted, rewards, self._settings.train_on)
 
     def _normalization_group(self, episode: Episode) -> Hashable:
         by_grouping = {"state": episode.group, "inductive": episode.tag, "batch": None}

@@ -3,6 +3,7 @@
 `situations[n]` is what the agent was told before `turns[n]`. The last one has no turn yet.
 """
 
+import functools
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -119,6 +120,7 @@ class _GameConversation(Conversation):
         super().__init__(settings)
         dialect = BareLine if settings.dialect == "bare" else AnswerTags
         self.dialect = dialect(settings.think, settings.action_separator, settings.stop_strings)
+        self._introduced = functools.lru_cache(maxsize=4096)(self._introduce)
 
     def oldest_turn(self, turn: int) -> int:
         window = self._settings.history_window  # A window of 2 at turn 5 keeps turns 4 and 5.
@@ -131,12 +133,13 @@ class _GameConversation(Conversation):
         briefing = situation.briefing
         if briefing.messages and oldest == 0:
             return self.with_system(briefing.messages)
-        lines = [briefing.instructions, briefing.goal if oldest else "", _action_list(situation)]
-        if not self._settings.show_status:
-            lines.append(self._reply_format(briefing))
-        introduction = "".join(f"{line}\n" for line in lines if line)
-        observation = self._with_status(situation.observation, situation, turns, oldest)
-        return self.with_system([("user", introduction + observation)])
+        return self._introduced(
+            self._with_status(situation.observation, situation, turns, oldest),
+            briefing.instructions,
+            briefing.goal if oldest else "",
+            situation.actions,
+            briefing.actions_per_turn,
+        )
 
     def observation_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], index: int
@@ -144,8 +147,17 @@ class _GameConversation(Conversation):
         situation = situations[index]
         text = situation.observation
         if situation.actions and situation.actions != situations[index - 1].actions:
-            text += f"\n{_action_list(situation)}"
+            text += f"\n{_action_list(situation.actions)}"
         return (("user", self._with_status(text, situation, turns, index)),)
+
+    def _introduce(
+        self, text: str, instructions: str, goal: str, actions: tuple[str, ...] | None, limit: int
+    ) -> tuple[Message, ...]:
+        lines = [instructions, goal, _action_list(actions)]
+        if not self._settings.show_status:
+            lines.append(self._reply_format(limit))
+        introduction = "".join(f"{line}\n" for line in lines if line)
+        return self.with_system([("user", introduction + text)])
 
     def _with_status(
         self, text: str, situation: Situation, turns: Sequence[Turn], index: int
@@ -154,18 +166,17 @@ class _GameConversation(Conversation):
             return text
         reward = f" Last reward: {round(turns[index - 1].outcome.reward, 4):g}." if index else ""
         status = f"Turn {index + 1}.{reward} Actions left: {situation.actions_left}."
-        return f"{status}\n{text}\n{self._reply_format(situation.briefing)}"
+        return f"{status}\n{text}\n{self._reply_format(situation.briefing.actions_per_turn)}"
 
-    def _reply_format(self, briefing: Briefing) -> str:
-        limit = briefing.actions_per_turn
+    def _reply_format(self, limit: int) -> str:
         amount = "one action" if limit == 1 else f"up to {limit} actions"
         example = self.dialect.write(["action"] * min(limit, 2), "your reasoning")
         form = "." if example == "action" else f", in this form: {example}"
         return f"Reply with {amount}{form}"
 
 
-def _action_list(situation: Situation) -> str:
-    return f"Actions: {', '.join(situation.actions)}." if situation.actions else ""
+def _action_list(actions: tuple[str, ...] | None) -> str:
+    return f"Actions: {', '.join(actions)}." if actions else ""
 
 
 class _ToolConversation(Conversation):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from ragenv.tools import calls, fences
@@ -15,7 +15,7 @@ _ANSWER = re.compile(r"\s*<answer>(.*?)</answer>", re.DOTALL)
 _EMPTY_CALL = calls.OPEN + calls.CLOSE  # The environment answers that a call is needed.
 
 
-class Demand(Enum):
+class Demand(StrEnum):
     """Whether a reply must be a tool call, must be the final answer, or may be either."""
 
     EITHER = auto()

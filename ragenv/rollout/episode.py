@@ -138,6 +138,8 @@ class Episode:
 
 def context_ids(turns: Sequence[Turn]) -> Ids:
     """The last turn's whole prompt and its reply, joined from the parts that turns store."""
+    if turns and not (last := turns[-1]).prompt.continues:
+        return last.prompt.ids + last.reply.ids
     ids: list[int] = []
     for turn in turns:
         if not turn.prompt.continues:

@@ -5,7 +5,6 @@ anew as the start of a separate row, in which the earlier replies carry no loss.
 """
 
 import bisect
-import dataclasses
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,6 +49,9 @@ class Prompter:
         self._grammar = functools.lru_cache(maxsize=256)(self._make_grammar)
         self._shortened = functools.lru_cache(maxsize=1024)(self._shorten)
         self._preamble_length = functools.lru_cache(maxsize=256)(self._measure_preamble)
+        # Episodes that reach one state get the same prompt, and many give the same reply.
+        self._opening = functools.lru_cache(maxsize=4096)(self._encode_opening)
+        self._parsed = functools.lru_cache(maxsize=1024)(self._parse)
         self.history = self._choose_history()
 
     def request(
@@ -84,20 +86,11 @@ class Prompter:
 
     def read(self, prompt: Prompt, reply: Reply, demand: Demand, turns: Sequence[Turn]) -> Move:
         """Decode a reply, and find its actions and the tokens at which its tool calls start."""
-        ids = reply.ids[:-1] if reply.stop is Stop.END_TOKEN else reply.ids
         start = self._supplied_start(len(turns))
-
-        def text_up_to(count: int) -> str:
-            return self._template.strip_control_tokens(start + self._template.decode(ids[:count]))
-
-        def token_at(offset: int) -> int:
-            """The tokens "Hm", ". <", "tool" end at 2, 5 and 9, so character 4 is in token 1."""
-            return bisect.bisect_right(range(1, len(ids)), offset, key=lambda n: len(text_up_to(n)))
-
-        parsed = self._dialect.read(text_up_to(len(ids)), demand, cut_off=reply.stop is Stop.LENGTH)
-        actions = self._conversation.with_whole_answer(parsed.actions, turns)
-        call_starts = tuple(map(token_at, parsed.call_starts))
-        return Move(prompt, reply, start + self._template.decode(ids), actions, call_starts)
+        text, actions, call_starts = self._parsed(start, reply.ids, reply.stop, demand)
+        if self._conversation.spliced:
+            actions = self._conversation.with_whole_answer(actions, turns)
+        return Move(prompt, reply, text, actions, call_starts)
 
     def encode_reply(self, content: str | Sequence[str], request: Request, turn: int) -> Reply:
         """The reply that a sampler would have given, for its text or for its list of actions."""
@@ -145,6 +138,22 @@ class Prompter:
             previous = ids + reply.ids
             last_reply = index
 
+    def _parse(
+        self, start: str, ids: Ids, stop: Stop, demand: Demand
+    ) -> tuple[str, tuple[str, ...], tuple[int, ...]]:
+        """A reply's text, its actions, and the tokens at which its tool calls start."""
+        ids = ids[:-1] if stop is Stop.END_TOKEN else ids
+
+        def text_up_to(count: int) -> str:
+            return self._template.strip_control_tokens(start + self._template.decode(ids[:count]))
+
+        def token_at(offset: int) -> int:
+            """The tokens "Hm", ". <", "tool" end at 2, 5 and 9, so character 4 is in token 1."""
+            return bisect.bisect_right(range(1, len(ids)), offset, key=lambda n: len(text_up_to(n)))
+
+        actions, offsets = self._dialect.read(text_up_to(len(ids)), demand, stop is Stop.LENGTH)
+        return start + self._template.decode(ids), actions, tuple(map(token_at, offsets))
+
     def _supplied_start(self, turn: int) -> str:
         """The part of that turn's reply that the prompt already holds, such as `<think>`."""
         return "" if turn and self._conversation.spliced else self._reply_start
@@ -177,6 +186,8 @@ class Prompter:
             return previous + bridge, len(bridge)
         tools = conversation.native_tools(situations[0].briefing)
         first_messages = conversation.first_messages(situations, turns, oldest)
+        if oldest == turn:
+            return self._opening(first_messages, tools)
         if self.history == "rerender":
             chat = tuple(conversation.messages(situations, turns))
             ids = self._template.prompt(chat, tools, self._prefill)
@@ -184,9 +195,12 @@ class Prompter:
             ids = self._template.prompt(first_messages, tools, self._prefill)
             for index in range(oldest, turn):
                 ids += turns[index].reply.ids + self._bridge(situations, turns, index + 1)
-        if oldest < turn:
-            return ids, len(self._bridge(situations, turns, turn))
-        system = first_messages[:1] if first_messages[0][0] == "system" else ()
+        return ids, len(self._bridge(situations, turns, turn))
+
+    def _encode_opening(self, chat: tuple[Message, ...], tools: tuple[str, ...]) -> tuple[Ids, int]:
+        """A prompt that holds no earlier reply, and how many of its ids follow the preamble."""
+        ids = self._template.prompt(chat, tools, self._prefill)
+        system = chat[:1] if chat[0][0] == "system" else ()
         return ids, len(ids) - self._preamble_length(system, tools)
 
     def _measure_preamble(self, system: tuple[Message, ...], tools: tuple[str, ...]) -> int:
@@ -228,8 +242,7 @@ class Prompter:
 
     def _with_short_observations(self, situation: Situation, turn: int) -> Situation:
         """The first observation is spared: it is the task, which has a separate limit."""
-        return dataclasses.replace(
-            situation,
+        return situation._replace(
             observation=self._shortened(situation.observation) if turn else situation.observation,
             results=tuple(map(self._shortened, situation.results)),
         )

@@ -3,14 +3,15 @@
 Every mask comes from a recorded length, and each sampled token is in the loss of exactly one row.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ragenv.rollout.episode import Episode, Ids, Turn
+from ragenv.rollout.episode import Episode, Ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,42 +32,80 @@ class Row:
     """Position -> the ids that a restricted token was chosen among."""
 
 
+_ARRAYS = ("ids", "loss_mask", "sampled", "logprobs", "rewards", "turn_ends")
+
+
+@dataclass(frozen=True, slots=True)
+class JoinedRows:
+    """Rows laid end to end. A step has thousands, and arrays for each of them are slow to make."""
+
+    episodes: list[int]
+    """Each row's `Row.episode`."""
+    bounds: list[int]
+    """Where each row starts, and then where the last one ends."""
+    tokens: Row
+    """The tokens of all the rows. Its `episode` means nothing."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Self:
+        bounds = np.cumsum([0, *(len(row.ids) for row in rows)]).tolist()
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(row, name) for row in rows] or [[]]) for name in _ARRAYS
+        }
+        allowed = {
+            start + position: ids
+            for row, start in zip(rows, bounds, strict=False)
+            for position, ids in row.allowed.items()
+        }
+        return cls([row.episode for row in rows], bounds, Row(0, allowed=allowed, **arrays))
+
+    def split(self) -> list[Row]:
+        rows, choices = [], self.tokens.allowed
+        for episode, (start, stop) in zip(self.episodes, pairwise(self.bounds), strict=True):
+            arrays = {name: getattr(self.tokens, name)[start:stop] for name in _ARRAYS}
+            sampled = np.flatnonzero(arrays["sampled"]).tolist()
+            allowed = {at: choices[start + at] for at in sampled if start + at in choices}
+            rows.append(Row(episode, allowed=allowed, **arrays))
+        return rows
+
+
 def episode_rows(
     index: int, episode: Episode, turn_rewards: Sequence[float], train_on: str
-) -> Iterator[Row]:
-    """One row, or more where a turn's prompt does not continue the turn before."""
-    turns = episode.turns
-    observed = [0 if train_on == "replies" else turn.prompt.observed for turn in turns]
-    if train_on == "observations":  # The first observation is the task, which only `all` trains on.
-        observed[0] = 0
-    starts = [number for number, turn in enumerate(turns) if not turn.prompt.continues]
-    for start, stop in pairwise([*starts, len(turns)]):
-        yield _row(index, turns[start:stop], turn_rewards[start:stop], observed[start:stop])
+) -> list[Row]:
+    return join_episodes({index: episode}, turn_rewards, train_on).split()
 
 
-def _row(
-    episode: int, turns: Sequence[Turn], turn_rewards: Sequence[float], observed: Sequence[int]
-) -> Row:
-    """`observed` is how many ids before each reply are trained on too.
+def join_episodes(
+    episodes: Mapping[int, Episode], turn_rewards: Sequence[float], train_on: str
+) -> JoinedRows:
+    """One row for each episode, or more where a turn's prompt does not continue the turn before.
 
-    For prompts p, replies R and observed=(0, 1), the ids pppRRppR have the loss mask 00011011.
+    The keys of `episodes` become `Row.episode`, and `turn_rewards` covers all their turns in order.
+    For prompts p, replies R and 0 and 1 observed ids, pppRRppR has the loss mask 00011011.
     """
-    length = sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
-    ids = np.empty(length, dtype=np.int64)
-    loss_mask, sampled, turn_ends = np.zeros((3, length), dtype=bool)
-    logprobs, rewards = np.zeros((2, length))
+    turns = [turn for episode in episodes.values() for turn in episode.turns]
+    owners = np.repeat(list(episodes), [len(episode.turns) for episode in episodes.values()])
+    parts = [part.ids for turn in turns for part in (turn.prompt, turn.reply)]
+    sizes = np.array([len(part) for part in parts], dtype=np.int64).reshape(-1, 2)
+    lengths, reply_lengths = sizes.sum(axis=1), sizes[:, 1]
+    stops = lengths.cumsum()
+    ids = np.fromiter(chain.from_iterable(parts), np.int64, lengths.sum())
+    to_turn_end = stops.repeat(lengths) - np.arange(len(ids))  # For pppRRppR it is 54321321.
+
+    observed = np.array([0 if train_on == "replies" else t.prompt.observed for t in turns], int)
+    if train_on == "observations":  # The first observation is the task, which only `all` trains on.
+        observed[np.unique(owners, return_index=True)[1]] = 0
+    loss_mask = to_turn_end <= (observed + reply_lengths).repeat(lengths)
+    starts_row = np.array([not turn.prompt.continues for turn in turns], dtype=bool)
+    row_starts = (stops - lengths)[starts_row]
+    loss_mask[row_starts] = False  # A row's first token has nothing before it to be predicted from.
+
+    sampled = to_turn_end <= reply_lengths.repeat(lengths)
+    logprobs, rewards = np.zeros((2, len(ids)))
+    logprobs[sampled] = list(chain.from_iterable(turn.reply.logprobs for turn in turns))
+    rewards[stops - 1] = turn_rewards
     allowed: dict[int, Ids] = {}
-    stop = 0
-    for turn, reward, observed_count in zip(turns, turn_rewards, observed, strict=True):
-        prompt_start = stop
-        start = prompt_start + len(turn.prompt.ids)
-        stop = start + len(turn.reply.ids)
-        ids[prompt_start:stop] = turn.prompt.ids + turn.reply.ids
-        # A row's first token has nothing before it to be predicted from.
-        loss_mask[max(start - observed_count, 1) : stop] = True
-        sampled[start:stop] = True
-        logprobs[start:stop] = turn.reply.logprobs
-        rewards[stop - 1] = reward
-        turn_ends[stop - 1] = True
+    for turn, start in zip(turns, (stops - reply_lengths).tolist(), strict=True):
         allowed.update(enumerate(turn.reply.allowed or (), start))
-    return Row(episode, ids, loss_mask, sampled, logprobs, rewards, turn_ends, allowed)
+    tokens = Row(0, ids, loss_mask, sampled, logprobs, rewards, to_turn_end == 1, allowed)
+    return JoinedRows(owners[starts_row].tolist(), [*row_starts.tolist(), len(ids)], tokens)

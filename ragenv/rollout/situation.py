@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ragenv.rollout.dialects import Demand
 
@@ -24,8 +24,7 @@ class Briefing:
     """The context settings that the tag overrides."""
 
 
-@dataclass(frozen=True, slots=True)
-class Situation:
+class Situation(NamedTuple):
     briefing: Briefing
     observation: str
     results: tuple[str, ...]

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ragenv.rollout import Row
 from ragenv.rollout.episode import Ids
+from ragenv.rollout.rows import JoinedRows
 from ragenv_train.algorithms.advantages import Floats
 
 Indices = NDArray[np.int64]
@@ -19,35 +20,31 @@ class Batch:
     `row_N` = [0, 0, 1] and `position_N` = [1, 2, 2].
     """
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: JoinedRows | Sequence[Row]) -> None:
         """The rows must be in the order of their episodes."""
-        rows = [row for row in rows if row.loss_mask.any()]
-        self.rows = [row.ids for row in rows]
+        joined = rows if isinstance(rows, JoinedRows) else JoinedRows.of(rows)
+        tokens, bounds = joined.tokens, joined.bounds
+        trained = np.flatnonzero(tokens.loss_mask)
+        given_row_N = np.searchsorted(bounds, trained, side="right") - 1
+        with_loss, self.row_N = np.unique(given_row_N, return_inverse=True)
+        self.rows = [tokens.ids[bounds[row] : bounds[row + 1]] for row in with_loss.tolist()]
+        self.position_N = trained - np.array(bounds)[given_row_N]
+        self.ids_N = tokens.ids[trained].astype(np.int64)
+        self.sampled_N = tokens.sampled[trained].astype(bool)
+        self.sampler_logprobs_N = tokens.logprobs[trained].astype(float)
+        self.rewards_N = tokens.rewards[trained].astype(float)
+        self.turn_ends_N = tokens.turn_ends[trained].astype(bool)
 
-        def joined(name: str, dtype: type) -> NDArray[np.generic]:
-            return np.concatenate([np.empty(0, dtype), *(getattr(row, name) for row in rows)])
-
-        lengths = np.array([len(ids) for ids in self.rows], dtype=np.int64)
-        starts = lengths.cumsum() - lengths
-        trained = np.flatnonzero(joined("loss_mask", bool))
-        self.row_N = np.repeat(np.arange(len(rows)), lengths)[trained]
-        self.position_N = trained - starts[self.row_N]
-        self.ids_N = joined("ids", np.int64)[trained].astype(np.int64)
-        self.sampled_N = joined("sampled", bool)[trained].astype(bool)
-        self.sampler_logprobs_N = joined("logprobs", float)[trained].astype(float)
-        self.rewards_N = joined("rewards", float)[trained].astype(float)
-        self.turn_ends_N = joined("turn_ends", bool)[trained].astype(bool)
         numbers: dict[Ids, int] = {(): 0}
-        choices = np.zeros(lengths.sum(), dtype=np.int64)
-        for row, start in zip(rows, starts.tolist(), strict=True):
-            for position, allowed in row.allowed.items():
-                choices[start + position] = numbers.setdefault(allowed, len(numbers))
+        choices = np.zeros(len(tokens.ids), dtype=np.int64)
+        for position, allowed in tokens.allowed.items():
+            choices[position] = numbers.setdefault(allowed, len(numbers))
         self.choices = list(numbers)
         """Each set of ids that a restricted token was chosen among. The first is empty."""
         self.choices_N = choices[trained]
         """An index into `choices`; 0 for a free token."""
 
-        owners_N = np.array([row.episode for row in rows], dtype=np.int64)[self.row_N]
+        owners_N = np.array(joined.episodes, dtype=np.int64)[given_row_N]
         episodes, self.episode_N = np.unique(owners_N, return_inverse=True)
         counts_E = np.bincount(self.episode_N[self.sampled_N], minlength=len(episodes))
         self.mask_ET = np.arange(counts_E.max(initial=0)) < counts_E[:, None]

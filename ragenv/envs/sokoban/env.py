@@ -109,17 +109,12 @@ class SokobanEnv(TaskEnv[Board]):
         before = self.board
         direction = str(action).strip().capitalize()
         valid = direction in DIRECTIONS
-        reward = 0.0
-        if not before.solved:
-            self._steps += 1
-            self._board = before.move(direction) if valid else before
-            reward = STEP_REWARD + BOX_REWARD * (self._board.placed - before.placed)
-            if self._board.solved:
-                reward += WIN_REWARD
-        board = self.board
-        info = {"success": board.solved, "valid": valid, "effective": board is not before}
-        truncated = not board.solved and self._steps >= self._max_steps
-        return self._view(board), reward, board.solved, truncated, info
+        board, reward, solved, moved = _play(before, direction if valid else None)
+        self._board = board
+        self._steps += 1
+        truncated = not solved and self._steps >= self._max_steps
+        info = {"success": solved, "valid": valid, "effective": moved}
+        return self._view(board), reward, solved, truncated, info
 
     def render(self) -> str | NDArray[np.uint8] | None:
         if self.render_mode is None:
@@ -140,3 +135,13 @@ class SokobanEnv(TaskEnv[Board]):
         if self._board is None:
             raise ResetNeeded("Call reset() before playing.")
         return self._board
+
+
+@functools.lru_cache(maxsize=4096)  # The episodes of a group keep meeting the same positions.
+def _play(before: Board, direction: str | None) -> tuple[Board, float, bool, bool]:
+    """The next position, the reward, whether the board is solved, and whether anything moved."""
+    if before.solved:
+        return before, 0.0, True, False
+    board = before.move(direction) if direction else before
+    reward = STEP_REWARD + BOX_REWARD * (board.placed - before.placed)
+    return board, reward + WIN_REWARD * board.solved, board.solved, board is not before
