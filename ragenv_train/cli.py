@@ -6,11 +6,16 @@ from pathlib import Path
 
 from ragenv.config.loader import parse_overrides
 from ragenv.terminal import run_command
-from ragenv_train import train
+from ragenv_train import _require_packages, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = vars(_parser().parse_intermixed_args(argv))
+    parser = _parser()
+    flags = vars(parser.parse_intermixed_args(argv))
+    if flags.pop("self_test", False):
+        if flags != vars(parser.parse_args([])):
+            parser.error("--self-test takes no other arguments")
+        return run_command(_self_test)
 
     def run() -> int:
         settings = parse_overrides(flags.pop("overrides"))
@@ -18,6 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
 
     return run_command(run)
+
+
+def _self_test() -> int:
+    _require_packages()
+    from ragenv_train.self_test import checks, run_checks
+
+    return run_checks(checks.CHECKS)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,5 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--workers", metavar="N", type=int, help="learner processes, one per GPU, on Ray")
     add("--dtype", choices=["auto", "float32", "bfloat16"], help="the type of matrix products")
     add("--dry-run", action="store_true", help="print the resolved settings and stop")
+    add(
+        "--self-test",
+        action="store_true",
+        default=argparse.SUPPRESS,  # It is no keyword of `train`.
+        help="check that training works on this machine, with no download",
+    )
     add("overrides", nargs="*", default=[], metavar="key=value", help="such as actor.lr=1e-5")
     return parser

@@ -1,0 +1,96 @@
+"""`--self-test`: runs each check in a process of its own, so that a crash or a hang costs only it."""
+
+import collections
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import site
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ragenv.errors import first_line
+from ragenv.terminal import Terminated, printable
+
+Check = Callable[[], str]
+"""Runs in an empty working folder. It returns what it measured, and fails by raising any error."""
+
+_LOG_LINES = 20
+
+
+class Skipped(Exception):
+    """The check does not apply to this machine."""
+
+
+def run_checks(checks: Mapping[str, Check], seconds: float = 600) -> int:
+    """Print each check's verdict, and return the exit status. Each check has `seconds` to end."""
+    counts: collections.Counter[str] = collections.Counter()
+    handler = signal.signal(signal.SIGTERM, _raise_terminated)
+    try:
+        # The name is short because Ray puts sockets in this folder, and their paths have a limit.
+        with tempfile.TemporaryDirectory(prefix="ragenv-") as scratch:
+            for name, check in checks.items():
+                print(f"{name:<15}", end="", flush=True)
+                start, folder = time.monotonic(), Path(tempfile.mkdtemp(dir=scratch))
+                verdict, remark = _run_in_a_process(check, folder, seconds)
+                counts[verdict] += 1
+                print(f"{verdict:<8}{time.monotonic() - start:4.0f} s  {printable(remark)}")
+                if verdict == "FAILED" and (log := folder / "log").exists():
+                    for line in log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES:]:
+                        print(f"    {printable(line)}")
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    print(f"{counts['passed']} passed, {counts['FAILED']} failed, {counts['skipped']} skipped.")
+    return 1 if counts["FAILED"] else 0
+
+
+def _raise_terminated(*_: object) -> None:
+    raise Terminated
+
+
+def _run_in_a_process(check: Check, folder: Path, seconds: float) -> tuple[str, str]:
+    """The verdict, and a remark. Whatever the check started is ended with it."""
+    process = multiprocessing.get_context("spawn").Process(target=_child, args=(check, folder))
+    process.start()
+    assert process.pid
+    try:
+        process.join(seconds)
+        if process.exitcode is None:
+            os.kill(process.pid, signal.SIGUSR1)  # It logs where it is stuck.
+            process.join(1)
+            return "FAILED", f"It did not end within {seconds:g} seconds."
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
+    if process.exitcode or not (folder / "verdict").exists():
+        return "FAILED", f"Its process ended abruptly, with exit status {process.exitcode}."
+    verdict, _, remark = (folder / "verdict").read_text("utf-8").partition(" ")
+    return verdict, remark
+
+
+def _child(check: Check, folder: Path) -> None:
+    os.setsid()
+    os.chdir(folder)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stdout_or_stderr in (1, 2):
+        os.dup2(log, stdout_or_stderr)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    # Ray, vLLM and the compilers write logs and caches under these folders.
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()
+    for variable in ("HOME", "TMPDIR", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ[variable] = tempfile.tempdir = str(folder.parent)
+    try:
+        result = f"passed {check()}"
+    except Skipped as reason:
+        result = f"skipped {reason}"
+    except Exception as error:
+        traceback.print_exc()
+        result = f"FAILED {first_line(error)}"
+    (folder / "verdict").write_text(result, "utf-8")
