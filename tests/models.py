@@ -24,24 +24,24 @@ from ragenv_train.models.tiny import tiny_tokenizer
 from ragenv_train.plan.automatic import fill_in
 
 VOCABULARY = len(tiny_tokenizer())
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,  # Large enough for the context to matter.
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+}
 
 
 def small_model(kind="llama", device="cpu", seed=0, **config):
-    shape = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "initializer_range": 0.2,  # Large enough for the context to matter.
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 0,
-    }
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **{**shape, **config})
+    config = AutoConfig.for_model(kind, **SHAPE | config)
     return AutoModelForCausalLM.from_config(config).eval().to(device)
 
 

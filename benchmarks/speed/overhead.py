@@ -16,7 +16,7 @@ from benchmarks.speed.models import run_settings
 from benchmarks.speed.work import Done
 from ragenv.config.loader import dump
 from ragenv_train.learner.optimizer import Optimizer
-from ragenv_train.models import backbone, layout
+from ragenv_train.models import attention, layout
 from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.policy import Policy
 
@@ -50,7 +50,8 @@ def _steps(args: argparse.Namespace, env: str) -> Iterator[Done]:
 
         return call
 
-    patch.object(backbone, "lay_out", timed(layout.lay_out, -1)).start()  # It is ragenv's work.
+    # The learner plans inside its pass, and that is ragenv's work.
+    patch.object(attention, "lay_out", timed(layout.lay_out, -1)).start()
     for owner, name in _MODEL:
         patch.object(owner, name, timed(getattr(owner, name))).start()
     seconds: list[float] = []

@@ -27,7 +27,7 @@ _SWITCHES = {
     "sampler.url": "sampler.served_model sampler.seconds",
 }
 _UNUSED_BY_LOSS = {"gspo": "loss.dual_clip", "cispo": "loss.dual_clip loss.clip_low"}
-_VLLM_ONLY = "sampler.tensor_parallel sampler.memory_share sampler.eager sampler.free_cache"
+_VLLM_ONLY = "sampler.tensor_parallel sampler.eager sampler.free_cache"
 
 
 def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:
@@ -54,5 +54,13 @@ def _idle_prefixes(settings: RunSettings) -> Iterator[tuple[str, str]]:
         yield "loss.norm_length", "with this loss.aggregation"
     if sampler.engine == "torch" or sampler.url:
         yield _VLLM_ONLY, "without a vLLM of the run's own"
+    if sampler.engine == "vllm":
+        yield "sampler.cache_tokens", "with vLLM"
+    if sampler.url:
+        yield "sampler.memory_share", "with sampler.url"
+    elif sampler.engine == "torch" and sampler.cache_tokens:
+        yield "sampler.memory_share", "with sampler.cache_tokens"
+    elif sampler.engine == "torch" and settings.model.device == "cpu":
+        yield "sampler.memory_share", "without a GPU"
     if settings.model.device == "cpu":
         yield "update.offload", "without a GPU"

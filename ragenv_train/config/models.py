@@ -91,10 +91,13 @@ class SamplerSettings(Settings):
     """The most replies that one sampler generates at once."""
     batched_tokens: PositiveInt = 4096
     """The most tokens in one forward pass of a sampler."""
+    cache_tokens: PositiveInt | None = None
+    """For how many tokens the torch sampler keeps keys and values. By default they take up to 4 GiB
+    on a CPU, and `memory_share` of a GPU."""
     tensor_parallel: PositiveInt = 1
     """With vLLM, how many GPUs each sampler spans."""
     memory_share: float = Field(default=0.5, gt=0, le=1)
-    """The share of a GPU's memory that vLLM takes."""
+    """The share of a GPU's memory that vLLM takes, or that the torch sampler's cache may take."""
     eager: bool = False
     """Run vLLM without compiling and without CUDA graphs. It starts sooner but samples slower."""
     free_cache: bool = True

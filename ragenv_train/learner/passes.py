@@ -15,6 +15,7 @@ from ragenv_train.learner.logprobs import token_logprobs
 from ragenv_train.learner.networks import Networks
 from ragenv_train.learner.packing import MicroBatch, pack
 from ragenv_train.learner.ranks import Ranks
+from ragenv_train.models.memory import is_out_of_memory
 from ragenv_train.models.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -73,8 +74,8 @@ class Passes:
         while True:
             try:
                 return attempt()
-            except (torch.OutOfMemoryError, MemoryError, RuntimeError) as error:
-                if type(error) is RuntimeError and "allocate memory" not in str(error):
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
                     raise
                 # The other ranks wait inside a collective, so one rank cannot start over alone.
                 if self.budget == 1 or self.ranks.size > 1:

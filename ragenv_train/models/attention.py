@@ -1,20 +1,52 @@
 """Attention over a prefix tree, plugged into stock transformers models."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from ragenv_train.models.layout import TreeLayout
+from ragenv_train.models.layout import Branch, TreeLayout, lay_out, new_depths
+from ragenv_train.models.segments import attend_by_segments, find_segments
 
 TREE_ATTENTION = "ragenv_tree"
+
+_MIN_SEGMENT_TOKENS = 64  # On average. Shorter segments cost more in calls than they save.
+_POSITION_ARGUMENTS = {"position_ids", "cache_position"}  # The queries and keys already have these.
 
 # On a CPU, two plain products beat torch's fused bf16 kernel. They hold all scores in memory and round
 # them to bf16, which would ruin a layer with large scores.
 _MAX_UNFUSED_KEYS = 1280
 _MAX_UNFUSED_SCORE = 32
 _HAS_SMALL_SCORES = "ragenv_has_small_scores"  # An attribute of each attention layer.
+
+
+class WholeTree:
+    """A pass that holds its whole tree, depth first. It is planned when a layer first needs that."""
+
+    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+        self._branches = branches
+        self.positions = torch.from_numpy(new_depths(branches)).to(device)
+        self.segments = find_segments(branches)
+        self.window_applied = False
+        """Whether any layer has asked for a sliding window."""
+
+    @functools.cached_property
+    def blocks(self) -> TreeLayout:
+        return lay_out(self._branches, self.positions.device)
+
+
+class _Scoring(NamedTuple):
+    """How a layer turns the products of queries and keys into weights."""
+
+    scaling: float
+    window: int | None
+    cap: float | None
+    """Scores are squeezed into the range from -cap to cap, as in Gemma 2."""
+    sinks: Tensor | None
+    """One more score per head, which takes weight and has no value, as in gpt-oss."""
 
 
 def _attend(
@@ -24,49 +56,84 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_layout: TreeLayout,
+    tree_layout: TreeLayout | WholeTree,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    **_: Any,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    """Query [1, heads, tokens, D] and key, value [1, key heads, tokens, D] -> [1, tokens, heads, D].
+    """Query [1, heads, tokens, D] and key, value [1, key heads, tokens, D] -> [1, tokens, heads, D]."""
+    for name, given in others.items():
+        if isinstance(given, Tensor) and name not in _POSITION_ARGUMENTS:
+            raise ValueError(f"Tree attention cannot apply the model's {name}.")
+    scoring = _Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
+    if isinstance(tree_layout, WholeTree):
+        tree_layout.window_applied |= bool(sliding_window)
+        segments = tree_layout.segments
+        is_plain = not (sliding_window or softcap or s_aux is not None)
+        has_kernel = query.is_cpu and value.dtype == torch.float32 and value.shape == key.shape
+        if is_plain and has_kernel and query.shape[2] >= _MIN_SEGMENT_TOKENS * len(segments):
+            output = attend_by_segments(query, key, value, segments, scoring.scaling)
+            return output.transpose(1, 2), None
+        tree_layout = tree_layout.blocks
+
+    # Under autocast, rotary embeddings leave queries and keys in fp32.
+    query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    queries = tree_layout.to_blocks(query)
+    keys = tree_layout.with_ancestors((module, "key"), key)
+    values = tree_layout.with_ancestors((module, "value"), value)
+    output = _attend_by_blocks(module, queries, keys, values, tree_layout, scoring)
+    return tree_layout.from_blocks(output)[None], None
+
+
+def _attend_by_blocks(
+    module: nn.Module,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: TreeLayout,
+    scoring: _Scoring,
+) -> Tensor:
+    """Queries [B, heads, Q, D] and keys, values [B, key heads, K, D] -> [B, heads, Q, D].
 
     Heads that share a key head become extra queries, so keys are never repeated. With 4 heads, 2 key
     heads and blocks of 3, queries [B, 4, 3, D] are viewed as [B, 2, 6, D]: key head 0 gets the three
     queries of head 0 and then those of head 1, and the mask is repeated twice to match.
     """
-    dtype = value.dtype  # Under autocast, rotary embeddings leave queries and keys in fp32.
-
-    def with_ancestors(name: str, states: Tensor) -> Tensor:
-        rows = states[0].transpose(0, 1).to(dtype)
-        if tree_layout.store is not None:
-            rows = tree_layout.store.write((module, name), tree_layout.first_node, rows)
-        return tree_layout.to_blocks("keys", rows)
-
-    queries = tree_layout.to_blocks("queries", query[0].transpose(0, 1).to(dtype))
-    keys = with_ancestors("key", key)  # [B, key heads, K, D]
-    values = with_ancestors("value", value)
     blocks, heads, size, head_dim = queries.shape
     key_heads, width = keys.shape[1:3]
+    dtype = values.dtype
     queries = queries.view(blocks, key_heads, -1, head_dim)
-    scaling = scaling or head_dim**-0.5
     attributes = vars(module)
     # A layer's first fp32 pass is the probe that `Policy` runs when the model is loaded.
     if dtype == torch.float32 and _HAS_SMALL_SCORES not in attributes:
-        largest = (queries @ keys.mT).abs().max() * scaling
+        largest = (queries @ keys.mT).abs().max() * scoring.scaling
         attributes[_HAS_SMALL_SCORES] = bool(largest < _MAX_UNFUSED_SCORE)
-    unfused_is_faster = query.is_cpu and dtype == torch.bfloat16 and width <= _MAX_UNFUSED_KEYS
-    if unfused_is_faster and attributes.get(_HAS_SMALL_SCORES):
-        scores = (queries * scaling) @ keys.mT
-        with torch.no_grad():  # Adding a constant changes no gradient.
-            scores.view(blocks, heads, size, width).add_(tree_layout.bias(sliding_window, dtype))
-        output = scores.softmax(-1) @ values
+    unfused_is_faster = queries.is_cpu and dtype == torch.bfloat16 and width <= _MAX_UNFUSED_KEYS
+    needs_scores = scoring.cap or scoring.sinks is not None
+    if needs_scores or (unfused_is_faster and attributes.get(_HAS_SMALL_SCORES)):
+        scores = ((queries * scoring.scaling) @ keys.mT).view(blocks, heads, size, width)
+        weights = _weights(scores, layout.bias(scoring.window, dtype), scoring)
+        output = weights.reshape(blocks, key_heads, -1, width) @ values
     else:
-        bias = tree_layout.bias(sliding_window, dtype, repeats=heads // key_heads)
+        bias = layout.bias(scoring.window, dtype, repeats=heads // key_heads)
         output = nn.functional.scaled_dot_product_attention(
-            queries, keys, values, attn_mask=bias, scale=scaling
+            queries, keys, values, attn_mask=bias, scale=scoring.scaling
         )
-    return tree_layout.from_blocks(output.reshape(blocks, heads, size, -1))[None], None
+    return output.reshape(blocks, heads, size, -1)
+
+
+def _weights(scores: Tensor, bias: Tensor, scoring: _Scoring) -> Tensor:
+    """The softmax of `scores` [B, heads, Q, K], which it may overwrite."""
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
+    with torch.no_grad():  # Adding a constant changes no gradient.
+        scores.add_(bias)
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    sinks = scoring.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 AttentionInterface.register(TREE_ATTENTION, _attend)

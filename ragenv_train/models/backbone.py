@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ragenv_train.models.attention import TREE_ATTENTION
-from ragenv_train.models.layout import Branch, KeyValueStore, lay_out
+from ragenv_train.models.attention import TREE_ATTENTION, WholeTree
+from ragenv_train.models.layout import Branch, TreeLayout
+from ragenv_train.models.precision import autocast_experts
 
 
 class Backbone(nn.Module):
@@ -25,8 +26,11 @@ class Backbone(nn.Module):
         config = model.config.get_text_config()
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
         self._has_window = "sliding_attention" in kinds and getattr(config, "sliding_window", None)
+        autocast_experts(model)
         if packed:
             model.set_attn_implementation(TREE_ATTENTION)
+        # cuDNN's attention builds a plan for each new shape, and nearly every pass has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.eval()  # Dropout would make the learner and the sampler disagree.
 
     @property
@@ -43,17 +47,14 @@ class Backbone(nn.Module):
         for layer in layers_of(self):
             layer.forward = functools.partial(_recomputed, layer.forward)
 
-    def cost(self, branch: Branch) -> int:
-        """The tokens that a branch adds to a pass."""
-        return len(branch.ids) - (branch.start if self.packed else 0)
-
-    def forward(self, branches: Sequence[Branch], store: KeyValueStore | None = None) -> Tensor:
-        """Hidden states [new nodes, H]. `store` holds the nodes of earlier passes."""
+    def forward(self, branches: Sequence[Branch], layout: TreeLayout | None = None) -> Tensor:
+        """Hidden states [new nodes, H]. A sampler gives the `layout`, which leads to its cache."""
         with self.autocast():
-            return self._tree(branches, store) if self.packed else self._rows(branches)
+            if not self.packed:
+                return self._rows(branches)
+            return self._tree(branches, layout or WholeTree(branches, self.device))
 
-    def _tree(self, branches: Sequence[Branch], store: KeyValueStore | None) -> Tensor:
-        layout = lay_out(branches, self.device, store)
+    def _tree(self, branches: Sequence[Branch], layout: TreeLayout | WholeTree) -> Tensor:
         ids = np.concatenate([branch.ids[branch.start :] for branch in branches])
         output = self.model(
             input_ids=torch.from_numpy(ids).to(self.device)[None],
@@ -61,7 +62,7 @@ class Backbone(nn.Module):
             use_cache=False,
             tree_layout=layout,
         )
-        if self._has_window and not layout.window_applied:
+        if self._has_window and isinstance(layout, WholeTree) and not layout.window_applied:
             raise ValueError("The model keeps its sliding window from the attention function.")
         hidden: Tensor = output.last_hidden_state[0]
         return hidden

@@ -14,15 +14,17 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ragenv_train.models.store import KeyValueStore
+
 _KEYS_PER_DEPTH = {"cpu": 1.4, "cuda": 4.0}  # A block's keys, over the depth of the deepest branch.
-_KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not aligned.
+KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not aligned.
 
 
 class Branch(NamedTuple):
@@ -34,28 +36,6 @@ class Branch(NamedTuple):
     ids: NDArray[np.int64]
     nodes: NDArray[np.int64]
     start: int
-
-
-class KeyValueStore:
-    """A row per node for the sampler's earlier passes, in buffers that grow by doubling."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[object, Tensor] = {}
-
-    def write(self, name: object, first: int, rows: Tensor) -> Tensor:
-        """Store `rows` for the nodes from `first` on, and return the buffer of all nodes."""
-        stop = first + len(rows)
-        buffer = self._buffers.get(name)
-        if buffer is None or len(buffer) < stop:
-            grown = rows.new_empty((2 ** stop.bit_length(), *rows.shape[1:]))
-            if buffer is not None:
-                grown[:first] = buffer[:first]
-            buffer = self._buffers[name] = grown
-        buffer[first:stop] = rows
-        return buffer
-
-    def read(self, name: object) -> Tensor:
-        return self._buffers[name]
 
 
 @dataclass
@@ -74,7 +54,6 @@ class TreeLayout:
     visible: Tensor  # [B, Q, K]
     first_node: int  # the node of the first new token
     store: KeyValueStore | None
-    window_applied: bool = False  # whether any layer has asked for a sliding window
     _cache: dict[object, Tensor] = field(default_factory=dict)  # masks and indices, for all layers
 
     def bias(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
@@ -83,24 +62,36 @@ class TreeLayout:
         if name not in self._cache:
             visible = self.visible
             if window:
-                self.window_applied = True
                 depths = self.positions[self.queries]
                 visible = visible & (depths[:, :, None] - window < self.key_depths[:, None])
             bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -np.inf)[:, None]
             self._cache[name] = bias if repeats == 1 else bias.repeat(1, 1, repeats, 1)
         return self._cache[name]
 
-    def to_blocks(self, which: Literal["queries", "keys"], rows: Tensor) -> Tensor:
-        """Rows [tokens or nodes, heads, D] -> [B, heads, Q or K, D], in one copy.
+    def to_blocks(self, queries: Tensor) -> Tensor:
+        """[tokens, heads, D] -> [B, heads, Q, D]."""
+        return self._gather("queries", self.queries, queries)
 
-        Flattened, head h of token t is row t * heads + h. With 2 heads, the block [3, 4, 4] takes the
+    def with_ancestors(self, name: object, rows: Tensor) -> Tensor:
+        """The new tokens' keys or values [tokens, heads, D] -> all that blocks read [B, heads, K, D].
+
+        With a store, `rows` are added to its buffer `name`, which has those of earlier passes.
+        """
+        if self.store is not None:
+            rows = self.store.write(name, self.first_node, rows)
+        return self._gather("keys", self.keys, rows)
+
+    def _gather(self, name: str, table: Tensor, rows: Tensor) -> Tensor:
+        """Rows [N, heads, D] and a table of row numbers [B, W] -> [B, heads, W, D], in one copy.
+
+        Flattened, head h of row t is row t * heads + h. With 2 heads, the block [3, 4, 4] takes the
         rows [[6, 8, 8], [7, 9, 9]].
         """
         heads = rows.shape[1]
-        if (which, heads) not in self._cache:
+        if (name, heads) not in self._cache:
             head = torch.arange(heads, device=rows.device)[:, None]
-            self._cache[which, heads] = getattr(self, which)[:, None] * heads + head
-        index = self._cache[which, heads]
+            self._cache[name, heads] = table[:, None] * heads + head
+        index = self._cache[name, heads]
         return rows.flatten(0, 1).index_select(0, index.flatten()).view(*index.shape, -1)
 
     def from_blocks(self, blocks: Tensor) -> Tensor:
@@ -118,20 +109,28 @@ class TreeLayout:
         return blocks.flatten(0, 2).index_select(0, index.flatten()).view(*index.shape, -1)
 
 
+def new_depths(branches: Sequence[Branch]) -> NDArray[np.int64]:
+    """The depth of each token of the pass: [0, 1, 2, 2, 3, 1]."""
+    return np.concatenate([np.arange(start, len(nodes)) for _, nodes, start in branches])
+
+
 def lay_out(
-    branches: Sequence[Branch], device: torch.device, store: KeyValueStore | None = None
+    branches: Sequence[Branch],
+    device: torch.device,
+    store: KeyValueStore | None = None,
+    max_queries: int = 512,
 ) -> TreeLayout:
     """Plan one pass. Neighbouring branches should be close relatives, as in depth-first order."""
-    new_depths = [np.arange(start, len(nodes)) for _, nodes, start in branches]
-    positions = np.concatenate(new_depths)  # [0, 1, 2, 2, 3, 1]
-    owners = np.arange(len(branches)).repeat(list(map(len, new_depths)))  # [0, 0, 0, 1, 1, 2]
-    bounds = _balanced_bounds(branches, _KEYS_PER_DEPTH[device.type])
+    positions = new_depths(branches)
+    counts = [len(nodes) - start for _, nodes, start in branches]
+    owners = np.arange(len(branches)).repeat(counts)  # [0, 0, 0, 1, 1, 2]
+    bounds = _balanced_bounds(branches, max_queries, _KEYS_PER_DEPTH[device.type])
     blocks = [
         _block_keys(branches, owners[start:stop], positions[start:stop])
         for start, stop in itertools.pairwise(bounds)
     ]
     size = int(np.diff(bounds).max())
-    width = math.ceil(max(len(nodes) for nodes, _, _ in blocks) / _KEY_ALIGNMENT) * _KEY_ALIGNMENT
+    width = math.ceil(max(len(nodes) for nodes, _, _ in blocks) / KEY_ALIGNMENT) * KEY_ALIGNMENT
     keys, key_depths = np.zeros((2, len(blocks), width), dtype=np.int64)
     visible = np.zeros((len(blocks), size, width), dtype=bool)
     for index, (nodes, depths, sees) in enumerate(blocks):
@@ -153,13 +152,15 @@ def lay_out(
     )
 
 
-def _balanced_bounds(branches: Sequence[Branch], keys_per_depth: float) -> NDArray[np.int64]:
+def _balanced_bounds(
+    branches: Sequence[Branch], max_queries: int, keys_per_depth: float
+) -> NDArray[np.int64]:
     """Block bounds such that padding all blocks to the longest at most doubles the tokens.
 
     [0, 8, 9, 10] pads 10 tokens to 3 x 8, so they are cut again, at most 4 long: [0, 4, 8, 9, 10].
     """
     deepest = max(len(branch.nodes) for branch in branches)
-    max_queries = min(max(deepest // 6, 48), 512)
+    max_queries = min(max(deepest // 6, 48), max_queries)
     while True:
         bounds = np.array(_block_bounds(branches, max_queries, keys_per_depth * deepest))
         sizes = np.diff(bounds)

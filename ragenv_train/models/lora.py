@@ -7,12 +7,15 @@ from torch import nn
 
 from ragenv.errors import UsageError, first_line, require
 from ragenv_train.config.models import LoraSettings
+from ragenv_train.models.precision import LINEAR
 
 
 def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> Any:
     """Add an adapter to `model` in place, and return the `PeftModel` that wraps it."""
     peft = require("peft", "train")
     targets = settings.target_modules
+    if targets == "all-linear":  # To peft, that also means the stacked matrices of experts.
+        targets = _linear_layers(model)
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or settings.rank,
@@ -27,7 +30,19 @@ def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> Any:
             raise UsageError(f"lora.target_modules: {first_line(error)}") from error
     embeddings = (handle.get_input_embeddings(), handle.get_output_embeddings())
     adapted: list[Any] = [layer for layer in model.modules() if hasattr(layer, "base_layer")]
-    if any(layer in embeddings or layer.base_layer.weight.ndim != 2 for layer in adapted):
-        raise UsageError("lora.target_modules may name only the linear layers inside the blocks.")
+    if any(layer in embeddings or not isinstance(layer.base_layer, LINEAR) for layer in adapted):
+        raise UsageError(
+            "lora.target_modules may name only the linear layers inside the blocks, and neither "
+            "embeddings nor the experts of a mixture."
+        )
     model.eval()
     return handle
+
+
+def _linear_layers(model: Any) -> tuple[str, ...]:
+    output_layer = model.get_output_embeddings()
+    return tuple(
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, LINEAR) and layer is not output_layer
+    )

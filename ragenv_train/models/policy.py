@@ -20,6 +20,7 @@ from ragenv.rollout import Sampling
 from ragenv.rollout.episode import Ids
 from ragenv_train.models.backbone import Backbone, layers_of
 from ragenv_train.models.layout import Branch
+from ragenv_train.models.precision import matrices
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,11 @@ class Policy(nn.Module):
         if not self._reproduces(expected):
             raise UsageError(f"{type(model).__name__} makes its logits in an unsupported way.")
         if packed and not self._try_packing(expected):
-            logger.warning("%s cannot run on prefix trees, so it is slower.", type(model).__name__)
+            logger.warning(
+                "%s cannot run on prefix trees, so the learner computes each row whole, and the "
+                "torch sampler computes each turn's whole prompt.",
+                type(model).__name__,
+            )
         self.backbone.dtype = dtype
 
     @property
@@ -123,14 +128,13 @@ class Policy(nn.Module):
     def sampling_copy(self) -> "Policy":
         """A copy with its matrices stored in the compute type, so as not to cast them per token."""
         embeddings = self.model.get_input_embeddings().weight
-        matrices = [layer.weight for layer in self.modules() if isinstance(layer, nn.Linear)]
+        originals = [getattr(owner, name) for owner, name in matrices(self)]
         # deepcopy skips what is in its memo, so no matrix is copied in fp32 only to be replaced.
-        memo = {id(matrix): matrix for matrix in matrices if matrix is not embeddings}
+        memo = {id(matrix): matrix for matrix in originals if matrix is not embeddings}
         clone = copy.deepcopy(self, memo)
-        for layer in clone.modules():
-            if isinstance(layer, nn.Linear):
-                matrix = layer.weight.detach().to(self.backbone.dtype, copy=True)
-                layer.weight = nn.Parameter(matrix)
+        for owner, name in matrices(clone):
+            matrix = getattr(owner, name).detach().to(self.backbone.dtype, copy=True)
+            setattr(owner, name, nn.Parameter(matrix))
         return clone.requires_grad_(False)
 
     def _scale(self, logits: Tensor, temperature: float) -> Tensor:
@@ -146,8 +150,8 @@ class Policy(nn.Module):
     def _try_packing(self, expected: Tensor) -> bool:
         model = self.backbone.model
         layer_types = set(getattr(self._config, "layer_types", None) or ())
-        # A model that supports flash attention needs no mask beyond causality and a window.
-        if not (layer_types <= _TREE_LAYERS and model._supports_flash_attn):
+        # A decoder that supports flash attention needs no mask beyond causality and a window.
+        if not (layer_types <= _TREE_LAYERS and model.get_decoder()._supports_flash_attn):
             return False
         unpacked = self.backbone
         attention = model.config._attn_implementation

@@ -14,6 +14,7 @@ from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import load_tokenizer
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import Weights
+from ragenv_train.samplers.cache_size import cache_tokens
 from ragenv_train.samplers.engine import Engine
 from ragenv_train.samplers.torch_engine import TorchEngine
 
@@ -91,5 +92,6 @@ def make_engine(
         model.to(torch.device(settings.model.device)),
         tokenizer.decode,
         max_replies=sampler.max_replies,
+        cache_tokens=cache_tokens(model.model.config, settings.model, sampler),
         tokens_per_pass=sampler.batched_tokens,
     )

@@ -1,44 +1,64 @@
 """Samples from a policy in this process, on a CPU or a CUDA GPU.
 
-All requests in flight advance together, one token per pass. A new request joins at the next token,
-so no episode waits for another's reply to finish.
+The requests in flight advance together, one token per pass, as far as they fit in the cache. New
+requests join them every few tokens, so an episode does not wait for the longest reply.
 """
 
 import asyncio
+import logging
 from collections import deque
 
 import numpy as np
 import torch
 
+from ragenv.errors import RunError
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.rewards import members_by_group
+from ragenv_train.models.memory import is_out_of_memory
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import Weights
+from ragenv_train.samplers.cursor import Cache, Cursor
 from ragenv_train.samplers.engine import Decode, PartialReply, StopRule
-from ragenv_train.samplers.prefix_cache import Cursor, PrefixCache
+from ragenv_train.samplers.prefix_cache import PrefixCache
 from ragenv_train.samplers.prepacking import Prepacked
+from ragenv_train.samplers.row_cache import NoCache, RowCache, own_cache_works
+
+logger = logging.getLogger(__name__)
 
 
 class _Job(PartialReply):
+    cursor: Cursor
+    """Until its first token, a job shares this with others that have its prompt."""
+
     def __init__(self, request: Request, stop_rule: StopRule) -> None:
         super().__init__(request, stop_rule)
         self.future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self.cursor = Cursor(request.prompt_ids, len(request.prompt_ids) + request.max_tokens)
+        self.most_tokens = len(request.prompt_ids) + request.max_tokens
+        self.uniform = self.rng.random()
+        """Picks the next token. It is drawn ahead, so that a step can be tried again."""
 
     def extend(self, token: int, logprob: float) -> None:
         """Add a drawn token, and those that the grammar then forces, which need no model."""
-        self.cursor.append(token)
+        known = len(self.ids)
         reply = self.append(token, logprob)
         while reply is None and len(self.options) == 1:
-            self.cursor.append(self.options[0])
             reply = self.append(self.options[0], 0.0)
-        if reply is not None and not self.future.done():
+        if reply is not None:
             self.future.set_result(reply)
+            return
+        self.uniform = self.rng.random()
+        if not known:
+            self.cursor = self.cursor.fork(self.request.max_tokens)
+        for id in self.ids[known:]:
+            self.cursor.append(id)
 
 
 class TorchEngine:
-    """`decode` turns ids into text, for stop strings."""
+    """`decode` turns ids into text, for stop strings.
+
+    The cache keeps at most `cache_tokens`, or one request's if that is more.
+    """
 
     def __init__(
         self,
@@ -54,6 +74,13 @@ class TorchEngine:
         self._max_replies = max_replies
         self._cache_tokens = cache_tokens
         self._tokens_per_pass = tokens_per_pass
+        self._has_cache = policy.backbone.packed or own_cache_works(policy.backbone)
+        if not self._has_cache:
+            logger.warning(
+                "The cache of %s does not give the right results. Each sampled token therefore "
+                "computes its whole row again, which is very slow.",
+                type(policy.model).__name__,
+            )
         self._waiting: deque[_Job] = deque()
         self._runner: asyncio.Task[None] | None = None
         self.rest()
@@ -77,22 +104,29 @@ class TorchEngine:
 
     def rest(self) -> None:
         self._prepacked = Prepacked(self._policy)
-        self._clear_cache()
+        self._cache = self._new_cache()
 
-    def _clear_cache(self) -> None:
-        self._cache = PrefixCache(self._policy.backbone, self._tokens_per_pass)
-        self._cache_limit = self._cache_tokens
+    def _new_cache(self) -> Cache:
+        backbone = self._policy.backbone
+        if backbone.packed:
+            return PrefixCache(backbone, self._cache_tokens, self._tokens_per_pass)
+        if self._has_cache:
+            return RowCache(backbone, self._cache_tokens)
+        return NoCache(backbone, self._tokens_per_pass)
+
+    def _resize_cache(self, tokens: int, jobs: list[_Job]) -> None:
+        self._cache_tokens = tokens
+        self._cache = self._new_cache()
+        for job in jobs:
+            job.cursor.forget()
 
     async def _run(self) -> None:
         jobs: list[_Job] = []
         try:
             while jobs or self._waiting:
-                if self._waiting:
-                    while self._waiting and len(jobs) < self._max_replies:
-                        jobs.append(self._waiting.popleft())
-                    jobs.sort(key=lambda job: job.request.prompt_ids)  # Relatives side by side.
-                with self._prepacked:
-                    self._step(jobs)
+                self._admit(jobs)
+                if jobs:
+                    self._step_or_shrink(jobs)
                 await asyncio.sleep(0)  # Finished episodes now take their turn and ask again.
                 jobs = [job for job in jobs if not job.future.done()]
         except Exception as error:
@@ -102,19 +136,45 @@ class TorchEngine:
             self._waiting.clear()
             self.rest()
 
-    @torch.inference_mode()
+    def _admit(self, jobs: list[_Job]) -> None:
+        """Move waiting jobs to `jobs`."""
+        cursors: dict[Ids, Cursor] = {}
+        while self._waiting and len(jobs) < self._max_replies:
+            job = self._waiting.popleft()
+            if job.future.done():  # Its caller was cancelled.
+                continue
+            prompt = job.request.prompt_ids
+            job.cursor = cursors.get(prompt) or cursors.setdefault(prompt, Cursor(prompt))
+            jobs.append(job)
+            if job.most_tokens > self._cache_tokens:
+                self._resize_cache(job.most_tokens, jobs)
+
+    def _step_or_shrink(self, jobs: list[_Job]) -> None:
+        """If memory runs out, halve the cache and the passes. The replies so far are kept."""
+        try:
+            with torch.inference_mode(), self._prepacked:
+                self._step(jobs)
+            return
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            longest = max(job.most_tokens for job in jobs)
+            if self._cache_tokens <= longest and self._tokens_per_pass == 1:
+                raise RunError(
+                    "The sampler is out of memory with a single reply. Lower context.max_tokens, "
+                    "or try update.offload or a smaller model."
+                ) from error
+        self._tokens_per_pass = max(1, self._tokens_per_pass // 2)
+        self._resize_cache(max(longest, self._cache_tokens // 2), jobs)
+        logger.warning("Out of memory: the sampler now keeps up to %d tokens.", self._cache_tokens)
+
     def _step(self, jobs: list[_Job]) -> None:
-        overflowed = len(self._cache) > self._cache_limit
-        if overflowed:
-            self._clear_cache()
-            for job in jobs:
-                job.cursor.computed = 0
-        nodes = self._cache.advance([job.cursor for job in jobs])
-        if overflowed:  # The replies in flight may need more than the limit by themselves.
-            self._cache_limit = max(self._cache_tokens, len(self._cache) * 3 // 2)
-        kinds = [(job.request.sampling, job.request.grammar is None) for job in jobs]
+        states = self._cache.advance(list(dict.fromkeys(job.cursor for job in jobs)))
+        ready = [job for job in jobs if job.cursor in states]
+        kinds = [(job.request.sampling, job.request.grammar is None) for job in ready]
         for members in members_by_group(kinds):
-            self._draw([jobs[index] for index in members], [nodes[index] for index in members])
+            alike = [ready[index] for index in members]
+            self._draw(alike, [states[job.cursor] for job in alike])
 
     def _draw(self, jobs: list[_Job], nodes: list[int]) -> None:
         """Draw the next token of jobs that sample in the same way.
@@ -136,7 +196,7 @@ class TorchEngine:
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         if len(states) < len(jobs):
             cumulative = cumulative[rows]
-        uniforms = cumulative.new_tensor([job.rng.random() for job in jobs])
+        uniforms = cumulative.new_tensor([job.uniform for job in jobs])
         columns = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
         columns = columns[:, 0].clamp(max=logprobs.shape[1] - 1)
         if not request.sampling.temperature:

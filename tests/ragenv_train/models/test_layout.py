@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from ragenv_train.learner.packing import pack
 from ragenv_train.models.layout import Branch, _block_bounds, _block_keys, lay_out
+from ragenv_train.models.segments import attend_by_segments, find_segments
+from tests.models import make_batch, random_rows
 
 
 def random_pass(rng):
@@ -49,3 +52,30 @@ def test_long_separate_histories_do_not_share_a_block():
     paths = [np.concatenate([np.arange(10), 10 + 300 * n + np.arange(300)]) for n in range(16)]
     layout = lay_out([Branch(path, path, 309) for path in paths], torch.device("cpu"))
     assert layout.visible.shape == (16, 1, 320)
+
+
+def test_the_segments_of_the_worked_example():
+    paths = [([0, 1, 2], 0), ([0, 1, 3, 4], 2), ([0, 5], 1)]
+    branches = [Branch(np.array(nodes), np.array(nodes), start) for nodes, start in paths]
+    found = [(keys.start, keys.stop, queries.stop) for keys, queries in find_segments(branches)]
+    assert found == [(0, 1, 6), (1, 2, 5), (2, 3, 3), (3, 5, 5), (5, 6, 6)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_by_segments_has_the_values_and_gradients_of_a_dense_mask(seed):
+    batch = make_batch(random_rows(seed))
+    [micro] = pack(batch, np.arange(len(batch)), 10_000, shared=True)
+    sees = torch.zeros(micro.size, micro.size, dtype=torch.bool)
+    for _, nodes, start in micro.branches:
+        for depth in range(start, len(nodes)):
+            sees[nodes[depth], nodes[: depth + 1]] = True
+    torch.manual_seed(seed)
+    inputs = [torch.randn(1, heads, micro.size, 8, requires_grad=True) for heads in (4, 2, 2)]
+    found = attend_by_segments(*inputs, find_segments(micro.branches), 0.7)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *inputs, attn_mask=sees, scale=0.7, enable_gqa=True
+    )
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    direction = torch.randn_like(found)
+    gradients = [torch.autograd.grad(each, inputs, direction) for each in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)

@@ -1,0 +1,69 @@
+"""A sequence that is being sampled, and the interface of the caches that compute such sequences."""
+
+import copy
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+
+class Cursor:
+    """A growing sequence, `ids[:length]`, whose first `computed` tokens are in the cache."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self.ids = np.fromiter(prompt, np.int64, len(prompt))
+        self.length = len(prompt)
+        self.computed = 0
+        self.nodes = np.empty_like(self.ids)
+        """In a prefix tree, the node of each computed token."""
+        self.slot: int | None = None
+        """Its place among the sequences that are being decoded together, if it has one."""
+
+    def fork(self, room: int) -> "Cursor":
+        """A copy to which `room` tokens can be appended."""
+        fork = copy.copy(self)
+        spare = np.empty(room, dtype=np.int64)
+        fork.ids = np.concatenate([self.ids, spare])
+        fork.nodes = np.concatenate([self.nodes, spare])
+        return fork
+
+    def append(self, id: int) -> None:
+        self.ids[self.length] = id
+        self.length += 1
+
+    def forget(self) -> None:
+        """The cache no longer has any of it."""
+        self.computed = 0
+        self.slot = None
+
+    def shared_length(self, other: "Cursor") -> int:
+        """[5, 6, 8, 9] and [5, 6, 7] differ at [False, False, True], so they share two tokens."""
+        overlap = min(self.length, other.length)
+        differs = self.ids[:overlap] != other.ids[:overlap]
+        first = int(differs.argmax())  # It is also 0 if none differs.
+        return first if differs[first] else overlap
+
+
+class Cache(Protocol):
+    """Computes sequences, and keeps at most a fixed number of their tokens."""
+
+    def advance(self, cursors: Sequence[Cursor]) -> dict[Cursor, int]:
+        """Compute more of some sequences. Returns those that are now whole, each with its state.
+
+        Sequences with equal states are equal. The states hold until the next call.
+        """
+        ...
+
+    def hidden(self, states: list[int]) -> Tensor:
+        """The hidden state [H] of the last token, for each of `states`."""
+        ...
+
+
+def longest_first(cursors: Sequence[Cursor]) -> list[Cursor]:
+    """The order in which sequences get room. Episodes near their end go first, and then free theirs."""
+    return sorted(cursors, key=lambda cursor: -cursor.length)
+
+
+def first_half(cursors: list[Cursor]) -> list[Cursor]:
+    return cursors[: (len(cursors) + 1) // 2]
