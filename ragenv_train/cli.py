@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ragenv.config.loader import parse_overrides
 from ragenv.terminal import run_command
-from ragenv_train import _require_packages, train
+from ragenv_train import _require_packages, self_test, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,9 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _self_test() -> int:
     _require_packages()
-    from ragenv_train.self_test import checks, run_checks
-
-    return run_checks(checks.CHECKS)
+    return self_test.run_checks()
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -34,6 +34,6 @@ def exits():
     sys.exit(0)
 
 
-def hangs(pid_file):
-    pid_file.write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+def hangs():
+    Path(os.environ["PID_FILE"]).write_text(str(subprocess.Popen(["sleep", "600"]).pid))
     time.sleep(600)

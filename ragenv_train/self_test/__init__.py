@@ -1,8 +1,13 @@
-"""`--self-test`: runs each check in a process of its own, so that a crash or a hang costs only it."""
+"""`--self-test`: runs each check in a process of its own, so that a crash or a hang costs only it.
+
+A check is a function that runs in an empty working folder. It returns what it measured, and fails by
+raising any error. Only its own process imports it, because importing torch can crash too.
+"""
 
 import collections
 import contextlib
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import signal
@@ -10,14 +15,16 @@ import site
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 from ragenv.errors import first_line
 from ragenv.terminal import Terminated, printable
 
-Check = Callable[[], str]
-"""Runs in an empty working folder. It returns what it measured, and fails by raising any error."""
+CHECKS = (
+    "device", "precision", "packing", "torch_sampler", "resume", "export",
+    "vllm_sync", "vllm_sleep", "two_workers",
+)  # fmt: skip
 
 _LOG_LINES = 20
 
@@ -26,17 +33,19 @@ class Skipped(Exception):
     """The check does not apply to this machine."""
 
 
-def run_checks(checks: Mapping[str, Check], seconds: float = 600) -> int:
+def run_checks(
+    names: Sequence[str] = CHECKS, module: str = f"{__name__}.checks", seconds: float = 600
+) -> int:
     """Print each check's verdict, and return the exit status. Each check has `seconds` to end."""
     counts: collections.Counter[str] = collections.Counter()
     handler = signal.signal(signal.SIGTERM, _raise_terminated)
     try:
         # The name is short because Ray puts sockets in this folder, and their paths have a limit.
         with tempfile.TemporaryDirectory(prefix="ragenv-") as scratch:
-            for name, check in checks.items():
-                print(f"{name:<15}", end="", flush=True)
+            for name in names:
+                print(f"{name.replace('_', ' '):<15}", end="", flush=True)
                 start, folder = time.monotonic(), Path(tempfile.mkdtemp(dir=scratch))
-                verdict, remark = _run_in_a_process(check, folder, seconds)
+                verdict, remark = _run_in_a_process(module, name, folder, seconds)
                 counts[verdict] += 1
                 print(f"{verdict:<8}{time.monotonic() - start:4.0f} s  {printable(remark)}")
                 if verdict == "FAILED" and (log := folder / "log").exists():
@@ -52,9 +61,10 @@ def _raise_terminated(*_: object) -> None:
     raise Terminated
 
 
-def _run_in_a_process(check: Check, folder: Path, seconds: float) -> tuple[str, str]:
+def _run_in_a_process(module: str, name: str, folder: Path, seconds: float) -> tuple[str, str]:
     """The verdict, and a remark. Whatever the check started is ended with it."""
-    process = multiprocessing.get_context("spawn").Process(target=_child, args=(check, folder))
+    spawn = multiprocessing.get_context("spawn")
+    process = spawn.Process(target=_child, args=(module, name, folder))
     process.start()
     assert process.pid
     try:
@@ -74,7 +84,7 @@ def _run_in_a_process(check: Check, folder: Path, seconds: float) -> tuple[str, 
     return verdict, remark
 
 
-def _child(check: Check, folder: Path) -> None:
+def _child(module: str, name: str, folder: Path) -> None:
     os.setsid()
     os.chdir(folder)
     log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -87,6 +97,7 @@ def _child(check: Check, folder: Path) -> None:
     for variable in ("HOME", "TMPDIR", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ[variable] = tempfile.tempdir = str(folder.parent)
     try:
+        check = getattr(importlib.import_module(module), name)
         result = f"passed {check()}"
     except Skipped as reason:
         result = f"skipped {reason}"

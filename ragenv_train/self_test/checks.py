@@ -24,7 +24,7 @@ from ragenv_train.models.probe import probe, probe_plain_model
 from ragenv_train.plan import hardware
 from ragenv_train.plan.automatic import fill_in
 from ragenv_train.run import open_trainer
-from ragenv_train.self_test import Check, Skipped
+from ragenv_train.self_test import Skipped
 
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # In nats per token, or as a share of a gradient.
 _SMALL_RUN = {
@@ -150,15 +150,6 @@ def two_workers() -> str:
     torch.cuda.empty_cache()
     usual = _REPEATABLE | {"model.dtype": _dtype(), "sampler.engine": "auto", "steps": 3}
     return f"{remark}, {_figures(_train('two', usual, workers=2))}"
-
-
-CHECKS: dict[str, Check] = {
-    check.__name__.replace("_", " "): check
-    for check in (
-        *(device, precision, packing, torch_sampler, resume, export),
-        *(vllm_sync, vllm_sleep, two_workers),
-    )
-}
 
 
 def _dtype() -> str:

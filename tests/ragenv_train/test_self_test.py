@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import re
 import signal
 import sys
@@ -16,13 +17,15 @@ import torch
 from ragenv.errors import RunError
 from ragenv.rollout import Sampling
 from ragenv.terminal import Terminated
+from ragenv_train import self_test
 from ragenv_train.cli import main
 from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.policy import Policy
 from ragenv_train.run_folder.checkpoints import Checkpoints
 from ragenv_train.samplers.torch_engine import TorchEngine
 from ragenv_train.self_test import Skipped, checks, run_checks
-from tests import broken_checks as broken
+
+BROKEN = "tests.broken_checks"
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +37,13 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
+
+
+@pytest.fixture
+def pid_file(tmp_path, monkeypatch):
+    """Where the hanging check writes the id of the process that it started."""
+    monkeypatch.setenv("PID_FILE", str(tmp_path / "pid"))
+    return tmp_path / "pid"
 
 
 def verdicts(out):
@@ -55,7 +65,7 @@ def has_ended(pid_file):
 
 def test_a_failure_hides_no_other_check_and_no_file_is_left(monkeypatch, capfd, folder):
     names = ["raises", "crashes", "exits", "skips", "litters"]
-    monkeypatch.setattr(checks, "CHECKS", {name: getattr(broken, name) for name in names})
+    monkeypatch.setattr(self_test, "run_checks", functools.partial(run_checks, names, BROKEN))
     assert main(["--self-test"]) == 1
     out = capfd.readouterr().out
     assert verdicts(out) == [
@@ -71,36 +81,42 @@ def test_a_failure_hides_no_other_check_and_no_file_is_left(monkeypatch, capfd, 
 
 
 def test_a_skipped_check_is_no_failure():
-    assert run_checks({"skips": broken.skips}) == 0
+    assert run_checks(["skips"], BROKEN) == 0
 
 
-def test_a_hanging_check_is_ended_with_its_children(tmp_path, monkeypatch, capfd):
-    pid_file, join = tmp_path / "pid", SpawnProcess.join
+def test_a_hanging_check_is_ended_with_its_children(pid_file, monkeypatch, capfd):
+    join = SpawnProcess.join
 
     def join_once_it_hangs(process, seconds=None):
         wait_until(lambda: pid_file.exists() and pid_file.read_text())
         join(process, seconds)
 
     monkeypatch.setattr(SpawnProcess, "join", join_once_it_hangs)
-    assert run_checks({"hangs": functools.partial(broken.hangs, pid_file)}, seconds=0.1) == 1
+    assert run_checks(["hangs"], BROKEN, seconds=0.1) == 1
     out = capfd.readouterr().out
     assert verdicts(out) == [("hangs", "FAILED", "It did not end within 0.1 seconds.")]
     assert "in hangs" in out
     wait_until(lambda: has_ended(pid_file))
 
 
-def test_sigterm_leaves_no_process_and_no_file(tmp_path, folder):
-    pid_file = tmp_path / "pid"
-
+def test_sigterm_leaves_no_process_and_no_file(pid_file, folder):
     def terminate():
         wait_until(lambda: pid_file.exists() and pid_file.read_text())
         signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
 
     threading.Thread(target=terminate).start()
     with pytest.raises(Terminated):
-        run_checks({"hangs": functools.partial(broken.hangs, pid_file)})
+        run_checks(["hangs"], BROKEN)
     wait_until(lambda: has_ended(pid_file))
     assert not list(folder.iterdir())
+
+
+def test_every_check_is_listed_and_documented():
+    functions = inspect.getmembers(checks, inspect.isfunction)
+    own = {name for name, each in functions if each.__module__ == checks.__name__}
+    assert set(self_test.CHECKS) == {name for name in own if not name.startswith("_")}
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
+    assert all(f"| {name.replace('_', ' ')} |" in page for name in self_test.CHECKS)
 
 
 def test_other_arguments_are_refused(capsys):
@@ -115,13 +131,13 @@ def test_other_arguments_are_refused(capsys):
         ("device", "with torch"),
         ("precision", "log-prob gap in float32"),
         ("packing", "gradient error"),
-        ("torch sampler", r"log-prob gap .*, [\d,]+ tokens/s, peak \d+\.\d GiB"),
+        ("torch_sampler", r"log-prob gap .*, [\d,]+ tokens/s, peak \d+\.\d GiB"),
         ("resume", "bit for bit|update error"),
         ("export", "log-prob gap"),
     ],
 )
 def test_a_check_passes(name, remark):
-    assert re.search(remark, checks.CHECKS[name]())
+    assert re.search(remark, getattr(checks, name)())
 
 
 def forks_see_nothing(forward, backbone, branches, *rest):
@@ -165,7 +181,7 @@ def forgetful_optimiser(step, adamw):
         ),
         ("packing", checks, "Policy", lambda make, *args: make(*args, packed=False), "plain rows"),
         (
-            "torch sampler",
+            "torch_sampler",
             TorchEngine,
             "sample",
             other_temperature,
@@ -185,13 +201,13 @@ def test_a_check_fails_if_its_path_is_broken(monkeypatch, name, owner, attribute
     original = getattr(owner, attribute)
     monkeypatch.setattr(owner, attribute, lambda *args: fault(original, *args))
     with pytest.raises(RunError, match=message):
-        checks.CHECKS[name]()
+        getattr(checks, name)()
 
 
 @pytest.mark.parametrize(
-    "name,package", [("vllm sync", "vllm"), ("vllm sleep", "vllm"), ("two workers", "ray")]
+    "name,package", [("vllm_sync", "vllm"), ("vllm_sleep", "vllm"), ("two_workers", "ray")]
 )
 def test_a_missing_package_skips_its_checks(monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(Skipped, match=f"{package} is not installed"):
-        checks.CHECKS[name]()
+        getattr(checks, name)()
