@@ -29,6 +29,8 @@ class Needs:
         cluster, sampler = settings.cluster, settings.sampler
         on_gpu = int(settings.model.device == "cuda")
         together = 1 if sampler.replicas or sampler.url else sampler.tensor_parallel
+        # The store holds one copy of the weights. The extra byte is for embeddings, sent in fp32.
+        bytes_per_weight = (2 if settings.model.dtype == "bfloat16" else 4) + 1
         return cls(
             workers=cluster.workers,
             ranks_per_bundle=cluster.workers_per_node or together,
@@ -36,7 +38,7 @@ class Needs:
             gpus_per_rank=on_gpu,
             gpus=on_gpu * (cluster.workers + sampler.replicas * sampler.tensor_parallel),
             cpus=cluster.workers + sampler.replicas + cluster.env_workers,
-            store_bytes=_LEAST_STORE_BYTES + 5 * estimate_memory(settings)[0],
+            store_bytes=_LEAST_STORE_BYTES + bytes_per_weight * estimate_memory(settings)[0],
         )
 
     def bundles(self) -> list[dict[str, int]]:

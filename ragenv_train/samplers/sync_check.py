@@ -11,22 +11,27 @@ from ragenv.rollout import Request, Sampler
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.models.probe import PROBE_IDS, PROBE_LENGTHS, PROBE_SAMPLING
 
-_MOVED = 1e-4
+# A change of the learner's log-probs, in nats, that must show in a sampler of that precision.
+_VISIBLE_CHANGE = {"float32": 1e-4, "bfloat16": 0.05}
 
 
 class SyncCheck:
     """Compares each sampler's log-probs on the probe prompts with the learner's.
 
     In bf16, the tolerance is more than one update changes. So a sampler also fails if it repeats
-    its last output bit for bit while the learner has moved.
+    its output bit for bit while the learner moves away. A very small update can vanish when the
+    weights are rounded to bf16, so the learner's moves add up until they are too large for that.
     """
 
     def __init__(self, settings: ModelSettings) -> None:
         in_fp32 = 0.02 if settings.device == "cuda" else 2e-3  # GPU kernels may round to TF32.
         self._tolerance = 0.3 if settings.dtype == "bfloat16" else in_fp32
-        self._previous: dict[int, tuple[object, NDArray[np.float32]]] = {}
+        self._visible_change = _VISIBLE_CHANGE[settings.dtype]
+        self._last_change: dict[int, tuple[object, NDArray[np.float32]]] = {}
+        """For each sampler, its output, and the learner's when the sampler first gave that one."""
 
     async def __call__(self, samplers: Sequence[Sampler], learners: NDArray[np.float32]) -> None:
+        """`learners` are computed in fp32. In bf16, rounding alone would seem to be a move."""
         if not np.isfinite(learners).any():
             raise FloatingPointError("The model's output is not finite. Try a lower actor.lr.")
         for number, sampler in enumerate(samplers):
@@ -37,8 +42,11 @@ class SyncCheck:
             found = [(reply.ids[0], reply.logprobs[0]) for reply in replies]
             expected = learners[range(len(found)), [id for id, _ in found]]
             gap = np.abs(expected - [logprob for _, logprob in found]).mean()
-            found_before, expected_before = self._previous.get(number, (None, expected))
-            stuck = found == found_before and np.abs(expected - expected_before).max() > _MOVED
+            found_before, expected_before = self._last_change.get(number, (None, expected))
+            if found != found_before:
+                self._last_change[number] = (found, expected)
+            moved = np.abs(expected - expected_before).max()
+            stuck = found == found_before and moved > self._visible_change
             if stuck or not gap < self._tolerance:
                 sign = "its output did not change" if stuck else f"it is {gap:.2g} nats away"
                 raise RunError(
@@ -46,4 +54,3 @@ class SyncCheck:
                     "needs --logprobs-mode processed_logprobs, the run's dtype, and to be able to "
                     "read sampler.weights_folder."
                 )
-            self._previous[number] = (found, expected)

@@ -1,19 +1,23 @@
 """What sampling from vLLM takes, in this process or over HTTP."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
-from ragenv.errors import Outage
+from ragenv.errors import Outage, UsageError
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.episode import Ids
-from ragenv_train.config.models import EngineSettings
-from ragenv_train.models.loading import load_config
+from ragenv_train.config.models import TINY, EngineSettings
+from ragenv_train.models.loading import load_config, load_model, source_of
+from ragenv_train.models.probe import PROBE_IDS
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.engine import PartialReply, StopRule
+from ragenv_train.samplers.vllm_weights import CheckpointFormat
 
 STALE_CACHE = "vLLM could not reset its prefix cache, so it would sample from old weights."
 
@@ -24,10 +28,21 @@ class VllmBase:
     def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
         self._stop_rule = StopRule(tokenizer.decode)
         self._config = load_config(settings.model.name, settings.model.subfolder)
-        self._dtype = getattr(torch, settings.model.dtype)
-        self._scratch = tempfile.TemporaryDirectory(
-            prefix="ragenv-vllm-", dir=settings.sampler.weights_folder
-        )
+        if getattr(self._config, "quantization_config", None):
+            raise UsageError(
+                f"{settings.model.name} is quantised, and vLLM would not take the learner's weights "
+                "in place of quantised ones. Use an unquantised copy of the model."
+            )
+        self._longest = max(settings.longest_context, len(PROBE_IDS) + 1)
+        """The most tokens in a prompt and its reply together, the sync check's included."""
+        parent = settings.sampler.weights_folder
+        try:
+            self._scratch = tempfile.TemporaryDirectory(prefix="ragenv-vllm-", dir=parent)
+        except OSError as error:
+            raise UsageError(f"Cannot write to sampler.weights_folder: {error}") from error
+        self._folder = Path(self._scratch.name).resolve()
+        self._source = self._model_source(settings, tokenizer)
+        self._format = CheckpointFormat(self._source, getattr(torch, settings.model.dtype))
 
     async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
         """Ask vLLM once. `parameters` are those of `SamplingParams`, which its server takes too."""
@@ -57,11 +72,24 @@ class VllmBase:
         A tied output layer is written too: vLLM may hold a packed copy of it, which it renews only
         if the file has that name.
         """
-        folder = Path(self._scratch.name).resolve()
-        self._config.save_pretrained(folder)
-        tensors = {name: w.to("cpu", self._dtype, copy=True).contiguous() for name, w in weights}
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-        return str(folder)
+        self._config.save_pretrained(self._folder)
+        for number, layer in enumerate(self._format.layers(weights)):
+            path = self._folder / f"model-{number:05d}.safetensors"
+            tensors = {name: w.to("cpu", copy=True).contiguous() for name, w in layer.items()}
+            save_file(tensors, path, metadata={"format": "pt"})
+            shutil.copymode(self._folder / "config.json", path)  # safetensors ignores the umask.
+        return str(self._folder)
+
+    def _model_source(self, settings: EngineSettings, tokenizer: Any) -> str:
+        """The model in a form that vLLM can load: a name, or a folder."""
+        name, subfolder = source_of(settings.model.name), settings.model.subfolder
+        if name == TINY:
+            load_model(TINY, settings.seed).save_pretrained(self._folder / TINY)
+            tokenizer.save_pretrained(self._folder / TINY)
+            return str(self._folder / TINY)
+        if subfolder and not Path(name).is_dir():
+            name = str(snapshot_download(name, allow_patterns=f"{subfolder}/*"))
+        return str(Path(name, subfolder)) if subfolder else name
 
 
 def _parameters(partial: PartialReply) -> dict[str, Any]:

@@ -3,19 +3,18 @@
 import asyncio
 import itertools
 import os
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+import torch
 
-from ragenv.errors import Outage, UsageError, first_line, require
+from ragenv.errors import Outage, RunError, UsageError, first_line, require
 from ragenv.rollout.episode import Ids
-from ragenv_train.config.models import TINY, EngineSettings
-from ragenv_train.models.loading import load_model, source_of
-from ragenv_train.models.weights import Weights, plain_weights
+from ragenv_train.config.models import EngineSettings
+from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
 
 _DISCARD_WEIGHTS = 2  # A level of sleep.
+_WITHOUT_VLLM = "sampler.engine=torch needs no vLLM."
 
 
 class VllmEngine(VllmBase):
@@ -31,12 +30,13 @@ class VllmEngine(VllmBase):
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # A replica never spans nodes.
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         self._vllm = require("vllm", "vllm")
+        self._own_threads = torch.get_num_threads()
         try:
             self._llm = self._vllm.LLM(
-                self._model_path(settings, tokenizer),
+                self._source,
                 dtype=settings.model.dtype,
                 seed=settings.seed,
-                max_model_len=settings.longest_context + 1,
+                max_model_len=self._longest,
                 max_num_batched_tokens=sampler.batched_tokens,
                 max_num_seqs=min(sampler.max_replies, sampler.batched_tokens),
                 tensor_parallel_size=sampler.tensor_parallel,
@@ -47,11 +47,16 @@ class VllmEngine(VllmBase):
                 enable_prefix_caching=True,
                 logprobs_mode="processed_logprobs",  # After temperature and any restriction.
                 generation_config="vllm",
+                language_model_only=True,  # A vision tower would take memory, and get no weights.
             )
         except (ValueError, RuntimeError) as error:
+            super().close()
             raise UsageError(
-                f"vLLM could not start: {first_line(error)}\nsampler.engine=torch needs no vLLM."
+                f"vLLM could not start: {first_line(error)}\n{_WITHOUT_VLLM}"
             ) from error
+        # vLLM leaves torch with one thread, which suits its own loop but not the work on weights.
+        self._vllm_threads = torch.get_num_threads()
+        torch.set_num_threads(self._own_threads)
         self._request_ids = itertools.count()
         self._futures: dict[str, asyncio.Future[Completion]] = {}
         self._runner: asyncio.Task[None] | None = None
@@ -60,7 +65,8 @@ class VllmEngine(VllmBase):
         request_id = str(next(self._request_ids))
         final_only = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
         sampling = self._vllm.SamplingParams(**parameters, output_kind=final_only)
-        self._llm.llm_engine.add_request(request_id, {"prompt_token_ids": list(prompt)}, sampling)
+        tokens = {"type": "token", "prompt_token_ids": list(prompt)}
+        self._llm.llm_engine.add_request(request_id, tokens, sampling)
         self._futures[request_id] = asyncio.get_running_loop().create_future()
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._run())
@@ -72,15 +78,21 @@ class VllmEngine(VllmBase):
 
     def load(self, weights: Weights) -> None:
         if self._asleep:
-            self._llm.wake_up(tags=["weights"])
+            self._wake("weights")
         source: dict[str, Any] = {}
         if self._in_process:
-            source["weights_iterator"] = ((name, w.to(self._dtype)) for name, w in weights)
+            layers = self._format.layers(weights)
+            source["weights_iterator"] = (item for layer in layers for item in layer.items())
         else:
             source["weights_path"] = self._write_weights(weights)
-        self._llm.collective_rpc("reload_weights", kwargs=source)
+        try:
+            self._llm.collective_rpc("reload_weights", kwargs=source)
+        except (ValueError, RuntimeError) as error:
+            raise RunError(
+                f"vLLM could not take the learner's weights: {first_line(error)}\n{_WITHOUT_VLLM}"
+            ) from error
         if self._asleep:
-            self._llm.wake_up(tags=["kv_cache"])
+            self._wake("kv_cache")
             self._asleep = False
         if not self._llm.reset_prefix_cache():
             raise Outage(STALE_CACHE)
@@ -94,7 +106,17 @@ class VllmEngine(VllmBase):
         self._llm.llm_engine.engine_core.shutdown()
         super().close()
 
+    def _wake(self, part: str) -> None:
+        try:
+            self._llm.wake_up(tags=[part])
+        except RuntimeError as error:
+            raise RunError(
+                f"vLLM could not take its memory back: {first_line(error)}\n"
+                "Lower sampler.memory_share, or set update.offload=true."
+            ) from error
+
     async def _run(self) -> None:
+        torch.set_num_threads(self._vllm_threads)
         try:
             while self._futures:
                 for output in self._llm.llm_engine.step():
@@ -106,6 +128,8 @@ class VllmEngine(VllmBase):
                 _, future = self._futures.popitem()
                 if not future.done():
                     future.set_exception(error)
+        finally:
+            torch.set_num_threads(self._own_threads)
 
     def _finish(self, output: Any) -> None:
         future = self._futures.pop(output.request_id, None)
@@ -114,14 +138,3 @@ class VllmEngine(VllmBase):
             steps = zip(reply.token_ids, reply.logprobs, strict=True)
             logprobs = [candidates[token].logprob for token, candidates in steps]
             future.set_result((list(reply.token_ids), logprobs))
-
-    def _model_path(self, settings: EngineSettings, tokenizer: Any) -> str:
-        """What vLLM can load: a name, or a folder."""
-        name, subfolder = source_of(settings.model.name), settings.model.subfolder
-        if name == TINY:
-            folder = self._write_weights(plain_weights(load_model(TINY, settings.seed)))
-            tokenizer.save_pretrained(folder)
-            return folder
-        if subfolder and not Path(name).is_dir():
-            name = str(snapshot_download(name, allow_patterns=f"{subfolder}/*"))
-        return str(Path(name, subfolder)) if subfolder else name

@@ -14,6 +14,7 @@ import httpx
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.rollout.episode import Ids
 from ragenv_train.config.models import EngineSettings
+from ragenv_train.models.loading import context_limit
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
 
@@ -44,6 +45,9 @@ class VllmServer(VllmBase):
         except Outage as error:
             self.close()
             raise UsageError(f"{error} {_HOW_TO_START}") from error
+        except UsageError:
+            self.close()
+            raise
         self._client_options["timeout"] = settings.sampler.seconds
 
     async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
@@ -57,9 +61,12 @@ class VllmServer(VllmBase):
 
     def load(self, weights: Weights) -> None:
         source = {"weights_path": self._write_weights(weights)}
+        # The server may run as another user. Whoever may read the files may enter the folder.
+        readers = (self._folder / "config.json").stat().st_mode & 0o444
+        self._folder.chmod(self._folder.stat().st_mode | readers | readers >> 2)
         self._call("/pause?mode=wait", {})
         try:
-            self._call("/collective_rpc", {"method": "reload_weights", "kwargs": source})
+            self._reload(source)
             if self._call("/reset_prefix_cache", {}).get("success") is False:
                 raise Outage(STALE_CACHE)
         finally:
@@ -67,6 +74,15 @@ class VllmServer(VllmBase):
 
     def rest(self) -> None:
         """Nothing to give back: the memory is the server's."""
+
+    def _reload(self, source: dict[str, str]) -> None:
+        try:
+            self._call("/collective_rpc", {"method": "reload_weights", "kwargs": source})
+        except Outage as error:
+            raise Outage(
+                f"{error}\nThe server must be able to read {self._folder}. That depends on "
+                "sampler.weights_folder, and on this process's umask."
+            ) from error
 
     def _checked_model(self, settings: EngineSettings, tokenizer: Any) -> str:
         """The server's name for the model, once its tokenizer and its context length fit."""
@@ -85,10 +101,20 @@ class VllmServer(VllmBase):
         tokens = self._call("/tokenize", body)["tokens"]
         if tokens != tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False):
             raise UsageError(f"{self._name} has another tokenizer than {wanted}.")
-        limit = model.get("max_model_len")
-        if limit and limit < settings.longest_context:
-            raise UsageError(f"context.max_tokens is above the server's limit of {limit}.")
+        if limit := model.get("max_model_len"):
+            self._check_length(limit)
         return str(model["id"])
+
+    def _check_length(self, limit: int) -> None:
+        advice = f"Start it with --max-model-len {self._longest}."
+        if limit < self._longest:
+            raise UsageError(f"context.max_tokens is above the server's limit of {limit}. {advice}")
+        rope = getattr(self._config.get_text_config(), "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope" and limit > (context_limit(self._config) or limit):
+            raise UsageError(
+                f"With a limit of {limit} tokens, the server scales the model's positions for long "
+                f"texts, and the learner does not. {advice}"
+            )
 
     def _call(self, route: str, body: object = None) -> Any:
         method = "GET" if body is None else "POST"

@@ -4,6 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeVar
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from ragenv.rollout import Episode
 from ragenv_train.config.algorithm import UpdateSettings
 from ragenv_train.config.models import ModelSettings, SamplerSettings
@@ -37,7 +41,8 @@ class Workers:
     ) -> None:
         self.backend = backend
         self._samples_during_updates = bool(sampler.staleness)
-        self._offloads = update.offload
+        shares_gpu = model.device == "cuda" and not (sampler.replicas or sampler.url)
+        self._takes_turns = shares_gpu or update.offload
         self._check_sync = SyncCheck(model)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._version = 0
@@ -61,7 +66,7 @@ class Workers:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function(learner, *args)` on every rank, and return the first rank's result."""
-        if self._offloads:  # The learner and the samplers would not fit on the GPU together.
+        if self._takes_turns:  # Any call may need the memory that the samplers hold.
             self.sleep_samplers()
         try:
             return self._wait(self.backend.run(function, *args))
@@ -82,7 +87,7 @@ class Workers:
 
     def publish(self, version: int) -> None:
         """Give the samplers the learner's weights. Their replies are marked with `version`."""
-        expected = self.run(Learner.probe) if self.backend.copies else None
+        expected = self.run(_probe_in_fp32) if self.backend.copies else None
         self._wait(self.backend.publish(version))
         if expected is not None:
             self._wait(self._check_sync(self.backend.copies, expected))
@@ -99,3 +104,13 @@ class Workers:
                     task.cancel()
                 loop.run_until_complete(asyncio.wait(tasks))
             raise
+
+
+def _probe_in_fp32(learner: Learner) -> NDArray[np.float32]:
+    """In bf16, a tiny update would flip some roundings, and so look like a large one."""
+    backbone = learner.networks.policy.backbone
+    dtype, backbone.dtype = backbone.dtype, torch.float32
+    try:
+        return learner.probe()
+    finally:
+        backbone.dtype = dtype

@@ -16,6 +16,8 @@ class WorkerLost(RunError):
 
 
 class Backend(Protocol):
+    """Its samplers rest from the start, before the learner takes any memory, until a `publish`."""
+
     @property
     def copies(self) -> Sequence[Sampler]:
         """The samplers that have their own copy of the weights."""

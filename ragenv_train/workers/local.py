@@ -35,6 +35,7 @@ class LocalBackend(Backend):
         engine = make_engine(settings.part(EngineSettings), lambda: policy, self._needs_copy)
         self.replica = Replica(engine)
         try:
+            engine.rest()
             ranks = Ranks(torch.device(settings.model.device))
             self.learner = Learner(policy, settings.part(LearnerSettings), ranks)
         except BaseException:

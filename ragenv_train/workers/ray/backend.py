@@ -152,6 +152,7 @@ class RayBackend(Backend):
         # vLLM measures the free memory when it starts, so it goes before the learner.
         engine, envs = settings.part(EngineSettings), settings.part(EnvironmentSettings)
         await self._all(actor.start.remote(engine) for actor in self._samplers)
+        await self.rest()
         starts = [actor.start.remote(envs) for actor in self._env_workers]
         for rank, actor in enumerate(self._learners):
             starts.append(actor.start.remote(settings, rank, rendezvous))

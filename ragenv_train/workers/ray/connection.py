@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import socket
 import sys
 import tempfile
@@ -14,6 +15,8 @@ from unittest.mock import patch
 
 from ragenv.errors import UsageError, first_line, require
 from ragenv_train.plan.placement import Needs
+
+logger = logging.getLogger(__name__)
 
 _HELLO_SECONDS = 5
 _TOKEN = secrets.token_hex(32)  # Ray reads it once per process, so a restart needs the same one.
@@ -34,6 +37,7 @@ def connected(address: str | None, needs: Needs) -> Iterator[str | None]:
             _check_reachable(address)
         else:
             needs.check_this_machine()
+            _check_shared_memory(needs.store_bytes)
             scratch = stack.enter_context(private_environment(needs))
             options |= {"num_cpus": needs.cpus, "num_gpus": needs.gpus}
             options |= {"include_dashboard": False, "object_store_memory": needs.store_bytes}
@@ -51,6 +55,16 @@ def connected(address: str | None, needs: Needs) -> Iterator[str | None]:
             os.environ["HOME"] = home  # Only Ray's own processes need the private one.
         needs.check_cluster([node["Resources"] for node in ray.nodes() if node["Alive"]])
         yield scratch
+
+
+def _check_shared_memory(store_bytes: int) -> None:
+    if sys.platform == "linux" and (free := shutil.disk_usage("/dev/shm").free) < store_bytes:
+        logger.warning(
+            "The weights pass through the disk, which is slower: /dev/shm has %.1f GB free, and "
+            "they need %.1f GB. In Docker, raise --shm-size.",
+            free / 1e9,
+            store_bytes / 1e9,
+        )
 
 
 def _check_reachable(address: str) -> None:
@@ -78,6 +92,9 @@ def private_environment(needs: Needs) -> Iterator[str]:
         "XDG_CACHE_HOME": str(home / ".cache"),
         "PYTHONUSERBASE": str(home / ".local"),
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // needs.workers)),
+        # Without these, Ray refuses an object store that is large enough for a large model.
+        "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",
+        "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1",
     }
     with tempfile.TemporaryDirectory(prefix="ragenv-ray-", ignore_cleanup_errors=True) as scratch:
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -1,6 +1,8 @@
 """Against a real vLLM, where one is installed; and the client's checks against a stand-in."""
 
 import asyncio
+import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -14,9 +16,16 @@ import torch
 
 from ragenv import Outage, RunError
 from ragenv.rollout import Request, Sampling, Stop
+from ragenv_train.config.models import EngineSettings
+from ragenv_train.models.loading import load_model
+from ragenv_train.models.probe import probe_plain_model
+from ragenv_train.models.weights import plain_weights
 from ragenv_train.run import open_trainer
+from ragenv_train.samplers.replica import make_engine
+from ragenv_train.samplers.sync_check import SyncCheck
 from ragenv_train.samplers.vllm_engine import VllmEngine
 from ragenv_train.samplers.vllm_server import VllmServer
+from tests.checkpoint_formats import FAMILIES, saved
 from tests.models import make_batch, make_row, run_settings
 from tests.runs import metrics, train
 from tests.servers import stand_in
@@ -65,7 +74,8 @@ def assert_a_dead_sync_is_caught(trainer, kind, monkeypatch):
 
 @needs_vllm
 def test_an_engine_trains_a_real_model(tmp_path, smol):
-    assert train(tmp_path, "--profile", "laptop", *SMALL, *ENGINE, model=smol, steps=3) == 0
+    for steps in (2, 3):  # The second command resumes.
+        assert train(tmp_path, "--profile", "laptop", *SMALL, *ENGINE, model=smol, steps=steps) == 0
     assert_trained(tmp_path)
 
 
@@ -97,6 +107,30 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
             with pytest.raises(Outage, match="could not reset"):
                 engine.load(iter(()))
         assert_a_dead_sync_is_caught(trainer, VllmEngine, monkeypatch)
+
+
+@needs_vllm
+@pytest.mark.parametrize("family", ["qwen2", "mixtral", "qwen3_moe", "qwen3_5"])
+def test_converted_weights_arrive_and_the_whole_context_is_usable(tmp_path, monkeypatch, family):
+    import vllm
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64}  # For vLLM's kernels.
+    for seed, name in enumerate(("old", "new")):
+        saved(tmp_path / name, FAMILIES[family](seed=seed, max_position_embeddings=512, **sizes))
+    new = load_model(str(tmp_path / "new"))
+    expected = probe_plain_model(new)
+    if family == "qwen2":  # From 0.35 on, vLLM runs it through transformers without being told to.
+        monkeypatch.setattr(vllm, "LLM", functools.partial(vllm.LLM, model_impl="transformers"))
+    settings = run_settings(f"model.name={tmp_path}/old", *SMALL, *ENGINE)
+    with contextlib.closing(make_engine(settings.part(EngineSettings), None)) as engine:
+        with pytest.raises(RunError, match="nats away"):
+            asyncio.run(SyncCheck(settings.model)([engine], expected))
+        engine.load(plain_weights(new))
+        asyncio.run(SyncCheck(settings.model)([engine], expected))
+        for room in (1, 8):
+            request = Request((7,) * (512 - room), room, Sampling(), 0, frozenset())
+            reply = asyncio.run(engine.sample(request))
+            assert (len(reply.ids), reply.stop) == (room, Stop.LENGTH)
 
 
 @pytest.fixture(scope="module")
