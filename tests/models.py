@@ -45,6 +45,13 @@ def small_model(kind="llama", device="cpu", seed=0, **config):
     return AutoModelForCausalLM.from_config(config).eval().to(device)
 
 
+def save_model(model, folder):
+    """Save it with the tiny tokenizer, and return the name under which a run finds it."""
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def small_policy(device="cpu", dtype=torch.float32, packed=True, **config):
     return Policy(small_model(device=device, **config), dtype, packed)
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from ragenv_train.cli import main
 
 # One server process imports these, and each new process is a fork of it.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["ragenv_train.run", "peft", "ragenv_train.cli", "tests.processes"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["ragenv_train.run", "peft", "ragenv_train.cli", "tests.processes"])
 
 
 def train_in_a_process(arguments, variables=None, prepare=None, seconds=400):
@@ -23,7 +23,7 @@ def train_in_a_process(arguments, variables=None, prepare=None, seconds=400):
     with tempfile.TemporaryDirectory() as scratch:
         logs = Path(scratch, "stdout"), Path(scratch, "stderr")
         environment = os.environ | (variables or {})
-        process = _FORKS.Process(target=_child, args=(arguments, environment, prepare, logs))
+        process = FORKS.Process(target=_child, args=(arguments, environment, prepare, logs))
         process.start()
         process.join(seconds)
         process.kill()

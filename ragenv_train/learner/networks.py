@@ -61,8 +61,9 @@ class Networks:
                 layer.scaling["default"] = scale
 
 
-def load_policy(settings: ModelSettings, seed: int) -> Policy:
-    model = load_model(settings.name, seed, settings.subfolder)
+def load_policy(settings: ModelSettings, seed: int, *, deferred: bool = False) -> Policy:
+    """If `deferred`, its weights stay in their files until `Ranks.place` reads them."""
+    model = load_model(settings.name, seed, settings.subfolder, deferred=deferred)
     if model.get_output_embeddings() is None:
         raise UsageError(f"{settings.name} is not a language model.")
     return Policy(model, getattr(torch, settings.dtype))
@@ -71,7 +72,7 @@ def load_policy(settings: ModelSettings, seed: int) -> Policy:
 def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> Networks:
     networks = Networks(policy)
     if uses_critic(settings.advantage.estimator):
-        networks.critic = _critic(policy, settings.critic)
+        networks.critic = _critic(policy, settings.critic, deferred=ranks.size > 1)
     if settings.kl.needs_reference and not settings.lora.rank:
         networks.reference = copy.deepcopy(policy).requires_grad_(False)
     critic_backbone = networks.critic.backbone if networks.critic else None
@@ -89,13 +90,13 @@ def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> N
     return networks
 
 
-def _critic(policy: Policy, settings: CriticSettings) -> Critic:
+def _critic(policy: Policy, settings: CriticSettings, deferred: bool) -> Critic:
     width = policy.output_layer.in_features
     if settings.backbone == "shared":
         return Critic(None, width)
     if settings.model is None:
         return Critic(copy.deepcopy(policy.backbone), width)
-    model = load_model(settings.model, subfolder=settings.subfolder)
+    model = load_model(settings.model, subfolder=settings.subfolder, deferred=deferred)
     if model.config.get_text_config().vocab_size < policy.output_layer.out_features:
         raise UsageError(f"critic.model={settings.model} has a smaller vocabulary than the policy.")
     value_head = getattr(model, "score", None)

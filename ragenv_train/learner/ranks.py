@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.learner.packing import MicroBatch
 from ragenv_train.models.backbone import layers_of
+from ragenv_train.models.deferred import read_in
 
 T = TypeVar("T")
 
@@ -25,13 +26,19 @@ class Ranks:
     size: int = 1
 
     def place(self, module: nn.Module) -> None:
-        """Move `module` to the device, or with several ranks only this one's shard of it."""
+        """Move `module` to the device, or with several ranks only this one's shard of it.
+
+        Deferred weights are read a layer at a time, and each layer is sharded before the next.
+        """
         if self.size == 1:
+            read_in(module.parameters())
             module.to(self.device)
             return
         mesh = init_device_mesh(self.device.type, (self.size,))
         for layer in layers_of(module):
+            read_in(layer.parameters())
             fully_shard(layer, mesh=mesh)
+        read_in(module.parameters())
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
     def share(self, micros: list[MicroBatch]) -> list[MicroBatch]:

@@ -18,6 +18,7 @@ from transformers import (
 
 from ragenv.errors import UsageError, first_line
 from ragenv_train.config.models import TINY
+from ragenv_train.models.deferred import deferring, read_in
 from ragenv_train.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
 
@@ -63,18 +64,24 @@ def load_tokenizer(name: str, subfolder: str = "") -> Any:
         )
 
 
-def load_model(name: str, seed: int = 0, subfolder: str = "") -> PreTrainedModel:
-    """A language model, or a critic that was saved with its head. `seed` draws the tiny one."""
+def load_model(
+    name: str, seed: int = 0, subfolder: str = "", *, deferred: bool = False
+) -> PreTrainedModel:
+    """A language model, or a critic that was saved with its head. `seed` draws the tiny one.
+
+    If `deferred`, the weights stay in their files until `read_in` is called on them.
+    """
     transformers.utils.logging.disable_progress_bar()
     if name == TINY:
         return tiny_model(seed)
     config = load_config(name, subfolder)
     scores = any(each.endswith("ForTokenClassification") for each in config.architectures or ())
     kind = AutoModelForTokenClassification if scores else AutoModelForCausalLM
-    with _explained(name):
+    with _explained(name), deferring() if deferred else contextlib.nullcontext():
         model: PreTrainedModel = kind.from_pretrained(
             source_of(name), subfolder=subfolder, config=config, dtype=torch.float32
         )
+    read_in(model.buffers())
     return model
 
 

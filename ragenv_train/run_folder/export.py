@@ -1,6 +1,5 @@
 """Writes a policy as a model, and proves that plain transformers gets the same model back."""
 
-import copy
 import json
 import tempfile
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ragenv.errors import RunError, UsageError
 from ragenv.runs import PROMPT_FORMAT_FILE, PROMPT_FORMAT_VERSION
@@ -24,6 +22,7 @@ from ragenv_train.models.policy import Policy
 from ragenv_train.models.probe import probe, probe_plain_model
 from ragenv_train.models.weights import plain_weights, unsharded
 from ragenv_train.run_folder.checkpoints import Checkpoint
+from ragenv_train.run_folder.model_files import write_model
 
 _TOLERANCE = 5e-3
 
@@ -57,16 +56,17 @@ def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
         for name, weight in (adapter.state_dict().items() if adapter else ())
         if ".lora_" in name
     }
-    weights = {name: weight.cpu() for name, weight in plain_weights(policy.model) if not ranks.rank}
+    weights = plain_weights(policy.model)
     if ranks.rank:
+        for _ in weights:
+            pass
         return
-    _write_model(folder, policy.model, weights)
-    del weights
+    write_model(folder, policy.model, weights)
     if adapter:
         adapter.save_pretrained(
             folder / "adapter", state_dict=adapter_weights, save_embedding_layers=False
         )
-    gap = abs(probe_plain_model(load_model(str(folder))) - expected).max()
+    gap = abs(probe_plain_model(load_model(str(folder), deferred=True)) - expected).max()
     if not gap < _TOLERANCE:
         raise RunError(f"The model in {folder} differs from the trained one by {gap:.2g} nats.")
 
@@ -102,14 +102,3 @@ def _probe_in_fp32(policy: Policy) -> NDArray[np.float32]:
         return probe(policy)
     finally:
         policy.backbone.dtype = dtype
-
-
-def _write_model(folder: Path, model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> None:
-    with torch.device("meta"):
-        plain = AutoModelForCausalLM.from_config(
-            copy.deepcopy(model.config), attn_implementation="eager"
-        )
-    plain.load_state_dict(weights, assign=True)
-    plain.tie_weights()
-    plain.generation_config = model.generation_config
-    plain.save_pretrained(folder)

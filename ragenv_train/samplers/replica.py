@@ -11,6 +11,7 @@ import torch
 from ragenv.errors import missing_extra
 from ragenv.rollout import Reply, Request
 from ragenv_train.config.models import EngineSettings
+from ragenv_train.models.deferred import read_in
 from ragenv_train.models.loading import load_tokenizer
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import Weights
@@ -88,6 +89,7 @@ def make_engine(
         return VllmEngine(settings, tokenizer)
     needs_copy = own_weights or settings.model.dtype != "float32"
     model = policy().sampling_copy() if needs_copy else policy()
+    read_in(model.parameters())
     return TorchEngine(
         model.to(torch.device(settings.model.device)),
         tokenizer.decode,

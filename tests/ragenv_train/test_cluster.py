@@ -14,6 +14,8 @@ import torch
 from safetensors.torch import load_file
 
 from ragenv.rollout import read_episodes
+from ragenv_train.models.tiny import tiny_model
+from tests.models import save_model
 from tests.processes import train_in_a_process
 from tests.runs import arguments, command, metrics, train
 
@@ -61,6 +63,8 @@ def test_two_workers_match_one_process_and_their_checkpoint_resumes_on_one(tmp_p
     recipe = [*PPO, *(word.replace(":", ": ") for word in recipe.split())]
     (tmp_path / "own.py").write_text(OWN_LOSS)
     recipe += [f"loss.policy={tmp_path}/own.py:loss", "custom.scale=2"]
+    # Workers read a saved model a layer at a time, and one process reads it whole.
+    recipe += ["--model", save_model(tiny_model(0).bfloat16(), tmp_path / "start")]
     alone = [word for word in recipe if not word.startswith("cluster")]
     one, two = tmp_path / "one", tmp_path / "two"
     on_ray(two, "--workers", "2", *recipe)

@@ -1,6 +1,7 @@
 """What runs in the cluster's processes. `backend.py` turns these classes into Ray actors."""
 
 import datetime
+import functools
 import logging
 import os
 import socket
@@ -69,7 +70,8 @@ class LearnerActor(Actor):
                 world_size=size,
                 rank=rank,
             )
-        policy, ranks = load_policy(settings.model, settings.seed), Ranks(device, rank, size)
+        policy = load_policy(settings.model, settings.seed, deferred=size > 1)
+        ranks = Ranks(device, rank, size)
         with self._user_code.active():
             self._learner = Learner(policy, settings.part(LearnerSettings), ranks)
 
@@ -104,8 +106,9 @@ class LearnerActor(Actor):
 
 class SamplerActor(Actor):
     async def start(self, settings: EngineSettings) -> None:
-        engine = make_engine(settings, lambda: load_policy(settings.model, settings.seed))
-        self._replica = Replica(engine)
+        keeps_a_copy = settings.model.dtype != "float32"
+        load = functools.partial(load_policy, settings.model, settings.seed, deferred=keeps_a_copy)
+        self._replica = Replica(make_engine(settings, load))
 
     async def sample(self, request: Request) -> Reply:
         return await self._replica.sample(request)
