@@ -1,6 +1,7 @@
 """One environment for the length of one episode: budgets, penalties and the reason it ended."""
 
 import asyncio
+import functools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,8 @@ from ragenv.tools.calls import write_call
 
 T = TypeVar("T")
 
+# Most turns of a game end in one of a few ways, and finding a record is quicker than making it.
+_shared_outcome = functools.lru_cache(maxsize=256)(Outcome)
 
 VALIDATION_ROUND = -1
 """The round whose random draws every validation and evaluation uses, so that results pair up."""
@@ -52,6 +55,7 @@ class Instance:
         self._actions: tuple[str, ...] | None = None
         self._actions_left, self._turns_left = pool.settings.max_actions, turns.max_turns
         self._env: Env | None = None
+        self._unwrapped: Env | None = None
         self._in_call = False
 
     @property
@@ -101,12 +105,12 @@ class Instance:
             self._in_call = False
 
     def _attribute(self, name: str) -> Any:
-        assert self._env is not None
-        return getattr(self._env.unwrapped, name, None)
+        return getattr(self._unwrapped, name, None)
 
     def _reset(self) -> None:
         self._env = self._pool.acquire()
         observation, info = self._env.reset(seed=self.slot.env_seed)
+        self._unwrapped = self._env.unwrapped
         self.task_id = None if info.get("task_id") is None else str(info["task_id"])
         self._observe(observation)
         tools, messages = self._attribute("tools"), self._attribute("messages") or ()
@@ -167,8 +171,8 @@ class Instance:
             penalty = self._turns.length_penalty
         elif not proposed or valid < len(proposed):
             penalty = self._turns.format_penalty
-        reward = math.fsum(rewards)
-        return Outcome(proposed, tuple(executed), valid, effective, reward, penalty, tuple(results))
+        fields = (proposed, tuple(executed), valid, effective, math.fsum(rewards), penalty)
+        return Outcome(*fields, tuple(results)) if results else _shared_outcome(*fields)
 
     def _add_situation(self, results: tuple[str, ...]) -> None:
         demand = Demand.CALL if len(self.situations) < self._turns.min_turns else Demand.EITHER

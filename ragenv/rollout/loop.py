@@ -3,7 +3,8 @@
 import asyncio
 import dataclasses
 import hashlib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 from ragenv.errors import Outage
 from ragenv.rollout.agents import Agent, SamplingAgent
@@ -75,9 +76,10 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
 async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> None:
     """Play to the end. Each turn is added to `turns` at once, so that a failure loses none."""
     await instance.reset()
+    seeds = _turn_seeds(instance.slot)
     while instance.ending is None:
         observation, picture = instance.observation, instance.picture
-        move = await agent.move(instance, turns, _turn_seed(instance.slot, len(turns)))
+        move = await agent.move(instance, turns, next(seeds))
         if move is None:
             instance.ending = Ending.CONTEXT_LIMIT
             break
@@ -89,6 +91,10 @@ async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> No
     await instance.finish()
 
 
-def _turn_seed(slot: Slot, turn: int) -> int:
-    place = f"{slot.run_seed},{slot.round_index},{slot.group},{slot.member},{turn}"
-    return int.from_bytes(hashlib.blake2b(place.encode(), digest_size=8).digest()) >> 1
+def _turn_seeds(slot: Slot) -> Iterator[int]:
+    place = f"{slot.run_seed},{slot.round_index},{slot.group},{slot.member},"
+    of_episode = hashlib.blake2b(place.encode(), digest_size=8)
+    for turn in itertools.count():
+        of_turn = of_episode.copy()
+        of_turn.update(b"%d" % turn)
+        yield int.from_bytes(of_turn.digest()) >> 1

@@ -40,11 +40,21 @@ def _summarize(episodes: Sequence[Episode], group_size: int) -> dict[str, float]
 
 
 def _measure(episode: Episode) -> dict[str, float]:
-    outcomes = [turn.outcome for turn in episode.turns]
-    turns = max(len(outcomes), 1)  # A divisor.
-    actions = sum(len(outcome.executed) for outcome in outcomes)
+    actions = effective = invalid = reply_tokens = cut_replies = 0
+    valid_shares = []
+    has_results = False
+    for turn in episode.turns:
+        outcome = turn.outcome
+        actions += len(outcome.executed)
+        effective += outcome.effective
+        invalid += len(outcome.proposed) - outcome.valid
+        valid_shares.append(outcome.valid / (len(outcome.proposed) or 1))
+        reply_tokens += len(turn.reply.ids)
+        cut_replies += turn.reply.stop is Stop.LENGTH
+        has_results |= bool(outcome.results)
+    turns = max(len(episode.turns), 1)  # A divisor.
     measures = {f"env/{name}": value for name, value in episode.metrics.items()}
-    if any(outcome.results for outcome in outcomes):
+    if has_results:
         calls = sum(len(turn.call_starts) for turn in episode.turns)
         measures |= {"tool_calls": calls, "tool_use": calls > 0}
         if (first_call := episode.first_call) is not None:
@@ -52,12 +62,12 @@ def _measure(episode: Episode) -> dict[str, float]:
     return measures | {
         "success": episode.success,
         "score": episode.score,
-        "turns": len(outcomes),
+        "turns": len(episode.turns),
         "actions": actions,
-        "valid": sum(o.valid / max(len(o.proposed), 1) for o in outcomes) / turns,
-        "invalid_actions": sum(len(outcome.proposed) - outcome.valid for outcome in outcomes),
-        "effective": sum(outcome.effective for outcome in outcomes) / max(actions, 1),
-        "reply_tokens": sum(len(turn.reply.ids) for turn in episode.turns),
-        "cut_replies": sum(turn.reply.stop is Stop.LENGTH for turn in episode.turns) / turns,
+        "valid": sum(valid_shares) / turns,
+        "invalid_actions": invalid,
+        "effective": effective / max(actions, 1),
+        "reply_tokens": reply_tokens,
+        "cut_replies": cut_replies / turns,
         "context_limit": episode.ending is Ending.CONTEXT_LIMIT,
     }

@@ -66,12 +66,12 @@ class Prompter:
         settings, situation = self._settings, situations[-1]
         if settings.max_observation_tokens:
             situations = [self._with_short_observations(s, n) for n, s in enumerate(situations)]
-        previous = context_ids(turns)
-        ids, observed = self._prompt_ids(situations, turns, previous)
+        whole, previous = self._whole_prompt(situations, turns)
+        ids = whole.ids
         ids = self._roll(ids, turns[0].prompt.ids) if turns else self._cut_first_prompt(ids)
         room = min(settings.max_reply_tokens, settings.max_tokens - len(ids))
         if settings.max_episode_tokens:  # The first prompt does not count.
-            observed_counts = [*(turn.prompt.observed for turn in turns), observed]
+            observed_counts = [*(turn.prompt.observed for turn in turns), whole.observed]
             used = sum(len(turn.reply.ids) for turn in turns) + sum(observed_counts[1:])
             room = min(room, settings.max_episode_tokens - used)
         if room < 1:
@@ -82,7 +82,9 @@ class Prompter:
             grammar = self._grammar(situation.actions, limit)
         stops = () if situation.demand is Demand.ANSWER else self._dialect.stop_strings
         request = Request(ids, room, sampling, seed, self._end_ids, stops, grammar, affinity)
-        return _stored_prompt(ids, previous, observed), request
+        if previous or ids is not whole.ids:
+            return _stored_prompt(ids, previous, whole.observed), request
+        return whole, request
 
     def read(self, prompt: Prompt, reply: Reply, demand: Demand, turns: Sequence[Turn]) -> Move:
         """Decode a reply, and find its actions and the tokens at which its tool calls start."""
@@ -175,33 +177,33 @@ class Prompter:
             return "append"
         return "rerender"
 
-    def _prompt_ids(
-        self, situations: Sequence[Situation], turns: Sequence[Turn], previous: Ids
-    ) -> tuple[Ids, int]:
-        """The next prompt, and how many ids at its end are new."""
+    def _whole_prompt(
+        self, situations: Sequence[Situation], turns: Sequence[Turn]
+    ) -> tuple[Prompt, Ids]:
+        """The next prompt in full, and the last turn's prompt and reply if it may start with them."""
         conversation, turn = self._conversation, len(turns)
         oldest = conversation.oldest_turn(turn)
-        if turn > 0 and oldest == 0 and self.history == "append":
-            bridge = self._bridge(situations, turns, turn)
-            return previous + bridge, len(bridge)
         tools = conversation.native_tools(situations[0].briefing)
-        first_messages = conversation.first_messages(situations, turns, oldest)
         if oldest == turn:
-            return self._opening(first_messages, tools)
+            return self._opening(conversation.first_messages(situations, turns, oldest), tools), ()
+        previous, bridge = context_ids(turns), self._bridge(situations, turns, turn)
         if self.history == "rerender":
             chat = tuple(conversation.messages(situations, turns))
             ids = self._template.prompt(chat, tools, self._prefill)
+        elif oldest == 0:
+            ids = previous + bridge
         else:
-            ids = self._template.prompt(first_messages, tools, self._prefill)
+            chat = conversation.first_messages(situations, turns, oldest)
+            ids = self._template.prompt(chat, tools, self._prefill)
             for index in range(oldest, turn):
                 ids += turns[index].reply.ids + self._bridge(situations, turns, index + 1)
-        return ids, len(self._bridge(situations, turns, turn))
+        return Prompt(ids, False, len(bridge)), previous
 
-    def _encode_opening(self, chat: tuple[Message, ...], tools: tuple[str, ...]) -> tuple[Ids, int]:
-        """A prompt that holds no earlier reply, and how many of its ids follow the preamble."""
+    def _encode_opening(self, chat: tuple[Message, ...], tools: tuple[str, ...]) -> Prompt:
+        """A prompt that holds no earlier reply."""
         ids = self._template.prompt(chat, tools, self._prefill)
         system = chat[:1] if chat[0][0] == "system" else ()
-        return ids, len(ids) - self._preamble_length(system, tools)
+        return Prompt(ids, False, len(ids) - self._preamble_length(system, tools))
 
     def _measure_preamble(self, system: tuple[Message, ...], tools: tuple[str, ...]) -> int:
         """How many ids come before the first user message's text: where two such prompts differ."""

@@ -1,7 +1,6 @@
 """An engine whose weights change between replies, and never within one."""
 
 import asyncio
-import dataclasses
 import importlib.util
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -36,7 +35,8 @@ class Replica:
         self._in_flight += 1
         self._idle.clear()
         try:
-            return dataclasses.replace(await self.engine.sample(request), version=self._version)
+            reply = await self.engine.sample(request)
+            return Reply(reply.ids, reply.logprobs, reply.stop, reply.allowed, self._version)
         finally:
             self._in_flight -= 1
             if not self._in_flight:
