@@ -2,7 +2,9 @@
 
     python -m benchmarks.growth [episodes] [turns] [rows] [steps]
 
-Each size trains the tiny model in a process of its own. Memory is what the steps add to the process.
+Each size trains the tiny model in a process of its own. `step_seconds` is the time spent in sampling
+and learning. `run_seconds` also has loading, validation, saving and export. Memory is what the run
+adds to its process.
 """
 
 import argparse
@@ -34,16 +36,18 @@ _KINDS = {
 
 class Cost(NamedTuple):
     tokens: float
-    seconds: float
+    step_seconds: float
+    run_seconds: float
     mib: float
 
 
 def train(kind: str, size: int) -> Cost:
-    tokens = []
+    tokens, seconds = [], []
 
-    def count_tokens(step: ragenv_train.Step) -> None:
+    def measure(step: ragenv_train.Step) -> None:
         turns = [turn for episode in step.episodes for turn in episode.turns]
         tokens.append(sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns))
+        seconds.append(step.metrics["time/sample"] + step.metrics["time/learn"])
 
     with tempfile.TemporaryDirectory() as scratch:
         with Path(scratch, "rows.jsonl").open("w") as file:
@@ -52,8 +56,8 @@ def train(kind: str, size: int) -> Cost:
         own = _KINDS[kind][1].format(size=size, half=size // 2, folder=scratch)
         settings = parse_overrides(f"{_SMALL} {own}".split())
         start, before = time.perf_counter(), _peak_mib()
-        ragenv_train.train(out=f"{scratch}/run", settings=settings, on_step=count_tokens)
-        return Cost(sum(tokens), time.perf_counter() - start, _peak_mib() - before)
+        ragenv_train.train(out=f"{scratch}/run", settings=settings, on_step=measure)
+        return Cost(sum(tokens), sum(seconds), time.perf_counter() - start, _peak_mib() - before)
 
 
 def _peak_mib() -> float:
@@ -69,7 +73,7 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 costs.append(process.submit(train, kind, size).result())
         pairs = zip(Cost._fields, *costs, strict=True)
-        changes = (f"{name} {small:.1f} -> {large:.1f}" for name, small, large in pairs)
+        changes = (f"{name} {old:.1f} -> {new:.1f} ({new / old:.1f}x)" for name, old, new in pairs)
         print(f"{kind} from {_KINDS[kind][0]}: {', '.join(changes)}", flush=True)
 
 
