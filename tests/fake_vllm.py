@@ -7,9 +7,12 @@
   until the part that it needs is awake.
 - The prefix cache outlives a change of weights, unless it is reset or vLLM sleeps.
 - While it is awake, vLLM holds its share of the `Card`.
+- In this process, it changes the decoder's class in place, so that calls skip their hooks. During a
+  step, that class's `forward` holds other code. It also registers its own class for the config.
 """
 
 import contextlib
+import functools
 import importlib.machinery
 import json
 import os
@@ -20,7 +23,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.servers import stand_in
 
@@ -45,6 +48,17 @@ def read_weights(folder):
     return {name: w.clone() for file in files for name, w in load_file(file).items()}
 
 
+class Compiled:
+    """The base that vLLM adds to a class that it changes."""
+
+
+def change_in_place(cls):
+    if Compiled not in cls.__bases__:
+        cls.__bases__ += (Compiled,)
+        cls.__call__ = lambda self, *args, **kwargs: self.forward(*args, **kwargs)
+        cls.__init__ = functools.partialmethod(cls.__init__)
+
+
 class LLM:
     def __init__(
         self,
@@ -67,7 +81,7 @@ class LLM:
         self._gives_raw_logprobs = logprobs_mode == "raw_logprobs"
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=self._dtype)
         self.weights = read_weights(model)
-        self.sleeps = 0
+        self.sleeps, self._compiled = 0, None
         self._asleep, self._requests, self._cached_by = set(), {}, {}
         self._card = card or Card()
         share = int(self._card.size * gpu_memory_utilization)
@@ -77,6 +91,17 @@ class LLM:
         self.llm_engine = self.engine_core = self
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)
+
+    def change_transformers(self):
+        self._compiled = self._model.get_decoder()
+        change_in_place(type(self._compiled))
+        config = AutoConfig.from_pretrained(self._model.name_or_path)
+        own = type("VllmsConfig", (type(config),), {})
+        CONFIG_MAPPING.register(config.model_type, own, exist_ok=True)
+
+    def apply_model(self, function):
+        assert self._in_process, "A function cannot reach another process."
+        return [function(self._compiled)]
 
     def sleep(self, level):
         assert self._can_sleep and not self._requests
@@ -132,7 +157,8 @@ class LLM:
         """Finish the oldest request."""
         assert not self._asleep, "vLLM samples nothing while it is asleep."
         request_id = next(iter(self._requests))
-        ids, logprobs = self.complete(*self._requests.pop(request_id))
+        with self._compiled_code() if self._in_process else contextlib.nullcontext():
+            ids, logprobs = self.complete(*self._requests.pop(request_id))
         steps = [{id: SimpleNamespace(logprob=p)} for id, p in zip(ids, logprobs, strict=True)]
         reply = SimpleNamespace(token_ids=ids, logprobs=steps)
         return [SimpleNamespace(request_id=request_id, finished=True, outputs=[reply])]
@@ -140,6 +166,7 @@ class LLM:
     @torch.no_grad()
     def complete(self, prompt, params):
         assert len(params.stop) <= 4 and params.top_p == 1 and not params.top_k
+        assert len(params.allowed_token_ids or ()) <= 1024, "Too many allowed tokens."
         generator, model = torch.Generator().manual_seed(params.seed), self._model
         if len(prompt) > BLOCK:
             model = self._cached_by.setdefault(tuple(prompt[:BLOCK]), model)
@@ -159,6 +186,18 @@ class LLM:
                 break
         return ids, logprobs
 
+    @contextlib.contextmanager
+    def _compiled_code(self):
+        """The other code differs only in its name, "compiled"."""
+        assert isinstance(self._compiled, Compiled), "vLLM's own model needs the changes."
+        forward = type(self._compiled).forward
+        original = forward.__code__
+        forward.__code__ = original.replace(co_name="compiled")
+        try:
+            yield
+        finally:
+            forward.__code__ = original
+
     def _hold(self, parts):
         for part in parts:
             self._card.hold(part, self._parts[part])
@@ -170,6 +209,8 @@ def install(monkeypatch, card=None):
 
     def start(model, **options):
         engines.append(LLM(model, card=card, **options))
+        if options["distributed_executor_backend"] == "uni":
+            engines[-1].change_transformers()
         return engines[-1]
 
     vllm = ModuleType("vllm")

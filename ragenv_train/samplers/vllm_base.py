@@ -20,6 +20,7 @@ from ragenv_train.samplers.engine import PartialReply, StopRule
 from ragenv_train.samplers.vllm_weights import CheckpointFormat
 
 STALE_CACHE = "vLLM could not reset its prefix cache, so it would sample from old weights."
+_MAX_OPTIONS = 1024  # With more allowed tokens in one request, vLLM's whole engine fails.
 
 Completion = tuple[list[int], list[float]]  # Tokens, and their log-probs.
 
@@ -95,6 +96,11 @@ class VllmBase:
 def _parameters(partial: PartialReply) -> dict[str, Any]:
     request = partial.request
     sampling = request.sampling
+    if len(partial.options) > _MAX_OPTIONS:
+        raise UsageError(
+            f"The listed actions leave a choice of {len(partial.options)} tokens, and vLLM takes at "
+            f"most {_MAX_OPTIONS}. Set context.restrict_actions=false or sampler.engine=torch."
+        )
     return {
         "max_tokens": 1 if partial.options else request.max_tokens - len(partial.ids),
         "temperature": sampling.temperature,

@@ -12,6 +12,7 @@ from ragenv.rollout.episode import Ids
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
+from ragenv_train.samplers.vllm_classes import SharedClasses
 
 _DISCARD_WEIGHTS = 2  # A level of sleep.
 _WITHOUT_VLLM = "sampler.engine=torch needs no vLLM."
@@ -30,7 +31,8 @@ class VllmEngine(VllmBase):
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # A replica never spans nodes.
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         self._vllm = require("vllm", "vllm")
-        self._own_threads = torch.get_num_threads()
+        threads = torch.get_num_threads()
+        classes = SharedClasses(self._config, self._format.model)
         try:
             self._llm = self._vllm.LLM(
                 self._source,
@@ -54,9 +56,13 @@ class VllmEngine(VllmBase):
             raise UsageError(
                 f"vLLM could not start: {first_line(error)}\n{_WITHOUT_VLLM}"
             ) from error
-        # vLLM leaves torch with one thread, which suits its own loop but not the work on weights.
-        self._vllm_threads = torch.get_num_threads()
-        torch.set_num_threads(self._own_threads)
+        finally:
+            classes.restore()
+            # vLLM leaves torch with one thread, which suits its loop but not the work on weights.
+            self._vllm_threads = torch.get_num_threads()
+            self._own_threads = _use_threads(threads)
+        if classes.private:
+            self._llm.apply_model(classes.make_private)
         self._request_ids = itertools.count()
         self._futures: dict[str, asyncio.Future[Completion]] = {}
         self._runner: asyncio.Task[None] | None = None
@@ -116,7 +122,7 @@ class VllmEngine(VllmBase):
             ) from error
 
     async def _run(self) -> None:
-        torch.set_num_threads(self._vllm_threads)
+        _use_threads(self._vllm_threads)
         try:
             while self._futures:
                 for output in self._llm.llm_engine.step():
@@ -129,7 +135,7 @@ class VllmEngine(VllmBase):
                 if not future.done():
                     future.set_exception(error)
         finally:
-            torch.set_num_threads(self._own_threads)
+            _use_threads(self._own_threads)
 
     def _finish(self, output: Any) -> None:
         future = self._futures.pop(output.request_id, None)
@@ -138,3 +144,10 @@ class VllmEngine(VllmBase):
             steps = zip(reply.token_ids, reply.logprobs, strict=True)
             logprobs = [candidates[token].logprob for token, candidates in steps]
             future.set_result((list(reply.token_ids), logprobs))
+
+
+def _use_threads(count: int) -> int:
+    """Returns how many torch then has. vLLM's CPU build ignores a change, and warns of it."""
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
+    return torch.get_num_threads()

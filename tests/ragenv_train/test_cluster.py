@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 
 from ragenv.rollout import read_episodes
 from ragenv_train.models.tiny import tiny_model
+from ragenv_train.workers.ray import connection
 from tests.models import save_model
 from tests.processes import train_in_a_process
 from tests.runs import arguments, command, metrics, train
@@ -173,6 +175,30 @@ def test_a_run_spans_two_nodes(tmp_path):
         done.stderr
     )
     assert len(list(tmp_path.glob("checkpoints/step-000002/rank-*"))) == 2
+
+
+PLACE_OF_THE_STORE = """
+import sys, ray
+ray._private.utils.get_shared_memory_bytes = lambda: 64e6
+ray._common.utils.get_system_memory = lambda: 1e12
+print(ray._private.services.determine_plasma_store_config(int(sys.argv[1]), ".")[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
+def test_a_store_too_large_for_shared_memory_goes_to_the_disk(monkeypatch, caplog):
+    """Ray only chooses the place of its store here. It does not start."""
+    places = []
+
+    def init(object_store_memory, **_):
+        asking = [sys.executable, "-c", PLACE_OF_THE_STORE, str(object_store_memory)]
+        places.extend(subprocess.check_output(asking, text=True).split())
+
+    ray = Mock(init=init, is_initialized=lambda: False, nodes=list)
+    monkeypatch.setattr(connection, "import_ray", lambda: ray)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: Mock(free=64e6))
+    with connection.connected(None, Mock(workers=1, store_bytes=30 * 10**9)):
+        assert places == ["."] and "they need 30.0 GB" in caplog.text
 
 
 def test_what_cannot_be_placed_fails_before_anything_starts(tmp_path, capsys, monkeypatch):

@@ -45,6 +45,7 @@ FREE = [
     "train={top_k: 50, top_p: 0.8}",
     "filter.ratio=1",
 ]
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64}  # For vLLM's kernels.
 ENGINE = ["sampler={engine: vllm, eager: true, batched_tokens: 1024, max_replies: 32}"]
 
 
@@ -72,8 +73,16 @@ def assert_a_dead_sync_is_caught(trainer, kind, monkeypatch):
         trainer.workers.publish(3)
 
 
+def through_transformers(monkeypatch):
+    """From 0.35 on, vLLM runs Llama and Qwen2 like this without being told to."""
+    import vllm
+
+    monkeypatch.setattr(vllm, "LLM", functools.partial(vllm.LLM, model_impl="transformers"))
+
+
 @needs_vllm
-def test_an_engine_trains_a_real_model(tmp_path, smol):
+def test_an_engine_trains_a_real_model(tmp_path, smol, monkeypatch):
+    through_transformers(monkeypatch)
     for steps in (2, 3):  # The second command resumes.
         assert train(tmp_path, "--profile", "laptop", *SMALL, *ENGINE, model=smol, steps=steps) == 0
     assert_trained(tmp_path)
@@ -112,15 +121,12 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
 @needs_vllm
 @pytest.mark.parametrize("family", ["qwen2", "mixtral", "qwen3_moe", "qwen3_5"])
 def test_converted_weights_arrive_and_the_whole_context_is_usable(tmp_path, monkeypatch, family):
-    import vllm
-
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64}  # For vLLM's kernels.
     for seed, name in enumerate(("old", "new")):
-        saved(tmp_path / name, FAMILIES[family](seed=seed, max_position_embeddings=512, **sizes))
+        saved(tmp_path / name, FAMILIES[family](seed=seed, max_position_embeddings=512, **SIZES))
     new = load_model(str(tmp_path / "new"))
     expected = probe_plain_model(new)
-    if family == "qwen2":  # From 0.35 on, vLLM runs it through transformers without being told to.
-        monkeypatch.setattr(vllm, "LLM", functools.partial(vllm.LLM, model_impl="transformers"))
+    if family == "qwen2":
+        through_transformers(monkeypatch)
     settings = run_settings(f"model.name={tmp_path}/old", *SMALL, *ENGINE)
     with contextlib.closing(make_engine(settings.part(EngineSettings), None)) as engine:
         with pytest.raises(RunError, match="nats away"):
@@ -131,6 +137,31 @@ def test_converted_weights_arrive_and_the_whole_context_is_usable(tmp_path, monk
             request = Request((7,) * (512 - room), room, Sampling(), 0, frozenset())
             reply = asyncio.run(engine.sample(request))
             assert (len(reply.ids), reply.stop) == (room, Stop.LENGTH)
+
+
+@needs_vllm
+def test_the_learner_never_runs_vllms_compiled_code(tmp_path, monkeypatch):
+    through_transformers(monkeypatch)
+    monkeypatch.setenv("VLLM_USE_AOT_COMPILE", "0")  # From 0.35 on, it is off for such a model.
+    folder = str(saved(tmp_path, FAMILIES["qwen2"](max_position_embeddings=512, **SIZES)))
+    model, seen = load_model(folder), []
+    expected = probe_plain_model(model)
+    settings = run_settings(f"model.name={folder}", *SMALL, *ENGINE, "sampler.eager=false")
+    with contextlib.closing(make_engine(settings.part(EngineSettings), None)) as engine:
+        [decoder] = engine._llm.apply_model(lambda vllms: vllms.model)
+        plain_code = model.model.forward.__code__
+
+        def during_a_pass(frame, event, _):
+            if decoder.forward.__code__ is not plain_code:
+                seen.append(model.model.forward.__code__ is plain_code)
+
+        sys.setprofile(during_a_pass)
+        try:
+            asyncio.run(SyncCheck(settings.model)([engine], expected))
+        finally:
+            sys.setprofile(None)
+        assert seen and all(seen)
+        assert probe_plain_model(load_model(folder)) == pytest.approx(expected)
 
 
 @pytest.fixture(scope="module")

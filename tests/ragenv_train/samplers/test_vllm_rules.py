@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from ragenv.rollout import Request, Sampling, Stop
 from ragenv_train.cli import main
 from ragenv_train.config.models import TINY, EngineSettings
 from ragenv_train.config.resolve import resolve
-from ragenv_train.models.loading import load_model
+from ragenv_train.models.loading import load_config, load_model
 from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.replica import make_engine
 from ragenv_train.samplers.vllm_weights import CheckpointFormat
@@ -229,6 +230,14 @@ def test_a_prompt_and_its_reply_may_fill_the_models_whole_context(tmp_path, monk
         workers.publish(0)  # The sync check's prompts are longer than this context.
 
 
+def test_a_choice_among_more_tokens_than_vllm_takes_is_explained(monkeypatch):
+    fake_vllm.install(monkeypatch)
+    grammar = SimpleNamespace(allowed=lambda _: tuple(range(1025)))
+    request = Request((7,), 1, Sampling(), 0, frozenset(), grammar=grammar)
+    with open_engine(TINY) as engine, pytest.raises(UsageError, match="choice of 1025 tokens"):
+        asyncio.run(engine.sample(request))
+
+
 def test_a_server_that_would_rescale_the_positions_is_refused(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
     lengths = {"original_max_position_embeddings": 64, "max_position_embeddings": 128}
@@ -271,6 +280,30 @@ def nudge_the_norms(learner, size):
     for name, weight in learner.optimizers["policy"].weights.items():
         if "norm" in name:
             weight.data.add_(size)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3"])
+def test_what_vllm_does_to_transformers_classes_stays_with_its_own_model(
+    tmp_path, monkeypatch, family
+):
+    engines, seen = fake_vllm.install(monkeypatch), []
+    model = str(saved(tmp_path, FAMILIES[family]()))
+    config_class, decoder = type(load_config(model)), load_model(model).get_decoder()
+    decoder.register_forward_hook(lambda *_: seen.append("hook"))
+    before = dict(vars(type(decoder))), type(decoder).__bases__
+
+    def while_vllm_steps(*_):
+        seen.append(decoder.forward.__code__.co_name == "compiled")
+        decoder(torch.tensor([[7]]))
+        return [7], [0.0]
+
+    for _ in range(2):  # A run that loses a worker starts vLLM again.
+        with open_engine(model, "context={max_tokens: 64, max_reply_tokens: 8}") as engine:
+            engines[-1].complete = while_vllm_steps
+            ask(engine, 4, 1)
+    assert seen == [False, "hook"] * 2
+    assert (dict(vars(type(decoder))), type(decoder).__bases__) == before
+    assert type(load_config(model)) is config_class
 
 
 def test_torch_keeps_its_threads_except_while_vllm_samples(monkeypatch):
