@@ -26,16 +26,19 @@ from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.select import SelectSettings, select
 from ragenv_train.loop import learn
 from ragenv_train.models.loading import load_model
+from ragenv_train.plan import hardware
 from ragenv_train.run import open_trainer
 from ragenv_train.samplers.engine import Decode, StopRule
 from ragenv_train.sources.environments import Environments, EnvironmentSettings
 
 _CHANGES = {"context": {"max_reply_tokens": 24}, "val": {"groups": 1}}
-_ROWS_PER_PASS = {"cpu": 4, "cuda": 16}
+_ROWS_PER_PASS = {"cpu": 4, "cuda": 16}  # For the plain side.
+_CPU_PASSES = {"update": {"micro_batch_tokens": 2048}}  # For ragenv, as in its laptop profile.
 
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
-    with open_trainer(run_settings(args, _CHANGES)) as (trainer, _):
+    changes = _CHANGES if hardware.has_gpu() else _CHANGES | _CPU_PASSES
+    with open_trainer(run_settings(args, changes)) as (trainer, _):
         yield Done()
         for step in itertools.count(1):
             episodes = trainer.workers.play(trainer.source, step)

@@ -1,7 +1,7 @@
 """Log-probs and entropies from hidden states.
 
-The output layer runs once per node that has a loss, in chunks. Its logits are computed again in the
-backward pass, so only one chunk of them exists at a time.
+The output layer runs once per node that has a loss, in chunks. Only one chunk's logits exist at a
+time: the backward pass starts with those of the last chunk, and computes the others again.
 """
 
 import functools
@@ -20,7 +20,7 @@ from ragenv_train.learner.batch import Batch, Indices
 from ragenv_train.learner.packing import MicroBatch
 from ragenv_train.models.policy import Policy
 
-LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
+LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 27}
 
 
 def token_logprobs(
@@ -29,12 +29,13 @@ def token_logprobs(
     """For each of `micro.tokens`, its log-prob and its distribution's entropy; and `hidden`."""
     size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // policy.output_layer.out_features)
     chunks = list(_chunks(batch, micro, sampling, size))
-    run: Callable[..., tuple[Tensor, Tensor]] = _chunk_logprobs
-    if sum(chunk.allowed is None for chunk in chunks) > 1 and torch.is_grad_enabled():
-        run = functools.partial(checkpoint, _chunk_logprobs, use_reentrant=False)
+    last_large = max((n for n, chunk in enumerate(chunks) if chunk.allowed is None), default=0)
 
     logprobs, entropies = [], []
-    for chunk in chunks:
+    for number, chunk in enumerate(chunks):
+        run: Callable[..., tuple[Tensor, Tensor]] = _chunk_logprobs
+        if number < last_large and torch.is_grad_enabled():
+            run = functools.partial(checkpoint, _chunk_logprobs, use_reentrant=False)
         targets = batch.ids_N[micro.tokens[chunk.places]]
         chunk_logprobs, chunk_entropies = run(
             policy, hidden[chunk.nodes], chunk.sampling, chunk.allowed, chunk.states, targets

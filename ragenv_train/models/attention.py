@@ -13,7 +13,7 @@ from ragenv_train.models.segments import attend_by_segments, find_segments
 
 TREE_ATTENTION = "ragenv_tree"
 
-_MIN_SEGMENT_TOKENS = 64  # On average. Shorter segments cost more in calls than they save.
+_MIN_SEGMENT_TOKENS = 16  # On average. Shorter segments cost more in calls than they save.
 _POSITION_ARGUMENTS = {"position_ids", "cache_position"}  # The queries and keys already have these.
 
 # On a CPU, two plain products beat torch's fused bf16 kernel. They hold all scores in memory and round
@@ -38,14 +38,14 @@ class WholeTree:
         return lay_out(self._branches, self.positions.device)
 
 
-class _Scoring(NamedTuple):
+class Scoring(NamedTuple):
     """How a layer turns the products of queries and keys into weights."""
 
     scaling: float
     window: int | None
-    cap: float | None
+    cap: float | None = None
     """Scores are squeezed into the range from -cap to cap, as in Gemma 2."""
-    sinks: Tensor | None
+    sinks: Tensor | None = None
     """One more score per head, which takes weight and has no value, as in gpt-oss."""
 
 
@@ -67,7 +67,7 @@ def _attend(
     for name, given in others.items():
         if isinstance(given, Tensor) and name not in _POSITION_ARGUMENTS:
             raise ValueError(f"Tree attention cannot apply the model's {name}.")
-    scoring = _Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
+    scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
     if isinstance(tree_layout, WholeTree):
         tree_layout.window_applied |= bool(sliding_window)
         segments = tree_layout.segments
@@ -80,20 +80,31 @@ def _attend(
 
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    queries = tree_layout.to_blocks(query)
-    keys = tree_layout.with_ancestors((module, "key"), key)
-    values = tree_layout.with_ancestors((module, "value"), value)
-    output = _attend_by_blocks(module, queries, keys, values, tree_layout, scoring)
-    return tree_layout.from_blocks(output)[None], None
+    return attend_by_blocks(module, query, key, value, tree_layout, scoring)[None], None
 
 
-def _attend_by_blocks(
+def attend_by_blocks(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: TreeLayout,
+    scoring: Scoring,
+) -> Tensor:
+    """Query [tokens, heads, D] and key, value [tokens, key heads, D] -> [tokens, heads, D]."""
+    queries = layout.to_blocks(query)
+    keys = layout.with_ancestors((module, "key"), key)
+    values = layout.with_ancestors((module, "value"), value)
+    return layout.from_blocks(_attend_in_blocks(module, queries, keys, values, layout, scoring))
+
+
+def _attend_in_blocks(
     module: nn.Module,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     layout: TreeLayout,
-    scoring: _Scoring,
+    scoring: Scoring,
 ) -> Tensor:
     """Queries [B, heads, Q, D] and keys, values [B, key heads, K, D] -> [B, heads, Q, D].
 
@@ -124,7 +135,7 @@ def _attend_by_blocks(
     return output.reshape(blocks, heads, size, -1)
 
 
-def _weights(scores: Tensor, bias: Tensor, scoring: _Scoring) -> Tensor:
+def _weights(scores: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
     """The softmax of `scores` [B, heads, Q, K], which it may overwrite."""
     if scoring.cap:
         scores = (scores / scoring.cap).tanh() * scoring.cap

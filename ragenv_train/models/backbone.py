@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ragenv_train.models import llama
 from ragenv_train.models.attention import TREE_ATTENTION, WholeTree
 from ragenv_train.models.layout import Branch, TreeLayout
 from ragenv_train.models.precision import autocast_experts
@@ -55,9 +56,12 @@ class Backbone(nn.Module):
             return self._tree(branches, layout or WholeTree(branches, self.device))
 
     def _tree(self, branches: Sequence[Branch], layout: TreeLayout | WholeTree) -> Tensor:
-        ids = np.concatenate([branch.ids[branch.start :] for branch in branches])
+        new_ids = np.concatenate([branch.ids[branch.start :] for branch in branches])
+        ids = torch.from_numpy(new_ids).to(self.device)
+        if isinstance(layout, TreeLayout) and llama.is_llama_like(self.model):
+            return llama.hidden_states(self.model, ids, layout)
         output = self.model(
-            input_ids=torch.from_numpy(ids).to(self.device)[None],
+            input_ids=ids[None],
             position_ids=layout.positions[None],
             use_cache=False,
             tree_layout=layout,

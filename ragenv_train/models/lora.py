@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from ragenv.errors import UsageError, first_line, require
 from ragenv_train.config.models import LoraSettings
@@ -20,6 +21,7 @@ def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> Any:
         r=settings.rank,
         lora_alpha=settings.alpha or settings.rank,
         target_modules=targets if isinstance(targets, str) else list(targets),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         task_type="CAUSAL_LM" if hasattr(model, "generate") else None,
     )
     with torch.random.fork_rng(devices=[]):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from ragenv import UsageError
 from ragenv.rollout import Sampling
-from ragenv_train.models.layout import Branch
+from ragenv_train.models.layout import Branch, lay_out
 from ragenv_train.models.policy import Policy
 from ragenv_train.samplers.row_cache import own_cache_works
 from tests.models import SHAPE, make_batch, make_learner, random_rows, small_model
@@ -114,6 +114,29 @@ def test_no_family_is_sampled_without_a_cache(family):
     backbone = Policy(family_model(family), torch.float32).backbone
     assert backbone.packed == (family not in RECURRENT)
     assert backbone.packed or own_cache_works(backbone)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+        ("qwen2", {**WINDOW, "use_sliding_window": True}),
+        ("qwen3", {**WINDOW, "use_sliding_window": True}),
+    ],
+)
+@torch.no_grad()
+def test_the_samplers_own_layers_give_the_hidden_states_of_transformers(family, config):
+    model = small_model(family, **config)
+    for weight in model.parameters():  # Biases start at 0 and norms at 1, which would hide them.
+        weight += 0.1 * torch.randn_like(weight)
+    ids = np.random.default_rng(0).integers(2, 300, 40)
+    expected = model.base_model(torch.from_numpy(ids)[None]).last_hidden_state[0]
+    backbone = Policy(model, torch.float32).backbone
+    backbone.model.forward = None  # It must not be called.
+    branches = [Branch(ids, np.arange(40), 0)]
+    found = backbone(branches, lay_out(branches, backbone.device))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])

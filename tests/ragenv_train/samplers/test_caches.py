@@ -188,7 +188,7 @@ def test_running_out_of_memory_changes_no_reply(tokenizer, caplog, config, place
     expected = ask(TorchEngine(small_policy(**config), tokenizer.decode), 16, 5, 8)
     policy = small_policy(**config)
     engine = TorchEngine(policy, tokenizer.decode)
-    second_layer = policy.model.model.layers[1]
+    second_layer = policy.model.model.layers[1].self_attn.q_proj
     run_out_of_memory(policy.output_layer if place == "output layer" else second_layer, above=12)
     with caplog.at_level(logging.WARNING):
         found = ask(engine, 16, 5, 8)
