@@ -92,7 +92,7 @@ class SamplerSettings(Settings):
     batched_tokens: PositiveInt = 4096
     """The most tokens in one forward pass of a sampler."""
     cache_tokens: PositiveInt | None = None
-    """For how many tokens the torch sampler keeps keys and values. By default they take up to 4 GiB
+    """For how many tokens the torch sampler keeps keys and values. By default they take up to 3 GiB
     on a CPU, and `memory_share` of a GPU."""
     tensor_parallel: PositiveInt = 1
     """With vLLM, how many GPUs each sampler spans."""

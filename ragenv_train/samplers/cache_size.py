@@ -7,7 +7,7 @@ import torch
 from ragenv_train.config.models import ModelSettings, SamplerSettings
 from ragenv_train.samplers.prefix_cache import PLAN_SHARE
 
-_CPU_BYTES = 4 << 30
+_CPU_BYTES = 3 << 30
 
 
 def bytes_per_token(config: Any, model: ModelSettings) -> float:
