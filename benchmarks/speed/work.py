@@ -19,6 +19,12 @@ class Done(NamedTuple):
     """Evidence that both sides did the same work."""
     seconds: float | None = None
     """From a side that keeps its own clock."""
+    peak_bytes: int | None = None
+    """From a side whose work is done in another process: that process's peak memory."""
+
+
+class Skipped(Exception):
+    """A side cannot run, for the reason given."""
 
 
 Side = Callable[[argparse.Namespace], Iterator[Done]]
@@ -28,7 +34,7 @@ Side = Callable[[argparse.Namespace], Iterator[Done]]
 class Result(NamedTuple):
     seconds: float
     peak_gib: float
-    """Of the GPU if one is used, and else of this process without its children."""
+    """Of the GPU if one is used, and else of the process that does the work."""
     remark: str
 
 
@@ -44,4 +50,4 @@ def measure(race: str, name: str, args: argparse.Namespace) -> Result:
         seconds.append((done.seconds or time.perf_counter() - start) / done.calls)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     peak = sys.modules["torch"].cuda.max_memory_allocated() if on_gpu else peak
-    return Result(median(seconds), peak / 2**30, done.remark)
+    return Result(median(seconds), (done.peak_bytes or peak) / 2**30, done.remark)
