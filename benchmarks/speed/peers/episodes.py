@@ -38,7 +38,7 @@ async def play(sample: Sample, repeat: int) -> list[Turn]:
 
     def text(count: int, *seed: int) -> list[int]:
         # Random ids leave the model unsure, so a group's replies part at once.
-        return Random(str((repeat, *seed))).choices(range(100, 600), k=count)
+        return Random(str((repeat, *seed))).choices(range(100, 400), k=count)
 
     async def episode(group: int, member: int) -> None:
         # A new first token leaves nothing to reuse from an earlier repeat.

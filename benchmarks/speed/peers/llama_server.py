@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import socket
 import subprocess
@@ -17,6 +16,9 @@ import httpx
 from benchmarks.speed.peers.episodes import (
     EPISODE_TOKENS,
     EPISODES,
+    FIRST_PROMPT_TOKENS,
+    GROUP_SIZE,
+    OBSERVATION_TOKENS,
     REPLY_TOKENS,
     Completion,
     Player,
@@ -28,6 +30,7 @@ from ragenv.errors import require
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.models.loading import load_model
 
+# On a CPU, it is fastest with fp32 keys and values and no flash attention, even for bf16 weights.
 _FLAGS = f"""
 --host 127.0.0.1 --offline --no-webui --log-verbosity 1 --cache-type-k f32 --cache-type-v f32
 --parallel {EPISODES} --ctx-size {EPISODES * (EPISODE_TOKENS + 2)}
@@ -40,7 +43,7 @@ _REQUEST = {
     "ignore_eos": True,
     "n_probs": 1,
     "cache_prompt": True,
-    "response_fields": ["completion_probabilities"],
+    "response_fields": ["completion_probabilities", "timings"],
 }
 _SECONDS = 600
 
@@ -52,7 +55,8 @@ def started(server: Path, model: ModelSettings, threads: int, flags: list[str]) 
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as folder:
         _write_gguf(load_model(model.name), model.dtype, path := Path(folder, "model.gguf"))
-        command = f"--port {port} --threads {threads}".split() + _FLAGS + flags
+        command = f"--port {port} --threads {threads}".split()
+        command += ["--slot-save-path", folder, *_FLAGS, *flags]
         variables = os.environ | {"OMP_NUM_THREADS": str(threads)}  # For its BLAS.
         with subprocess.Popen([server, "--model", path, *command], env=variables) as process:
             try:
@@ -73,18 +77,32 @@ def _wait_until_ready(process: subprocess.Popen[bytes], url: str) -> None:
 
 
 async def _play(url: str, repeat: int) -> list[Turn]:
-    """Each turn of all the episodes is one request.
+    """Each turn of all the episodes is one request, because full batches are the fastest."""
+    waiting: list[tuple[list[int], asyncio.Future[Completion]]] = []
 
-    The server's slots share a prompt only within a request, and its full batches are the fastest.
-    """
-    waiting: dict[tuple[int, ...], list[asyncio.Future[Completion]]] = {}
+    async def post(path: str, body: dict[str, Any]) -> Any:
+        return (await client.post(path, json=body)).raise_for_status().json()
+
+    async def fill_slots(prompts: list[list[int]]) -> None:
+        """Compute each group's prompt once, and copy it to its episodes' slots.
+
+        With `n_cmpl` the server would copy it too, but would drop the copies after one reply.
+        """
+        for group, prompt in enumerate(prompts[::GROUP_SIZE]):
+            await post("/completion", {"prompt": prompt, "n_predict": 1, "id_slot": 0})
+            await post("/slots/0?action=save", {"filename": f"group{group}"})
+        for slot in range(len(prompts)):
+            await post(f"/slots/{slot}?action=restore", {"filename": f"group{slot // GROUP_SIZE}"})
 
     async def send() -> None:
-        prompts, groups = list(waiting), list(waiting.values())
+        prompts, futures = [prompt for prompt, _ in waiting], [future for _, future in waiting]
         waiting.clear()
-        body = _REQUEST | {"prompt": prompts, "n_cmpl": len(groups[0])}
-        answers = (await client.post("/completion", json=body)).raise_for_status().json()
-        for future, answer in zip(itertools.chain(*groups), answers, strict=True):
+        if len(prompts[0]) == FIRST_PROMPT_TOKENS:
+            await fill_slots(prompts)
+        answers = await post("/completion", _REQUEST | {"prompt": prompts})
+        for future, answer in zip(futures, answers, strict=True):
+            if answer["timings"]["prompt_n"] > OBSERVATION_TOKENS + 1:
+                raise RuntimeError("llama.cpp's server computed a prefix again, which is unfair.")
             tokens = answer["completion_probabilities"]
             future.set_result(([t["id"] for t in tokens], [t["logprob"] for t in tokens]))
 
@@ -92,7 +110,7 @@ async def _play(url: str, repeat: int) -> list[Turn]:
         if not waiting:
             requests.create_task(send())  # It starts once the other episodes have asked too.
         future: asyncio.Future[Completion] = asyncio.Future()
-        waiting.setdefault(tuple(prompt), []).append(future)
+        waiting.append((prompt, future))
         return await future
 
     limits = httpx.Limits(max_keepalive_connections=0)  # The server drops idle connections.
