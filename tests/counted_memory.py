@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ragenv.user_code import current_user_code
+from ragenv_train.learner.ranks import Ranks
 from ragenv_train.workers.ray import actors
 
 
@@ -29,7 +30,11 @@ def counted_bytes(*folders):
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
         torch.autograd.profiler.profile(profile_memory=True) as profile,
     ):
-        yield count
+        torch.autograd._enable_record_function(False)  # Recording each operator would be slow.
+        try:
+            yield count
+        finally:
+            torch.autograd._enable_record_function(True)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     mapped = {path.stat().st_size for each in folders for path in Path(each).rglob("*.safetensors")}
@@ -52,7 +57,8 @@ def one_rank(settings, rank=0):
         actor = make_actor(actors.LearnerActor)
         with patch.object(dist, "init_process_group"):
             actor.start(settings, rank, rendezvous="")
-        yield actor
+        with patch.object(Ranks, "gather", lambda _, value: [value]):  # No other rank sends any.
+            yield actor
     finally:
         if size > 1:
             dist.destroy_process_group()

@@ -184,6 +184,13 @@ class RunSettings(Settings):
         return bool(spread or cluster.address)
 
     @property
+    def sampler_shares_weights(self) -> bool:
+        """Whether the sampler reads the learner's own tensors, and so needs no copy of them."""
+        is_alike = self.sampler.engine == "torch" and self.model.dtype == "float32"
+        is_apart = self.uses_ray or self.sampler.staleness or self.update.offload
+        return is_alike and not (is_apart or self.lora.rank)
+
+    @property
     def longest_context(self) -> int:
         return max(self.context.updated(env.context).max_tokens for env in self.envs.values())
 

@@ -17,7 +17,7 @@ from ragenv_train.config.models import ActorSettings, CriticSettings, LoraSettin
 from ragenv_train.learner.critic import Critic
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone
-from ragenv_train.models.loading import load_model
+from ragenv_train.models.loading import load_model, model_without_weights
 from ragenv_train.models.lora import add_adapter
 from ragenv_train.models.policy import Policy
 
@@ -72,7 +72,7 @@ def load_policy(settings: ModelSettings, seed: int, *, deferred: bool = False) -
 def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> Networks:
     networks = Networks(policy)
     if uses_critic(settings.advantage.estimator):
-        networks.critic = _critic(policy, settings.critic, deferred=ranks.size > 1)
+        networks.critic = _critic(policy, settings.critic, ranks)
     if settings.kl.needs_reference and not settings.lora.rank:
         networks.reference = copy.deepcopy(policy).requires_grad_(False)
     critic_backbone = networks.critic.backbone if networks.critic else None
@@ -90,13 +90,16 @@ def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> N
     return networks
 
 
-def _critic(policy: Policy, settings: CriticSettings, deferred: bool) -> Critic:
+def _critic(policy: Policy, settings: CriticSettings, ranks: Ranks) -> Critic:
     width = policy.output_layer.in_features
     if settings.backbone == "shared":
         return Critic(None, width)
     if settings.model is None:
         return Critic(copy.deepcopy(policy.backbone), width)
-    model = load_model(settings.model, subfolder=settings.subfolder, deferred=deferred)
+    if ranks.device.type == "meta":
+        model = model_without_weights(settings.model, settings.subfolder)
+    else:
+        model = load_model(settings.model, subfolder=settings.subfolder, deferred=ranks.size > 1)
     if model.config.get_text_config().vocab_size < policy.output_layer.out_features:
         raise UsageError(f"critic.model={settings.model} has a smaller vocabulary than the policy.")
     value_head = getattr(model, "score", None)

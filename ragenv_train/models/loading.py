@@ -85,6 +85,14 @@ def load_model(
     return model
 
 
+def model_without_weights(name: str, subfolder: str = "") -> PreTrainedModel:
+    """A language model on the meta device. Its config must already be on this machine."""
+    config = load_config(name, subfolder, offline=True)
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return model
+
+
 def context_limit(config: Any) -> int | None:
     """The longest sequence on which a token's output does not depend on the rest of the batch."""
     config = config.get_text_config()

@@ -8,8 +8,9 @@ from ragenv.errors import UsageError
 from ragenv.rollout.pool import EnvPool
 from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS
 from ragenv_train.config.settings import RunSettings
+from ragenv_train.models.loading import load_config
 from ragenv_train.plan.automatic import fill_in
-from ragenv_train.plan.memory import estimate_memory
+from ragenv_train.plan.memory import count_parameters, estimate_memory, has_unknown_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def check_and_describe(settings: RunSettings) -> str:
     for tag, env in settings.envs.items():
         if not _MAY_NEED_A_NETWORK & env.options.keys():
             EnvPool(tag, env, "train").close()  # Making one checks its options.
-    for line in (settings.headline, _step_size(settings), _memory(settings)):
+    for line in (settings.headline, _step_size(settings), *_memory(settings)):
         logger.info("%s", line)
     return dump(settings.model_dump(mode="json")).removesuffix("\n")
 
@@ -42,13 +43,17 @@ def _step_size(settings: RunSettings) -> str:
     )
 
 
-def _memory(settings: RunSettings) -> str:
+def _memory(settings: RunSettings) -> list[str]:
     try:
-        parameters, memory = estimate_memory(settings)
+        parameters = count_parameters(settings)
+        if settings.critic.model:
+            load_config(settings.critic.model, settings.critic.subfolder, offline=True)
     except UsageError:
-        return "There is no memory estimate: the model's config is not on this machine."
-    shares = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in memory.items())
-    return (
-        f"{parameters / 1e6:,.0f}M parameters. Memory per worker, roughly: "
-        f"{sum(memory.values()) / _GIB:.1f} GiB ({shares}), and the sampler's cache."
-    )
+        return ["There is no memory estimate: the model's config is not on this machine."]
+    lines = [f"{parameters / 1e6:,.0f}M parameters. Memory per worker in GiB, roughly:"]
+    for part, memory in estimate_memory(settings)._asdict().items():
+        shares = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in memory.items())
+        lines.append(f"  {sum(memory.values()) / _GIB:.1f} while {part} ({shares or 'offloaded'})")
+    if has_unknown_gpu(settings):
+        lines.append("A cache that is sized by sampler.memory_share comes on top.")
+    return lines

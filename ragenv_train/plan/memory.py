@@ -1,50 +1,144 @@
-"""Estimates the memory that one worker needs, from the model's config alone."""
+"""Estimates the memory that one worker needs, from networks that are built without their weights."""
+
+from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch import nn
 
-from ragenv_train.algorithms.estimators import uses_critic
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.models.loading import load_config
+from ragenv_train.learner.logprobs import LOGITS_PER_CHUNK
+from ragenv_train.learner.networks import NetworkSettings, build_networks
+from ragenv_train.learner.ranks import Ranks
+from ragenv_train.models.backbone import Backbone, layers_of
+from ragenv_train.models.loading import model_without_weights
+from ragenv_train.models.policy import Policy
+from ragenv_train.models.precision import matrices
+from ragenv_train.samplers.cache_size import bytes_per_token, cache_tokens
+
+# These were fitted to counted bytes on a CPU. `tests/ragenv_train/test_memory.py` checks them.
+_BYTES_PER_LOGIT = 24
+_BYTES_PER_ACTIVATION = 4.8  # For each number that goes into a matrix product or comes out of one.
 
 _FP32 = 4
-_TRAINING_BYTES = 3 * _FP32  # A gradient and AdamW's two moments.
 
 
-def estimate_memory(settings: RunSettings) -> tuple[int, dict[str, float]]:
-    """The model's parameter count, and one worker's bytes by purpose."""
-    config = load_config(settings.model.name, settings.model.subfolder, offline=True)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    layers = [layer for layer in model.base_model.modules() if type(layer) is torch.nn.Linear]
-    widths = sum(layer.in_features + layer.out_features for layer in layers)
-    total = trained = model.num_parameters()
-    if settings.lora.rank:
-        trained = settings.lora.rank * widths
-    elif settings.actor.freeze_embeddings:
-        trained = model.num_parameters(exclude_embeddings=True)
+class Memory(NamedTuple):
+    """One worker's bytes by purpose, at the peak of each part of a step."""
 
-    models = _FP32 * total + _TRAINING_BYTES * trained
-    if uses_critic(settings.advantage.estimator) and settings.critic.backbone == "own":
-        models *= 2
-    if settings.kl.needs_reference and not settings.lora.rank:
-        models += _FP32 * total
+    updating: dict[str, float]
+    sampling: dict[str, float]
 
-    bytes_per_number = 2 if settings.model.dtype == "bfloat16" else _FP32
-    # Each matrix product keeps its input and its output; norms and gates keep about as much again.
-    per_token = 2 * bytes_per_number * widths
-    if settings.update.recompute_activations:
-        text = config.get_text_config()
-        layer_inputs = _FP32 * text.hidden_size * text.num_hidden_layers
-        per_token = per_token / text.num_hidden_layers + layer_inputs
 
-    sampler = bytes_per_number * total / settings.sampler.tensor_parallel
-    if settings.sampler.url or settings.sampler.replicas:
-        sampler = 0  # It is in another process.
-    elif settings.model.dtype == "bfloat16" and settings.model.device == "cpu":
-        sampler *= 2  # It keeps a prepacked copy too.
-    return total, {
-        "models and optimisers": models / settings.cluster.workers,
-        "activations": per_token * settings.update.micro_batch_tokens,
-        "sampler": sampler,
+def count_parameters(settings: RunSettings) -> int:
+    return model_without_weights(settings.model.name, settings.model.subfolder).num_parameters()
+
+
+def estimate_memory(settings: RunSettings) -> Memory:
+    """A sampler counts only if it shares the worker's device."""
+    model = model_without_weights(settings.model.name, settings.model.subfolder)
+    policy = Policy(model, getattr(torch, settings.model.dtype), packed=False)
+    sampler: dict[str, float] = {}
+    resting: dict[str, float] = {}
+    if not (settings.sampler.url or settings.sampler.replicas):
+        is_torch = settings.sampler.engine == "torch"
+        sampler = (_torch_sampler if is_torch else _vllm_sampler)(policy, settings)
+        if settings.sampler.staleness or not (is_torch or settings.sampler.free_cache):
+            resting = sampler
+        elif is_torch:
+            resting = {"sampler's weights": sampler["sampler's weights"]}
+    stored, passes = _learner(policy, settings)
+    offloads = settings.update.offload and settings.model.device == "cuda"
+    return Memory(stored | passes | resting, sampler if offloads else stored | sampler)
+
+
+def _learner(policy: Policy, settings: RunSettings) -> tuple[dict[str, float], dict[str, float]]:
+    """What it always holds, and what an update adds. The networks take turns to run."""
+    with torch.device("meta") as meta:
+        networks = build_networks(policy, settings.part(NetworkSettings), Ranks(meta))
+    modules, workers = networks.named().values(), settings.cluster.workers
+    trained = sum(_bytes(module, only_trained=True) for module in modules) / workers
+    backbones = [each for module in modules for each in module.modules() if type(each) is Backbone]
+    tokens = settings.update.micro_batch_tokens
+    logits = min(tokens * policy.output_layer.out_features, LOGITS_PER_CHUNK[settings.model.device])
+    return {"weights": sum(map(_bytes, modules)) / workers, "optimisers": 2 * trained}, {
+        "gradients": trained,
+        "layers in use": max(_layers_in_use(module, settings) for module in modules),
+        "activations": tokens * max(_saved_per_token(each, settings) for each in backbones),
+        "logits": _BYTES_PER_LOGIT * logits,
     }
+
+
+def _layers_in_use(network: nn.Module, settings: RunSettings) -> float:
+    """The copies of weights and of gradients that a pass makes. More workers do not shrink them."""
+    layers = layers_of(network)
+    if not layers:
+        return 0
+    inside = {id(weight) for layer in layers for weight in layer.parameters()}
+    outside = [weight for weight in network.parameters() if id(weight) not in inside]
+    embedding_gradient = max(weight.nbytes * weight.requires_grad for weight in outside)
+    held = 1.5 * embedding_gradient  # Before it is added to the stored one.
+    if settings.cluster.workers > 1:
+        # FSDP gathers into a buffer and copies out of it, and it fetches one layer ahead.
+        held = 2 * sum(weight.nbytes for weight in outside)
+        if isinstance(network, Policy) and network.model.all_tied_weights_keys:
+            held += embedding_gradient  # Each of its two uses gives one.
+        held += max(3 * _bytes(layer) + _bytes(layer, only_trained=True) for layer in layers)
+    if settings.model.dtype == "bfloat16" and not settings.update.recompute_activations:
+        held += sum(map(_bytes, layers)) / 2  # The backward pass needs each matrix in bf16.
+    return held
+
+
+def _saved_per_token(backbone: Backbone, settings: RunSettings) -> float:
+    """The bytes of activations that a token takes in a training pass."""
+    layers, per_layer = len(layers_of(backbone)), _per_token_and_layer(backbone, settings)
+    if not settings.update.recompute_activations:
+        return layers * per_layer
+    layer_input: int = _FP32 * backbone.model.config.get_text_config().hidden_size
+    return layers * layer_input + 1.25 * per_layer  # One layer's, and some of their gradients.
+
+
+def _per_token_and_layer(backbone: Backbone, settings: RunSettings) -> float:
+    chosen = getattr(backbone.model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    numbers = 0
+    for owner, name in matrices(backbone):
+        matrix = getattr(owner, name)
+        if not (settings.lora.rank and matrix.requires_grad):  # An adapter adds little.
+            numbers += sum(matrix.shape[-2:]) * (chosen if matrix.ndim == 3 else 1)
+    return _BYTES_PER_ACTIVATION * numbers / len(layers_of(backbone))
+
+
+def _torch_sampler(policy: Policy, settings: RunSettings) -> dict[str, float]:
+    model, sampler = settings.model, settings.sampler
+    copy, config = policy.sampling_copy(), policy.model.config
+    weights = 0 if settings.sampler_shares_weights else _bytes(copy)
+    if model.device == "cpu" and model.dtype == "bfloat16":  # oneDNN keeps a copy of each matrix.
+        weights += sum(getattr(owner, name).nbytes for owner, name in matrices(copy))
+    episodes = settings.train.groups * settings.train.group_size / settings.cluster.workers
+    logits = min(episodes, sampler.max_replies) * policy.output_layer.out_features
+    activations = sampler.batched_tokens * _per_token_and_layer(copy.backbone, settings)
+    memory = {
+        "sampler's weights": weights,
+        "sampler's pass": max(_BYTES_PER_LOGIT * logits, activations),
+    }
+    if sampler.cache_tokens or not has_unknown_gpu(settings):
+        memory["full cache"] = cache_tokens(config, model, sampler) * bytes_per_token(config, model)
+    return memory
+
+
+def _vllm_sampler(policy: Policy, settings: RunSettings) -> dict[str, float]:
+    sampler = settings.sampler
+    weights = _bytes(policy) / _FP32 * policy.backbone.dtype.itemsize / sampler.tensor_parallel
+    if settings.model.device == "cpu" or has_unknown_gpu(settings):
+        return {"sampler's weights": weights}
+    share = sampler.memory_share * torch.cuda.get_device_properties().total_memory
+    return {"sampler's weights": weights, "full cache": max(0, share - weights)}
+
+
+def has_unknown_gpu(settings: RunSettings) -> bool:
+    """Whether the GPUs are on other machines, so that a share of their memory has no known size."""
+    return settings.model.device == "cuda" and not torch.cuda.is_available()
+
+
+def _bytes(module: nn.Module, only_trained: bool = False) -> int:
+    weights = module.parameters()
+    return sum(weight.nbytes for weight in weights if weight.requires_grad or not only_trained)

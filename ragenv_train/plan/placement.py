@@ -8,7 +8,7 @@ import torch
 
 from ragenv.errors import UsageError
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.plan.memory import estimate_memory
+from ragenv_train.plan.memory import count_parameters
 
 _LEAST_STORE_BYTES = 200 << 20
 
@@ -38,7 +38,7 @@ class Needs:
             gpus_per_rank=on_gpu,
             gpus=on_gpu * (cluster.workers + sampler.replicas * sampler.tensor_parallel),
             cpus=cluster.workers + sampler.replicas + cluster.env_workers,
-            store_bytes=_LEAST_STORE_BYTES + bytes_per_weight * estimate_memory(settings)[0],
+            store_bytes=_LEAST_STORE_BYTES + bytes_per_weight * count_parameters(settings),
         )
 
     def bundles(self) -> list[dict[str, int]]:

@@ -24,13 +24,7 @@ class LocalBackend(Backend):
     def __init__(self, settings: RunSettings) -> None:
         self._samples_during_updates = bool(settings.sampler.staleness)
         self._offloads = settings.update.offload
-        self._needs_copy = bool(
-            settings.sampler.engine != "torch"
-            or settings.model.dtype != "float32"
-            or settings.lora.rank
-            or self._samples_during_updates
-            or self._offloads
-        )
+        self._needs_copy = not settings.sampler_shares_weights
         policy = load_policy(settings.model, settings.seed)
         engine = make_engine(settings.part(EngineSettings), lambda: policy, self._needs_copy)
         self.replica = Replica(engine)
