@@ -1,6 +1,6 @@
 """Attention over a prefix tree that copies no keys and needs no mask. It runs on a CPU.
 
-A segment is a run of tokens between two forks. In depth-first order, the tokens that can see a
+A segment is a run of tokens with no fork in it. In depth-first order, the tokens that can see a
 segment come right after it, so plain causal attention on two slices covers them all:
 
     0 - 1 - 2          keys      queries
@@ -12,6 +12,7 @@ of its exponentiated scores, which gives the softmax over all of the token's anc
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ from ragenv_train.models.layout import Branch
 # Unlike `scaled_dot_product_attention`, these also give and take the log of that sum.
 _flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+# The kernel computes the scores of 512 keys at a time, also those that causality then hides.
+_MAX_KEYS = 256
 
 
 class Segment(NamedTuple):
@@ -39,7 +43,11 @@ def find_segments(branches: Sequence[Branch]) -> list[Segment]:
     for branch in branches:
         if branch.start < len(branch.nodes):
             ends[branch.nodes] = branch.nodes[-1] + 1
-    bounds = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), count]
+    forks = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), count]
+    bounds = [0]
+    for start, stop in itertools.pairwise(forks):
+        pieces = math.ceil((stop - start) / _MAX_KEYS)
+        bounds += [start + (stop - start) * piece // pieces for piece in range(1, pieces + 1)]
     return [
         Segment(keys=slice(start, stop), queries=slice(start, int(ends[start])))
         for start, stop in itertools.pairwise(bounds)

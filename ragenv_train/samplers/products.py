@@ -39,10 +39,13 @@ class _Product:
 
     def __init__(self, layer: nn.Linear) -> None:
         self._weight, self._bias = layer.weight, layer.bias
+        # torch's usual library is the faster one with AVX2, but on AMD it leaves AVX-512 unused.
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        self._many_rows = _linear if has_avx512 else nn.functional.linear
 
     def __call__(self, rows: Tensor) -> Tensor:
         if rows.numel() > _FEW_ROWS * rows.shape[-1]:
-            return _linear(rows, self._weight, self._bias)
+            return self._many_rows(rows, self._weight, self._bias)
         if rows.ndim > 2:  # transformers' attention and MLP may take views of the result.
             return self(rows.flatten(0, -2)).contiguous().view(*rows.shape[:-1], -1)
         output = _linear(self._weight, rows, None).T

@@ -62,7 +62,11 @@ def test_the_segments_of_the_worked_example():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_attention_by_segments_has_the_values_and_gradients_of_a_dense_mask(seed):
+@pytest.mark.parametrize("max_keys", [3, 256])
+def test_attention_by_segments_has_the_values_and_gradients_of_a_dense_mask(
+    seed, max_keys, monkeypatch
+):
+    monkeypatch.setattr("ragenv_train.models.segments._MAX_KEYS", max_keys)
     batch = make_batch(random_rows(seed))
     [micro] = pack(batch, np.arange(len(batch)), 10_000, shared=True)
     sees = torch.zeros(micro.size, micro.size, dtype=torch.bool)
