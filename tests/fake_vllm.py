@@ -22,6 +22,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
+from pydantic import ValidationError
 from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -75,7 +76,9 @@ class LLM:
     ):
         config = AutoConfig.from_pretrained(model)
         if max_model_len > (limit := config.get_text_config().max_position_embeddings):
-            raise ValueError(f"max_model_len ({max_model_len}) is above the model's {limit}.")
+            cause = {"error": f"max_model_len ({max_model_len}) is above the model's {limit}."}
+            details = {"type": "value_error", "input": model, "ctx": cause}
+            raise ValidationError.from_exception_data("ModelConfig", [details])
         self.max_model_len, self._dtype = max_model_len, getattr(torch, dtype)
         self._can_sleep, self._in_process = enable_sleep_mode, distributed_executor_backend == "uni"
         self._gives_raw_logprobs = logprobs_mode == "raw_logprobs"

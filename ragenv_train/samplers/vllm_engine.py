@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from ragenv.errors import Outage, RunError, UsageError, first_line, require
 from ragenv.rollout.episode import Ids
@@ -53,9 +54,10 @@ class VllmEngine(VllmBase):
             )
         except (ValueError, RuntimeError) as error:
             super().close()
-            raise UsageError(
-                f"vLLM could not start: {first_line(error)}\n{_WITHOUT_VLLM}"
-            ) from error
+            cause = first_line(error)
+            if isinstance(error, ValidationError):  # Its first line only counts the errors.
+                cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise UsageError(f"vLLM could not start: {cause}\n{_WITHOUT_VLLM}") from error
         finally:
             classes.restore()
             # vLLM leaves torch with one thread, which suits its loop but not the work on weights.

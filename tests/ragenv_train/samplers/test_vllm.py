@@ -118,6 +118,13 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
         assert_a_dead_sync_is_caught(trainer, VllmEngine, monkeypatch)
 
 
+def pack_the_experts(model):
+    """vLLM's CPU kernel needs its experts packed, and vLLM packs only those it loads at the start."""
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight"):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
 @needs_vllm
 @pytest.mark.parametrize("family", ["qwen2", "mixtral", "qwen3_moe", "qwen3_5"])
 def test_converted_weights_arrive_and_the_whole_context_is_usable(tmp_path, monkeypatch, family):
@@ -127,14 +134,17 @@ def test_converted_weights_arrive_and_the_whole_context_is_usable(tmp_path, monk
     expected = probe_plain_model(new)
     if family == "qwen2":
         through_transformers(monkeypatch)
-    settings = run_settings(f"model.name={tmp_path}/old", *SMALL, *ENGINE)
+    dtype = "bfloat16" if family == "qwen3_5" else "float32"  # Its kernels have no fp32.
+    settings = run_settings(f"model.name={tmp_path}/old", f"model.dtype={dtype}", *SMALL, *ENGINE)
     with contextlib.closing(make_engine(settings.part(EngineSettings), None)) as engine:
         with pytest.raises(RunError, match="nats away"):
             asyncio.run(SyncCheck(settings.model)([engine], expected))
         engine.load(plain_weights(new))
+        if not torch.cuda.is_available():
+            engine._llm.apply_model(pack_the_experts)
         asyncio.run(SyncCheck(settings.model)([engine], expected))
         for room in (1, 8):
-            request = Request((7,) * (512 - room), room, Sampling(), 0, frozenset())
+            request = Request((7,) * (512 - room), room, Sampling(0), 0, frozenset())
             reply = asyncio.run(engine.sample(request))
             assert (len(reply.ids), reply.stop) == (room, Stop.LENGTH)
 

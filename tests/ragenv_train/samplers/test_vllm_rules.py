@@ -228,6 +228,8 @@ def test_a_prompt_and_its_reply_may_fill_the_models_whole_context(tmp_path, monk
         model, "sampler.engine=vllm", "context={max_tokens: 16, max_reply_tokens: 8}"
     ) as workers:
         workers.publish(0)  # The sync check's prompts are longer than this context.
+    with pytest.raises(UsageError, match=r"could not start: max_model_len \(65\) is above"):
+        open_engine(model, context, "context.max_tokens=65")
 
 
 def test_a_choice_among_more_tokens_than_vllm_takes_is_explained(monkeypatch):
