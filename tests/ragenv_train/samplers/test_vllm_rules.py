@@ -37,7 +37,7 @@ EXTRA = {
         "turn.max_turns=3",
     ],
     "mix": [FEW_GAMES, "envs.textworld={turn: {max_turns: 1}, context: {max_reply_tokens: 3}}"],
-    "sokoban_grid": ["warm_start.episodes=2", "context.max_reply_tokens=96", "turn.max_turns=5"],
+    "sokoban_grid": ["warm_start.episodes=2", "context.max_reply_tokens=96"],
     "textworld": [FEW_GAMES],
     "textworld_warm": [
         FEW_GAMES,
