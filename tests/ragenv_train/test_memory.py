@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from ragenv.rollout import Request, Sampling
 from ragenv_train.cli import main
@@ -42,6 +44,10 @@ def saved(tmp_path_factory):
 
 def bf16_settings(model, *overrides):
     return run_settings(f"model.name={model}", "model.dtype=bfloat16", *overrides)
+
+
+def on_gpu(settings):
+    return settings.model_copy(update={"model": settings.model.updated({"device": "cuda"})})
 
 
 def full_passes(settings, count):
@@ -112,7 +118,7 @@ def with_cache(autocast, *args, **kwargs):
     return autocast(*args, **kwargs | {"cache_enabled": True})
 
 
-@pytest.mark.parametrize(("shape", "cache_tokens"), [("many keys", 768), ("wide", 64)])
+@pytest.mark.parametrize(("shape", "cache_tokens"), [("many keys", 384), ("wide", 64)])
 def test_the_estimate_for_a_sampler_whose_cache_overflows(saved, monkeypatch, shape, cache_tokens):
     """Without oneDNN's copies of the matrices, a CPU holds what a GPU would."""
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
@@ -128,8 +134,7 @@ def test_the_estimate_for_a_sampler_whose_cache_overflows(saved, monkeypatch, sh
 
     with counted_bytes(settings.model.name) as count:
         asyncio.run(sample())
-    on_gpu = settings.model_copy(update={"model": settings.model.updated({"device": "cuda"})})
-    memory = estimate_memory(on_gpu).sampling
+    memory = estimate_memory(on_gpu(settings)).sampling
     expected = sum(memory.values()) - memory["weights"] - memory["optimisers"]
     assert 0.7 < count.peak / expected < 1.1
 
@@ -162,3 +167,23 @@ def test_a_dry_run_says_what_it_cannot_count_or_build(caplog, capsys):
     assert "There is no memory estimate" in caplog.text
     assert main([*flags, "lora.rank=2", "lora.target_modules=[nothing]"]) == 2
     assert "lora.target_modules" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("column", "workers", "shape"),
+    [
+        (2, 1, (151_936, 896, 4864, 24, 14, 2)),
+        (3, 8, (152_064, 3584, 18_944, 28, 28, 4)),
+        (4, 64, (128_256, 8192, 28_672, 80, 64, 8)),
+    ],
+)
+def test_the_table_in_the_docs(tmp_path, column, workers, shape):
+    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+    sizes = dict(zip([*names, "num_attention_heads", "num_key_value_heads"], shape, strict=True))
+    LlamaConfig(**sizes, tie_word_embeddings=workers == 1).save_pretrained(tmp_path)
+    recipe = [f"cluster.workers={workers}", "sampler.replicas=1"]
+    memory = estimate_memory(on_gpu(bf16_settings(tmp_path, *recipe))).updating
+    lines = (Path(__file__).parents[2] / "docs/scaling.md").read_text().splitlines()
+    for name, size in (memory | {"total": sum(memory.values())}).items():
+        [row] = [line for line in lines if line.startswith(f"| {name.capitalize()} |")]
+        assert float(row.split("|")[column]) == round(size / 1e9, 1), name
