@@ -33,7 +33,7 @@ from ragenv_train.sources.environments import Environments, EnvironmentSettings
 
 _CHANGES = {"context": {"max_reply_tokens": 24}, "val": {"groups": 1}}
 _ROWS_PER_PASS = {"cpu": 4, "cuda": 16}  # For the plain side.
-_CPU_PASSES = {"update": {"micro_batch_tokens": 2048}}  # For ragenv, as in its laptop profile.
+_CPU_PASSES = {"update": {"micro_batch_tokens": 1536}}  # For ragenv.
 
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:

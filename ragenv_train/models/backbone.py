@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from ragenv_train.models import llama
+from ragenv_train.models.activations import keep_fewer_activations
 from ragenv_train.models.attention import TREE_ATTENTION, WholeTree
 from ragenv_train.models.layout import Branch, TreeLayout
 from ragenv_train.models.precision import autocast_experts
@@ -28,6 +29,8 @@ class Backbone(nn.Module):
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
         self._has_window = "sliding_attention" in kinds and getattr(config, "sliding_window", None)
         autocast_experts(model)
+        if llama.is_llama_like(model):
+            keep_fewer_activations(model)
         if packed:
             model.set_attn_implementation(TREE_ATTENTION)
         # cuDNN's attention builds a plan for each new shape, and nearly every pass has a new one.

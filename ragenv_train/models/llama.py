@@ -1,7 +1,7 @@
 """The sampler's forward pass for Llama, Qwen2 and Qwen3, in fewer operations than transformers'.
 
 A decoding step has so few tokens that its time goes into calling operations as much as into running
-them. The model's own modules still hold the weights, and the learner runs their usual code.
+them. The model's own modules still hold the weights.
 """
 
 from typing import Any

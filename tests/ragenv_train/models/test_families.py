@@ -139,9 +139,12 @@ def test_the_samplers_own_layers_give_the_hidden_states_of_transformers(family, 
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
-def test_capped_scores_and_sinks_have_the_gradients_of_eager_attention(family):
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "llama", "qwen3"])
+def test_own_attention_norms_and_mlps_have_the_gradients_of_eager_transformers(family):
     eager = family_model(family)
+    for name, weight in eager.named_parameters():
+        if "norm" in name:
+            weight.data += 0.2 * torch.randn_like(weight)
     eager.set_attn_implementation("eager")
     policy = Policy(copy.deepcopy(eager), torch.float32)
     ids = np.random.default_rng(0).integers(2, 300, 80)
