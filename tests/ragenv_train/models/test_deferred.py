@@ -3,14 +3,17 @@
 import asyncio
 import copy
 from operator import attrgetter
+from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from ragenv_train.config.models import EngineSettings
+from ragenv_train.learner import state
 from ragenv_train.learner.learner import Learner, LearnerSettings
 from ragenv_train.learner.networks import load_policy
+from ragenv_train.learner.ranks import Ranks
 from ragenv_train.learner.state import load_state, save_state
 from ragenv_train.models.deferred import Deferred, read_in
 from ragenv_train.models.loading import load_model
@@ -53,7 +56,7 @@ def test_deferred_weights_act_as_the_loaded_ones(tmp_path, kind, dtype):
 
 
 @pytest.mark.parametrize("rank", [0, 2], ids=["full", "lora"])
-def test_a_rank_gets_the_shards_that_plain_loading_gives(tmp_path, rank):
+def test_a_rank_gets_the_shards_that_plain_loading_gives_and_resumes(tmp_path, rank):
     name = save_model(small_model("mixtral", **KINDS["mixtral"]).bfloat16(), tmp_path)
     recipe = [f"model.name={name}", "kl.loss_coef=0.1", f"lora.rank={rank}", "cluster.workers=3"]
     settings = run_settings(*recipe)
@@ -67,6 +70,19 @@ def test_a_rank_gets_the_shards_that_plain_loading_gives(tmp_path, rank):
         policy, ranks = load_policy(settings.model, settings.seed), actor.run(attrgetter("ranks"))
         plain = Learner(policy, settings.part(LearnerSettings), ranks)
         torch.testing.assert_close(actor.run(shards), shards(plain), atol=0, rtol=0)
+
+        # One process trains and saves. A rank that resumes from that gets its rows of the result.
+        policy = load_policy(settings.model, settings.seed)
+        alone = Learner(policy, settings.part(LearnerSettings), Ranks(ranks.device))
+        for weight in alone.optimizers["policy"].weights.values():
+            weight.data.normal_()
+        save_state(alone, tmp_path)
+        with patch.object(state, "_base_fingerprint", lambda _: None):  # It needs real gathers.
+            actor.run(load_state, tmp_path, None)
+        found = actor.run(shards)
+        for name, weight in alone.networks.policy.named_parameters():
+            if len(weight) >= 3:
+                assert torch.equal(found[f"policy.{name}"], weight.chunk(3)[1]), name
 
 
 @pytest.mark.parametrize("kind", KINDS)
