@@ -93,7 +93,8 @@ class SamplerSettings(Settings):
     """The most tokens in one forward pass of a sampler."""
     cache_tokens: PositiveInt | None = None
     """For how many tokens the torch sampler keeps keys and values. By default they take up to 3 GiB
-    on a CPU, and `memory_share` of a GPU."""
+    on a CPU, and `memory_share` of a GPU. It is raised if one request needs more. In a model with
+    recurrent layers, each reply's state comes on top."""
     tensor_parallel: PositiveInt = 1
     """With vLLM, how many GPUs each sampler spans."""
     memory_share: float = Field(default=0.5, gt=0, le=1)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ragenv.rollout import Sampling
 from ragenv_train.algorithms.advantages import Floats
@@ -16,7 +15,6 @@ from ragenv_train.learner.optimizer import Optimizer
 from ragenv_train.learner.passes import Passes
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.policy import Policy
-from ragenv_train.models.probe import probe
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,6 @@ class Learner:
             return self.ranks.sum(logprobs_N)
 
         return self.passes.retry_if_out_of_memory(attempt)
-
-    def probe(self) -> NDArray[np.float32]:
-        return probe(self.networks.policy)
 
     def move(self, offloaded: bool) -> None:
         """Take the weights and the optimisers' state to the host, or back to the device."""

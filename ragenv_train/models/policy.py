@@ -19,7 +19,7 @@ from ragenv.errors import UsageError
 from ragenv.rollout import Sampling
 from ragenv.rollout.episode import Ids
 from ragenv_train.models.backbone import Backbone, layers_of
-from ragenv_train.models.layout import Branch
+from ragenv_train.models.layout import Branch, lay_out
 from ragenv_train.models.precision import matrices
 
 logger = logging.getLogger(__name__)
@@ -49,10 +49,10 @@ class Policy(nn.Module):
         if model.device.type == "meta":
             self.backbone = Backbone(base_model, dtype, packed)
             return
-        self.backbone = Backbone(base_model, torch.float32, packed=False)
         with torch.no_grad():
             stock = model(input_ids=torch.tensor(_PROBE_ROWS, device=model.device), use_cache=False)
         expected = stock.logits[:, -1].float().log_softmax(-1)
+        self.backbone = Backbone(base_model, torch.float32, packed=False)
         if not self._reproduces(expected):
             raise UsageError(f"{type(model).__name__} makes its logits in an unsupported way.")
         if packed and not self._try_packing(expected):
@@ -157,20 +157,21 @@ class Policy(nn.Module):
         attention = model.config._attn_implementation
         try:
             self.backbone = Backbone(model, torch.float32, packed=True)
-            if self._reproduces(expected):
+            if self._reproduces(expected) and self._reproduces(expected, as_sampler=True):
                 return True
-        except (TypeError, ValueError, RuntimeError):
+        except (AttributeError, TypeError, ValueError, RuntimeError):
             logger.debug("The packing probe failed.", exc_info=True)
         model.set_attn_implementation(attention)
         self.backbone = unpacked
         return False
 
     @torch.no_grad()
-    def _reproduces(self, expected: Tensor) -> bool:
+    def _reproduces(self, expected: Tensor, as_sampler: bool = False) -> bool:
         first, second = np.array(_PROBE_ROWS)  # They share three tokens, and end at nodes 5 and 8.
         trunk = Branch(first, np.array([0, 1, 2, 3, 4, 5]), start=0)
         fork = Branch(second, np.array([0, 1, 2, 6, 7, 8]), start=3)
-        hidden = self.backbone([trunk, fork])
+        layout = lay_out([trunk, fork], self.backbone.device) if as_sampler else None
+        hidden = self.backbone([trunk, fork], layout)
         logprobs = self.distribution(hidden[[5, 8]], Sampling()).logprobs
         return bool((logprobs - expected).abs().max() < _PROBE_TOLERANCE)
 

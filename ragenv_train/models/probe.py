@@ -27,6 +27,16 @@ def probe(policy: Policy) -> NDArray[np.float32]:
     return logprobs.cpu().numpy()
 
 
+def probe_in_fp32(policy: Policy) -> NDArray[np.float32]:
+    """In bf16, a tiny change of the weights would flip some roundings, and look like a large one."""
+    dtype = policy.backbone.dtype
+    policy.backbone.dtype = torch.float32
+    try:
+        return probe(policy)
+    finally:
+        policy.backbone.dtype = dtype
+
+
 @torch.no_grad()
 def probe_plain_model(model: PreTrainedModel) -> NDArray[np.float32]:
     """The same log-probs, from plain transformers."""

@@ -1,5 +1,7 @@
 """Reads a model's weights as ordinary tensors, also when they are sharded or have an adapter."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 Weights = Iterator[tuple[str, Tensor]]
+
+_LAYER = re.compile(r"^.*?\.\d+\.")  # `model.layers.3.` in `model.layers.3.mlp.gate.weight`.
 
 
 def unsharded(tensor: Tensor) -> Tensor:
@@ -24,6 +28,12 @@ def plain_weights(model: nn.Module) -> Weights:
             layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
             weight = weight + _adapter_delta(layer)
         yield name.replace(".base_layer.", "."), weight
+
+
+def by_layer(weights: Weights) -> Iterator[Weights]:
+    """In runs that have one layer each, or the weights before or after the layers."""
+    for _, layer in itertools.groupby(weights, key=lambda named: _LAYER.findall(named[0])):
+        yield layer
 
 
 def _adapter_delta(layer: Any) -> Tensor:

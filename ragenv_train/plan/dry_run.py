@@ -50,7 +50,7 @@ def _memory(settings: RunSettings) -> list[str]:
             load_config(settings.critic.model, settings.critic.subfolder, offline=True)
     except UsageError:
         return ["There is no memory estimate: the model's config is not on this machine."]
-    lines = [f"{parameters / 1e6:,.0f}M parameters. Memory per worker in GiB, roughly:"]
+    lines = [f"{parameters / 1e6:,.1f}M parameters. Memory per worker in GiB, roughly:"]
     for part, memory in estimate_memory(settings)._asdict().items():
         shares = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in memory.items())
         lines.append(f"  {sum(memory.values()) / _GIB:.1f} while {part} ({shares or 'offloaded'})")

@@ -5,9 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ragenv.errors import RunError, UsageError
 from ragenv.runs import PROMPT_FORMAT_FILE, PROMPT_FORMAT_VERSION
@@ -18,8 +16,7 @@ from ragenv_train.learner.ranks import Ranks
 from ragenv_train.learner.state import load_weights
 from ragenv_train.models.loading import load_model, load_tokenizer
 from ragenv_train.models.lora import add_adapter
-from ragenv_train.models.policy import Policy
-from ragenv_train.models.probe import probe, probe_plain_model
+from ragenv_train.models.probe import probe_in_fp32, probe_plain_model
 from ragenv_train.models.weights import plain_weights, unsharded
 from ragenv_train.run_folder.checkpoints import Checkpoint
 from ragenv_train.run_folder.model_files import write_model
@@ -49,7 +46,7 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
 def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
     """Write the merged weights to `folder`, and any adapter by itself to `folder/adapter`."""
     policy, adapter = networks.policy, networks.adapter
-    expected = _probe_in_fp32(policy)
+    expected = probe_in_fp32(policy)
     # Every rank must take part in gathering the weights. Only the first keeps and writes them.
     adapter_weights = {
         name: unsharded(weight).cpu()
@@ -93,12 +90,3 @@ def prompt_format_of(settings: RunSettings, step: int) -> dict[str, Any]:
         "profile": settings.profile,
         "base": {"name": model.name, "subfolder": model.subfolder, "seed": settings.seed},
     }
-
-
-def _probe_in_fp32(policy: Policy) -> NDArray[np.float32]:
-    dtype = policy.backbone.dtype
-    policy.backbone.dtype = torch.float32
-    try:
-        return probe(policy)
-    finally:
-        policy.backbone.dtype = dtype

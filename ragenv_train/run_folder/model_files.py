@@ -1,9 +1,7 @@
 """Writes a model in Hugging Face's format, while holding only one file's worth of its weights."""
 
 import copy
-import itertools
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ragenv.textfiles import write_text
-from ragenv_train.models.weights import Weights
+from ragenv_train.models.weights import Weights, by_layer
 
 FILE_BYTES = 4 << 30
 """A file is closed at the end of the layer that takes it past this size."""
@@ -45,17 +43,12 @@ def write_model(folder: Path, model: PreTrainedModel, weights: Weights) -> None:
 def _parts(weights: Weights) -> Iterator[dict[str, Tensor]]:
     """No layer is split between two parts, since transformers may save several weights as one."""
     part: dict[str, Tensor] = {}
-    for _, layer in itertools.groupby(weights, key=lambda item: _layer_of(item[0])):
+    for layer in by_layer(weights):
         if sum(weight.nbytes for weight in part.values()) > FILE_BYTES:
             yield part
             part = {}
         part.update((name, weight.cpu()) for name, weight in layer)
     yield part
-
-
-def _layer_of(name: str) -> list[str]:
-    """`model.layers` and `3` for `model.layers.3.mlp.gate.weight`."""
-    return re.split(r"\.(\d+)\.", name)[:2]
 
 
 def _write_index(folder: Path, files: list[Path]) -> None:

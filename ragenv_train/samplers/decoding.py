@@ -71,7 +71,7 @@ class DecodingPlan:
         The others' nodes are in the store already, or are also the last node of one of `new`.
         """
         nodes, depths, queries = np.zeros((3, self._blocks * self._size), dtype=np.int64)
-        slots = [cursor.slot or 0 for cursor in cursors]
+        slots = np.array([cursor.slot for cursor in cursors], dtype=np.int64)
         nodes[slots] = [cursor.nodes[cursor.length - 1] for cursor in cursors]
         depths[slots] = [cursor.length - 1 for cursor in cursors]
         new_slots = np.array([cursor.slot for cursor in new], dtype=np.int64)

@@ -5,7 +5,7 @@ Nodes are numbered as they are added. After the sequences [5, 6, 7] and [5, 6, 8
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -72,11 +72,15 @@ class PrefixCache:
         if len(self._children) + lacking <= self._limit:
             return batch
 
+        def room_for(sequences: list[Cursor]) -> int:
+            return _distinct(sequences) + steps * len(sequences)
+
         batch = longest_first(batch)
-        while len(batch) > 1 and _distinct(batch) + steps * len(batch) > self._limit * _BATCH_SHARE:
+        while len(batch) > 1 and room_for(batch) > self._limit * _BATCH_SHARE:
             batch = first_half(batch)
         kept = np.unique(np.concatenate([cursor.nodes[: cursor.computed] for cursor in batch]))
-        if len(self._children) + _distinct(batch) - len(kept) + steps * len(batch) > self._limit:
+        other_nodes = len(self._children) - len(kept)
+        if other_nodes + room_for(batch) > self._limit:
             self._evict_all_but(kept.tolist())
             for cursor in cursors:
                 cursor.forget()
@@ -114,11 +118,9 @@ class PrefixCache:
     def _prefill(self, cursors: list[Cursor]) -> None:
         branches: list[Branch] = []
         tokens = 0
-        for cursor in cursors:
-            branch = self._insert(cursor)
-            if branch is None:
-                continue
-            new_tokens = cursor.length - branch.start
+        inserted = [branch for cursor in cursors if (branch := self._insert(cursor))]
+        for branch in _in_pieces(inserted, self._tokens_per_pass):
+            new_tokens = len(branch.ids) - branch.start
             if branches and tokens + new_tokens > self._tokens_per_pass:
                 self._compute(branches, lay_out(branches, self._backbone.device, self._store))
                 branches = []
@@ -164,6 +166,13 @@ class PrefixCache:
 
     def _compute(self, branches: list[Branch], layout: TreeLayout) -> None:
         self._store.write("hidden", layout.first_node, self._backbone(branches, layout))
+
+
+def _in_pieces(branches: list[Branch], size: int) -> Iterator[Branch]:
+    """The same nodes in the same order, in branches that each compute at most `size` tokens."""
+    for ids, nodes, first in branches:
+        for start in range(first, len(ids), size):
+            yield Branch(ids[: start + size], nodes[: start + size], start)
 
 
 def _lacks_one_token(cursor: Cursor) -> bool:

@@ -23,12 +23,14 @@ class RowCache:
     """The model's own cache, with a row per reply, padded on the left. It holds `limit` tokens.
 
     A group's prompt is computed once, and its row is then repeated. Each turn computes its whole
-    prompt, because a recurrent state cannot be cut back to an earlier token.
+    prompt, because a recurrent state cannot be cut back to an earlier token. Without
+    `tokens_per_pass`, it does so in one pass.
     """
 
-    def __init__(self, backbone: Backbone, limit: int) -> None:
+    def __init__(self, backbone: Backbone, limit: int, tokens_per_pass: int | None) -> None:
         self._backbone = backbone
         self._limit = limit
+        self._tokens_per_pass = tokens_per_pass
         self._arguments = inspect.signature(backbone.model.forward).parameters
         self._cache_argument = next((n for n in _CACHE_ARGUMENTS if n in self._arguments), "")
         kinds = getattr(backbone.model.config.get_text_config(), "layer_types", None)
@@ -67,9 +69,12 @@ class RowCache:
         ids = nn.utils.rnn.pad_sequence(rows, True, padding_value=-1, padding_side="left")
         ids = ids.to(self._backbone.device)
         self._cache = None
-        self._mask = (ids >= 0).long()
+        self._mask = ids[:, :0]
         self._most_rows = len(batch)
-        self._compute(ids.clamp(min=0))
+        columns_per_pass = max(1, (self._tokens_per_pass or ids.numel()) // len(batch))
+        for columns in ids.split(columns_per_pass, dim=1):
+            self._mask = torch.cat([self._mask, (columns >= 0).long()], dim=1)
+            self._compute(columns.clamp(min=0))
         for cursor in batch:
             cursor.computed = cursor.length
 
@@ -121,9 +126,9 @@ class NoCache:
 
 
 @torch.inference_mode()
-def own_cache_works(backbone: Backbone) -> bool:
+def own_cache_works(backbone: Backbone, splits_prompts: bool = False) -> bool:
     """Whether padded, repeated and dropped rows of the model's cache give what whole rows do."""
-    cache = RowCache(backbone, limit=1000)
+    cache = RowCache(backbone, limit=1000, tokens_per_pass=12 if splits_prompts else None)
     prompts = [Cursor(range(11, 11 + length)) for length in (12, 7, 3)]
     try:
         cache.advance(prompts)

@@ -74,7 +74,9 @@ class TorchEngine:
         self._max_replies = max_replies
         self._cache_tokens = cache_tokens
         self._tokens_per_pass = tokens_per_pass
-        self._has_cache = policy.backbone.packed or own_cache_works(policy.backbone)
+        backbone = policy.backbone
+        self._splits_prompts = backbone.packed or own_cache_works(backbone, splits_prompts=True)
+        self._has_cache = self._splits_prompts or own_cache_works(backbone)
         if not self._has_cache:
             logger.warning(
                 "The cache of %s does not give the right results. Each sampled token therefore "
@@ -105,13 +107,16 @@ class TorchEngine:
     def rest(self) -> None:
         self._products = FastProducts(self._policy)
         self._cache = self._new_cache()
+        if self._policy.backbone.device.type == "cuda":
+            torch.cuda.empty_cache()  # The learner may be another process on the same GPU.
 
     def _new_cache(self) -> Cache:
         backbone = self._policy.backbone
         if backbone.packed:
             return PrefixCache(backbone, self._cache_tokens, self._tokens_per_pass)
         if self._has_cache:
-            return RowCache(backbone, self._cache_tokens)
+            tokens_per_pass = self._tokens_per_pass if self._splits_prompts else None
+            return RowCache(backbone, self._cache_tokens, tokens_per_pass)
         return NoCache(backbone, self._tokens_per_pass)
 
     def _resize_cache(self, tokens: int, jobs: list[_Job]) -> None:
@@ -166,7 +171,11 @@ class TorchEngine:
                 ) from error
         self._tokens_per_pass = max(1, self._tokens_per_pass // 2)
         self._resize_cache(max(longest, self._cache_tokens // 2), jobs)
-        logger.warning("Out of memory: the sampler now keeps up to %d tokens.", self._cache_tokens)
+        logger.warning(
+            "Out of memory: the sampler now keeps up to %d tokens, and computes %d at a time.",
+            self._cache_tokens,
+            self._tokens_per_pass,
+        )
 
     def _step(self, jobs: list[_Job]) -> None:
         states = self._cache.advance(list(dict.fromkeys(job.cursor for job in jobs)))

@@ -4,8 +4,6 @@ transformers renames, fuses and splits some tensors as it loads them. For exampl
 `block_sparse_moe.experts.N.w1` and `w3`, of all experts, become one `mlp.experts.gate_up_proj`.
 """
 
-import itertools
-import re
 from collections.abc import Iterator
 
 import torch
@@ -14,9 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from ragenv_train.models.weights import Weights
-
-_LAYER = re.compile(r".*?\.\d+\.")  # Matches `model.layers.3.` in `model.layers.3.mlp.gate.weight`.
+from ragenv_train.models.weights import Weights, by_layer
 
 
 class CheckpointFormat:
@@ -31,11 +27,6 @@ class CheckpointFormat:
 
     def layers(self, weights: Weights) -> Iterator[dict[str, Tensor]]:
         """The converted weights, a layer at a time: one stored tensor may be made from several."""
-        for _, layer in itertools.groupby(weights, key=lambda item: _layer_of(item[0])):
+        for layer in by_layer(weights):
             tensors = {name: weight.to(self._dtypes[name]) for name, weight in layer}
             yield revert_weight_conversion(self.model, tensors)
-
-
-def _layer_of(name: str) -> str:
-    match = _LAYER.match(name)
-    return match.group() if match else ""

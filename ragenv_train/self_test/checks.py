@@ -38,6 +38,7 @@ _SMALL_RUN = {
     "turn": {"max_turns": 2},
     "context": {"max_reply_tokens": 16},
     "filter": {"ratio": 1},
+    "cluster": {"start_seconds": 300},
     "actor": {"lr": 1e-3},  # One update changes the log-probs by far more than the tolerance.
 }
 # For runs whose weights are compared. Among four moves, rounding hardly ever changes a draw. With a

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ragenv.rollout import Episode
@@ -13,6 +12,7 @@ from ragenv_train.config.algorithm import UpdateSettings
 from ragenv_train.config.models import ModelSettings, SamplerSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner
+from ragenv_train.models.probe import probe_in_fp32
 from ragenv_train.samplers.sync_check import SyncCheck
 from ragenv_train.sources import Source
 from ragenv_train.workers.backend import Backend
@@ -87,7 +87,7 @@ class Workers:
 
     def publish(self, version: int) -> None:
         """Give the samplers the learner's weights. Their replies are marked with `version`."""
-        expected = self.run(_probe_in_fp32) if self.backend.copies else None
+        expected = self.run(_probe) if self.backend.copies else None
         self._wait(self.backend.publish(version))
         if expected is not None:
             self._wait(self._check_sync(self.backend.copies, expected))
@@ -106,11 +106,5 @@ class Workers:
             raise
 
 
-def _probe_in_fp32(learner: Learner) -> NDArray[np.float32]:
-    """In bf16, a tiny update would flip some roundings, and so look like a large one."""
-    backbone = learner.networks.policy.backbone
-    dtype, backbone.dtype = backbone.dtype, torch.float32
-    try:
-        return learner.probe()
-    finally:
-        backbone.dtype = dtype
+def _probe(learner: Learner) -> NDArray[np.float32]:
+    return probe_in_fp32(learner.networks.policy)

@@ -38,7 +38,7 @@ def loss(tokens, settings, custom):
 
 
 def on_ray(out, *overrides, **flags):
-    done = train_in_a_process(arguments(out, *overrides, **flags))
+    done = train_in_a_process(arguments(out, "cluster.start_seconds=300", *overrides, **flags))
     assert done.returncode == 0, done.stderr
     return done.stderr
 

@@ -16,6 +16,7 @@ from ragenv.rollout.sampling import ActionGrammar
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.learner.learner import Learner, LearnerSettings
 from ragenv_train.learner.ranks import Ranks
+from ragenv_train.models.probe import probe
 from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.replica import make_engine
 from tests import fake_cuda
@@ -61,7 +62,7 @@ def check_learner(*overrides):
     for optimizer in learner.optimizers.values():
         for weight, state in optimizer.adamw.state.items():
             assert all(t.is_cuda and t.dtype == torch.float32 for t in (weight, *state.values()))
-    assert learner.probe() == pytest.approx(plain.probe(), abs=0.25)
+    assert probe(learner.networks.policy) == pytest.approx(probe(plain.networks.policy), abs=0.25)
     weights = {name: weight.cpu() for name, weight in plain_weights(policy.model)}
     expected_weights = dict(plain_weights(plain.networks.policy.model))
     torch.testing.assert_close(weights, expected_weights, atol=1e-4, rtol=0)

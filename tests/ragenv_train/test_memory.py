@@ -13,8 +13,8 @@ from transformers import LlamaConfig
 from ragenv.rollout import Request, Sampling
 from ragenv_train.cli import main
 from ragenv_train.config.models import EngineSettings
-from ragenv_train.learner.learner import Learner
 from ragenv_train.models.loading import load_config
+from ragenv_train.models.probe import probe
 from ragenv_train.plan.memory import estimate_memory
 from ragenv_train.workers.ray.actors import SamplerActor
 from tests.counted_memory import counted_bytes, make_actor, one_rank
@@ -110,7 +110,7 @@ def test_no_rank_keeps_a_bf16_copy_of_the_model_during_a_pass(saved, monkeypatch
         cached = functools.partial(with_cache, torch.autocast)
         monkeypatch.setattr(torch, "autocast", cached)
         with counted_bytes() as faulty:
-            actor.run(Learner.probe)
+            actor.run(lambda learner: probe(learner.networks.policy))
     assert count.peak < in_bf16 < faulty.peak
 
 

@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PASSED_ON = (UsageError, RunError, Outage, FloatingPointError, OSError)
-_NO_ROOM = "The cluster made no room for the workers within cluster.start_seconds."
+_NO_ROOM = (
+    "The cluster made no room for the workers within cluster.start_seconds. "
+    "If it has room and is only slow to start them, raise that setting."
+)
 _CALLS_IN_FLIGHT = 1 << 17
 _GOODBYE_SECONDS = 10
 

@@ -155,6 +155,12 @@ def test_own_attention_norms_and_mlps_have_the_gradients_of_eager_transformers(f
         torch.testing.assert_close(found, weight.grad, atol=1e-3, rtol=1e-3)
 
 
+def test_the_probe_notices_a_layer_that_the_samplers_own_code_would_miss():
+    model = small_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1)
+    assert not Policy(model, torch.float32).backbone.packed
+
+
 def test_a_model_whose_attention_takes_an_unknown_tensor_is_not_packed():
     model = small_model()
 

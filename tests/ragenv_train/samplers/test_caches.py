@@ -120,6 +120,15 @@ def test_rows_stay_within_the_limit(tokenizer):
     assert 100 < max(sizes) <= 200
 
 
+@pytest.mark.parametrize("config", MODELS)
+def test_long_prompts_are_computed_a_pass_at_a_time(tokenizer, config):
+    policy = small_policy(**config)
+    engine = TorchEngine(policy, tokenizer.decode, tokens_per_pass=16)
+    counts = count_tokens(policy)
+    assert_plain_logprobs(small_model(**config), play(engine, 7, episodes=5, longest_reply=6))
+    assert 10 < max(counts) <= 16
+
+
 def test_an_eviction_keeps_the_history_of_episodes_under_way(tokenizer):
     totals = []
     for limit in (65_536, 900):
