@@ -92,7 +92,7 @@ class SamplerSettings(Settings):
     batched_tokens: PositiveInt = 4096
     """The most tokens in one forward pass of a sampler."""
     cache_tokens: PositiveInt | None = None
-    """For how many tokens the torch sampler keeps keys and values. By default they take up to 3 GiB
+    """For how many tokens the torch sampler keeps keys and values. By default they take up to 2.5 GiB
     on a CPU, and `memory_share` of a GPU. It is raised if one request needs more. In a model with
     recurrent layers, each reply's state comes on top."""
     tensor_parallel: PositiveInt = 1

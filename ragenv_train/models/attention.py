@@ -13,7 +13,7 @@ from ragenv_train.models.segments import attend_by_segments, find_segments
 
 TREE_ATTENTION = "ragenv_tree"
 
-_MIN_SEGMENT_TOKENS = 16  # On average. Shorter segments cost more in calls than they save.
+_MIN_SEGMENT_TOKENS = 64  # On average. Shorter segments cost more in calls than they save.
 _POSITION_ARGUMENTS = {"position_ids", "cache_position"}  # The queries and keys already have these.
 
 # On a CPU, two plain products beat torch's fused bf16 kernel. They hold all scores in memory and round

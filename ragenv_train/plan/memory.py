@@ -111,8 +111,6 @@ def _torch_sampler(policy: Policy, settings: RunSettings) -> dict[str, float]:
     model, sampler = settings.model, settings.sampler
     copy, config = policy.sampling_copy(), policy.model.config
     weights = 0 if settings.sampler_shares_weights else _bytes(copy)
-    if model.device == "cpu" and model.dtype == "bfloat16":  # oneDNN keeps a copy of each matrix.
-        weights += sum(getattr(owner, name).nbytes for owner, name in matrices(copy))
     episodes = settings.train.groups * settings.train.group_size / settings.cluster.workers
     logits = min(episodes, sampler.max_replies) * policy.output_layer.out_features
     activations = sampler.batched_tokens * _per_token_and_layer(copy.backbone, settings)
@@ -120,6 +118,8 @@ def _torch_sampler(policy: Policy, settings: RunSettings) -> dict[str, float]:
         "sampler's weights": weights,
         "sampler's pass": max(_BYTES_PER_LOGIT * logits, activations),
     }
+    if model.device == "cpu":
+        memory["prepacked matrices"] = sum(getattr(*matrix).nbytes for matrix in matrices(copy))
     if sampler.cache_tokens or not has_unknown_gpu(settings):
         memory["full cache"] = cache_tokens(config, model, sampler) * bytes_per_token(config, model)
     return memory

@@ -7,7 +7,7 @@ import torch
 from ragenv_train.config.models import ModelSettings, SamplerSettings
 from ragenv_train.samplers.prefix_cache import PLAN_SHARE
 
-_CPU_BYTES = 3 << 30
+_CPU_BYTES = 2.5 * 2**30
 
 
 def bytes_per_token(config: Any, model: ModelSettings) -> float:
@@ -24,7 +24,7 @@ def bytes_per_token(config: Any, model: ModelSettings) -> float:
 def cache_tokens(config: Any, model: ModelSettings, sampler: SamplerSettings) -> int:
     if sampler.cache_tokens:
         return sampler.cache_tokens
-    memory: float = _CPU_BYTES
+    memory = _CPU_BYTES
     if model.device == "cuda":
         memory = sampler.memory_share * torch.cuda.get_device_properties().total_memory
     return int(memory / bytes_per_token(config, model))

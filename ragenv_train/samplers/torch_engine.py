@@ -21,7 +21,7 @@ from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.cursor import Cache, Cursor
 from ragenv_train.samplers.engine import Decode, PartialReply, StopRule
 from ragenv_train.samplers.prefix_cache import PrefixCache
-from ragenv_train.samplers.products import FastProducts
+from ragenv_train.samplers.prepacking import Prepacked
 from ragenv_train.samplers.row_cache import NoCache, RowCache, own_cache_works
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class TorchEngine:
         self.rest()
 
     def rest(self) -> None:
-        self._products = FastProducts(self._policy)
+        self._prepacked = Prepacked(self._policy)
         self._cache = self._new_cache()
         if self._policy.backbone.device.type == "cuda":
             torch.cuda.empty_cache()  # The learner may be another process on the same GPU.
@@ -157,7 +157,7 @@ class TorchEngine:
     def _step_or_shrink(self, jobs: list[_Job]) -> None:
         """If memory runs out, halve the cache and the passes. The replies so far are kept."""
         try:
-            with torch.inference_mode(), self._products:
+            with torch.inference_mode(), self._prepacked:
                 self._step(jobs)
             return
         except (MemoryError, RuntimeError) as error:

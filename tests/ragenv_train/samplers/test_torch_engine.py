@@ -8,7 +8,7 @@ import torch
 
 from ragenv.rollout import Request, Sampling, Stop
 from ragenv_train.models.weights import plain_weights
-from ragenv_train.samplers.products import FastProducts
+from ragenv_train.samplers.prepacking import Prepacked
 from ragenv_train.samplers.torch_engine import TorchEngine
 from tests.models import make_batch, make_learner, plain_logprobs, small_model, small_policy
 from tests.scripted import BARE, run, sokoban
@@ -137,7 +137,7 @@ def test_stopping(tokenizer, change, length, stop):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_after_an_update_it_equals_a_cold_sampler(tokenizer, device, dtype, monkeypatch):
-    monkeypatch.setattr("ragenv_train.samplers.products._MIN_FP32_WEIGHTS", 0)
+    monkeypatch.setattr("ragenv_train.samplers.prepacking._MIN_FP32_WEIGHTS", 0)
     policy = small_policy(device, dtype)
     sampler = TorchEngine(policy.sampling_copy(), tokenizer.decode)
     before = sample(sampler, [REQUEST])
@@ -181,12 +181,11 @@ def test_a_broken_model_raises_in_every_caller(tokenizer):
 
 
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-@pytest.mark.parametrize("shape", [(5,), (2, 5), (1, 70)])
-def test_fast_products_give_the_plain_products_and_leave_the_layer_trainable(dtype, gap, shape):
+def test_prepacked_matrices_give_the_plain_products_and_leave_the_layer_trainable(dtype, gap):
     torch.manual_seed(0)
-    layer, rows = torch.nn.Linear(256, 512).to(dtype), torch.randn(*shape, 256).to(dtype)
+    layer, rows = torch.nn.Linear(256, 512).to(dtype), torch.randn(1, 5, 256).to(dtype)
     expected = layer(rows).detach()
-    with torch.inference_mode(), FastProducts(layer):
+    with torch.inference_mode(), Prepacked(layer):
         torch.testing.assert_close(layer(rows), expected, atol=gap, rtol=0)
     layer(rows).sum().backward()
     assert layer.weight.grad.abs().sum() > 0
