@@ -14,7 +14,7 @@ from ragenv.rollout import Sampling
 from ragenv.rollout.agents import Agent, SamplingAgent
 from ragenv.runs import PROMPT_FORMAT_FILE, read_prompt_format, write_vocabulary
 from ragenv_train import export
-from ragenv_train.config.models import TINY, EngineSettings
+from ragenv_train.config.models import RANDOM_MODELS, TINY, EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.models.loading import is_checkpoint, source_of
@@ -34,14 +34,14 @@ def prompt_format(model: str) -> dict[str, Any] | None:
         checkpoint = Checkpoint.open(Path(model).expanduser())
         return prompt_format_of(checkpoint.settings(), checkpoint.state.step)
     folder = source_of(model)
-    if model != TINY and not Path(folder).exists():
+    if model not in RANDOM_MODELS and not Path(folder).exists():
         with contextlib.suppress(Exception):  # If it cannot be fetched at all, loading it says why.
             folder = str(Path(hf_hub_download(model, PROMPT_FORMAT_FILE)).parent)
     return read_prompt_format(folder)
 
 
 def default_profile(model: str) -> str:
-    if model == TINY:
+    if model in RANDOM_MODELS:
         return TINY
     return "gpu" if hardware.has_gpu() else "laptop"
 

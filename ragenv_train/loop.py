@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ragenv.rollout import ContextManager, Episode
 from ragenv_train.algorithms.kl import KlController
 from ragenv_train.learner.estimate import EstimateSettings, estimate, with_advantages
+from ragenv_train.learner.imitation import Imitation
 from ragenv_train.learner.optimise import optimise
 from ragenv_train.learner.score import score
 from ragenv_train.learner.select import SelectSettings, select
@@ -31,6 +32,7 @@ class Trainer:
     context: ContextManager
     """Turns episodes into rows of tokens with their rewards."""
     kl: KlController
+    imitation: Imitation
     select_settings: SelectSettings
     estimate_settings: EstimateSettings
 
@@ -64,6 +66,7 @@ def learn(trainer: Trainer, step: int, episodes: list[Episode]) -> Learned:
     # Select: filter the groups down to those with most to teach, and cut them into mini-batches.
     selection = select(episodes, trainer.context, step, trainer.select_settings)
     batch, mini_batches = selection.batch, selection.mini_batches
+    imitated = trainer.imitation.batches(episodes, step, len(mini_batches))  # Usually none.
 
     # Score: before any weight changes, get each token's log-probs and the critic's value.
     workers.sleep_samplers()  # The learner needs their memory.
@@ -73,7 +76,9 @@ def learn(trainer: Trainer, step: int, episodes: list[Episode]) -> Learned:
     estimates = estimate(selection, scores, trainer.kl.coef, step, trainer.estimate_settings)
 
     # Optimise: take one optimiser step per mini-batch, on the policy's loss and on the critic's.
-    update_metrics = workers.update(optimise, batch, mini_batches, scores, estimates, step)
+    update_metrics = workers.update(
+        optimise, batch, mini_batches, scores, estimates, step, imitated
+    )
     trainer.kl.adapt(estimates.kl, len(selection.episodes))
 
     # Publish: hand the new weights to the samplers, and check that they arrived.
@@ -83,8 +88,8 @@ def learn(trainer: Trainer, step: int, episodes: list[Episode]) -> Learned:
     return Learned(metrics, episodes=with_advantages(selection, estimates))
 
 
-def validate(trainer: Trainer, recorder: Recorder) -> None:
+def validate(trainer: Trainer, recorder: Recorder, after_warm_start: bool = False) -> None:
     """Play the held-out tasks, which are the same each time."""
     with recorder.timed("validate"):
         episodes = trainer.workers.play(trainer.validation, recorder.step)
-    recorder.add_validation(episodes)
+    recorder.add_validation(episodes, after_warm_start)

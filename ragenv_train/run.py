@@ -12,7 +12,9 @@ from ragenv_train.algorithms.kl import KlController
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.estimate import EstimateSettings
+from ragenv_train.learner.imitation import Imitation
 from ragenv_train.learner.learner import Learner
+from ragenv_train.learner.networks import check_teacher
 from ragenv_train.learner.select import SelectSettings
 from ragenv_train.plan.automatic import count_steps, fill_in
 from ragenv_train.run_folder.console import summary
@@ -21,9 +23,9 @@ from ragenv_train.run_folder.interrupts import restoring_hooks
 from ragenv_train.run_folder.recorder import Recorder
 from ragenv_train.run_folder.resuming import check_changes, find_checkpoint
 from ragenv_train.run_folder.saver import Saver
+from ragenv_train.sources.build import training_source, validation_source
 from ragenv_train.sources.environments import Environments, EnvironmentSettings
-from ragenv_train.sources.wrappers import Checked, PlayedAhead
-from ragenv_train.warm_start import warm_start
+from ragenv_train.warm_start import demonstrations, warm_start
 from ragenv_train.workers import Workers, start_backend
 from ragenv_train.workers.backend import WorkerLost
 
@@ -54,16 +56,14 @@ def open_trainer(settings: RunSettings) -> Iterator[tuple[loop.Trainer, Environm
             start_backend(settings), settings.model, settings.sampler, settings.update
         ) as workers,
     ):
-        source = workers.backend.distribute(envs.training)
-        if settings.sampler.staleness:
-            source = PlayedAhead(source, settings.sampler.staleness, settings.steps)
-        max_tokens = settings.context.max_tokens
+        distribute = workers.backend.distribute
         trainer = loop.Trainer(
             workers=workers,
-            source=Checked(source, max_tokens, max_failed_steps=3),
-            validation=Checked(workers.backend.distribute(envs.validation), max_tokens),
+            source=training_source(settings, envs, distribute(envs.training)),
+            validation=validation_source(settings, envs, distribute(envs.validation)),
             context=envs.context,
             kl=KlController(settings.kl),
+            imitation=Imitation(settings.imitation, settings.seed),
             select_settings=settings.part(SelectSettings),
             estimate_settings=settings.part(EstimateSettings),
         )
@@ -82,11 +82,14 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
         done = f"This run has finished, at step {checkpoint.state.step}."
         return f"{done} A larger --steps extends it.\n{summary(folder.path)}"
 
+    check_teacher(settings.model, settings.distill)
     with (
         open_trainer(settings) as (trainer, envs),
         Recorder(settings, folder, envs) as recorder,
     ):
-        saver = Saver(settings, recorder, trainer.workers, trainer.source, trainer.kl)
+        saver = Saver(
+            settings, recorder, trainer.workers, trainer.source, trainer.kl, trainer.imitation
+        )
         if checkpoint:
             saver.resume(checkpoint)
         else:
@@ -120,11 +123,11 @@ def _step_zero(
         recorder.add({"logprob_gap": _logprob_gap(settings, trainer, recorder.validation)})
     if settings.warm_start.source:
         with recorder.timed("warm_start"):
-            metrics = warm_start(trainer.workers, envs, settings.warm_start, settings.seed)
+            episodes = demonstrations(envs, settings.warm_start)
+            metrics = warm_start(trainer.workers, episodes, settings.warm_start, settings.seed)
+        recorder.add_seen(episodes)
         recorder.add(metrics, prefix="warm_start/")
-        with recorder.timed("validate"):
-            episodes = trainer.workers.play(trainer.validation, 0)
-        recorder.add_validation(episodes, after_warm_start=True)
+        loop.validate(trainer, recorder, after_warm_start=True)
     saver.begin()
     if settings.val.baselines:
         recorder.folder.save_baselines(envs.baselines())

@@ -86,7 +86,7 @@ def update_on(learner, rows, step=1, estimator=None, has_loss=None):
         return map(batch.by_episode, estimator(batch, *given))
 
     scores = score(learner, batch, parts, step)
-    own = EstimateSettings(settings.advantage, AspoSettings(), settings.kl)
+    own = EstimateSettings(settings.advantage, AspoSettings(), settings.kl, settings.distill)
     used = stand_in if estimator else estimate_advantages
     with patch("ragenv_train.learner.estimate.estimate_advantages", used):
         selection = Selection(episodes, batch, parts, [], {})

@@ -53,7 +53,8 @@ def plain(args: argparse.Namespace) -> Iterator[Done]:
     sampler = _Lockstep(sampling_model, envs.tokenizer.decode)
     yield Done()
     for step in itertools.count(1):
-        episodes = asyncio.run(envs.training.play(sampler, step))
+        tasks = dict(enumerate(envs.training.manager.tasks(step - 1)))
+        episodes = asyncio.run(envs.training.play(sampler, step, tasks))
         batch = select(episodes, envs.context, step, settings.part(SelectSettings)).batch
         learner.update(batch)
         sampling_model.load_state_dict(learner.policy.state_dict())

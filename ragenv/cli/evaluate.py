@@ -47,7 +47,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"compare in pairs with a result's folder, a model, or {UNTRAINED}",
     )
     add("--compare", metavar="DIR", type=Path, nargs=2, help="only compare two earlier results")
-    add("--no-baselines", action="store_true", help="leave out random, blind and oracle")
+    add("--no-baselines", action="store_true", help="leave out random, blind, lookup and oracle")
+    add(
+        "--lookup-tasks",
+        metavar="N",
+        type=at_least(1),
+        help="training tasks in the lookup table (default: 2000, or 12 if they are slow)",
+    )
     add("--json", action="store_true", help="print one JSON object")
     add("--engine", choices=["auto", "torch", "vllm"], default="auto", help="for a local model")
     add(

@@ -1,15 +1,19 @@
-"""Policies that need no model: random play, the best fixed sequence, and the oracle."""
+"""Policies that need no model: random play, the best fixed sequence, a lookup table, and the oracle."""
 
 import asyncio
 import functools
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from statistics import fmean
 
 from ragenv.config import EnvSettings
 from ragenv.config.presets import PlaySettings
+from ragenv.evaluation import scores
 from ragenv.evaluation.blind import Plan, beam_search, outcome
+from ragenv.evaluation.lookup import LookupTable
+from ragenv.evaluation.seen import first_observation
 from ragenv.rollout import Episode, Turn
 from ragenv.rollout.agents import TextAgent, oracle, portion
 from ragenv.rollout.instance import Instance
@@ -17,20 +21,21 @@ from ragenv.rollout.loop import play_all
 from ragenv.rollout.pool import EnvPool
 from ragenv.tools.calls import is_call
 
-POLICIES = ("random", "blind", "oracle")
+POLICIES = ("random", "blind", "lookup", "oracle")
 
 _FIRST_SEED = 1 << 20
 _TASKS = 512
+_LOOKUP_TASKS = 2000
 _SLOW_TASKS = 12
 _COMMON_PLANS = 12
 _EPISODES_AT_ONCE = 256
 
 
 class _TrainingPlans:
-    """What a policy that never sees an observation can learn from one tag's training tasks."""
+    """What the baselines learn from one tag's training tasks."""
 
-    def __init__(self, tag: str, settings: EnvSettings) -> None:
-        self._tag, self._settings = tag, settings
+    def __init__(self, tag: str, settings: EnvSettings, lookup_tasks: int | None) -> None:
+        self._tag, self._settings, self._lookup_tasks = tag, settings, lookup_tasks
 
     @functools.cached_property
     def solutions(self) -> list[Plan]:
@@ -62,22 +67,40 @@ class _TrainingPlans:
             pool.release(env)
         return max(wins, key=wins.__getitem__, default=())
 
-    def _seeds(self, pool: EnvPool) -> range:
-        seeds = range(_FIRST_SEED, _FIRST_SEED + (_SLOW_TASKS if pool.threaded else _TASKS))
+    @functools.cached_property
+    def table(self) -> LookupTable:
+        with closing(EnvPool(self._tag, self._settings, "train")) as pool:
+            count = self._lookup_tasks or (_SLOW_TASKS if pool.threaded else _LOOKUP_TASKS)
+            seeds = self._seeds(pool, min(count, pool.task_count or count))
+            env = pool.acquire()
+            table = LookupTable(env, seeds, self._settings.max_actions)
+            pool.release(env)
+        return table
+
+    def _seeds(self, pool: EnvPool, count: int | None = None) -> range:
+        count = count or (_SLOW_TASKS if pool.threaded else _TASKS)
+        seeds = range(_FIRST_SEED, _FIRST_SEED + count)
         pool.prepare(seeds)
         return seeds
 
 
 class Baselines:
-    def __init__(self, settings: PlaySettings) -> None:
+    def __init__(self, settings: PlaySettings, lookup_tasks: int | None = None) -> None:
         self._context = settings.context
-        self._training = {tag: _TrainingPlans(tag, env) for tag, env in settings.envs.items()}
+        self._training = {
+            tag: _TrainingPlans(tag, env, lookup_tasks) for tag, env in settings.envs.items()
+        }
 
     def agent(self, policy: str) -> TextAgent:
-        if policy == "blind":
+        if learnt := {"blind": "best", "lookup": "table"}.get(policy):
             for training in self._training.values():
-                training.best  # noqa: B018 - Searched now, and not in the middle of an episode.
-        scripts = {"random": self._random, "blind": self._blind, "oracle": oracle}
+                getattr(training, learnt)  # It is made now, and not in the middle of an episode.
+        scripts = {
+            "random": self._random,
+            "blind": self._blind,
+            "lookup": self._lookup,
+            "oracle": oracle,
+        }
         return TextAgent(scripts[policy], self._context)
 
     def play(self, make_instances: Callable[[], list[Instance]]) -> dict[str, list[Episode]]:
@@ -85,6 +108,8 @@ class Baselines:
         played = {}
         for policy in POLICIES:
             agent = self.agent(policy)
+            if policy == "lookup" and not any(each.table.plans for each in self._training.values()):
+                continue  # With no oracle, it is random play again.
             instances = make_instances()
             episodes = []
             for start in range(0, len(instances), _EPISODES_AT_ONCE):
@@ -93,6 +118,24 @@ class Baselines:
             if any(turn.outcome.valid for episode in episodes for turn in episode.turns):
                 played[policy] = episodes
         return played
+
+    def figures(self, played: Mapping[str, Sequence[Episode]]) -> dict[str, scores.Figures]:
+        """Each policy's success. Lookup also says what its table is made of, and what it knows."""
+        figures = {policy: scores.success(episodes) for policy, episodes in played.items()}
+        if "lookup" in played:
+            tables = {tag: training.table for tag, training in self._training.items()}
+            firsts = [group[0] for group in scores.by_task(played["lookup"]).values()]
+            figures["lookup"] |= {
+                "training_tasks": sum(table.tasks for table in tables.values()),
+                "known": fmean(first_observation(e) in tables[e.tag].plans for e in firsts),
+            }
+        return figures
+
+    async def _lookup(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
+        table = self._training[instance.slot.tag].table
+        count = instance.situations[-1].briefing.actions_per_turn
+        known = portion(instance, table.actions(instance.observation, count))
+        return known or await self._random(instance, turns, seed)
 
     async def _random(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
         """Draw from the listed actions, or else from those in the oracle's training plans."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ragenv.config.loader import Layer
 from ragenv.config.presets import path_argument, python_settings
@@ -56,6 +56,7 @@ class _Arguments(Settings):
     concurrency: PositiveInt
     timeout: PositiveFloat
     retries: NonNegativeInt
+    lookup_tasks: int | None = Field(ge=1, le=1_000_000)
 
 
 def evaluate(
@@ -72,6 +73,7 @@ def evaluate(
     out: PathLike | None = None,
     against: PathLike | None = None,
     baselines: bool = True,
+    lookup_tasks: int | None = None,
     engine: Literal["auto", "torch", "vllm"] = "auto",
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
     concurrency: int = 8,
@@ -94,6 +96,7 @@ def evaluate(
             "concurrency": concurrency,
             "timeout": timeout,
             "retries": retries,
+            "lookup_tasks": lookup_tasks,
         }
     )
     player = _player(model, api_base, policy, temperature, {"engine": engine, "dtype": dtype})
@@ -109,6 +112,7 @@ def evaluate(
             samples=limits.samples,
             seed=limits.seed,
             baselines=baselines,
+            lookup_tasks=limits.lookup_tasks,
             api={"concurrency": limits.concurrency, "seconds": timeout, "retries": limits.retries},
         )
         rival = None

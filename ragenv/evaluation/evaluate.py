@@ -17,6 +17,7 @@ from ragenv.evaluation import scores
 from ragenv.evaluation.api import ApiAgent
 from ragenv.evaluation.baselines import Baselines
 from ragenv.evaluation.results import ResultFolder
+from ragenv.evaluation.seen import Seen
 from ragenv.progress import progress_bar
 from ragenv.rollout import Ending, EnvStateManager, Episode
 from ragenv.rollout.agents import Agent
@@ -48,6 +49,13 @@ class Contestant:
     def name(self) -> str:
         return self.policy or str(self.model)
 
+    def seen(self) -> Seen | None:
+        """The observations that it was trained on, if it is a folder that records them."""
+        if self.policy or self.api_base:
+            return None
+        folder = Path(self.name, self.local.get("subfolder", "")).expanduser()
+        return Seen.read(folder) or Seen.read(folder / "model")
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -58,6 +66,7 @@ class Evaluation:
     samples: int = 1
     seed: int = 0
     baselines: bool = True
+    lookup_tasks: int | None = None
     api: Mapping[str, Any] = field(
         default_factory=lambda: {"concurrency": 8, "seconds": 120, "retries": 5}
     )
@@ -73,6 +82,8 @@ class Evaluation:
         settings = self.settings.model_dump(mode="json")
         if not settings["custom"]:
             del settings["custom"]  # Plans of format 1 may lack it.
+        if self.player.policy == "lookup":
+            settings["lookup_tasks"] = self.lookup_tasks
         return {
             "player": asdict(self.player),
             "set of weights": list(map(_stamp, weights)),
@@ -86,9 +97,10 @@ class Evaluation:
         """Play the episodes that `out` lacks. Returns the figures, and all the episodes."""
         settings = self.settings
         current_user_code().set_custom(settings.custom)
+        seen = self.player.seen()
         folder = ResultFolder(out, self.plan())
         stream = StreamSettings(groups=self.tasks, group_size=self.samples, first_seed=FIRST_SEED)
-        baselines = Baselines(settings)
+        baselines = Baselines(settings, self.lookup_tasks)
         with EnvStateManager(
             settings.envs, stream, settings.turn, split=self.split, fixed=True
         ) as manager:
@@ -111,7 +123,8 @@ class Evaluation:
         figures = scores.figures(episodes, beside.get("oracle", ()))
         figures |= {
             "tokens": tokens,
-            "baselines": {name: scores.success(each) for name, each in beside.items()},
+            "baselines": baselines.figures(beside),
+            "seen": seen.figures(episodes) if seen else None,
         }
         folder.finish(result | figures)
         return result | figures, episodes

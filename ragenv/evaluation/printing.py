@@ -9,8 +9,16 @@ def lines(result: Figures) -> Iterator[str]:
     yield "{player} on {env}: {tasks} {split} tasks, {episodes} episodes".format(**result)
     tags = {f"  {tag}": figures for tag, figures in result.get("tags", {}).items()}
     for label, figures in {"success": result, **tags, **result["baselines"]}.items():
-        interval = f"95% interval {figures['ci_low']:.1%} to {figures['ci_high']:.1%}"
-        yield f"  {label:<14}{figures['success']:6.1%}  ({interval})"
+        yield f"  {label:<14}{_with_interval(figures)}"
+    if lookup := result["baselines"].get("lookup"):
+        yield (
+            f"  The lookup table holds the oracle's play on {lookup['training_tasks']:,} training "
+            f"tasks, and knows {lookup['known']:.1%} of the first observations."
+        )
+    if seen := result["seen"]:
+        yield f"  In training, the model met {seen['share']:.1%} of the first observations."
+        if others := seen["others"]:
+            yield f"  On the other {others['tasks']} tasks it wins {_with_interval(others).strip()}"
     if len(result["pass_at_k"]) > 1:
         yield "  " + ", ".join(f"pass@{k} {rate:.1%}" for k, rate in result["pass_at_k"].items())
     extra = result["steps_above_optimal"]
@@ -27,6 +35,11 @@ def lines(result: Figures) -> Iterator[str]:
         yield f"  {share:.0%} of tasks have samples with different scores: RL {verdict} to learn from."
     if tokens := result["tokens"]:
         yield f"  Tokens: {tokens['prompt']:,} in prompts, {tokens['completion']:,} in replies"
+
+
+def _with_interval(figures: Figures) -> str:
+    interval = f"95% interval {figures['ci_low']:.1%} to {figures['ci_high']:.1%}"
+    return f"{figures['success']:6.1%}  ({interval})"
 
 
 def comparison(paired: Figures, first: str, second: str) -> str:

@@ -146,21 +146,24 @@ class Instance:
         executed: list[str] = []
         rewards: list[float] = []
         results: list[str] = []
-        known = [name for action in proposed if (name := self._recognise(action)) is not None]
-        valid, effective = len(known), 0
-        for action in known[: self._actions_left]:
+        valid = effective = 0
+        first_list = self._actions
+        for written in proposed:
+            action = _recognise(written, self._actions)
+            if self.ending or len(executed) == self._actions_left:  # Its moment never comes.
+                valid += action is not None or _recognise(written, first_list) is not None
+                continue
+            if action is None:
+                continue
             reward, info = self._step(action)
             executed.append(action)
             rewards.append(reward)
             if self._briefing.tools is not None:
                 results.append(self.observation)
             understood = bool(info.get("valid", True))
-            if not understood:
-                valid -= 1
+            valid += understood
             if info.get("effective", understood):
                 effective += 1
-            if self.ending:
-                break
         self._actions_left -= len(executed)
         self._turns_left -= 1
         if not self.ending and not (self._actions_left and self._turns_left):
@@ -212,8 +215,9 @@ class Instance:
             )
         return text
 
-    def _recognise(self, action: str) -> str | None:
-        """The listed spelling of `action`. An environment with no list takes anything."""
-        if self._actions is None or action in self._actions:
-            return action
-        return next((name for name in self._actions if name.lower() == action.lower()), None)
+
+def _recognise(action: str, listed: tuple[str, ...] | None) -> str | None:
+    """The listed spelling of `action`. An environment with no list takes anything."""
+    if listed is None or action in listed:
+        return action
+    return next((name for name in listed if name.lower() == action.lower()), None)

@@ -69,12 +69,6 @@ class JoinedRows:
         return rows
 
 
-def episode_rows(
-    index: int, episode: Episode, turn_rewards: Sequence[float], train_on: str
-) -> list[Row]:
-    return join_episodes({index: episode}, turn_rewards, train_on).split()
-
-
 def join_episodes(
     episodes: Mapping[int, Episode], turn_rewards: Sequence[float], train_on: str
 ) -> JoinedRows:

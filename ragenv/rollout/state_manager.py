@@ -12,6 +12,9 @@ from ragenv.splits import Split
 
 logger = logging.getLogger(__name__)
 
+Task = tuple[str, int]
+"""A tag and an environment seed."""
+
 SEEDS_PER_RUN = 1 << 32
 
 _SEEDS_PER_GROUP = 1 << 20
@@ -47,21 +50,16 @@ class EnvStateManager:
         """For a fixed stream: each task's first observation by its id, if tasks can be held out."""
         self._fixed = self._distinct_tasks() if fixed or split != "train" else None
 
-    def tasks(self, round_index: int) -> list[tuple[str, int]]:
-        """The tag and the environment seed of each group."""
+    def tasks(self, round_index: int) -> list[Task]:
+        """The task of each group."""
         if self._fixed is not None:
             return list(self._fixed)
-        # Each tag counts up by itself, or it would see only a part of a file, for ever.
-        first = self._stream.first_seed + self._seed * SEEDS_PER_RUN
-        tasks: list[tuple[str, int]] = []
-        for tag, count in self._shares.items():
-            start = first + len(tasks) * _SEEDS_PER_GROUP + round_index * count
-            tasks += [(tag, start + group) for group in range(count)]
-        return tasks
+        starts = first_seeds(self._shares, self._stream, self._seed, round_index)
+        return [(tag, starts[tag] + n) for tag, count in self._shares.items() for n in range(count)]
 
-    def instances(self, round_index: int, part: int = 0, parts: int = 1) -> list[Instance]:
-        """One instance per episode, group by group. With `parts`, only every `parts`-th group."""
-        tasks = list(enumerate(self.tasks(round_index)))[part::parts]
+    def instances(self, round_index: int, only: Mapping[int, Task] | None = None) -> list[Instance]:
+        """One instance per episode, group by group. `only` gives the groups' tasks by number."""
+        tasks = list(enumerate(self.tasks(round_index)) if only is None else only.items())
         for tag, pool in self.pools.items():
             pool.prepare([env_seed for _, (owner, env_seed) in tasks if owner == tag])
         return [
@@ -83,9 +81,9 @@ class EnvStateManager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _distinct_tasks(self) -> list[tuple[str, int]]:
+    def _distinct_tasks(self) -> list[Task]:
         """Count up from the first seed, passing over those that repeat a task."""
-        tasks: list[tuple[str, int]] = []
+        tasks: list[Task] = []
         for tag, wanted in self._shares.items():
             pool, seed = self.pools[tag], self._stream.first_seed
             count = min(wanted, pool.task_count or wanted) if pool.has_splits else wanted
@@ -104,6 +102,21 @@ class EnvStateManager:
                 logger.warning("%s has only %d different tasks, not %d.", tag, len(seeds), wanted)
             tasks += [(tag, env_seed) for env_seed in seeds.values()]
         return tasks
+
+
+def first_seeds(
+    shares: Mapping[str, int], stream: StreamSettings, run_seed: int, round_index: int = 0
+) -> dict[str, int]:
+    """Each tag's first environment seed in a round of a training stream.
+
+    Each tag counts up by itself, or it would see only a part of a file, for ever.
+    """
+    start = stream.first_seed + run_seed * SEEDS_PER_RUN
+    seeds = {}
+    for tag, count in shares.items():
+        seeds[tag] = start + round_index * count
+        start += count * _SEEDS_PER_GROUP
+    return seeds
 
 
 def groups_per_tag(envs: Mapping[str, EnvSettings], stream: StreamSettings) -> dict[str, int]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ragenv.rollout.rewards import EPSILON, center, members_by_group
+from ragenv.rollout.rewards import EPSILON, center, members_by_group, spread
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -16,14 +16,15 @@ def gae(
     values_ET: Floats,
     mask_ET: Mask,
     gamma: float,
-    lam: float,
+    lam: float | Floats,
     ends_ET: Mask | None = None,
 ) -> tuple[Floats, Floats]:
     """Advantages and returns [E, T] (Schulman et al., arXiv 1506.02438), over unmasked tokens.
 
     A token's value is the critic's estimate just before that token. Nothing flows back into a token
-    of `ends_ET` from those after it.
+    of `ends_ET` from those after it. `lam` is one number, or one for each episode.
     """
+    lam_E = np.broadcast_to(lam, len(mask_ET))
     values_ET = np.where(mask_ET, values_ET, 0.0)
     advantages_ET = np.zeros(mask_ET.shape)
     next_value_E, next_advantage_E = np.zeros((2, len(mask_ET)))
@@ -32,10 +33,45 @@ def gae(
         if ends_ET is not None:
             next_value_E[ends_ET[:, t]] = next_advantage_E[ends_ET[:, t]] = 0.0
         delta = rewards_ET[live, t] + gamma * next_value_E[live] - values_ET[live, t]
-        next_advantage_E[live] = delta + gamma * lam * next_advantage_E[live]
+        next_advantage_E[live] = delta + gamma * lam_E[live] * next_advantage_E[live]
         next_value_E[live] = values_ET[live, t]
         advantages_ET[live, t] = next_advantage_E[live]
     return advantages_ET, advantages_ET + values_ET
+
+
+def turn_gae(
+    rewards_ET: Floats,
+    values_ET: Floats,
+    mask_ET: Mask,
+    turn_ends_ET: Mask,
+    turn_gamma: float,
+    lam: float | Floats,
+) -> tuple[Floats, Floats]:
+    """GAE in which a whole reply is one action (Turn-PPO, arXiv 2512.17008).
+
+    A turn's value is the one before its first token. All its tokens get its advantage and return.
+    """
+    starts_ET = turn_starts(mask_ET, turn_ends_ET)
+    turn_N = starts_ET[mask_ET].cumsum() - 1
+    turn_rewards_ET = np.zeros(mask_ET.shape)
+    turn_rewards_ET[starts_ET] = np.bincount(turn_N, rewards_ET[mask_ET])
+    advantages_ET, returns_ET = gae(turn_rewards_ET, values_ET, starts_ET, turn_gamma, lam)
+    advantages_ET[mask_ET] = advantages_ET[starts_ET][turn_N]
+    returns_ET[mask_ET] = returns_ET[starts_ET][turn_N]
+    return advantages_ET, returns_ET
+
+
+def turn_starts(mask_ET: Mask, turn_ends_ET: Mask) -> Mask:
+    """The first token of each turn. The ends [0, 1, 1, 0, 1] give [1, 0, 1, 1, 0]."""
+    starts_ET = mask_ET.copy()
+    starts_ET[:, 1:] &= turn_ends_ET[:, :-1]
+    return starts_ET
+
+
+def adaptive_lam(lengths_E: NDArray[np.int64], alpha: float) -> Floats:
+    """A lambda under which a reward reaches equally far back in any episode (arXiv 2504.05118)."""
+    lam_E: Floats = np.maximum(1 - 1 / (alpha * lengths_E), 0.0)
+    return lam_E
 
 
 def bi_level_gae(
@@ -44,7 +80,7 @@ def bi_level_gae(
     mask_ET: Mask,
     turn_ends_ET: Mask,
     gamma: float,
-    lam: float,
+    lam: float | Floats,
     turn_gamma: float,
 ) -> tuple[Floats, Floats]:
     """GAE across the ends of turns, and then within each turn (RAGEN, arXiv 2504.20073)."""
@@ -101,6 +137,15 @@ def same_state_advantages(
     advantages_ET = np.zeros(mask_ET.shape)
     advantages_ET[mask_ET] = center(returns, states, scale)[turn_N]
     return advantages_ET
+
+
+def relative_spreads(scores_E: Floats, groups_E: Sequence[Hashable]) -> Floats:
+    """For each episode, the spread of its group's scores over the largest spread of any group."""
+    spreads_E = np.zeros(len(scores_E))
+    for members in members_by_group(groups_E):
+        spreads_E[members] = spread(scores_E[members])
+    relative_E: Floats = spreads_E / (spreads_E.max() or 1.0)
+    return relative_E
 
 
 def whiten(values_ET: Floats, mask_ET: Mask) -> Floats:

@@ -1,7 +1,8 @@
 """The advantage estimators. A user's own has the same signature as these."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -39,26 +40,59 @@ class Experience:
     """The training step, from 1."""
     episodes: Sequence[Episode] = ()
     """The episodes themselves."""
+    kl_rewards_ET: Floats | None = None
+    """The part of `rewards_ET` that is the KL penalty, if `kl.reward_coef` is set."""
 
 
 def gae(batch: Experience, settings: AdvantageSettings) -> tuple[Floats, Floats]:
-    raw_ET, returns_ET = advantages.gae(
-        batch.rewards_ET, batch.values_ET, batch.mask_ET, settings.gamma, settings.lam
+    with_lam = partial(
+        advantages.gae, batch.rewards_ET, batch.values_ET, batch.mask_ET, settings.gamma
     )
-    return whiten(raw_ET, batch.mask_ET), returns_ET
+    return _with_lambdas(with_lam, batch.mask_ET, batch.mask_ET, settings)
+
+
+def turn_gae(batch: Experience, settings: AdvantageSettings) -> tuple[Floats, Floats]:
+    with_lam = partial(
+        advantages.turn_gae,
+        batch.rewards_ET,
+        batch.values_ET,
+        batch.mask_ET,
+        batch.turn_ends_ET,
+        settings.turn_gamma,
+    )
+    return _with_lambdas(with_lam, batch.mask_ET, batch.turn_ends_ET, settings)
 
 
 def bi_level_gae(batch: Experience, settings: AdvantageSettings) -> tuple[Floats, Floats]:
-    raw_ET, returns_ET = advantages.bi_level_gae(
+    with_lam = partial(
+        advantages.bi_level_gae,
         batch.rewards_ET,
         batch.values_ET,
         batch.mask_ET,
         batch.turn_ends_ET,
         settings.gamma,
-        settings.lam,
-        settings.turn_gamma,
+        turn_gamma=settings.turn_gamma,
     )
-    return whiten(raw_ET, batch.mask_ET), returns_ET
+    return _with_lambdas(with_lam, batch.mask_ET, batch.mask_ET, settings)
+
+
+def _with_lambdas(
+    with_lam: Callable[[float | Floats], tuple[Floats, Floats]],
+    mask_ET: Mask,
+    actions_ET: Mask,
+    settings: AdvantageSettings,
+) -> tuple[Floats, Floats]:
+    """Whitened advantages and the critic's targets, each under its own lambda.
+
+    `actions_ET` has one mark for each action, which is a token or a turn.
+    """
+    lam: float | Floats = settings.lam
+    if settings.adaptive_lam:
+        lam = advantages.adaptive_lam(actions_ET.sum(axis=1), settings.adaptive_lam)
+    raw_ET, returns_ET = with_lam(lam)
+    if settings.value_lam is not None:
+        _, returns_ET = with_lam(settings.value_lam)
+    return whiten(raw_ET, mask_ET), returns_ET
 
 
 def reinforce_pp(batch: Experience, settings: AdvantageSettings) -> Floats:
@@ -68,7 +102,10 @@ def reinforce_pp(batch: Experience, settings: AdvantageSettings) -> Floats:
 
 def grpo(batch: Experience, settings: AdvantageSettings) -> Floats:
     scale, length_weight = settings.divide_by_std, settings.length_weight
-    return advantages.grpo(batch.rewards_ET, batch.mask_ET, batch.groups_E, scale, length_weight)
+    task_ET = advantages.grpo(
+        _task_rewards(batch), batch.mask_ET, batch.groups_E, scale, length_weight
+    )
+    return task_ET + _kl_advantages(batch)
 
 
 def rloo(batch: Experience, settings: AdvantageSettings) -> Floats:
@@ -77,7 +114,7 @@ def rloo(batch: Experience, settings: AdvantageSettings) -> Floats:
 
 def gigpo(batch: Experience, settings: AdvantageSettings) -> Floats:
     by_state_ET = advantages.same_state_advantages(
-        batch.rewards_ET,
+        _task_rewards(batch),
         batch.mask_ET,
         batch.turn_ends_ET,
         batch.states,
@@ -88,11 +125,31 @@ def gigpo(batch: Experience, settings: AdvantageSettings) -> Floats:
 
 
 def reinforce_pp_baseline(batch: Experience, settings: AdvantageSettings) -> Floats:
-    centered_ET = advantages.grpo(batch.rewards_ET, batch.mask_ET, batch.groups_E, scale=False)
-    return whiten(centered_ET, batch.mask_ET)
+    centered_ET = advantages.grpo(_task_rewards(batch), batch.mask_ET, batch.groups_E, scale=False)
+    return whiten(centered_ET, batch.mask_ET) + _kl_advantages(batch)
 
 
-_BUILT_IN = (gae, bi_level_gae, reinforce_pp, grpo, rloo, gigpo, reinforce_pp_baseline)
+def none(batch: Experience, settings: AdvantageSettings) -> Floats:
+    """Rewards teach nothing. That leaves distillation, imitation, the entropy bonus and the KL loss."""
+    return np.zeros(batch.mask_ET.shape)
+
+
+def _task_rewards(batch: Experience) -> Floats:
+    if batch.kl_rewards_ET is None:
+        return batch.rewards_ET
+    return batch.rewards_ET - batch.kl_rewards_ET
+
+
+def _kl_advantages(batch: Experience) -> Floats | float:
+    """The KL penalty against its group's mean. Divided by its own spread, mere noise would be large."""
+    if batch.kl_rewards_ET is None:
+        return 0.0
+    return advantages.grpo(batch.kl_rewards_ET, batch.mask_ET, batch.groups_E, scale=False)
+
+
+_BUILT_IN = (
+    gae, turn_gae, bi_level_gae, reinforce_pp, grpo, rloo, gigpo, reinforce_pp_baseline, none,
+)  # fmt: skip
 ESTIMATORS = Registry("advantage.estimator", "experience", {f.__name__: f for f in _BUILT_IN})
 
 

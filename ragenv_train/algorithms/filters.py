@@ -4,7 +4,8 @@ A filter returns the indices of the groups that stay. Among equal groups, the ea
 """
 
 import reprlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,13 @@ from ragenv.rollout.rewards import spread
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.algorithms.registry import Registry
 from ragenv_train.config.algorithm import FilterSettings
+
+_ZERO = 1e-10
+_SUMMARIES: dict[str, Callable[[Floats], Any]] = {
+    "std": spread,
+    "entropy_std": spread,
+    "sum": np.sum,
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,58 @@ def variance_share(groups: Groups, settings: FilterSettings) -> list[int]:
     return order[: int(np.searchsorted(sums, wanted)) + 1]
 
 
-_BUILT_IN = (std, std_rev, max_mean, variance_share)
+def top_share(groups: Groups, settings: FilterSettings) -> list[int]:
+    """Keep the share `ratio` of the groups with the best metric, and at least one."""
+    order, _ = _ranked(groups, settings)
+    return order[: max(settings.groups_kept(groups.played), 1)]
+
+
+def top_count(groups: Groups, settings: FilterSettings) -> list[int]:
+    """Keep the `count` groups with the best metric."""
+    order, _ = _ranked(groups, settings)
+    return order[: settings.count]
+
+
+def min_p(groups: Groups, settings: FilterSettings) -> list[int]:
+    """Keep the groups whose metric is within the factor `ratio` of the best."""
+    order, values = _ranked(groups, settings)
+    if not order:
+        return []
+    if settings.prefer == "high":
+        return order[: np.count_nonzero(values >= values[0] * settings.ratio - _ZERO)]
+    return order[: np.count_nonzero(values <= values[0] / settings.ratio + _ZERO)]
+
+
+def top_p(groups: Groups, settings: FilterSettings) -> list[int]:
+    """Keep the best groups until they have `ratio` of the summed metric, less `slack`.
+
+    That keeps none if the sum is within the slack, or if a metric of 0 or less is met on the way.
+    """
+    order, values = _ranked(groups, settings)
+    if settings.ratio == 1:
+        return order
+    missing = settings.ratio * values.sum() - settings.slack
+    for count, value in enumerate(values):
+        if missing <= 0:
+            return order[:count]
+        if value <= 0:
+            return []
+        missing -= value
+    return order
+
+
+def top_p_softmax(groups: Groups, settings: FilterSettings) -> list[int]:
+    """Keep the best groups until they have `ratio` of the softmax of the metric."""
+    order, values = _ranked(groups, settings)
+    if settings.ratio == 1 or not order:
+        return order
+    weights = np.exp(-np.abs(values - values[0]))
+    return order[: int(np.searchsorted(weights.cumsum(), settings.ratio * weights.sum())) + 1]
+
+
+_BUILT_IN = (
+    std, std_rev, max_mean, variance_share, top_share, top_count, min_p, top_p, top_p_softmax,
+)  # fmt: skip
 FILTERS = Registry("filter.rank", "groups", {each.__name__: each for each in _BUILT_IN})
 
 
@@ -76,6 +135,35 @@ def kept_groups(groups: Groups, settings: FilterSettings) -> list[int]:
                 f"{count - 1}, not {reprlib.repr(result)}."
             )
     return sorted(set(map(int, indices)))
+
+
+def groups_with_spread(episodes: Sequence[Episode], metric: str) -> list[int]:
+    """The numbers of the groups whose episodes differ in `metric`: their score or their success."""
+    by_group = defaultdict[int, list[float]](list)
+    for episode in episodes:
+        if episode.trainable:
+            by_group[episode.group].append(float(getattr(episode, metric)))
+    return [group for group, values in by_group.items() if spread(np.array(values))]
+
+
+def _ranked(groups: Groups, settings: FilterSettings) -> tuple[list[int], Floats]:
+    """The groups from the best `settings.metric` to the worst, and their metrics in that order."""
+    per_episode = groups.scores
+    if settings.metric == "length":
+        per_episode = [np.array([len(_logprobs(e)) for e in group]) for group in groups.episodes]
+    elif settings.metric.startswith("entropy"):  # The mean of -log p over samples estimates it.
+        per_episode = [
+            np.array([-np.mean(_logprobs(e)) for e in group]) for group in groups.episodes
+        ]
+    summarise = _SUMMARIES.get(settings.metric, np.mean)
+    values = np.array([summarise(group) for group in per_episode], dtype=float)
+    order = _highest(values if settings.prefer == "high" else -values)
+    order = [index for index in order if settings.keep_zero or abs(values[index]) > _ZERO]
+    return order, values[order]
+
+
+def _logprobs(episode: Episode) -> list[float]:
+    return [logprob for turn in episode.turns for logprob in turn.reply.logprobs]
 
 
 def _spreads(groups: Groups) -> Floats:

@@ -31,7 +31,8 @@ class KlController:
         """Move the weight after a step that measured `kl` on so many episodes."""
         if self._settings.target and kl is not None:
             error = min(max(kl / self._settings.target - 1, -_MAX_ERROR), _MAX_ERROR)
-            self.coef *= 1 + error * episodes / self._settings.horizon
+            horizons = min(episodes / self._settings.horizon, 1)  # Or the weight could go negative.
+            self.coef *= 1 + error * horizons
 
     def restore(self, coef: float) -> None:
         """Take the weight from a checkpoint. A fixed weight follows the settings instead."""

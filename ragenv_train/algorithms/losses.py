@@ -12,7 +12,7 @@ from ragenv_train.algorithms.registry import Registry
 from ragenv_train.config.algorithm import LossSettings
 
 _MAX_LOG_RATIO = 20.0
-_MAX_EPISODE_LOG_RATIO = 10.0
+_MAX_SHARED_LOG_RATIO = 10.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Tokens:
     """The mean log ratio of each one's episode, for a loss with `uses_episode_ratio = True`."""
     step: int = 0
     """The training step, from 1."""
+    turns_N: Tensor | None = None
+    """The number of each one's turn within the pass, from 0. A pass holds its turns whole."""
 
     @property
     def ratio_N(self) -> Tensor:
@@ -54,16 +56,18 @@ def ppo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
     return PolicyLoss(torch.where(capped_N, cap_N, loss_N), metrics)
 
 
-def gspo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
-    """The clipped objective with one ratio per episode (GSPO-token, arXiv 2507.18071).
+def turn_ppo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
+    """The clipped objective with the probability ratio of a whole reply (arXiv 2512.17008)."""
+    assert tokens.turns_N is not None
+    log_ratio_N = (tokens.logprobs_N - tokens.old_logprobs_N).detach()
+    by_turn = torch.zeros_like(log_ratio_N).index_add_(0, tokens.turns_N, log_ratio_N)
+    return _clipped_together(by_turn[tokens.turns_N], tokens, settings)
 
-    Each token's ratio has the value of its episode's, and the gradient of its own log-prob.
-    """
+
+def gspo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
+    """The clipped objective with one ratio per episode (GSPO-token, arXiv 2507.18071)."""
     assert tokens.episode_log_ratio_N is not None
-    own_gradient_N = tokens.logprobs_N - tokens.logprobs_N.detach()
-    log_ratio_N = tokens.episode_log_ratio_N.clamp(max=_MAX_EPISODE_LOG_RATIO) + own_gradient_N
-    loss_N, clipped_N = _clipped(log_ratio_N.exp(), tokens.advantages_N, settings)
-    return PolicyLoss(loss_N, {"policy/clipped": clipped_N})
+    return _clipped_together(tokens.episode_log_ratio_N, tokens, settings)
 
 
 def cispo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
@@ -74,7 +78,8 @@ def cispo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
     return PolicyLoss(loss_N, {"policy/clipped": weight_N < ratio_N})
 
 
-POLICY_LOSSES = Registry("loss.policy", "tokens", {"ppo": ppo, "gspo": gspo, "cispo": cispo})
+_BUILT_IN = (ppo, turn_ppo, gspo, cispo)
+POLICY_LOSSES = Registry("loss.policy", "tokens", {each.__name__: each for each in _BUILT_IN})
 
 
 def uses_episode_ratio(name: str) -> bool:
@@ -119,6 +124,14 @@ def value_loss(values_N: Tensor, old_values_N: Tensor, returns_N: Tensor, clip: 
     """Half the squared error of the value or of the clipped value, whichever is larger."""
     clipped = values_N.clamp(old_values_N - clip, old_values_N + clip)
     return 0.5 * torch.maximum((values_N - returns_N) ** 2, (clipped - returns_N) ** 2)
+
+
+def _clipped_together(log_ratio_N: Tensor, tokens: Tokens, settings: LossSettings) -> PolicyLoss:
+    """Each token's ratio has the value of one that several share, and its own log-prob's gradient."""
+    own_gradient_N = tokens.logprobs_N - tokens.logprobs_N.detach()
+    ratio_N = (log_ratio_N.clamp(max=_MAX_SHARED_LOG_RATIO) + own_gradient_N).exp()
+    loss_N, clipped_N = _clipped(ratio_N, tokens.advantages_N, settings)
+    return PolicyLoss(loss_N, {"policy/clipped": clipped_N})
 
 
 def _clipped(

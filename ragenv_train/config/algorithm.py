@@ -15,9 +15,10 @@ from pydantic import (
 from ragenv.validation import Settings
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo", "reinforce_pp_baseline")
-CRITIC_ESTIMATORS = ("gae", "bi_level_gae")
-ESTIMATOR_NAMES = (*CRITIC_ESTIMATORS, "reinforce_pp", *GROUP_ESTIMATORS)
+CRITIC_ESTIMATORS = ("gae", "turn_gae", "bi_level_gae")
+ESTIMATOR_NAMES = (*CRITIC_ESTIMATORS, "reinforce_pp", *GROUP_ESTIMATORS, "none")
 FIXED_SHARE_FILTERS = ("std", "std_rev", "max_mean")
+METRIC_FILTERS = ("top_share", "top_count", "min_p", "top_p", "top_p_softmax")
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 _KlKind = Literal["k1", "abs", "k2", "k3"]
@@ -25,10 +26,35 @@ _KlKind = Literal["k1", "abs", "k2", "k3"]
 
 class FilterSettings(Settings):
     rank: str = "std"
-    """The filter that chooses the groups to train on: `std`, `std_rev`, `max_mean`,
-    `variance_share`, or your own as `file.py:name`."""
+    """The filter that chooses the groups to train on: `std`, `std_rev`, `max_mean`, `variance_share`,
+    `top_share`, `top_count`, `min_p`, `top_p`, `top_p_softmax`, or your own as `file.py:name`."""
     ratio: float = Field(default=0.25, gt=0, le=1)
-    """The share of the groups to train on. With `variance_share`, it is a share of their variance."""
+    """The share of the groups to train on. With `variance_share`, `min_p` and the two kinds of `top_p`,
+    it is the threshold that the filter is named for."""
+    count: PositiveInt = 1
+    """With `top_count`, how many groups to train on."""
+    metric: Literal["std", "mean", "sum", "entropy", "entropy_std", "length"] = "std"
+    """What `min_p` and the filters that start with `top` measure of each group."""
+    prefer: Literal["high", "low"] = "high"
+    """Whether those filters keep the groups with a high metric or with a low one."""
+    keep_zero: bool = True
+    """If this is false, those filters first drop the groups whose metric is 0."""
+    slack: NonNegativeFloat = 0.01
+    """With `top_p`, by how much the kept groups' metrics may fall short of their share of the sum."""
+    scale_loss: Literal["none", "linear", "sqrt"] = "none"
+    """Multiply the advantages by the share of the groups that was kept, or by its square root."""
+    max_empty_steps: PositiveInt | None = None
+    """Stop the run after this many steps in a row in which the filter kept nothing."""
+
+    @property
+    def needs_spread(self) -> bool:
+        """Whether it goes by the spread within a group, which takes two episodes or more."""
+        if self.rank in METRIC_FILTERS:
+            keeps_all = self.rank != "top_count" and self.ratio == 1 and self.keep_zero
+            return self.metric.endswith("std") and not keeps_all
+        return self.rank == "variance_share" or (
+            self.rank in FIXED_SHARE_FILTERS and self.ratio < 1
+        )
 
     def groups_kept(self, played: int) -> int:
         return math.floor(self.ratio * played + 1e-9)  # 0.29 * 100 is just under 29.
@@ -36,18 +62,26 @@ class FilterSettings(Settings):
 
 class AdvantageSettings(Settings):
     estimator: str = "gae"
-    """The advantage estimator: `gae`, `bi_level_gae`, `grpo`, `rloo`, `gigpo`, `reinforce_pp`,
-    `reinforce_pp_baseline`, or your own as `file.py:name`."""
+    """The advantage estimator: `gae`, `turn_gae`, `bi_level_gae`, `grpo`, `rloo`, `gigpo`,
+    `reinforce_pp`, `reinforce_pp_baseline`, `none`, or your own as `file.py:name`."""
     gamma: Fraction = 1.0
     """The discount per sampled token, for `gae`, `bi_level_gae` and `reinforce_pp`."""
     lam: Fraction = 1.0
     """GAE's lambda. Lower values rely more on the critic, and less on the rewards that followed."""
+    value_lam: Fraction | None = None
+    """A separate lambda for the critic's targets. At 1 they are the rewards that really followed. By
+    default they use the same lambda as the advantages."""
+    adaptive_lam: PositiveFloat | None = None
+    """If this is set, it replaces `lam` by `1 - 1 / (this * length)`, or by 0 if that is negative. The
+    length is an episode's sampled tokens, or its turns with `turn_gae`."""
     turn_gamma: Fraction = 0.95
-    """The discount per turn, for `bi_level_gae` and `gigpo`."""
+    """The discount per turn, for `turn_gae`, `bi_level_gae` and `gigpo`."""
     divide_by_std: bool = True
     """For `grpo` and `gigpo`, divide advantages by the standard deviation within the group."""
     length_weight: bool = False
     """For `grpo` and `gigpo`, divide an episode's advantage by its length relative to the mean."""
+    weigh_by_spread: bool = False
+    """Multiply a group's advantages by the standard deviation of its scores, over the batch's largest."""
     step_weight: NonNegativeFloat = 1.0
     """For `gigpo`, the weight of the term that compares turns taken from the same state."""
 
@@ -92,7 +126,7 @@ class KlSettings(Settings):
 
 class LossSettings(Settings):
     policy: str = "ppo"
-    """The policy's loss: `ppo`, `gspo`, `cispo`, or your own as `file.py:name`."""
+    """The policy's loss: `ppo`, `turn_ppo`, `gspo`, `cispo`, or your own as `file.py:name`."""
     clip_low: Fraction = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28
@@ -116,6 +150,36 @@ class LossSettings(Settings):
     """Give no loss to an episode that a limit ended or cut off. It still counts in baselines."""
     skip_void: bool = False
     """Give no loss to an episode with no valid action or answer. It still counts in baselines."""
+
+
+class ImitationSettings(Settings):
+    weight: NonNegativeFloat = 0.0
+    """The weight of a likelihood loss on the policy's own won episodes. With 0 there is none."""
+    alone: bool = False
+    """Train on this loss alone, with no policy gradient and no critic."""
+    episodes: Literal["best", "won"] = "best"
+    """Which episodes are imitated: all that were `won`, or in each group the `best` of those."""
+    replay: int = Field(default=0, ge=0, le=1_000_000)
+    """How many of the latest such episodes are kept to draw from. With 0, each is imitated once."""
+    batch_episodes: PositiveInt = 16
+    """With `replay`, how many episodes are drawn for each optimiser step."""
+    updates: PositiveInt = 1
+    """With `alone`, how many optimiser steps each training step takes."""
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if self.alone and not self.weight:
+            raise ValueError("alone=true leaves nothing to train on with weight=0. Set weight=1.")
+        return self
+
+
+class DistillSettings(Settings):
+    teacher: str | None = None
+    """A model with the policy's vocabulary, towards which the policy's own replies are trained."""
+    subfolder: str = ""
+    """The subfolder of that repository or folder that holds the teacher."""
+    coef: PositiveFloat = 1.0
+    """A token's advantage gains this times the teacher's log-prob minus the policy's."""
 
 
 class UpdateSettings(Settings):

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from ragenv_train.config.algorithm import CRITIC_ESTIMATORS, ESTIMATOR_NAMES
+from ragenv_train.config.algorithm import CRITIC_ESTIMATORS, ESTIMATOR_NAMES, METRIC_FILTERS
 from ragenv_train.config.settings import RunSettings
 
 _READERS = {
     "advantage.gamma": ("gae", "bi_level_gae", "reinforce_pp"),
-    "advantage.lam": ("gae", "bi_level_gae"),
-    "advantage.turn_gamma": ("bi_level_gae", "gigpo"),
+    "advantage.lam advantage.value_lam advantage.adaptive_lam": CRITIC_ESTIMATORS,
+    "advantage.turn_gamma": ("turn_gae", "bi_level_gae", "gigpo"),
     "advantage.divide_by_std": ("grpo", "gigpo"),
     "advantage.length_weight": ("grpo", "gigpo"),
     "advantage.step_weight": ("gigpo",),
@@ -23,10 +23,33 @@ _SWITCHES = {
     "kl.target": "kl.horizon",
     "kl.loss_coef": "kl.loss_estimator",
     "warm_start.source": "warm_start.",
+    "imitation.weight": "imitation.",
+    "imitation.alone": "imitation.updates",
+    "imitation.replay": "imitation.batch_episodes",
+    "distill.teacher": "distill.",
+    "curriculum.by": "curriculum.",
+    "overlong.buffer": "overlong.",
+    "refill.rounds": "refill.",
     "wandb.project": "wandb.",
     "sampler.url": "sampler.served_model sampler.seconds",
 }
-_UNUSED_BY_LOSS = {"gspo": "loss.dual_clip", "cispo": "loss.dual_clip loss.clip_low"}
+_UNUSED_BY_LOSS = {
+    "turn_ppo": "loss.dual_clip",
+    "gspo": "loss.dual_clip",
+    "cispo": "loss.dual_clip loss.clip_low",
+}
+_UNUSED_BY_CURRICULUM = {
+    "level": "curriculum.low_weight train.n_groups",
+    "success": "curriculum.threshold curriculum.window curriculum.review",
+}
+_FILTER_READERS = {
+    "filter.metric filter.prefer filter.keep_zero": METRIC_FILTERS,
+    "filter.count": ("top_count",),
+    "filter.slack": ("top_p",),
+}
+_POLICY_GRADIENT_ONLY = (
+    "advantage. aspo. critic. filter. kl. loss. distill. update.epochs update.mini"
+)
 _VLLM_ONLY = "sampler.tensor_parallel sampler.eager sampler.free_cache"
 
 
@@ -37,11 +60,14 @@ def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:
         for prefixes, reason in rules:
             if key.startswith(tuple(prefixes.split())) and key not in _SWITCHES:
                 yield f"{key} has no effect {reason}."
+                break
 
 
 def _idle_prefixes(settings: RunSettings) -> Iterator[tuple[str, str]]:
     """The beginnings of the keys that have no effect, separated by spaces, and the reason."""
     estimator, loss, sampler = settings.advantage.estimator, settings.loss, settings.sampler
+    if settings.imitation.alone:
+        yield _POLICY_GRADIENT_ONLY, "with imitation.alone"
     if estimator in ESTIMATOR_NAMES:  # Nothing is known of what the user's own reads.
         keys = [key for key, readers in _READERS.items() if estimator not in readers]
         yield " ".join(keys), f"with advantage.estimator={estimator}"
@@ -50,6 +76,16 @@ def _idle_prefixes(settings: RunSettings) -> Iterator[tuple[str, str]]:
             yield prefixes, f"without {switch}"
     if loss.policy in _UNUSED_BY_LOSS:
         yield _UNUSED_BY_LOSS[loss.policy], f"with loss.policy={loss.policy}"
+    if settings.advantage.adaptive_lam:
+        yield "advantage.lam", "with advantage.adaptive_lam"
+    if settings.critic.backbone == "own":
+        yield "critic.policy_weight", "with critic.backbone=own"
+    if (by := settings.curriculum.by) is not None:
+        yield _UNUSED_BY_CURRICULUM[by], f"with curriculum.by={by}"
+    if (rank := settings.filter.rank).isidentifier():  # The user's own has a colon or a dot.
+        keys = [key for key, readers in _FILTER_READERS.items() if rank not in readers]
+        keys += ["filter.ratio"] if rank == "top_count" else []
+        yield " ".join(keys), f"with filter.rank={rank}"
     if not loss.aggregation.endswith("norm"):
         yield "loss.norm_length", "with this loss.aggregation"
     if sampler.engine == "torch" or sampler.url:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -14,12 +15,14 @@ from pydantic import (
 from ragenv.validation import Settings
 from ragenv_train.config.algorithm import OptimizerSettings
 
-TINY = "tiny"
+TINY, MICRO = "tiny", "micro"
+RANDOM_MODELS = (TINY, MICRO)
+"""The built-in models, which start from random weights."""
 
 
 class ModelSettings(Settings):
     name: str = Field(default="Qwen/Qwen2.5-0.5B-Instruct", min_length=1)
-    """The model to train: a Hugging Face name, a local folder, a run folder, or `tiny`."""
+    """The model to train: a Hugging Face name, a local folder, a run folder, `tiny` or `micro`."""
     subfolder: str = ""
     """The subfolder of that repository or folder that holds the model."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -48,6 +51,11 @@ class CriticSettings(OptimizerSettings):
     """The critic's learning rate."""
     backbone: Literal["own", "shared"] = "own"
     """Whether the critic is a model of its `own`, or a value head on the policy (`shared`)."""
+    hidden: NonNegativeInt = 0
+    """The width of a hidden layer in the value head. With 0, the head is linear."""
+    policy_weight: NonNegativeFloat = 0.0
+    """With `backbone=shared`, the weight with which the critic's loss trains the policy's layers
+    too. With 0, it trains only the head."""
     model: str | None = None
     """The model that the critic starts from, with or without a trained value head. By default it
     starts from the policy's weights."""

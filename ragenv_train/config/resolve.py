@@ -13,7 +13,7 @@ from ragenv.textfiles import read_text
 from ragenv_train.config.algorithm import GROUP_ESTIMATORS
 from ragenv_train.config.foreign.translation import UserSettings
 from ragenv_train.config.idle import idle_settings
-from ragenv_train.config.models import TINY
+from ragenv_train.config.models import RANDOM_MODELS, TINY
 from ragenv_train.config.settings import RunSettings
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,8 @@ def _with_implied(settings: RunSettings) -> RunSettings:
     changes: Layer = {"out": settings.out or _default_out(settings)}
     if settings.advantage.estimator in GROUP_ESTIMATORS:  # They normalise raw scores themselves.
         changes["reward"] = settings.reward.updated({"normalization": "identity"})
+    if settings.imitation.alone:  # No critic is then loaded.
+        changes["advantage"] = settings.advantage.updated({"estimator": "none"})
     if settings.sampler.staleness and settings.loss.importance_cap is None:
         changes["loss"] = settings.loss.updated({"importance_cap": _STALE_IMPORTANCE_CAP})
     return settings.model_copy(update=changes)
@@ -77,7 +79,7 @@ def _choose_profile(user: UserSettings, has_gpu: Callable[[], bool]) -> str:
     if (profile := layer.get("profile")) is not None:
         return str(profile)
     model = layer["model"] if isinstance(layer.get("model"), dict) else {}
-    if model.get("name") == TINY:
+    if model.get("name") in RANDOM_MODELS:
         return TINY
     device = model.get("device")
     return "gpu" if device == "cuda" or (device != "cpu" and has_gpu()) else "laptop"

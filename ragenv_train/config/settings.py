@@ -22,8 +22,10 @@ from ragenv_train.config.algorithm import (
     GROUP_ESTIMATORS,
     AdvantageSettings,
     AspoSettings,
+    DistillSettings,
     FilterSettings,
     Fraction,
+    ImitationSettings,
     KlSettings,
     LossSettings,
     OptimizerSettings,
@@ -37,6 +39,7 @@ from ragenv_train.config.models import (
     ModelSettings,
     SamplerSettings,
 )
+from ragenv_train.config.sources import CurriculumSettings, OverlongSettings, RefillSettings
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -75,9 +78,9 @@ class ValSettings(TrainSettings):
     every: PositiveInt | None = 10
     """How many steps pass between validations. There is always one after the last step."""
     max_turns: PositiveInt | None = None
-    """How many replies a validation episode may have. By default this is `turn.max_turns`."""
+    """How many replies a validation episode may have. By default it has as many as in training."""
     baselines: bool = True
-    """Play the random, blind and oracle baselines on the validation tasks once, for the report."""
+    """Play the random, blind, lookup and oracle baselines on the validation tasks once, for the report."""
     before_training: bool = True
     """Validate the model at step 0, before any training."""
 
@@ -150,11 +153,16 @@ class RunSettings(Settings):
     turn: TurnSettings = TurnSettings()
     context: ContextSettings = ContextSettings()
     reward: RewardSettings = RewardSettings()
+    curriculum: CurriculumSettings = CurriculumSettings()
+    overlong: OverlongSettings = OverlongSettings()
+    refill: RefillSettings = RefillSettings()
     filter: FilterSettings = FilterSettings()
     advantage: AdvantageSettings = AdvantageSettings()
     aspo: AspoSettings = AspoSettings()
     kl: KlSettings = KlSettings()
     loss: LossSettings = LossSettings()
+    imitation: ImitationSettings = ImitationSettings()
+    distill: DistillSettings = DistillSettings()
     update: UpdateSettings = UpdateSettings()
     actor: ActorSettings = ActorSettings()
     critic: CriticSettings = CriticSettings()
@@ -194,6 +202,12 @@ class RunSettings(Settings):
     def longest_context(self) -> int:
         return max(self.context.updated(env.context).max_tokens for env in self.envs.values())
 
+    @property
+    def reply_limits(self) -> dict[str, int]:
+        """The most tokens in a reply, for each training tag."""
+        tags = self.train.tags or self.envs
+        return {tag: self.context.updated(self.envs[tag].context).max_reply_tokens for tag in tags}
+
     @model_validator(mode="after")
     def _tags_agree(self) -> Self:
         for name, stream in (("train", self.train), ("val", self.val_stream)):
@@ -221,7 +235,7 @@ class RunSettings(Settings):
                 raise ValueError(
                     f"{who} compares episodes of one task: train.group_size must be 2 or more."
                 )
-            if (keeps_a_share and self.filter.ratio < 1) or self.filter.rank == "variance_share":
+            if self.filter.needs_spread:
                 raise ValueError(
                     "The filter ranks groups by spread: set train.group_size to 2 or more, or "
                     "filter.ratio=1."
@@ -229,6 +243,19 @@ class RunSettings(Settings):
         if keeps_a_share and not self.filter.groups_kept(self.train.groups):
             raise ValueError(
                 f"filter.ratio={self.filter.ratio} keeps none of train.groups={self.train.groups}."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _sources_work(self) -> Self:
+        if self.overlong.buffer > (limit := min(self.reply_limits.values())):
+            raise ValueError(f"overlong.buffer must be at most context.max_reply_tokens={limit}.")
+        if self.refill.rounds and self.train.group_size < 2:
+            raise ValueError("refill.rounds looks for spread: train.group_size must be 2 or more.")
+        if self.curriculum.by == "level" and len(self.train.tags or self.envs) < 2:
+            raise ValueError(
+                "curriculum.by=level needs two or more levels. Define each under envs, and list "
+                "them in train.tags from easy to hard."
             )
         return self
 
@@ -254,7 +281,7 @@ class RunSettings(Settings):
     @model_validator(mode="after")
     def _seeds_are_apart(self) -> Self:
         first = self.train.first_seed + self.seed * SEEDS_PER_RUN
-        last = first + self.steps * self.train.groups - 1
+        last = first + self.steps * self.train.groups * (1 + self.refill.rounds) - 1
         if max(first, self.val.first_seed) <= min(last, self.val.first_seed + self.val.groups - 1):
             raise ValueError(
                 f"Training uses the seeds {first} to {last}, which overlap validation's. Move "

@@ -34,6 +34,8 @@ class Batch:
         self.sampler_logprobs_N = tokens.logprobs[trained].astype(float)
         self.rewards_N = tokens.rewards[trained].astype(float)
         self.turn_ends_N = tokens.turn_ends[trained].astype(bool)
+        self.turn_N = self.turn_ends_N.cumsum() - self.turn_ends_N
+        """Turns count through the whole batch. An observation belongs to the reply after it."""
 
         numbers: dict[Ids, int] = {(): 0}
         choices = np.zeros(len(tokens.ids), dtype=np.int64)

@@ -7,7 +7,7 @@ import torch
 
 from ragenv.rollout import Sampling
 from ragenv_train.algorithms.advantages import Floats
-from ragenv_train.config.algorithm import LossSettings
+from ragenv_train.config.algorithm import ImitationSettings, LossSettings
 from ragenv_train.config.settings import TrainSettings
 from ragenv_train.learner.batch import Batch, Indices
 from ragenv_train.learner.networks import NetworkSettings, build_networks
@@ -20,6 +20,7 @@ from ragenv_train.models.policy import Policy
 @dataclass(frozen=True)
 class LearnerSettings(NetworkSettings):
     loss: LossSettings
+    imitation: ImitationSettings
     train: TrainSettings
     steps: int
 

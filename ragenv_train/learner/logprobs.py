@@ -46,7 +46,7 @@ def token_logprobs(
     return (
         torch.cat(logprobs)[original_order],
         torch.cat(entropies)[original_order],
-        hidden.detach(),
+        hidden,
     )
 
 
@@ -94,14 +94,20 @@ def _chunk_logprobs(
     targets: NDArray[np.int64],
 ) -> tuple[Tensor, Tensor]:
     """Log-probs and entropies, where token i follows `hidden[states[i]]`."""
-    logprobs, ids = policy.distribution(hidden, sampling, allowed, (states, targets))
+    logprobs, ids, untruncated = policy.distribution(hidden, sampling, allowed)
     columns = targets if ids is None else np.searchsorted(ids, targets)
     finite = logprobs
     if ids is not None or sampling.truncates:  # An excluded token adds 0 to the entropy.
         finite = logprobs.nan_to_num(nan=np.nan, neginf=0.0)
     entropies = -(logprobs.exp() * finite).sum(-1)
     rows = torch.from_numpy(states).to(hidden.device)
-    picked = logprobs.flatten().index_select(
-        0, rows * logprobs.shape[1] + torch.from_numpy(columns).to(hidden.device)
-    )
+    places = rows * logprobs.shape[1] + torch.from_numpy(columns).to(hidden.device)
+    picked = logprobs.flatten().index_select(0, places)
+    if untruncated is not None:
+        # Rounding or an update may have pushed a sampled token out of the kept set. It is then
+        # scored among that set and itself alone, so that no other episode changes its log-prob.
+        best = logprobs.argmax(-1, keepdim=True)
+        log_sums = (untruncated.gather(1, best) - logprobs.gather(1, best))[:, 0]
+        log_odds = untruncated.flatten().index_select(0, places) - log_sums.index_select(0, rows)
+        picked = torch.where(picked == -np.inf, torch.nn.functional.logsigmoid(log_odds), picked)
     return picked, entropies.index_select(0, rows)

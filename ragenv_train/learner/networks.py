@@ -1,4 +1,4 @@
-"""The policy, critic and reference of one rank, built and placed."""
+"""The policy, critic, reference and teacher of one rank, built and placed."""
 
 import contextlib
 import copy
@@ -12,12 +12,17 @@ from transformers import PreTrainedModel
 
 from ragenv.errors import UsageError
 from ragenv_train.algorithms.estimators import uses_critic
-from ragenv_train.config.algorithm import AdvantageSettings, KlSettings, UpdateSettings
+from ragenv_train.config.algorithm import (
+    AdvantageSettings,
+    DistillSettings,
+    KlSettings,
+    UpdateSettings,
+)
 from ragenv_train.config.models import ActorSettings, CriticSettings, LoraSettings, ModelSettings
 from ragenv_train.learner.critic import Critic
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone
-from ragenv_train.models.loading import load_model, model_without_weights
+from ragenv_train.models.loading import load_model, load_tokenizer, model_without_weights
 from ragenv_train.models.lora import add_adapter
 from ragenv_train.models.policy import Policy
 
@@ -29,6 +34,7 @@ class NetworkSettings:
     lora: LoraSettings
     advantage: AdvantageSettings
     kl: KlSettings
+    distill: DistillSettings
     update: UpdateSettings
     seed: int
 
@@ -41,9 +47,15 @@ class Networks:
     """None if none is needed, or if it is the policy with its adapter off."""
     adapter: Any = None
     """peft's handle on the policy."""
+    teacher: Policy | None = None
 
     def named(self) -> dict[str, nn.Module]:
-        modules = {"policy": self.policy, "critic": self.critic, "reference": self.reference}
+        modules = {
+            "policy": self.policy,
+            "critic": self.critic,
+            "reference": self.reference,
+            "teacher": self.teacher,
+        }
         return {name: module for name, module in modules.items() if module is not None}
 
     @contextlib.contextmanager
@@ -69,10 +81,26 @@ def load_policy(settings: ModelSettings, seed: int, *, deferred: bool = False) -
     return Policy(model, getattr(torch, settings.dtype))
 
 
+def check_teacher(model: ModelSettings, distill: DistillSettings) -> None:
+    """The teacher scores the policy's own ids, so each id must mean the same to both."""
+    if not distill.teacher:
+        return
+    own = load_tokenizer(model.name, model.subfolder).get_vocab()
+    if not own.items() <= load_tokenizer(distill.teacher, distill.subfolder).get_vocab().items():
+        raise UsageError(
+            f"distill.teacher={distill.teacher} has another vocabulary than {model.name}. Choose a "
+            "teacher of the same family."
+        )
+
+
 def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> Networks:
     networks = Networks(policy)
     if uses_critic(settings.advantage.estimator):
-        networks.critic = _critic(policy, settings.critic, ranks)
+        networks.critic = Critic(
+            *_critic_parts(policy, settings.critic, ranks), settings.critic.hidden, settings.seed
+        )
+    if settings.distill.teacher:
+        networks.teacher = _teacher(policy, settings.distill, ranks)
     if settings.kl.needs_reference and not settings.lora.rank:
         networks.reference = copy.deepcopy(policy).requires_grad_(False)
     critic_backbone = networks.critic.backbone if networks.critic else None
@@ -90,23 +118,36 @@ def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> N
     return networks
 
 
-def _critic(policy: Policy, settings: CriticSettings, ranks: Ranks) -> Critic:
+def _teacher(policy: Policy, settings: DistillSettings, ranks: Ranks) -> Policy:
+    model = _other_model(str(settings.teacher), settings.subfolder, ranks)
+    if model.get_output_embeddings() is None:
+        raise UsageError(f"distill.teacher={settings.teacher} is not a language model.")
+    return Policy(model, policy.backbone.dtype, policy.backbone.packed).requires_grad_(False)
+
+
+def _other_model(name: str, subfolder: str, ranks: Ranks) -> PreTrainedModel:
+    if ranks.device.type == "meta":
+        return model_without_weights(name, subfolder)
+    return load_model(name, subfolder=subfolder, deferred=ranks.size > 1)
+
+
+def _critic_parts(
+    policy: Policy, settings: CriticSettings, ranks: Ranks
+) -> tuple[Backbone | None, int | nn.Linear]:
+    """The critic's backbone if it has one, and its trained head or the width of a new one."""
     width = policy.output_layer.in_features
     if settings.backbone == "shared":
-        return Critic(None, width)
+        return None, width
     if settings.model is None:
-        return Critic(copy.deepcopy(policy.backbone), width)
-    if ranks.device.type == "meta":
-        model = model_without_weights(settings.model, settings.subfolder)
-    else:
-        model = load_model(settings.model, subfolder=settings.subfolder, deferred=ranks.size > 1)
+        return copy.deepcopy(policy.backbone), width
+    model = _other_model(settings.model, settings.subfolder, ranks)
     if model.config.get_text_config().vocab_size < policy.output_layer.out_features:
         raise UsageError(f"critic.model={settings.model} has a smaller vocabulary than the policy.")
     value_head = getattr(model, "score", None)
     if value_head is None:
         other = Policy(model, policy.backbone.dtype, policy.backbone.packed)
-        return Critic(other.backbone, other.output_layer.in_features)
+        return other.backbone, other.output_layer.in_features
     # It cannot be probed without an output layer, so it packs only if it is the policy's kind.
     packed = type(model.base_model) is type(policy.backbone.model) and policy.backbone.packed
     backbone = Backbone(cast(PreTrainedModel, model.base_model), policy.backbone.dtype, packed)
-    return Critic(backbone, value_head)
+    return backbone, value_head

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class PolicyOutput(NamedTuple):
     logprobs: Tensor
     entropies: Tensor
     hidden: Tensor
-    """Detached, so that a shared value head reads the policy and does not change it."""
+    """The last layer's states, which a shared value head reads."""
 
 
 class Passes:
@@ -62,12 +63,16 @@ class Passes:
         head = functools.partial(token_logprobs, policy, batch, micro, sampling)
         return PolicyOutput(*policy(micro.branches, head))
 
-    def run_critic(self, micro: MicroBatch, output: PolicyOutput | None) -> Tensor:
-        """The value before each token. A critic with no backbone reads the policy's `output`."""
+    def run_critic(self, micro: MicroBatch, hidden: Tensor | None) -> Tensor:
+        """The value before each token. A critic with no backbone reads the policy's `hidden`."""
         critic = self.networks.critic
         assert critic is not None
-        values: Tensor = critic(output.hidden if output and not critic.backbone else micro.branches)
-        return values.index_select(0, torch.from_numpy(micro.nodes).to(values.device))
+        distinct, places = (
+            torch.from_numpy(each).to(self.ranks.device)
+            for each in np.unique(micro.nodes, return_inverse=True)
+        )
+        values: Tensor = critic(micro.branches if critic.backbone else hidden, distinct)
+        return values.index_select(0, places)
 
     def retry_if_out_of_memory(self, attempt: Callable[[], T]) -> T:
         """Run `attempt`. If memory runs out, drop its gradients and retry with smaller passes."""

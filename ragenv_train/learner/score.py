@@ -21,6 +21,8 @@ class TokenScores:
     """The critic's, or zeros if there is none."""
     reference_logprobs_N: Floats | None
     """Under the reference model, if a KL term needs it."""
+    teacher_logprobs_N: Floats | None = None
+    """Under the teacher, if there is one."""
 
 
 def score(
@@ -30,10 +32,13 @@ def score(
     if learner.settings.kl.needs_reference:
         with learner.networks.as_reference() as reference:
             reference_logprobs_N = learner.logprobs(batch, learner.sampling, reference)
+    teacher_logprobs_N = None
+    if teacher := learner.networks.teacher:
+        teacher_logprobs_N = learner.logprobs(batch, learner.sampling, teacher)
     logprobs_N, values_N = learner.passes.retry_if_out_of_memory(
         lambda: _logprobs_and_values(learner, batch, mini_batches, step)
     )
-    return TokenScores(logprobs_N, values_N, reference_logprobs_N)
+    return TokenScores(logprobs_N, values_N, reference_logprobs_N, teacher_logprobs_N)
 
 
 def _logprobs_and_values(
@@ -65,5 +70,5 @@ def _logprobs_and_values(
                 passes.kept = (micro, output)
         if critic is not None:
             with torch.no_grad():
-                micro.store(both_2N[1], passes.run_critic(micro, output))
+                micro.store(both_2N[1], passes.run_critic(micro, output.hidden if output else None))
     return learner.ranks.sum(both_2N)

@@ -10,20 +10,30 @@ import numpy as np
 from ragenv.rollout import ContextManager, Ending, Episode, Stop
 from ragenv.rollout.rewards import members_by_group, spread
 from ragenv.user_metrics import collect_metrics
+from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.algorithms.aspo import first_tool_use
-from ragenv_train.algorithms.filters import Groups, kept_groups
-from ragenv_train.config.algorithm import AspoSettings, FilterSettings, LossSettings, UpdateSettings
+from ragenv_train.algorithms.filters import Groups, groups_with_spread, kept_groups
+from ragenv_train.config.algorithm import (
+    AspoSettings,
+    FilterSettings,
+    ImitationSettings,
+    LossSettings,
+    UpdateSettings,
+)
 from ragenv_train.config.models import SamplerSettings
 from ragenv_train.config.settings import TrainSettings
+from ragenv_train.config.sources import RefillSettings
 from ragenv_train.learner.batch import Batch, Indices
 
 
 @dataclass(frozen=True)
 class SelectSettings:
     filter: FilterSettings
+    refill: RefillSettings
     train: TrainSettings
     loss: LossSettings
     update: UpdateSettings
+    imitation: ImitationSettings
     aspo: AspoSettings
     sampler: SamplerSettings
     seed: int
@@ -40,6 +50,8 @@ class Selection:
     first_calls: list[int | None]
     """For ASPO: where each episode first used a tool, or None if it does not qualify."""
     metrics: dict[str, float]
+    scale: float = 1.0
+    """What the advantages are multiplied by, to make up for the groups that were dropped."""
 
 
 def select(
@@ -50,7 +62,7 @@ def select(
     grouped = [[trainable[index] for index in group] for group in members]
     scores = [np.array([episode.score for episode in group], dtype=float) for group in grouped]
     with collect_metrics() as logged:
-        kept = kept_groups(Groups(scores, settings.train.groups, step, grouped), settings.filter)
+        kept = [] if settings.imitation.alone else _filter(grouped, scores, step, settings)
 
     # If no group stays, the first is still scored, for the log-prob gap. It gets no loss.
     indices = sorted(index for group in kept or [0] for index in members[group])
@@ -73,7 +85,29 @@ def select(
     if settings.sampler.staleness:
         lags = [step - 1 - turn.reply.version for episode in chosen for turn in episode.turns]
         metrics |= {"staleness/mean": fmean(lags), "staleness/max": max(lags)}
-    return Selection(chosen, batch, mini_batches, first_calls, metrics | logged.result("custom/"))
+    kept_share = len(kept) / settings.train.groups
+    scale = {"none": 1.0, "linear": kept_share, "sqrt": kept_share**0.5}[settings.filter.scale_loss]
+    metrics |= logged.result("custom/")
+    return Selection(chosen, batch, mini_batches, first_calls, metrics, scale)
+
+
+def _filter(
+    grouped: list[list[Episode]], scores: list[Floats], step: int, settings: SelectSettings
+) -> list[int]:
+    """The indices of the groups to train on. Of a refilled batch, the filter sees those with spread."""
+    offered = list(range(len(grouped)))
+    if settings.refill.rounds:
+        offered = [n for n in offered if groups_with_spread(grouped[n], settings.refill.metric)]
+        del offered[settings.train.groups :]
+    if not offered:
+        return []
+    groups = Groups(
+        scores=[scores[n] for n in offered],
+        played=settings.train.groups,
+        step=step,
+        episodes=[grouped[n] for n in offered],
+    )
+    return [offered[n] for n in kept_groups(groups, settings.filter)]
 
 
 def cut_mini_batches(

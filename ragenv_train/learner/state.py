@@ -93,6 +93,8 @@ def _load(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks, folder: Path) -> 
 def _weights(networks: Networks) -> Weights:
     """The weights that a checkpoint holds. With adapters, that is only the trained ones."""
     for owner, module in networks.named().items():
+        if module is networks.teacher:  # It never changes.
+            continue
         for name, weight in module.named_parameters():
             if weight.requires_grad or not networks.adapter:
                 yield f"{owner}.{name}", weight

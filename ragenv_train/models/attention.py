@@ -119,12 +119,14 @@ def _attend_in_blocks(
     attributes = vars(module)
     # A layer's first fp32 pass is the probe that `Policy` runs when the model is loaded.
     if dtype == torch.float32 and _HAS_SMALL_SCORES not in attributes:
-        largest = (queries @ keys.mT).abs().max() * scoring.scaling
-        attributes[_HAS_SMALL_SCORES] = bool(largest < _MAX_UNFUSED_SCORE)
+        attributes[_HAS_SMALL_SCORES] = _are_small(queries @ keys.mT * scoring.scaling)
     unfused_is_faster = queries.is_cpu and dtype == torch.bfloat16 and width <= _MAX_UNFUSED_KEYS
     needs_scores = scoring.cap or scoring.sinks is not None
+    scores = None
     if needs_scores or (unfused_is_faster and attributes.get(_HAS_SMALL_SCORES)):
         scores = ((queries * scoring.scaling) @ keys.mT).view(blocks, heads, size, width)
+    # The probe is only a hint: real text, or training, may give larger scores than it did.
+    if scores is not None and (needs_scores or _are_small(scores)):
         weights = _weights(scores, layout.bias(scoring.window, dtype), scoring)
         output = weights.reshape(blocks, key_heads, -1, width) @ values
     else:
@@ -133,6 +135,11 @@ def _attend_in_blocks(
             queries, keys, values, attn_mask=bias, scale=scoring.scaling
         )
     return output.reshape(blocks, heads, size, -1)
+
+
+def _are_small(scores: Tensor) -> bool:
+    lowest, highest = scores.detach().aminmax()
+    return bool(max(-lowest, highest) < _MAX_UNFUSED_SCORE)
 
 
 def _weights(scores: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from ragenv.errors import UsageError, first_line
-from ragenv_train.config.models import TINY
+from ragenv_train.config.models import RANDOM_MODELS
 from ragenv_train.models.deferred import deferring, read_in
 from ragenv_train.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
@@ -46,8 +46,8 @@ def source_of(name: str) -> str:
 
 
 def load_config(name: str, subfolder: str = "", *, offline: bool = False) -> Any:
-    if name == TINY:
-        return tiny_config()
+    if name in RANDOM_MODELS:
+        return tiny_config(name)
     with _explained(name):
         return AutoConfig.from_pretrained(
             source_of(name), subfolder=subfolder, trust_remote_code=False, local_files_only=offline
@@ -55,7 +55,7 @@ def load_config(name: str, subfolder: str = "", *, offline: bool = False) -> Any
 
 
 def load_tokenizer(name: str, subfolder: str = "") -> Any:
-    if name == TINY:
+    if name in RANDOM_MODELS:
         return tiny_tokenizer()
     load_config(name, subfolder)  # Its error is the clearer one.
     with _explained(name):
@@ -67,13 +67,13 @@ def load_tokenizer(name: str, subfolder: str = "") -> Any:
 def load_model(
     name: str, seed: int = 0, subfolder: str = "", *, deferred: bool = False
 ) -> PreTrainedModel:
-    """A language model, or a critic that was saved with its head. `seed` draws the tiny one.
+    """A language model, or a critic that was saved with its head. `seed` draws a random one.
 
     If `deferred`, the weights stay in their files until `read_in` is called on them.
     """
     transformers.utils.logging.disable_progress_bar()
-    if name == TINY:
-        return tiny_model(seed)
+    if name in RANDOM_MODELS:
+        return tiny_model(seed, name)
     config = load_config(name, subfolder)
     scores = any(each.endswith("ForTokenClassification") for each in config.architectures or ())
     kind = AutoModelForTokenClassification if scores else AutoModelForCausalLM
@@ -105,7 +105,7 @@ def context_limit(config: Any) -> int | None:
 def load_end_ids(name: str, subfolder: str = "") -> list[int]:
     """The tokens with which the model's makers say that it ends a reply."""
     ids = getattr(load_config(name, subfolder).get_text_config(), "eos_token_id", None)
-    if name != TINY:
+    if name not in RANDOM_MODELS:
         with contextlib.suppress(OSError):
             ids = GenerationConfig.from_pretrained(
                 source_of(name), subfolder=subfolder

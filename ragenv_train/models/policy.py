@@ -34,6 +34,7 @@ _PROBE_TOLERANCE = 1e-2
 class Distribution(NamedTuple):
     logprobs: Tensor  # [states, columns], fp32; -inf where a token is not allowed
     ids: NDArray[np.int64] | None  # each column's token, ascending; None for the whole vocabulary
+    untruncated: Tensor | None  # the logits before top-k and top-p; None if neither applies
 
 
 class Policy(nn.Module):
@@ -77,12 +78,10 @@ class Policy(nn.Module):
         hidden: Tensor,
         sampling: Sampling,
         allowed: Sequence[Ids] | None = None,
-        drawn: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None,
     ) -> Distribution:
         """The next token after each of `hidden` [states, H], among its `allowed` ids if given.
 
-        Top-k and top-p never drop the `drawn` tokens (states, ids): rounding or an update may have
-        moved one past the edge. Greedy sampling gets the distribution at temperature 1.
+        Greedy sampling gets the distribution at temperature 1.
         """
         logits, ids = self._logits(hidden, allowed)
         logits = self._scale(logits, sampling.temperature or 1.0)
@@ -93,13 +92,9 @@ class Policy(nn.Module):
             barred[states, np.searchsorted(ids, np.concatenate(allowed))] = False
             logits = logits.masked_fill(torch.from_numpy(barred).to(hidden.device), -np.inf)
         if sampling.truncates and sampling.temperature:
-            dropped = _truncated(logits.detach(), sampling)
-            if drawn is not None:
-                states, tokens = drawn
-                columns = tokens if ids is None else np.searchsorted(ids, tokens)
-                dropped[states.tolist(), columns.tolist()] = False
-            logits = logits.masked_fill(dropped, -np.inf)
-        return Distribution(logits.log_softmax(-1), ids)
+            kept = logits.masked_fill(_truncated(logits.detach(), sampling), -np.inf)
+            return Distribution(kept.log_softmax(-1), ids, logits)
+        return Distribution(logits.log_softmax(-1), ids, None)
 
     def _logits(
         self, hidden: Tensor, allowed: Sequence[Ids] | None

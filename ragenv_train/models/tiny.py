@@ -1,8 +1,18 @@
-"""`--model tiny`: a random Llama of about 1M parameters, which needs no download."""
+"""Two random Llamas that need no download: `tiny`, of about 1M parameters, and `micro`, of 0.2M."""
+
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from ragenv_train.config.models import MICRO, TINY
+
+# The usual range of the first weights suits far wider models. With these, a grid is learnt sooner.
+_SHAPES: dict[str, dict[str, Any]] = {
+    TINY: {"hidden_size": 128, "intermediate_size": 448, "initializer_range": 0.06},
+    MICRO: {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.08},
+}
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _CHAT_TEMPLATE = (
@@ -41,26 +51,24 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def tiny_config() -> LlamaConfig:
+def tiny_config(name: str = TINY) -> LlamaConfig:
     tokenizer = tiny_tokenizer()
     return LlamaConfig(
         architectures=[LlamaForCausalLM.__name__],
         vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=448,
         num_hidden_layers=4,
         num_attention_heads=4,
         num_key_value_heads=2,
         max_position_embeddings=8192,
-        # The usual values suit far wider models. With these, it learns to read a grid twice as fast.
-        initializer_range=0.06,
+        # A low base makes more of a head's dimensions tell nearby positions apart.
         rope_parameters={"rope_type": "default", "rope_theta": 100.0},
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
+        **_SHAPES[name],
     )
 
 
-def tiny_model(seed: int) -> LlamaForCausalLM:
+def tiny_model(seed: int, name: str = TINY) -> LlamaForCausalLM:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return LlamaForCausalLM(tiny_config())
+        return LlamaForCausalLM(tiny_config(name))

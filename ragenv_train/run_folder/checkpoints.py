@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from ragenv.config.loader import interpolate, read_layer
 from ragenv.errors import UsageError, check_format_version
+from ragenv.rollout.state_manager import first_seeds, groups_per_tag
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.guards import Guards
 
@@ -27,7 +28,7 @@ LOGS = ("config.yaml", "metrics.jsonl", "warnings.jsonl")
 
 
 class State(BaseModel):
-    """All of a run except its tensors. Every random draw follows from `step`."""
+    """The small parts of a run's state. Every random draw follows from `step`."""
 
     format_version: int = FORMAT_VERSION
     step: int
@@ -59,6 +60,14 @@ class Checkpoint(NamedTuple):
     def has_critic(self) -> bool:
         with safe_open(self.path / "rank-0.safetensors", "pt") as file:
             return any(name.startswith("critic.") for name in list(file.keys()))
+
+    def source_position(self) -> dict[str, Any]:
+        """A checkpoint that stores none had played the same number of new tasks in every step."""
+        if self.state.source_position:
+            return self.state.source_position
+        settings = self.settings()
+        shares = groups_per_tag(settings.envs, settings.train)
+        return {"next_seeds": first_seeds(shares, settings.train, settings.seed, self.state.step)}
 
     def settings(self) -> RunSettings:
         return RunSettings.parse(interpolate(read_layer(self.path / "config.yaml"), {}))
@@ -122,15 +131,15 @@ class Checkpoints:
         best = self.best()
         return best is None or val_success > (best.state.val_success or 0.0)
 
-    def save(self, state: State, write_tensors: Callable[[Path], int | None]) -> Path:
-        """`write_tensors` fills a folder, and returns the fingerprint of the base weights."""
+    def save(self, state: State, write_files: Callable[[Path], int | None]) -> Path:
+        """`write_files` fills a folder, and returns the fingerprint of the base weights."""
         for old in self.folder.glob("*.partial"):
             shutil.rmtree(old)
         path = self.folder / f"step-{state.step:06d}"
         draft = path.with_suffix(".partial")
         draft.mkdir(parents=True)
         try:
-            state.base_fingerprint = write_tensors(draft)
+            state.base_fingerprint = write_files(draft)
             for name in LOGS:
                 shutil.copyfile(self.folder.parent / name, draft / name)
             state.checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}

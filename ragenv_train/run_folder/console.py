@@ -9,7 +9,7 @@ from pathlib import Path
 from ragenv.evaluation.statistics import wilson_interval
 from ragenv.progress import progress_bar
 from ragenv.rollout import Episode
-from ragenv.runs import read_metrics
+from ragenv.runs import read_lines, read_metrics
 from ragenv.terminal import printable
 from ragenv_train.run_folder.checkpoints import Checkpoints
 
@@ -54,6 +54,8 @@ def summary(folder: Path, validation: Sequence[Episode] = ()) -> str:
         lines.append(f"A held-out episode of {shown.tag} ({result}, score {shown.score:.1f})")
         lines.append(f"{transcript(shown)}\n")
     lines += _success_table(folder)
+    for warning in read_lines(folder / "warnings.jsonl"):
+        lines.append(f"Warning from step {warning['step']}: {warning['text']}")
     lines.append(f"The model is in {folder / 'model'}, and the report is {folder / 'report.html'}")
     if best := Checkpoints(folder).best():
         lines.append(
@@ -78,6 +80,10 @@ def _success_table(folder: Path) -> list[str]:
         if not lines:
             lines.append(f"Held-out success on {tasks} tasks")
         lines.append(f"  {label:<7} {rate:6.1%}  (95% interval {low:.1%} to {high:.1%})")
+        seen, unseen = row.get(f"{key}/seen"), row.get(f"{key}/unseen_success")
+        if seen:
+            others = "" if unseen is None else f", and it wins {unseen:.1%} of the other tasks"
+            lines.append(f"          It had met {seen:.1%} of the first observations{others}.")
     return lines
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ragenv.errors import RunError, UsageError
+from ragenv.evaluation.seen import Seen
 from ragenv.runs import PROMPT_FORMAT_FILE, PROMPT_FORMAT_VERSION
 from ragenv.textfiles import read_text, write_text
 from ragenv_train.config.settings import RunSettings
@@ -40,6 +41,8 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
         draft = Path(scratch, "model")
         write_policy(networks, ranks, draft)
         describe_model(draft, settings, tokenizer, checkpoint.state.step)
+        if seen := Seen.read(checkpoint.path):
+            seen.write(draft)
         draft.rename(out)
 
 

@@ -6,25 +6,35 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ragenv.errors import RunError
+from ragenv_train.config.settings import RunSettings
 
 logger = logging.getLogger(__name__)
 
 Metrics = Mapping[str, float]
 
 _GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
+_SMOOTHED_STEPS = 5
+_PROGRESS = 0.05
 
 
 class _Rule(NamedTuple):
     steps: int
     """On how many steps in a row the trouble must show."""
     holds: Callable[[Metrics, Metrics], bool]
-    """Whether it shows, given a step's metrics, and the limits and peaks so far."""
+    """Whether it shows, given a step's metrics, and the run's limits and history."""
     text: str
     stops: bool = False
 
 
 def _unsolved(metrics: Metrics) -> bool:
     return metrics["train/success"] < 0.5
+
+
+def _only_training_improves(metrics: Metrics, history: Metrics) -> bool:
+    validation_gain = metrics["val/success"] - history["first_validation"]
+    training_gain = history["recent"] - history["first_steps"]
+    is_ahead = history["recent"] > metrics["val/success"] + 0.15
+    return is_ahead and training_gain > max(0.2, 4 * validation_gain)
 
 
 _RULES = {
@@ -47,6 +57,33 @@ _RULES = {
         3, lambda m, seen: m["train/valid"] < max(seen["valid"] / 2, 0.05),
         "Few replies are valid. Try warm_start.source=oracle, context.restrict_actions, a higher "
         "context.max_reply_tokens, or a lower actor.lr.",
+    ),
+    "alike": _Rule(
+        5, lambda m, _: m["train/commonest_reply"] > 0.9 and _unsolved(m),
+        "Nearly all replies are the same, whatever the observation. Try a higher loss.entropy or "
+        "train.temperature, or a lower actor.lr.",
+    ),
+    "cut_off": _Rule(
+        3, lambda m, _: m["train/cut_replies"] > 0.5 and _unsolved(m),
+        "Most replies are cut off at their limit. Try a higher context.max_reply_tokens, or teach "
+        "shorter replies with warm_start.source=oracle or overlong.buffer.",
+    ),
+    "critic": _Rule(
+        30, lambda m, _: m["value/explained_variance"] < 0.03,
+        "The critic explains almost none of the returns. Try reward.normalization=identity, since a "
+        "critic cannot foresee a rank within a group. Then try critic.hidden=256, a higher "
+        "critic.lr, or advantage.estimator=grpo, which needs no critic.",
+    ),
+    "memorising": _Rule(
+        2, _only_training_improves,
+        "Training success has risen and validation success has not. The model may be memorising its "
+        "tasks. Try more training tasks, fewer steps or epochs, or kl.loss_coef=0.01.",
+    ),
+    "flat": _Rule(
+        100, lambda m, seen: seen["recent"] < min(seen["milestone"] + _PROGRESS, 0.5),
+        "Training success has not risen for 100 steps. A model that must first learn to read its "
+        "observations needs many optimiser steps: try a lower update.mini_batch_episodes, or "
+        "imitation.weight=1.",
     ),
     "gap": _Rule(
         1, lambda m, seen: m["logprob_gap"] > seen["gap"] and not m.get("staleness/max"),
@@ -73,14 +110,17 @@ class Guards:
 
     streaks: dict[str, int] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
+    """The history that the rules need: peaks, and the levels of success that `_remember` keeps."""
     warnings: list[dict[str, Any]] = field(default_factory=list)
 
-    def observe(self, step: int, metrics: Metrics, dtype: str) -> None:
-        for peak, name in (("entropy", "policy/entropy"), ("valid", "train/valid")):
-            self.peaks[peak] = max(self.peaks.get(peak, 0.0), metrics.get(name, 0.0))
-        for name, rule in _RULES.items():
+    def observe(self, step: int, metrics: Metrics, settings: RunSettings) -> None:
+        self._remember(step, metrics)
+        history = {**self.peaks, "gap": _GAP_LIMITS[settings.model.dtype]}
+        if "recent" in history and history["recent"] >= history["milestone"] + _PROGRESS:
+            self.peaks["milestone"] = history["recent"]
+        for name, rule in (_RULES | _rule_for_empty_steps(settings)).items():
             try:
-                holds = rule.holds(metrics, {**self.peaks, "gap": _GAP_LIMITS[dtype]})
+                holds = rule.holds(metrics, history)
             except KeyError:  # A step without an update lacks most metrics.
                 continue
             self.streaks[name] = self.streaks.get(name, 0) + 1 if holds else 0
@@ -92,3 +132,28 @@ class Guards:
                     logger.warning("Warning at step %d: %s", step, rule.text)
             if rule.stops:
                 raise RunError(rule.text)
+
+    def _remember(self, step: int, metrics: Metrics) -> None:
+        history = self.peaks
+        for peak, name in (("entropy", "policy/entropy"), ("valid", "train/valid")):
+            history[peak] = max(history.get(peak, 0.0), metrics.get(name, 0.0))
+        validation = metrics.get("warm_start/val/success", metrics.get("val/success"))
+        if validation is not None:
+            history.setdefault("first_validation", validation)
+        if (success := metrics.get("train/success")) is not None:
+            # One step's success is noisy. This is the mean of the first steps, and then a moving mean.
+            recent = history.get("recent", success)
+            history["recent"] = recent + (success - recent) / min(step, _SMOOTHED_STEPS)
+            if step <= _SMOOTHED_STEPS or "first_steps" not in history:
+                history["first_steps"] = history["milestone"] = history["recent"]
+
+
+def _rule_for_empty_steps(settings: RunSettings) -> dict[str, _Rule]:
+    steps = settings.filter.max_empty_steps
+    if steps is None or settings.imitation.alone:
+        return {}
+    text = (
+        f"The filter kept no group for filter.max_empty_steps={steps} steps in a row. Try a higher "
+        "train.group_size or train.temperature, refill.rounds, or filter.keep_zero=true."
+    )
+    return {"empty": _Rule(steps, lambda m, _: m["filter/kept"] == 0, text, stops=True)}

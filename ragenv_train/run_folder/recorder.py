@@ -5,13 +5,17 @@ import itertools
 import logging
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple, Self
 
 from ragenv.evaluation.report import write_report
+from ragenv.evaluation.seen import Seen
 from ragenv.rollout import Episode, episode_metrics
 from ragenv.user_code import current_user_code
 from ragenv_train.config.settings import RunSettings
+from ragenv_train.models.loading import source_of
 from ragenv_train.run_folder.checkpoints import Checkpoint
 from ragenv_train.run_folder.console import Progress
 from ragenv_train.run_folder.folder import RunFolder
@@ -43,6 +47,9 @@ class Recorder:
         """The episodes of that step's validation, if it had one."""
         self.val_success: float | None = None
         self.guards = Guards()
+        model = Path(source_of(settings.model.name), settings.model.subfolder)
+        self.seen: Seen | None = Seen.read(model) or Seen()
+        """What the model has met in training; None after a checkpoint that did not record it."""
         self.wandb_id = uuid.uuid4().hex[:12]
         self._metrics: dict[str, float] = {}
         self._unsaved: dict[str, list[Episode]] = {}
@@ -60,6 +67,7 @@ class Recorder:
         if checkpoint:
             self.step = checkpoint.state.step
             self.guards = checkpoint.state.guards
+            self.seen = Seen.read(checkpoint.path)
             self.wandb_id = checkpoint.state.wandb_id
         self.folder.begin(self._settings, self.envs.tokenizer, checkpoint)
         self._tracker = Tracker(self._settings, self.folder.path, self.wandb_id)
@@ -87,15 +95,22 @@ class Recorder:
     def add(self, metrics: Mapping[str, float], prefix: str = "") -> None:
         self._metrics |= {prefix + name: value for name, value in metrics.items()}
 
+    def add_seen(self, episodes: Iterable[Episode]) -> None:
+        if self.seen:
+            self.seen.add(episodes)
+
     def add_training(self, step: int, episodes: list[Episode], learned: Learned) -> None:
         self.step, self.validation, self.val_success = step, [], None
         self.add(learned.metrics)
+        self.add_seen(episodes)
         self.add(episode_metrics(episodes), prefix="train/")
         held_out = {episode.task_id for episode in episodes} & self.envs.held_out.keys()
         turns = [turn for episode in episodes for turn in episode.turns]
         tokens = sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
         seconds = self._metrics["time/sample"] + self._metrics["time/learn"]
         self.add({"train/held_out": len(held_out), "tokens_per_second": tokens / seconds})
+        if replies := Counter(turn.text for turn in turns):
+            self.add({"train/commonest_reply": max(replies.values()) / len(turns)})
 
         groups = itertools.groupby(learned.episodes, key=lambda episode: episode.group)
         first_groups = itertools.islice(groups, self._settings.saved_groups)
@@ -108,6 +123,11 @@ class Recorder:
 
     def add_validation(self, episodes: list[Episode], after_warm_start: bool = False) -> None:
         metrics = episode_metrics(episodes)
+        if self.seen and "success" in metrics:
+            figures = self.seen.figures(episodes)
+            metrics["seen"] = figures["share"]
+            if figures["others"]:
+                metrics["unseen_success"] = figures["others"]["success"]
         self.add(metrics, prefix="warm_start/val/" if after_warm_start else "val/")
         self._unsaved["warm" if after_warm_start else "val"] = episodes
         self.validation, self.val_success = episodes, metrics.get("success")
@@ -118,7 +138,7 @@ class Recorder:
         self._progress.show(self.step, self._metrics)
         known = len(self.guards.warnings)
         try:
-            self.guards.observe(self.step, self._metrics, self._settings.model.dtype)
+            self.guards.observe(self.step, self._metrics, self._settings)
         finally:
             if len(self.guards.warnings) > known:
                 self.folder.save_warnings(self.guards.warnings)

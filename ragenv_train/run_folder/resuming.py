@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 # With any of these changed, the checkpoint's tensors or its place in the run mean something else.
 _FIXED = (
     "env", "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings",
-    "actor.frozen_layers", "critic.backbone", "critic.model", "critic.subfolder", "warm_start.",
+    "actor.frozen_layers", "critic.backbone", "critic.hidden", "critic.model", "critic.subfolder",
+    "warm_start.",
 )  # fmt: skip
 
 

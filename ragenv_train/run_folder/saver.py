@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ragenv.errors import UsageError
+from ragenv.rollout import read_episodes, write_episodes
 from ragenv_train.algorithms.kl import KlController
 from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.imitation import Imitation
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.state import load_state, save_state
 from ragenv_train.run_folder import hub
@@ -21,6 +23,8 @@ from ragenv_train.workers.backend import WorkerLost
 
 logger = logging.getLogger(__name__)
 
+_REPLAY = "replay.jsonl"
+
 
 class Saver:
     def __init__(
@@ -30,12 +34,15 @@ class Saver:
         workers: Workers,
         source: Source,
         kl: KlController,
+        imitation: Imitation,
     ) -> None:
         self._settings, self._recorder, self._folder = settings, recorder, recorder.folder
         self._workers, self._source, self._kl = workers, source, kl
         self._checkpoints = Checkpoints(self._folder.path)
         self.interrupts = Interrupts()
+        self._imitation = imitation
         self._position = source.position()
+        self._replay = imitation.replay
         self._finished_step = 0
         self._saved_step: int | None = None
 
@@ -50,8 +57,10 @@ class Saver:
         self._workers.run(load_state, checkpoint.path, state.base_fingerprint)
         self._workers.publish(version=state.step)
         self._kl.restore(state.kl_coef)
-        self._source.restore(state.source_position)
-        self._position = state.source_position
+        self._position = checkpoint.source_position()
+        self._source.restore(self._position)
+        if (checkpoint.path / _REPLAY).exists():
+            self._replay = self._imitation.replay = tuple(read_episodes(checkpoint.path / _REPLAY))
         self._finished_step = self._saved_step = state.step
         self.begin(checkpoint)
         logger.info("Going on from step %d.", state.step)
@@ -76,6 +85,7 @@ class Saver:
         """Note that the run's state is now that of a whole step, and save it if that is due."""
         self._finished_step = self._recorder.step
         self._position = self._source.position()
+        self._replay = self._imitation.replay
         self._workers.is_mid_step = False
         settings, success = self._settings.checkpoints, self._recorder.val_success
         is_regular = settings.every is not None and self._recorder.step % settings.every == 0
@@ -95,7 +105,7 @@ class Saver:
             val_success=recorder.val_success,
             source_position=self._position,
         )
-        path = self._checkpoints.save(state, lambda draft: self._workers.run(save_state, draft))
+        path = self._checkpoints.save(state, self._write_checkpoint)
         self._checkpoints.prune(settings.keep, settings.keep_best)
         self._saved_step = recorder.step
         if settings.repo and (failure := hub.upload(settings.repo, path)):
@@ -109,6 +119,15 @@ class Saver:
             describe_model(
                 draft, self._settings, self._recorder.envs.tokenizer, self._recorder.step
             )
+            if self._recorder.seen:
+                self._recorder.seen.write(draft)
+
+    def _write_checkpoint(self, draft: Path) -> int | None:
+        if self._replay:
+            write_episodes(draft / _REPLAY, self._replay)
+        if self._recorder.seen:
+            self._recorder.seen.write(draft)
+        return self._workers.run(save_state, draft)
 
 
 def _write_policy(learner: Learner, folder: Path) -> None:

@@ -197,7 +197,7 @@ class TorchEngine:
             for node, job in zip(nodes, jobs, strict=True)
         ]
         request = jobs[0].request
-        logprobs, ids = self._policy.distribution(
+        logprobs, ids, _ = self._policy.distribution(
             self._cache.hidden([node for node, _ in states]),
             request.sampling,
             [options for _, options in states] if request.grammar else None,

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.episode import Ids
-from ragenv_train.config.models import TINY, EngineSettings
+from ragenv_train.config.models import RANDOM_MODELS, EngineSettings
 from ragenv_train.models.loading import load_config, load_model, source_of
 from ragenv_train.models.probe import PROBE_IDS
 from ragenv_train.models.weights import Weights
@@ -84,10 +84,10 @@ class VllmBase:
     def _model_source(self, settings: EngineSettings, tokenizer: Any) -> str:
         """The model in a form that vLLM can load: a name, or a folder."""
         name, subfolder = source_of(settings.model.name), settings.model.subfolder
-        if name == TINY:
-            load_model(TINY, settings.seed).save_pretrained(self._folder / TINY)
-            tokenizer.save_pretrained(self._folder / TINY)
-            return str(self._folder / TINY)
+        if name in RANDOM_MODELS:
+            load_model(name, settings.seed).save_pretrained(self._folder / name)
+            tokenizer.save_pretrained(self._folder / name)
+            return str(self._folder / name)
         if subfolder and not Path(name).is_dir():
             name = str(snapshot_download(name, allow_patterns=f"{subfolder}/*"))
         return str(Path(name, subfolder)) if subfolder else name

@@ -15,5 +15,5 @@ class Source(Protocol):
         return {}
 
     def restore(self, position: dict[str, Any]) -> None:
-        """Go back to a `position`. A source whose episodes follow from the step has none."""
+        """Go back to a `position`."""
         return

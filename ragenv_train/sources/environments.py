@@ -1,5 +1,6 @@
-"""Episodes from Gymnasium environments, whose tasks the env-state manager chooses."""
+"""A run's Gymnasium environments, and what plays tasks in them."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,15 +9,15 @@ from ragenv.config import ContextSettings, EnvSettings, RewardSettings, TurnSett
 from ragenv.config.presets import PlaySettings
 from ragenv.errors import UsageError
 from ragenv.evaluation.baselines import Baselines
-from ragenv.evaluation.scores import success
 from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler, Sampling
 from ragenv.rollout.agents import SamplingAgent
 from ragenv.rollout.instance import VALIDATION_ROUND
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.state_manager import Task
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.config.settings import TrainSettings, ValSettings
 from ragenv_train.models.loading import context_limit, load_config, load_end_ids, load_tokenizer
-from ragenv_train.sources import Source
+from ragenv_train.sources.tasks import Player
 
 
 @dataclass(frozen=True)
@@ -33,38 +34,35 @@ class EnvironmentSettings:
 
 
 @dataclass(frozen=True)
-class EnvSource(Source):
+class EnvPlayer(Player):
     manager: EnvStateManager
     context: ContextManager
     sampling: Sampling
     is_validation: bool
 
-    async def play(
-        self, sampler: Sampler, step: int, part: int = 0, parts: int = 1
-    ) -> list[Episode]:
-        """With several `parts`, it plays only every `parts`-th group, starting from `part`."""
+    async def play(self, sampler: Sampler, step: int, tasks: Mapping[int, Task]) -> list[Episode]:
         round_index = VALIDATION_ROUND if self.is_validation else step - 1
         agent = SamplingAgent(self.context, sampler, self.sampling)
-        return await play_all(self.manager.instances(round_index, part, parts), agent)
+        return await play_all(self.manager.instances(round_index, tasks), agent)
 
 
 class Environments:
-    """A run's environments, as one source for training and one for validation."""
+    """A run's environments, with one player for training and one for validation."""
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         self.settings = settings
         envs, seed, val = settings.envs, settings.seed, settings.val_stream
-        val_turn = settings.turn.updated({"max_turns": val.max_turns or settings.turn.max_turns})
+        self._val_envs = _with_max_turns(envs, val.max_turns)
         with ExitStack() as stack:
             # Environments come first: their mistakes should not wait for a download.
             train_tasks = EnvStateManager(envs, settings.train, settings.turn, seed=seed)
             stack.enter_context(train_tasks)
-            val_tasks = EnvStateManager(envs, val, val_turn, split="val", seed=seed)
+            val_tasks = EnvStateManager(self._val_envs, val, settings.turn, split="val", seed=seed)
             stack.enter_context(val_tasks)
             self.tokenizer, self.context = load_context(settings)
             self.close = stack.pop_all().close
-        self.training = EnvSource(train_tasks, self.context, settings.train.sampling, False)
-        self.validation = EnvSource(val_tasks, self.context, val.sampling, True)
+        self.training = EnvPlayer(train_tasks, self.context, settings.train.sampling, False)
+        self.validation = EnvPlayer(val_tasks, self.context, val.sampling, True)
         self.held_out = val_tasks.first_observations
         """The first observation of each validation task, by its id."""
 
@@ -75,12 +73,21 @@ class Environments:
         self.close()
 
     def baselines(self) -> dict[str, Any]:
-        """The success of random, blind and oracle play on the validation tasks."""
+        """The success of each baseline on the validation tasks."""
         settings, tasks = self.settings, self.validation.manager
-        envs = {tag: settings.envs[tag] for tag in tasks.pools}
+        envs = {tag: self._val_envs[tag] for tag in tasks.pools}
         baselines = Baselines(PlaySettings(envs=envs, turn=settings.turn, context=settings.context))
-        played = baselines.play(lambda: tasks.instances(VALIDATION_ROUND))
-        return {name: success(episodes) for name, episodes in played.items()}
+        return baselines.figures(baselines.play(lambda: tasks.instances(VALIDATION_ROUND)))
+
+
+def _with_max_turns(envs: dict[str, EnvSettings], max_turns: int | None) -> dict[str, EnvSettings]:
+    """The limit goes into each tag's own settings, as those win over the `turn` section."""
+    if max_turns is None:
+        return envs
+    return {
+        tag: env.model_copy(update={"turn": env.turn | {"max_turns": max_turns}})
+        for tag, env in envs.items()
+    }
 
 
 def load_context(settings: EnvironmentSettings) -> tuple[Any, ContextManager]:

@@ -8,11 +8,12 @@ from statistics import fmean
 import numpy as np
 
 from ragenv.progress import progress_bar
-from ragenv.rollout import Episode, Row, Sampling
-from ragenv.rollout.rows import episode_rows
+from ragenv.rollout import Episode
 from ragenv_train.config.settings import WarmStartSettings
 from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.imitation import replies_of
 from ragenv_train.learner.learner import Learner
+from ragenv_train.learner.likelihood import accumulate_likelihood
 from ragenv_train.learner.optimizer import Optimizer, learning_rate
 from ragenv_train.sources.environments import Environments
 from ragenv_train.warm_start.formats import Demonstrations
@@ -21,12 +22,16 @@ from ragenv_train.workers import Workers
 logger = logging.getLogger(__name__)
 
 
+def demonstrations(envs: Environments, settings: WarmStartSettings) -> list[Episode]:
+    """The episodes of all the sources."""
+    reader = Demonstrations(envs, settings.episodes)
+    return [episode for source in settings.source for episode in reader.read(source)]
+
+
 def warm_start(
-    workers: Workers, envs: Environments, settings: WarmStartSettings, seed: int
+    workers: Workers, episodes: Sequence[Episode], settings: WarmStartSettings, seed: int
 ) -> dict[str, float]:
-    """Train the policy to imitate the episodes of `settings.source`, and return the metrics."""
-    demonstrations = Demonstrations(envs, settings.episodes)
-    episodes = [episode for source in settings.source for episode in demonstrations.read(source)]
+    """Train the policy to imitate the episodes, and return the metrics."""
     batches_per_epoch = math.ceil(len(episodes) / settings.batch_episodes)
     updates = settings.epochs * batches_per_epoch
     tenth = max(1, updates // 10)
@@ -51,31 +56,19 @@ def _batches(
     rng = np.random.default_rng([seed, 0])
     for _ in range(epochs):
         for indices in np.array_split(rng.permutation(len(episodes)), per_epoch):
-            rows: list[Row] = []
-            for number, index in enumerate(indices):
-                no_rewards = [0.0] * len(episodes[index].turns)
-                rows += episode_rows(number, episodes[index], no_rewards, "replies")
-            yield Batch(rows)
+            yield replies_of([episodes[index] for index in indices])
 
 
 def _imitate(
     learner: Learner, batch: Batch, settings: WarmStartSettings, update: int, updates: int
 ) -> float:
     """One supervised update, on an optimiser of its own. Returns the loss per token."""
-    passes = learner.passes
     if update == 1:
         learner.optimizers["warm_start"] = Optimizer(learner.networks.policy, settings)
 
-    def accumulate_gradient() -> float:
-        total = 0.0
-        for micro in passes.plan(batch, np.arange(len(batch))):
-            logprobs = passes.run_policy(batch, micro, Sampling()).logprobs
-            loss = -logprobs.sum() * (not micro.is_filler) / len(batch)
-            (loss * learner.ranks.size).backward()
-            total += loss.item()
-        return total
-
-    own_loss = passes.retry_if_out_of_memory(accumulate_gradient)
+    own_loss, _ = learner.passes.retry_if_out_of_memory(
+        lambda: accumulate_likelihood(learner, batch)
+    )
     learner.optimizers["warm_start"].step(learning_rate(update, updates, settings))
     return sum(learner.ranks.gather(own_loss))
 

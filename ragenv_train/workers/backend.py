@@ -6,7 +6,8 @@ from typing import Any, Protocol, TypeVar
 from ragenv.errors import RunError
 from ragenv.rollout import Episode, Sampler
 from ragenv_train.sources import Source
-from ragenv_train.sources.environments import EnvSource
+from ragenv_train.sources.environments import EnvPlayer
+from ragenv_train.sources.tasks import Player
 
 T = TypeVar("T")
 
@@ -23,9 +24,9 @@ class Backend(Protocol):
         """The samplers that have their own copy of the weights."""
         ...
 
-    def distribute(self, source: EnvSource) -> Source:
-        """`source`, or one that plays the same episodes in other processes."""
-        return source
+    def distribute(self, player: EnvPlayer) -> Player:
+        """`player`, or one that plays the same episodes in other processes."""
+        return player
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function(learner, *args)` on every rank, and return the first rank's result."""

@@ -31,6 +31,7 @@ _BATCH_BYTES = 400_000
 _CURVES = (
     "train/success", "train/score", "val/score", "filter/spread", "policy/entropy", "kl/reward", "kl/loss",
     "logprob_gap", "train/reply_tokens", "time/sample", "time/learn", "time/validate",
+    "value/explained_variance", "imitation/loss", "distill/kl",
 )  # fmt: skip
 _OWN_METRICS = ("custom/", "train/env/")
 _KINDS = {
@@ -86,6 +87,7 @@ def _run(folder: Path) -> dict[str, Any]:
         "own": own,
         "averaged": math.ceil(len(lines) / MAX_POINTS),
         "validations": _spread_out(validations, MAX_POINTS),
+        "seen": _latest_seen(lines),
         "seconds": {
             name: sum(line.get(f"time/{name}") or 0 for line in lines)
             for name in ("warm_start", "sample", "learn", "validate")
@@ -95,6 +97,18 @@ def _run(folder: Path) -> dict[str, Any]:
         "batches": [_stored_batch(path, path.stat().st_mtime_ns) for path in shown],
         "allBatches": sum(map(len, files.values())),
     }
+
+
+def _latest_seen(lines: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """From the latest validation, the same figures as `Seen.figures` gives."""
+    for line, key in itertools.product(reversed(lines), ("warm_start/val", "val")):
+        if (share := line.get(f"{key}/seen")) is None:
+            continue
+        if (rate := line.get(f"{key}/unseen_success")) is None:
+            return {"share": share, "others": None}
+        low, high = wilson_interval(rate, round(line[f"{key}/tasks"] * (1 - share)))
+        return {"share": share, "others": {"success": rate, "ci_low": low, "ci_high": high}}
+    return None
 
 
 def _curve(lines: Sequence[dict[str, Any]], name: str) -> list[list[float]]:

@@ -6,6 +6,13 @@ const interval = (low, high) => `${percent(low)} to ${percent(high)}`;
 const duration = (seconds) =>
   seconds < 90 ? `${number(seconds)} s` : seconds < 5400 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 
+// How much of a success could be memory.
+const memoryFigures = (seen, { lookup }) => [
+  seen && figure("Met in training", percent(seen.share), "of first observations"),
+  seen?.others && figure("On the others", percent(seen.others.success), interval(seen.others.ci_low, seen.others.ci_high)),
+  lookup && figure("Lookup table", percent(lookup.success), `from ${lookup.training_tasks} tasks`),
+];
+
 function runSummary(run) {
   const atStart = run.validations.filter(([step]) => step === 0), latest = run.validations.at(-1);
   const stages = atStart.map((row, n) => [run.warmed && n === atStart.length - 1 ? "After the warm start" : "Held out, before", row]);
@@ -13,6 +20,7 @@ function runSummary(run) {
   return [
     el("div", { class: "figures" },
       stages.map(([label, [, rate, low, high]]) => figure(label, percent(rate), interval(low, high))),
+      memoryFigures(run.seen, run.baselines),
       figure("Steps", String(run.steps)), figure("Time", duration(Object.values(run.seconds).reduce((a, b) => a + b)))),
     run.warnings.map(({ step, text }) => el("div", { class: "warning" }, el("b", {}, `From step ${step}. `), text)),
   ];
@@ -24,6 +32,7 @@ function evaluationSummary({ result, tint }) {
   return [
     el("div", { class: "figures" },
       figure(result.unfinished ? "Success so far" : `Success, ${result.split}`, percent(result.success), interval(result.ci_low, result.ci_high)),
+      memoryFigures(result.seen, result.baselines),
       k > 1 && figure(`pass@${k}`, percent(passed)), figure("Episodes", String(result.episodes), `${result.tasks} tasks`),
       figure("Return", number(result.return)), figure("Turns", number(result.turns))),
     intervalBars([["this", result, tint], ...Object.entries({ ...result.tags, ...result.baselines }).map(([name, each]) => [name, each, "var(--soft)"])]),
@@ -43,6 +52,8 @@ function curves(runs) {
         legend: [el("span", { class: "soft" }, `Held out, with its 95% interval. Faint: training.${Object.keys(runs[0].baselines).length ? " Dashed: baselines." : ""}`)] }),
       lineChart("Reward", of("train/score")), lineChart("Reward spread", of("filter/spread")),
       lineChart("Entropy", of("policy/entropy")), lineChart("Log-prob gap", of("logprob_gap")),
+      lineChart("Variance that the critic explains", of("value/explained_variance")),
+      lineChart("Imitation loss", of("imitation/loss")), lineChart("KL from the teacher", of("distill/kl")),
       lineChart("KL from the reference", [...of("kl/reward"), ...of("kl/loss")]),
       lineChart("Reply tokens", of("train/reply_tokens")),
       [...new Set(runs.flatMap((run) => run.own))].map((name) => lineChart(name, of(name))),

@@ -301,3 +301,20 @@ def _meow_folder(theirs: Theirs, kind: str) -> str | None:
     repo = theirs.first("hf_data_repo")
     subfolder = theirs.first(f"hf_{kind}_dir")
     return f"hf://{repo}/{subfolder}" if repo and subfolder else None
+
+
+def refill(on: bool, theirs: Theirs) -> Ours:
+    """verl counts the first batch too, and has no limit at 0. ragenv then stops at ten batches."""
+    batches = int(theirs.first("algorithm.filter_groups.max_num_gen_batches", default=0))
+    return {"refill.rounds": (batches if batches > 0 else 10) - 1 if on else 0}
+
+
+def overlong(section: str) -> dict[str, Rule]:
+    """The keys of one of the places where verl has had its overlong buffer."""
+    switch = f"{section}.enable"
+    return {
+        switch: lambda on, _: {} if on else {"overlong.buffer": 0},
+        f"{section}.len": when(switch, "overlong.buffer"),
+        f"{section}.penalty_factor": when(switch, "overlong.penalty"),
+        f"{section}.log": NoEffect("the penalty is always part of train/score"),
+    }

@@ -7,7 +7,7 @@ the later one here wins.
 from collections.abc import Mapping
 from typing import Any
 
-from ragenv_train.config.foreign import rules
+from ragenv_train.config.foreign import ragen_filter, rules
 from ragenv_train.config.foreign.rules import (
     AGENT,
     ENV,
@@ -26,6 +26,7 @@ VERL_DEFAULTS = {"actor_rollout_ref": {"rollout": {"top_p": 1, "top_k": -1, "tem
 _ACTOR, _COSMOS = "actor_rollout_ref.actor.", "train.train_policy."
 _KL_IN_REWARD = ("algorithm.use_kl_in_reward", "use_kl_in_reward")
 _KL_IN_LOSS = (f"{_ACTOR}use_kl_loss", "use_kl_loss")
+_DISTILLS = "distillation.enabled"
 _KL_KINDS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _KL_KINDS |= {name: name for name in ("k1", "abs", "k2", "k3")}
 
@@ -139,6 +140,12 @@ _MEOW = _under("", {
     "resume_wandb_logs": NoEffect("a resumed run always goes on in the same W&B run"),
 })
 
+_OVERLONG = (
+    rules.overlong("reward_model.overlong_buffer")
+    | rules.overlong("reward_model.reward_kwargs.overlong_buffer_cfg")
+    | rules.overlong("reward.reward_kwargs.overlong_buffer_cfg")
+)
+
 _VERL = _under("data.", {
     "train_files val_files": rules.data_files,
     "train_batch_size": rules.prompts_per_step,
@@ -146,6 +153,7 @@ _VERL = _under("data.", {
     "prompt_key": f"{ENV}options.columns.question",
     "return_raw_chat": _BUILT_IN,
     "val_batch_size": _MICRO_BATCHES,
+    "gen_batch_size": NoEffect("each round of refilling plays train.groups tasks"),
     "filter_overlong_prompts truncation": NoEffect("an overlong prompt is counted and left out"),
 }) | _under("actor_rollout_ref.model.", {
     "path": "model.name",
@@ -166,6 +174,8 @@ _VERL = _under("data.", {
     "clip_ratio_high": "loss.clip_high",
     "clip_ratio_c": "loss.dual_clip",
     "loss_agg_mode": "loss.aggregation",
+    "policy_loss.loss_mode": choice("loss.policy", {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}),
+    "filter_loss_scaling": "filter.scale_loss",
     "tis_imp_ratio_cap": to("loss.importance_cap", lambda cap: cap if cap > 0 else None),
     "grpo_advantage_length_weight": "advantage.length_weight",
     "fsdp_config.param_offload fsdp_config.optimizer_offload": lambda on, _: (
@@ -196,7 +206,13 @@ _VERL = _under("data.", {
     "top_p": "train.top_p",
     "top_k": rules.positive_or_none("train.top_k"),
     "rollout_filter_ratio": "filter.ratio",
-    "rollout_filter_type": "filter.rank",
+    "rollout_filter_strategy rollout_filter_value rollout_filter_top_p_prob_mode":
+        ragen_filter.strategy,
+    "rollout_filter_metric": ragen_filter.metric,
+    "rollout_filter_include_zero": ragen_filter.include_zero,
+    "rollout_filter_type": ragen_filter.filter_type,
+    "rollout_filter_selection_eps": "filter.slack",
+    "rollout_filter_empty_stop_steps": rules.positive_or_none("filter.max_empty_steps"),
     "val_kwargs.temperature": "val.temperature",
     "val_kwargs.do_sample": lambda sample, _: {} if sample else {"val.temperature": 0},
     "val_kwargs.top_p": "val.top_p",
@@ -219,6 +235,13 @@ _VERL = _under("data.", {
     "bi_level_gae": lambda on, _: {"advantage.estimator": "bi_level_gae"} if on else {},
     "adv_estimator": rules.estimator,
     "norm_adv_by_std_in_grpo": "advantage.divide_by_std",
+    "soft_advantage_reweight": "advantage.weigh_by_spread",
+    "zero_task_advantage": lambda on, _: {"advantage.estimator": "none"} if on else {},
+    "filter_groups.enable": rules.refill,
+    "filter_groups.max_num_gen_batches": rules.read_with("algorithm.filter_groups.enable"),
+    "filter_groups.metric": when("algorithm.filter_groups.enable", choice("refill.metric", {
+        "acc": "success", "score": "score", "seq_reward": "score", "seq_final_reward": "score",
+    })),
     "kl_penalty": choice("kl.reward_estimator", _KL_KINDS),
     "kl_ctrl.kl_coef": when(_KL_IN_REWARD, "kl.reward_coef", "kl.reward_coef"),
     "kl_ctrl.type": when(_KL_IN_REWARD, rules.kl_target, "kl.reward_coef"),
@@ -247,7 +270,22 @@ _VERL = _under("data.", {
     "generations_to_log_to_wandb.train": "wandb.train_episodes",
     "generations_to_log_to_wandb.val log_val_generations": "wandb.val_episodes",
     "default_hdfs_dir rollout_data_dir validation_data_dir": _STORAGE,
-}) | _under("", {
+}) | _under("distillation.", {
+    "enabled": lambda on, _: {} if on else {"distill.teacher": None},
+    "teacher_model.model_path teacher_models.teacher_model.model_path":
+        when(_DISTILLS, "distill.teacher"),
+    "distillation_loss.distillation_loss_coef": when(_DISTILLS, "distill.coef"),
+    "distillation_loss.use_task_rewards": when(_DISTILLS, lambda on, _: (
+        {} if on else {"advantage.estimator": "none", "filter.rank": "std", "filter.ratio": 1}
+    )),
+    "distillation_loss.loss_mode": when(_DISTILLS, only("k1", "kl")),
+    "distillation_loss.use_policy_gradient": when(_DISTILLS, only(True)),
+    "distillation_loss.topk distillation_loss.*_clamp":
+        NoEffect("the teacher scores each sampled token, unclamped"),
+    "n_gpus_per_node nnodes *.inference.* *.num_replicas": _PLACEMENT,
+}) | _OVERLONG | _under("", {
+    "reward_model.reward_kwargs.max_resp_len reward.reward_kwargs.max_resp_len":
+        NoEffect("the limit is context.max_reply_tokens"),
     "custom_reward_function.path": lambda path, theirs: {
         f"{ENV}options.reward_function":
             f"{path}:{theirs.first('custom_reward_function.name', default='compute_score')}",

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from ragenv.rollout import Episode, Reply, Request, Sampler
+from ragenv.rollout.state_manager import Task
 from ragenv.user_code import UserCode
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
@@ -131,11 +132,11 @@ class EnvActor(Actor):
             self._envs = Environments(settings)
 
     async def play(
-        self, is_validation: bool, sampler: Sampler, step: int, part: int, parts: int
+        self, is_validation: bool, sampler: Sampler, step: int, tasks: dict[int, Task]
     ) -> list[Episode]:
-        source = self._envs.validation if is_validation else self._envs.training
+        player = self._envs.validation if is_validation else self._envs.training
         with self._user_code.active():
-            return await source.play(sampler, step, part, parts)
+            return await player.play(sampler, step, tasks)
 
     async def close(self) -> None:
         self._envs.close()

@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ragenv.errors import Outage, RunError, UsageError, first_line
 from ragenv.rollout import Episode, Reply, Request, Sampler
+from ragenv.rollout.state_manager import Task
 from ragenv.user_code import current_user_code
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan.placement import Needs
 from ragenv_train.sources import Source
-from ragenv_train.sources.environments import EnvironmentSettings, EnvSource
+from ragenv_train.sources.environments import EnvironmentSettings, EnvPlayer
+from ragenv_train.sources.tasks import Player
 from ragenv_train.workers.backend import Backend, WorkerLost
 from ragenv_train.workers.ray.actors import EnvActor, LearnerActor, SamplerActor
 from ragenv_train.workers.ray.connection import connected, import_ray
@@ -46,19 +48,20 @@ class _RemoteSamplers:
 
 
 @dataclass(frozen=True)
-class _RemoteSource(Source):
+class _RemotePlayer(Player):
     """Shares a step's groups among the environment workers."""
 
     actors: Sequence[Any]
     is_validation: bool
 
-    async def play(self, sampler: Sampler, step: int) -> list[Episode]:
+    async def play(self, sampler: Sampler, step: int, tasks: Mapping[int, Task]) -> list[Episode]:
+        groups, parts = list(tasks.items()), len(self.actors)
         calls = [
-            actor.play.remote(self.is_validation, sampler, step, part, len(self.actors))
+            actor.play.remote(self.is_validation, sampler, step, dict(groups[part::parts]))
             for part, actor in enumerate(self.actors)
         ]
-        parts = await asyncio.gather(*map(_result, calls))
-        episodes = [episode for part in parts for episode in part]
+        played = await asyncio.gather(*map(_result, calls))
+        episodes = [episode for part in played for episode in part]
         return sorted(episodes, key=lambda episode: (episode.group, episode.member))
 
 
@@ -82,9 +85,9 @@ class RayBackend(Backend):
     def copies(self) -> Sequence[Sampler]:
         return [_RemoteSamplers([actor]) for actor in self._samplers]
 
-    def distribute(self, source: EnvSource) -> Source:
+    def distribute(self, player: EnvPlayer) -> Player:
         return (
-            _RemoteSource(self._env_workers, source.is_validation) if self._env_workers else source
+            _RemotePlayer(self._env_workers, player.is_validation) if self._env_workers else player
         )
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:

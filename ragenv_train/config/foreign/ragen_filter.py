@@ -1,0 +1,52 @@
+"""RAGEN's keys for its rollout filter, of which several together choose one filter of ours."""
+
+from typing import Any
+
+from ragenv_train.config.foreign.rules import ROLLOUT, Ours, Theirs
+
+_FILTER = f"{ROLLOUT}rollout_filter_"
+_METRICS = {
+    "reward_variance": "std",  # Despite its name, RAGEN takes the standard deviation.
+    "reward": "mean",
+    "reward_sum": "sum",
+    "entropy": "entropy",
+    "entropy_variance": "entropy_std",
+    "length": "length",
+}
+_STRATEGIES = {"top_k": "top_share", "top_k_abs": "top_count", "min_p": "min_p", "top_p": "top_p"}
+_TYPES = {"largest": "high", "smallest": "low"}
+
+
+def strategy(_: Any, theirs: Theirs) -> Ours:
+    """With no strategy or value given, the filter keeps a share of the groups, as in older files."""
+    value = theirs.first(f"{_FILTER}value")
+    name = theirs.first(f"{_FILTER}strategy", default="top_k" if value is None else "top_p")
+    if name not in _STRATEGIES:
+        raise ValueError(f"the strategy must be one of {', '.join(_STRATEGIES)}.")
+    mode = theirs.first(f"{_FILTER}top_p_prob_mode", default="linear")
+    if mode not in ("linear", "softmax"):
+        raise ValueError("top_p_prob_mode must be linear or softmax.")
+    rank = "top_p_softmax" if (name, mode) == ("top_p", "softmax") else _STRATEGIES[name]
+    ours: dict[str, Any] = {"filter.rank": rank}
+    if f"{_FILTER}strategy" in theirs and value is None:
+        value = theirs.first(f"{_FILTER}ratio", default=1)
+    if value is not None:
+        ours |= {"filter.count": int(value)} if rank == "top_count" else {"filter.ratio": value}
+    return ours
+
+
+def filter_type(value: str, theirs: Theirs) -> Ours:
+    """It is `largest` or `smallest`. In RAGEN's older files it names the whole filter."""
+    if value not in _TYPES:
+        return {"filter.rank": value}
+    return {**strategy(value, theirs), "filter.prefer": _TYPES[value]}
+
+
+def metric(value: str, theirs: Theirs) -> Ours:
+    if value not in _METRICS:
+        raise ValueError(f"ragenv supports {', '.join(_METRICS)}.")
+    return {**strategy(value, theirs), "filter.metric": _METRICS[value]}
+
+
+def include_zero(value: bool, theirs: Theirs) -> Ours:
+    return {**strategy(value, theirs), "filter.keep_zero": value}

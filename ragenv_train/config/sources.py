@@ -1,0 +1,36 @@
+"""The settings that decide which episodes a training step gets."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ragenv.validation import Settings
+
+
+class CurriculumSettings(Settings):
+    by: Literal["level", "success"] | None = None
+    """With `level`, the training tags are levels from easy to hard. With `success`, the tasks of a
+    finite set are drawn by their latest success. By default there is no curriculum."""
+    threshold: float = Field(default=0.7, gt=0, le=1)
+    """With `level`, the training success on the current level that opens the next one."""
+    window: PositiveInt = 64
+    """With `level`, over how many of the level's latest tasks that success is measured."""
+    review: float = Field(default=0.5, ge=0, lt=1)
+    """With `level`, the share of the groups that go to the earlier levels."""
+    low_weight: float = Field(default=0.2, gt=0, le=1)
+    """With `success`, the weight of a task that was last won at most a quarter of the time, or more
+    than three quarters. Other tasks have the weight 1."""
+
+
+class RefillSettings(Settings):
+    rounds: int = Field(default=0, ge=0, le=100)
+    """Play up to this many more batches in a step, until `train.groups` groups have any spread."""
+    metric: Literal["score", "success"] = "score"
+    """What must differ between the episodes of a group for it to count."""
+
+
+class OverlongSettings(Settings):
+    buffer: NonNegativeInt = 0
+    """A training reply is penalised once it is within this many tokens of `context.max_reply_tokens`."""
+    penalty: PositiveFloat = 1.0
+    """What is taken off the reward at the limit. It grows evenly from 0 across the buffer."""

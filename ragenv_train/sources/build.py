@@ -1,0 +1,36 @@
+"""Puts a run's two sources together from its settings."""
+
+from ragenv.rollout.state_manager import first_seeds, groups_per_tag
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.sources import Source
+from ragenv_train.sources.curricula import ByLevel, BySuccess
+from ragenv_train.sources.environments import Environments
+from ragenv_train.sources.tasks import NewTasks, Player, SameTasks, TaskOrder, TaskSource
+from ragenv_train.sources.wrappers import Checked, OverlongPenalised, PlayedAhead, Refilled
+
+
+def training_source(settings: RunSettings, envs: Environments, player: Player) -> Source:
+    source: Source = TaskSource(_task_order(settings, envs), player)
+    if settings.overlong.buffer:
+        source = OverlongPenalised(source, settings.overlong, settings.reply_limits)
+    if settings.refill.rounds:
+        source = Refilled(source, settings.refill, settings.train.groups)
+    if settings.sampler.staleness:
+        source = PlayedAhead(source, settings.sampler.staleness, settings.steps)
+    return Checked(source, settings.context.max_tokens, max_failed_steps=3)
+
+
+def validation_source(settings: RunSettings, envs: Environments, player: Player) -> Source:
+    tasks = SameTasks(envs.validation.manager.tasks(0))
+    return Checked(TaskSource(tasks, player), settings.context.max_tokens)
+
+
+def _task_order(settings: RunSettings, envs: Environments) -> TaskOrder:
+    shares = groups_per_tag(settings.envs, settings.train)
+    seeds = first_seeds(shares, settings.train, settings.seed)
+    if settings.curriculum.by == "level":
+        return ByLevel(shares, seeds, settings.curriculum)
+    if settings.curriculum.by == "success":
+        counts = {tag: pool.task_count for tag, pool in envs.training.manager.pools.items()}
+        return BySuccess(shares, seeds, counts, settings.curriculum, settings.seed)
+    return NewTasks(shares, seeds)
