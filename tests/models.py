@@ -70,7 +70,7 @@ def make_batch(rows):
     return Batch(rows)
 
 
-def update_on(learner, rows, step=1, estimator=None, has_loss=None):
+def update_on(learner, rows, step=1, estimator=None, has_loss=None, imitated=()):
     """Score, estimate and optimise on episodes in groups of three, and return the metrics.
 
     `estimator` stands in for the real one: (batch, rewards [N], values [N]) -> advantages, returns.
@@ -91,7 +91,7 @@ def update_on(learner, rows, step=1, estimator=None, has_loss=None):
     with patch("ragenv_train.learner.estimate.estimate_advantages", used):
         selection = Selection(episodes, batch, parts, [], {})
         estimates = estimate(selection, scores, settings.kl.reward_coef, step, own)
-    return estimates.metrics | optimise(learner, batch, parts, scores, estimates, step)
+    return estimates.metrics | optimise(learner, batch, parts, scores, estimates, step, imitated)
 
 
 def plain_scores(model, row, temperature=1.0):

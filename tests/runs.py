@@ -5,6 +5,7 @@ import sys
 
 import ragenv_train
 from ragenv.config.loader import merge, nest, parse_overrides
+from ragenv.rollout import read_episodes
 from ragenv_train.cli import main
 
 SMALL = [
@@ -40,6 +41,12 @@ def metrics(out, timings=True):
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     clock = ("time/", "tokens_per_second")
     return [{k: v for k, v in line.items() if timings or not k.startswith(clock)} for line in lines]
+
+
+def played_seeds(out):
+    """The environment seed of each training group that the run saved."""
+    steps = map(read_episodes, sorted((out / "episodes").glob("train-*")))
+    return [episode.env_seed for step in steps for episode in step if episode.member == 0]
 
 
 def weights(out):

@@ -19,9 +19,9 @@ import ragenv_train
 from ragenv import UsageError
 from ragenv.cli import main as command
 from ragenv_train.cli import _parser
-from ragenv_train.sources.environments import EnvSource
+from ragenv_train.sources.tasks import TaskSource
 from tests import runs
-from tests.runs import call_train, metrics, names, weights
+from tests.runs import call_train, metrics, names, played_seeds, weights
 
 
 def state_of_the_process():
@@ -164,23 +164,21 @@ def test_a_dry_run_returns_the_settings_and_writes_nothing(tmp_path):
 
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_source_goes_on_from_the_position_of_its_checkpoint(tmp_path, monkeypatch, staleness):
-    calls, play = [], EnvSource.play
+    play, broken = TaskSource.play, []
 
-    async def counting(source, sampler, step):
-        if not source.is_validation:
-            calls.append(step)
-        if len(calls) == 3 and step == 3 and not (tmp_path / "checkpoints").exists():
+    async def breaks_once(source, sampler, step):
+        episodes = await play(source, sampler, step)  # Its position has moved on by now.
+        if step == 3 and not broken:
+            broken.append(step)
             raise ragenv.RunError("The source broke.")
-        return await play(source, sampler, step)
+        return episodes
 
-    monkeypatch.setattr(EnvSource, "play", counting)
-    monkeypatch.setattr(EnvSource, "position", lambda _: {"calls": list(calls)})
-    monkeypatch.setattr(EnvSource, "restore", lambda _, position: calls.extend(position["calls"]))
+    monkeypatch.setattr(TaskSource, "play", breaks_once)
+    settings = {"sampler.staleness": staleness, "saved_groups": 2, "filter.ratio": 1}
     with pytest.raises(ragenv.RunError, match="broke"):
-        call_train(tmp_path, {"sampler.staleness": staleness}, steps=4)
-    calls.clear()
-    call_train(tmp_path, {"sampler.staleness": staleness}, steps=4)
-    assert calls == [1, 2, 3, 4]
+        call_train(tmp_path, settings, steps=4)
+    call_train(tmp_path, settings, steps=4)
+    assert played_seeds(tmp_path) == list(range(10_000, 10_008))
 
 
 @pytest.fixture(scope="module", params=[{}, {"lora.rank": 4}], ids=["full", "lora"])

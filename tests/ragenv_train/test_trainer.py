@@ -9,42 +9,12 @@ from ragenv import RunError
 from ragenv.config import EnvSettings
 from ragenv.rollout import read_episodes
 from ragenv_train.algorithms import losses
-from ragenv_train.learner import select as selecting
-from ragenv_train.learner.estimate import EstimateSettings, estimate
-from ragenv_train.learner.score import TokenScores
 from ragenv_train.run import open_trainer
-from ragenv_train.run_folder.guards import Guards
 from ragenv_train.samplers.torch_engine import TorchEngine
 from tests.models import run_settings
 from tests.runs import metrics, train
 from tests.scripted import BARE, run, scripted_env
-
-END = "<|im_end|>"
-
-
-def select(tokenizer, episodes, *overrides):
-    """The selection, and its advantages and returns [N] when every value is 0.5."""
-    from ragenv.rollout import ContextManager
-
-    overrides = [f"train.groups={episodes[-1].group + 1}", "filter.ratio=1", *overrides]
-    settings = run_settings(*overrides)
-    context = ContextManager(tokenizer, settings.context, settings.reward)
-    selection = selecting.select(episodes, context, 1, settings.part(selecting.SelectSettings))
-    size = len(selection.batch)
-    scores = TokenScores(np.zeros(size), np.full(size, 0.5), None)
-    estimates = estimate(selection, scores, 0, 1, settings.part(EstimateSettings))
-    return selection, estimates.advantages_N, estimates.returns_N
-
-
-def scored(tokenizer, scores):
-    """One-turn episodes of two tokens, in groups of two."""
-
-    def on_step(env, action):
-        env.rewards = [scores[int(action)]]
-
-    replies = [f"{n}{END}" for n in range(len(scores))]
-    env = scripted_env(on_step=on_step)
-    return run(tokenizer, replies, env, context=BARE, groups=len(scores) // 2, group_size=2)[0]
+from tests.selecting import END, scored, select
 
 
 def test_the_filter_ranks_raw_scores_and_normalisation_comes_before_it(tokenizer):
@@ -154,27 +124,6 @@ def test_a_gradient_that_is_not_finite(tmp_path, monkeypatch, capsys, bad_steps,
     assert (tmp_path / "checkpoints/step-000001").exists()
 
 
-def test_warnings_come_once_with_their_first_step():
-    guards = Guards()
-    healthy = {
-        "train/success": 0.1,
-        "filter/no_signal": 0,
-        "policy/entropy": 1,
-        "train/valid": 1,
-        "logprob_gap": 0,
-    }
-    collapsed = healthy | {
-        "filter/no_signal": 1,
-        "policy/entropy": 0.01,
-        "train/valid": 0.3,
-        "logprob_gap": 0.5,
-    }
-    for step, line in enumerate([healthy] * 2 + [collapsed] * 9, start=1):
-        guards.observe(step, line, "float32")
-    found = [(warning["kind"], warning["step"]) for warning in guards.warnings]
-    assert found == [("gap", 3), ("entropy", 5), ("invalid", 5), ("no_spread", 7)]
-
-
 def test_training_on_validation_tasks_is_reported(tmp_path, level, caplog):
     assert (
         train(tmp_path / "run", f"options.levels={level['levels']}", "options.split=null", steps=1)
@@ -250,3 +199,11 @@ def test_weights_never_change_within_a_reply():
 
     first, _, second = asyncio.run(overlapping())
     assert (first.ids, first.version, second.ids, second.version) == ((0, 0), 0, (7, 7), 1)
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "gigpo", "reinforce_pp_baseline"])
+def test_a_kl_penalty_keeps_its_own_scale_in_a_group_of_equal_scores(tokenizer, estimator):
+    reference = np.array([-1.0, -2, -1, 0])  # The two episodes' KL is 3 and 1.
+    own = (f"advantage.estimator={estimator}", "kl.reward_coef=0.001")
+    _, advantages, _ = select(tokenizer, scored(tokenizer, [1, 1]), *own, reference=reference)
+    assert advantages == pytest.approx([-0.001, -0.001, 0.001, 0.001])

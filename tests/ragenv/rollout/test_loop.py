@@ -6,7 +6,7 @@ import pytest
 
 from ragenv import UsageError
 from ragenv.rollout import Ending, episode_metrics, read_episodes, write_episodes
-from tests.scripted import BARE, run, scripted_env, sokoban
+from tests.scripted import BARE, ScriptedEnv, run, scripted_env, sokoban
 
 GO = ["go<|im_end|>"]
 
@@ -88,3 +88,19 @@ def test_playing_does_not_load_torch():
         "print({'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "executed", "penalty"),
+    [("open || enter", ("open", "enter"), 0), ("enter || open || open", ("open",), -0.1)],
+)
+def test_each_action_meets_the_list_of_its_own_moment(
+    tokenizer, monkeypatch, reply, executed, penalty
+):
+    monkeypatch.setattr(ScriptedEnv, "actions", ("open",))
+    env = scripted_env(on_step=lambda env, _: setattr(env, "actions", ("enter",)))
+    [episode], *_ = run(tokenizer, [f"{reply}<|im_end|>"], env, context=BARE, turn={"max_turns": 1})
+    assert (episode.turns[0].outcome.executed, episode.turns[0].outcome.penalty) == (
+        executed,
+        penalty,
+    )

@@ -211,3 +211,9 @@ def test_equal_bf16_scores_are_no_signal():
     scores = torch.full((8,), 0.7, dtype=torch.bfloat16).tolist()
     assert not grpo(np.array(scores)[:, None], np.ones((8, 1), bool), [0] * 8).any()
     assert keep([scores], "variance_share", 1, 1) == []
+
+
+def test_an_adaptive_kl_weight_stays_positive_under_a_short_horizon():
+    controller = KlController(KlSettings(reward_coef=1, target=1, horizon=10))
+    controller.adapt(kl=0, episodes=512)
+    assert controller.coef == close(0.8)

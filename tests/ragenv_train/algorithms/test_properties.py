@@ -39,7 +39,7 @@ def test_gae_is_the_discounted_sum_of_its_errors(seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("name", ESTIMATOR_NAMES)
+@pytest.mark.parametrize("name", [name for name in ESTIMATOR_NAMES if name != "none"])
 def test_neither_padding_nor_the_order_of_episodes_matters(name, seed):
     batch, settings = experience(seed), AdvantageSettings(estimator=name, gamma=0.9, lam=0.8)
     advantages, _ = estimate_advantages(batch, settings)

@@ -10,6 +10,7 @@ from ragenv.rollout import Sampling
 from ragenv_train.algorithms.losses import Tokens, ppo
 from ragenv_train.config.models import ActorSettings
 from ragenv_train.learner import logprobs as token_logprobs
+from ragenv_train.learner.critic import Critic
 from ragenv_train.learner.optimizer import learning_rate
 from tests import models
 from tests.models import (
@@ -324,3 +325,45 @@ def test_what_stands_at_a_masked_position_never_reaches_the_loss():
     learner = make_learner()
     metrics = models.update_on(learner, rows)
     assert metrics["policy/grad_norm"] > 0 and np.isfinite(list(metrics.values())).all()
+
+
+@pytest.mark.parametrize("weight", [0, 0.5])
+def test_a_shared_critic_trains_the_policy_with_its_weight(weight):
+    rows = random_rows(1, count=3)
+    own = ("loss={entropy: 0, value_clip: 99}", f"critic={{hidden: 8, policy_weight: {weight}}}")
+    learner = make_learner(*own, critic="shared")
+    critic, model = copy.deepcopy(learner.networks.critic), small_model()
+    _, gradients = update(learner, rows, lambda _, __, values: (0 * values, 0 * values + 2))
+
+    states = [model.model(torch.tensor(r.ids)[None])[0][0, :-1][r.loss_mask[1:]] for r in rows]
+    states = torch.cat(states)
+    values = critic(states, torch.arange(len(states)))
+    (0.5 * (values - 2) ** 2).mean().backward()
+    model.lm_head.weight.grad = torch.zeros_like(model.lm_head.weight)
+    expected = [weight * flat_gradient(model), flat_gradient(critic)]
+    torch.testing.assert_close(gradients, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_a_hidden_layer_lets_the_critic_fit_what_a_linear_head_cannot():
+    states = torch.randn(256, 8, generator=torch.Generator().manual_seed(0))
+    returns = (states[:, 0] * states[:, 1]).sign()
+
+    def error(hidden):
+        critic = Critic(None, 8, hidden)
+        adam = torch.optim.Adam(critic.parameters(), lr=1e-2)
+        for _ in range(200):
+            loss = (critic(states, torch.arange(256)) - returns).square().mean()
+            loss.backward()
+            adam.step()
+            adam.zero_grad()
+        return loss.item()
+
+    assert error(64) < 0.3 and error(0) > 0.9
+
+
+def test_turn_level_ppo_trains_the_critic_only_where_a_turn_starts():
+    rows = [make_row(0, [2, 3, 4, 5], [0, 1, 1, 1]), make_row(1, [2, 4], [0, 1])]
+    learner = make_learner("advantage.estimator=turn_gae", critic="own")
+    learner.networks.critic.head.weight.data.zero_()
+    returns = np.array([2.0, 9, 9, 4])
+    assert update(learner, rows, lambda *_: (returns, returns))[0]["value/loss"] == (2 + 8) / 2

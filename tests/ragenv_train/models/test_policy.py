@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -95,3 +97,16 @@ def test_bf16_gradients_point_where_those_of_fp32_do():
         backbone(micro.branches)[:, 0].sum().backward()
         gradients.append(backbone.model.layers[0].self_attn.k_proj.weight.grad.flatten())
     assert torch.cosine_similarity(*gradients, dim=0) > 0.99
+
+
+@pytest.mark.parametrize(("scale", "fused_layers"), [(1, 0), (100, 1)])
+def test_scores_that_grow_after_the_probe_are_not_rounded(scale, fused_layers):
+    policy, rows = Policy(small_model(), torch.bfloat16), make_batch(random_rows(0))
+    policy.model.model.layers[0].self_attn.k_proj.weight.data.mul_(scale)
+    [micro] = pack(rows, np.arange(len(rows)), 10_000, shared=True)
+    functional = torch.nn.functional
+    with patch.object(
+        functional, "scaled_dot_product_attention", wraps=functional.scaled_dot_product_attention
+    ) as fused:
+        policy.backbone(micro.branches)
+    assert fused.call_count == fused_layers

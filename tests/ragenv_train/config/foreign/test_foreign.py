@@ -192,3 +192,71 @@ def test_a_key_whose_switch_is_off_is_listed(caplog):
 def test_what_cannot_be_honoured_is_refused(override, cause):
     with pytest.raises(UsageError, match=cause):
         resolved(override, config="task.yaml")
+
+
+FILTER = "actor_rollout_ref.rollout.rollout_filter_"
+DISTILL = "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=org/big"
+BUFFER = "reward_model.reward_kwargs.overlong_buffer_cfg"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("actor_rollout_ref.actor.policy_loss.loss_mode=gspo", {"loss.policy": "gspo"}),
+        ("actor_rollout_ref.actor.policy_loss.loss_mode=cispo", {"loss.policy": "cispo"}),
+        (
+            f"{BUFFER}.enable=True {BUFFER}.len=64 {BUFFER}.penalty_factor=0.5",
+            {"overlong.buffer": 64, "overlong.penalty": 0.5},
+        ),
+        (f"{BUFFER}.enable=False {BUFFER}.len=4096", {"overlong.buffer": 0}),
+        (
+            "algorithm.filter_groups={enable:True,metric:acc,max_num_gen_batches:4}",
+            {"refill.rounds": 3, "refill.metric": "success"},
+        ),
+        (
+            "algorithm.filter_groups={enable:False,metric:null,max_num_gen_batches:0}",
+            {"refill.rounds": 0},
+        ),
+        (
+            f"{FILTER}value=0.9 {FILTER}type=largest {FILTER}include_zero=False",
+            {"filter.rank": "top_p", "filter.ratio": 0.9, "filter.keep_zero": False},
+        ),
+        (f"{FILTER}value=0.9 {FILTER}top_p_prob_mode=softmax", {"filter.rank": "top_p_softmax"}),
+        (
+            f"{FILTER}strategy=top_k_abs {FILTER}value=3 {FILTER}metric=entropy_variance",
+            {"filter.rank": "top_count", "filter.count": 3, "filter.metric": "entropy_std"},
+        ),
+        (
+            f"{FILTER}ratio=0.5 {FILTER}type=smallest",
+            {"filter.rank": "top_share", "filter.ratio": 0.5, "filter.prefer": "low"},
+        ),
+        (
+            f"{FILTER}type=std_rev {FILTER}empty_stop_steps=5",
+            {"filter.rank": "std_rev", "filter.max_empty_steps": 5},
+        ),
+        (
+            "actor_rollout_ref.actor.filter_loss_scaling=sqrt algorithm.soft_advantage_reweight=True",
+            {"filter.scale_loss": "sqrt", "advantage.weigh_by_spread": True},
+        ),
+        (
+            "algorithm.zero_task_advantage=True algorithm.adv_estimator=grpo",
+            {"advantage.estimator": "none"},
+        ),
+        (
+            f"{DISTILL} distillation.distillation_loss={{loss_mode:k1,use_task_rewards:False}} distillation.nnodes=1",
+            {"distill.teacher": "org/big", "advantage.estimator": "none", "filter.ratio": 1},
+        ),
+    ],
+)
+def test_newer_methods_under_their_names(theirs, ours):
+    found = resolved("env=sokoban", *(word.replace(":", ": ") for word in theirs.split()))
+    assert {key: found[key] for key in ours} == ours
+
+
+def test_a_distillation_loss_that_ragenv_lacks_is_refused():
+    with pytest.raises(UsageError, match="supports only k1"):
+        resolved(
+            "env=sokoban",
+            *DISTILL.split(),
+            "distillation.distillation_loss.loss_mode=forward_kl_topk",
+        )

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from ragenv import RunError
+from ragenv_train.run_folder.guards import Guards
+from tests.models import run_settings
+from tests.runs import call_train
+
+HEALTHY = {
+    "train/success": 0.1,
+    "filter/no_signal": 0,
+    "filter/kept": 1,
+    "policy/entropy": 1,
+    "train/valid": 1,
+    "train/commonest_reply": 0.3,
+    "train/cut_replies": 0,
+    "value/explained_variance": 0.4,
+    "logprob_gap": 0,
+}
+
+
+def warned(changes, *overrides):
+    """The kind and step of each warning, for steps that each differ from a healthy one."""
+    guards, settings = Guards(), run_settings(*overrides)
+    guards.observe(0, {"val/success": 0.1}, settings)
+    for step, changed in enumerate(changes, start=1):
+        guards.observe(step, HEALTHY | changed, settings)
+    return [(warning["kind"], warning["step"]) for warning in guards.warnings]
+
+
+def test_warnings_come_once_with_their_first_step():
+    collapsed = {
+        "filter/no_signal": 1,
+        "policy/entropy": 0.01,
+        "train/valid": 0.3,
+        "logprob_gap": 0.5,
+    }
+    assert warned([{}] * 2 + [collapsed] * 9) == [
+        ("gap", 3),
+        ("entropy", 5),
+        ("invalid", 5),
+        ("no_spread", 7),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "kind", "steps"),
+    [
+        ({"train/commonest_reply": 0.95}, "alike", 5),
+        ({"train/cut_replies": 0.6}, "cut_off", 3),
+        ({"value/explained_variance": 0.01}, "critic", 30),
+    ],
+)
+def test_a_trouble_must_last(trouble, kind, steps):
+    assert warned([trouble] * steps) == [(kind, steps)]
+    assert warned([*[trouble] * (steps - 1), {}, trouble]) == []
+
+
+@pytest.mark.parametrize(("validation", "kinds"), [(0.12, ["memorising"]), (0.55, [])])
+def test_training_that_improves_alone_is_reported(validation, kinds):
+    later = [{"train/success": 0.7}] * 9 + [{"train/success": 0.7, "val/success": validation}]
+    assert [kind for kind, _ in warned([{}] * 5 + later * 2)] == kinds
+
+
+def test_a_flat_curve_is_reported_and_a_slow_or_a_high_one_is_not():
+    assert warned([{}] * 120) == [("flat", 100)]
+    assert warned([{"train/success": 0.1 + step / 1000} for step in range(300)]) == []
+    assert warned([{"train/success": 0.9}] * 120) == []
+
+
+def test_a_run_stops_when_the_filter_keeps_nothing_for_too_long():
+    empty = {"filter/kept": 0}
+    assert warned([empty] * 9) == warned([empty, {}, empty], "filter.max_empty_steps=2") == []
+    with pytest.raises(RunError, match="max_empty_steps=2"):
+        warned([empty] * 2, "filter.max_empty_steps=2")
+
+
+def test_a_warning_reaches_the_console_the_summary_and_the_report(tmp_path, caplog):
+    free_text = {"restrict_actions": False, "max_reply_tokens": 1}
+    result = call_train(tmp_path, {"context": free_text, "turn.max_turns": 1}, steps=3)
+    warnings = map(json.loads, (tmp_path / "warnings.jsonl").read_text().splitlines())
+    [text] = [warning["text"] for warning in warnings if warning["kind"] == "cut_off"]
+    assert "context.max_reply_tokens" in text
+    for shown in (caplog.text, result.summary, (tmp_path / "report.html").read_text()):
+        assert text in shown
