@@ -159,6 +159,8 @@ class ImitationSettings(Settings):
     """Train on this loss alone, with no policy gradient and no critic."""
     episodes: Literal["best", "won"] = "best"
     """Which episodes are imitated: all that were `won`, or in each group the `best` of those."""
+    entropy: NonNegativeFloat = 0.0
+    """The weight of an entropy bonus within this loss. It keeps the policy trying other moves."""
     replay: int = Field(default=0, ge=0, le=1_000_000)
     """How many of the latest such episodes are kept to draw from. With 0, each is imitated once."""
     batch_episodes: PositiveInt = 16

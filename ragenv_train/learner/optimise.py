@@ -85,8 +85,10 @@ def _accumulate(
     if mini_batch is not None:
         logprobs_N, measured = accumulate_gradient(learner, mini_batch)
     if to_imitate is not None:
-        weight, temperature = learner.settings.imitation.weight, learner.sampling.temperature
-        loss, entropy = accumulate_likelihood(learner, to_imitate, temperature, weight)
+        settings = learner.settings.imitation
+        loss, entropy = accumulate_likelihood(
+            learner, to_imitate, learner.sampling.temperature, settings.weight, settings.entropy
+        )
         measured.sums |= {"imitation/loss": loss, "imitation/entropy": entropy}
     return logprobs_N, measured
 

@@ -60,7 +60,7 @@ def test_replay_keeps_the_latest_wins(tokenizer, episodes):
 def test_the_likelihood_joins_the_gradient_with_its_weight(beside_ppo):
     rows, found = random_rows(0, count=4), []
     own = ("advantage.estimator=grpo", "loss.entropy=0", "actor.max_grad_norm=1e9")
-    learner = make_learner(small_policy(), "imitation.weight=0.3", "train.temperature=0.7", *own)
+    learner = make_learner(small_policy(), "imitation={weight: 0.3, entropy: 0.2}", "train.temperature=0.7", *own)
     weights = list(learner.networks.policy.parameters())
     adamw = learner.optimizers["policy"].adamw
     adamw.register_step_pre_hook(
@@ -71,9 +71,10 @@ def test_the_likelihood_joins_the_gradient_with_its_weight(beside_ppo):
     )
 
     model = small_model()
-    logprobs = [plain_scores(model, row, 0.7)[0] for row in rows]
+    logprobs, entropies = zip(*(plain_scores(model, row, 0.7) for row in rows), strict=True)
     likelihood = -torch.cat(logprobs[:2]).mean()
-    (0.3 * likelihood + beside_ppo * torch.cat(logprobs).mean()).backward()
+    imitation = likelihood - 0.2 * torch.cat(entropies[:2]).mean()
+    (0.3 * imitation + beside_ppo * torch.cat(logprobs).mean()).backward()
     torch.testing.assert_close(found, [[w.grad for w in model.parameters()]], atol=2e-4, rtol=1e-3)
     assert logged["imitation/loss"] == pytest.approx(likelihood.item(), abs=1e-4)
 

@@ -1,0 +1,15 @@
+# Shared by the presets in which a model with random weights learns Sokoban from the grid.
+model:
+  name: micro
+envs:
+  sokoban:
+    id: ragenv/Sokoban-v0
+    max_actions: 10
+    instructions: Sokoban  # A model with random weights cannot read the rules, so omit them.
+
+profiles:
+  tiny:
+    val: {groups: 500, baselines: true}
+    checkpoints: {every: 100}
+    filter: {ratio: 1}
+    actor: {betas: [0.9, 0.98], weight_decay: 0.1}
