@@ -1,9 +1,9 @@
-"""Scores finished runs on the test split, as the rows of a table, and draws their validation curves.
+"""Scores finished runs on the test split, one to a line, and draws their validation curves.
 
     python -m benchmarks.learning RUN [RUN ...] [--curves FILE.png]
 
-A run with a warm start is compared in pairs with the model that RL started from. The curves need the
-extra `bench`.
+A run with a warm start is compared in pairs with the model that RL started from. The lookup baseline
+gets as many training tasks as the run played. The curves need the extra `bench`.
 """
 
 import argparse
@@ -18,31 +18,34 @@ from ragenv.rollout import Episode
 from ragenv.runs import read_metrics
 
 
-def tested(model: Path, tasks: int, baselines: bool) -> tuple[Figures, list[Episode]]:
+def tested(model: Path, tasks: int, lookup_tasks: int | None) -> tuple[Figures, list[Episode]]:
+    """With no `lookup_tasks`, no baseline is played."""
     player = Contestant(model=str(model))
-    evaluation = Evaluation(settings_for(player, None), player, tasks=tasks, baselines=baselines)
+    evaluation = Evaluation(
+        settings_for(player, None),
+        player,
+        tasks=tasks,
+        baselines=lookup_tasks is not None,
+        lookup_tasks=lookup_tasks,
+    )
     return evaluation.run(model.with_name(f"test-{model.name}"))
 
 
-def row(run: Path, tasks: int) -> str:
-    config, (result, episodes) = read_layer(run / "config.yaml"), tested(run / "model", tasks, True)
-    warm = gain = ""
+def row(run: Path, tasks: int, baselines: bool) -> dict[str, object]:
+    config, lines = read_layer(run / "config.yaml"), read_metrics(run)
+    played = sum(line.get("train/tasks", 0) + line.get("warm_start/episodes", 0) for line in lines)
+    result, episodes = tested(run / "model", tasks, played if baselines else None)
+    cells = {"Preset": config["env"], "Seed": config["seed"], "Tasks": result["tasks"]}
+    cells["Success"] = _interval(result, "success")
     if (run / "warm_model").exists():
-        before, earlier = tested(run / "warm_model", tasks, False)
-        warm, gain = (
-            _interval(before, "success"),
-            _interval(paired(episodes, earlier), "difference"),
-        )
-    baselines = (f"{result['baselines'][name]['success']:.1%}" for name in ("random", "blind"))
-    cells = (
-        config["env"],
-        config["seed"],
-        result["tasks"],
-        warm,
-        _interval(result, "success"),
-        gain,
-    )
-    return f"| {' | '.join(map(str, (*cells, *baselines)))} |"
+        before, earlier = tested(run / "warm_model", tasks, None)
+        cells["After the warm start"] = _interval(before, "success")
+        cells["Gain from RL"] = _interval(paired(episodes, earlier), "difference")
+    if seen := result["seen"]:
+        cells["Met in training"] = f"{seen['share']:.1%}"
+        cells["On the others"] = seen["others"] and _interval(seen["others"], "success")
+    cells |= {name: f"{each['success']:.1%}" for name, each in result["baselines"].items()}
+    return cells | {"Training tasks": played}
 
 
 def _interval(figures: Figures, name: str) -> str:
@@ -76,10 +79,11 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--tasks", type=int, default=256)
     parser.add_argument("--curves", type=Path)
+    parser.add_argument("--no-baselines", action="store_true")
     args = parser.parse_args()
-    print("| Preset | Seed | Tasks | Warm start | After RL | RL's gain | Random | Blind |")
     for run in args.runs:
-        print(row(run, args.tasks), flush=True)
+        cells = row(run, args.tasks, baselines=not args.no_baselines)
+        print(" | ".join(f"{name}: {value}" for name, value in cells.items()), flush=True)
     if args.curves:
         draw(args.runs, args.curves)
 

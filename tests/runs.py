@@ -4,7 +4,7 @@ import json
 import sys
 
 import ragenv_train
-from ragenv.config.loader import merge, nest, parse_overrides
+from ragenv.config.loader import PRESETS, merge, names_in, nest, parse_overrides
 from ragenv.rollout import read_episodes
 from ragenv_train.cli import main
 
@@ -15,6 +15,9 @@ SMALL = [
     "val.baselines=false",
     "filter.ratio=0.5",
 ]
+MICRO_PRESETS = ["sokoban_imitation", "sokoban_methods", "sokoban_ppo", "sokoban_think"]
+"""They are recipes for a model with random weights, and have none for a GPU."""
+GPU_PRESETS = [name for name in names_in(PRESETS) if name not in MICRO_PRESETS]
 
 
 def arguments(out, *overrides, env="sokoban", model="tiny", steps=2):

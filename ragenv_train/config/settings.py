@@ -89,6 +89,8 @@ class WarmStartSettings(OptimizerSettings):
     source: _Names = ()
     """What to imitate before RL: `oracle`, or files of episodes, demonstrations, chats or
     meow-tea-taro's JSONL."""
+    tags: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """Which entries of `envs` the oracle plays. By default they are the same as in training."""
     episodes: PositiveInt = 1000
     """The most episodes that are taken from each source."""
     epochs: PositiveInt = 1
@@ -186,6 +188,14 @@ class RunSettings(Settings):
         return self.val.model_copy(update={"tags": self.val.tags or self.train.tags})
 
     @property
+    def oracle_stream(self) -> TrainSettings:
+        """The tags that a warm start's oracle plays, and their shares."""
+        tags = self.warm_start.tags
+        if tags is None:
+            return self.train
+        return self.train.model_copy(update={"tags": tags, "groups": len(tags), "n_groups": None})
+
+    @property
     def uses_ray(self) -> bool:
         cluster = self.cluster
         spread = cluster.workers > 1 or cluster.env_workers or self.sampler.replicas
@@ -210,7 +220,8 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _tags_agree(self) -> Self:
-        for name, stream in (("train", self.train), ("val", self.val_stream)):
+        streams = {"train": self.train, "val": self.val_stream, "warm_start": self.oracle_stream}
+        for name, stream in streams.items():
             try:
                 groups_per_tag(self.envs, stream)
             except ValueError as error:

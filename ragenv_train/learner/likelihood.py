@@ -8,7 +8,11 @@ from ragenv_train.learner.learner import Learner
 
 
 def accumulate_likelihood(
-    learner: Learner, batch: Batch, temperature: float = 1.0, weight: float = 1.0, entropy_bonus: float = 0.0
+    learner: Learner,
+    batch: Batch,
+    temperature: float = 1.0,
+    weight: float = 1.0,
+    entropy_bonus: float = 0.0,
 ) -> tuple[float, float]:
     """Add the gradient of `weight` times the tokens' mean negative log-prob, less any bonus.
 

@@ -16,7 +16,7 @@ from ragenv_train.samplers.replica import choose_engine
 
 
 def fill_in(settings: RunSettings, earlier: RunSettings | None = None) -> RunSettings:
-    """Replace each `auto` with a choice. A resumed run keeps what its `earlier` part chose."""
+    """Replace each `auto` with a choice. A resumed run keeps the precision of its `earlier` part."""
     _check_available(settings)
     device = hardware.choose_device(settings.model, remote=bool(settings.cluster.address))
     model = settings.model.updated({"device": device})
@@ -24,8 +24,6 @@ def fill_in(settings: RunSettings, earlier: RunSettings | None = None) -> RunSet
         model = model.updated({"dtype": earlier.model.dtype})
     model = model.updated({"dtype": hardware.choose_dtype(model)})
     settings = settings.model_copy(update={"model": model})
-    if earlier and "hidden" not in earlier.critic.model_fields_set:  # Its value head is linear.
-        settings = settings.model_copy(update={"critic": settings.critic.updated({"hidden": 0})})
 
     sampler = settings.sampler.updated({"engine": choose_engine(settings.part(EngineSettings))})
     if sampler.engine == "torch":

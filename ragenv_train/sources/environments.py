@@ -25,6 +25,7 @@ class EnvironmentSettings:
     envs: dict[str, EnvSettings]
     train: TrainSettings
     val_stream: ValSettings
+    oracle_stream: TrainSettings
     turn: TurnSettings
     context: ContextSettings
     reward: RewardSettings

@@ -66,12 +66,13 @@ class Demonstrations:
     def _from_oracle(self) -> list[Episode]:
         settings, wanted = self._envs.settings, self._max_episodes
         # A round holds a whole number of training steps' tasks, so each tag keeps its share.
-        times = math.ceil(min(wanted, _EPISODES_AT_ONCE) / settings.train.groups)
-        shares = settings.train.n_groups
-        stream = settings.train.updated(
+        one_step = settings.oracle_stream
+        times = math.ceil(min(wanted, _EPISODES_AT_ONCE) / one_step.groups)
+        shares = one_step.n_groups
+        stream = one_step.updated(
             {
                 "group_size": 1,
-                "groups": settings.train.groups * times,
+                "groups": one_step.groups * times,
                 "n_groups": [count * times for count in shares] if shares else None,
                 "first_seed": _FIRST_ORACLE_SEED,
             }

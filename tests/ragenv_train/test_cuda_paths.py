@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from ragenv.config.loader import PRESETS, names_in
 from ragenv.rollout import Request, Sampling
 from ragenv.rollout.sampling import ActionGrammar
 from ragenv_train.config.models import EngineSettings
@@ -21,7 +20,7 @@ from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.replica import make_engine
 from tests import fake_cuda
 from tests.models import random_rows, run_settings, save_model, small_model, small_policy, update_on
-from tests.runs import metrics, train
+from tests.runs import GPU_PRESETS, metrics, train
 
 ON_CUDA = ["model.device=cuda", "model.dtype=bfloat16", "sampler.engine=torch"]
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -70,7 +69,7 @@ def check_learner(*overrides):
 
 def check_every_preset():
     seen = []
-    for env in names_in(PRESETS):
+    for env in GPU_PRESETS:
         settings = run_settings(*ON_CUDA, f"env={env}").part(LearnerSettings)
         if settings not in seen:
             seen.append(settings)

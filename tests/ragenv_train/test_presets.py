@@ -6,6 +6,7 @@ import pytest
 
 from ragenv.config.loader import PRESETS, names_in
 from ragenv_train.cli import main
+from tests.runs import GPU_PRESETS
 from tests.servers import ask, tool_server
 
 SMALL = ["train.groups=3", "train.group_size=2", "val.groups=3", "filter.ratio=1"]
@@ -20,6 +21,8 @@ EXTRA = {
     "textworld_warm": [FEW_GAMES, CLIPPED, "turn.max_turns=4", "warm_start.episodes=2"],
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
     "sokoban_grid": ["warm_start.episodes=4"],
+    "sokoban_imitation": ["envs.sokoban.options.solution_length=[1,1]", "imitation.updates=2"],
+    "sokoban_think": ["warm_start.episodes=4", "imitation.alone=false", *BRIEF],
     "mix": [FEW_GAMES, CLIPPED, "envs.textworld.turn.max_turns=2", "turn.max_turns=2"],
     "calculator": [f"options.tools={TOOLS}", *BRIEF],
 }
@@ -51,7 +54,7 @@ def test_it_trains(tmp_path, env):
         )
 
 
-@pytest.mark.parametrize("env", names_in(PRESETS))
+@pytest.mark.parametrize("env", GPU_PRESETS)
 def test_its_gpu_recipe_resolves(env, capsys):
     assert main(["--env", env, "--profile", "gpu", "--dry-run"]) == 0
     assert ("name: tiny" if env == "sokoban_grid" else "name: Qwen/") in capsys.readouterr().out

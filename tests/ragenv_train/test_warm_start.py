@@ -85,3 +85,14 @@ def test_validation_tasks_are_never_taught(tmp_path):
     for name in ("val.jsonl", "chat.jsonl"):
         with pytest.raises(UsageError, match="nothing to learn from"):
             episodes(tmp_path / name)
+
+
+def test_the_oracle_can_play_other_tags_than_rl_does():
+    own = (
+        "train.tags=[sokoban]",
+        "warm_start.tags=[FrozenLake]",
+        "envs.FrozenLake.id=ragenv/FrozenLake-v0",
+    )
+    assert {episode.tag for episode in episodes("oracle", *own)} == {"FrozenLake"}
+    with pytest.raises(UsageError, match="warm_start: tags names 'absent'"):
+        episodes("oracle", "warm_start.tags=[absent]")

@@ -60,7 +60,9 @@ def test_replay_keeps_the_latest_wins(tokenizer, episodes):
 def test_the_likelihood_joins_the_gradient_with_its_weight(beside_ppo):
     rows, found = random_rows(0, count=4), []
     own = ("advantage.estimator=grpo", "loss.entropy=0", "actor.max_grad_norm=1e9")
-    learner = make_learner(small_policy(), "imitation={weight: 0.3, entropy: 0.2}", "train.temperature=0.7", *own)
+    learner = make_learner(
+        small_policy(), "imitation={weight: 0.3, entropy: 0.2}", "train.temperature=0.7", *own
+    )
     weights = list(learner.networks.policy.parameters())
     adamw = learner.optimizers["policy"].adamw
     adamw.register_step_pre_hook(
