@@ -54,8 +54,8 @@ PUBLIC = {
 def table(player: str, results: dict[str, Figures]) -> str:
     lines = [
         f"Suite version {VERSION}, test split: {player}\n",
-        "| Set | Tasks | Success (95% interval) | Random | Blind | Oracle |",
-        "|---" * 6 + "|",
+        "| Set | Tasks | Success (95% interval) | Random | Blind | Lookup | Oracle |",
+        "|---" * 7 + "|",
     ]
     for name, result in results.items():
         beside = [

@@ -92,9 +92,11 @@ class Baselines:
         }
 
     def agent(self, policy: str) -> TextAgent:
-        if learnt := {"blind": "best", "lookup": "table"}.get(policy):
-            for training in self._training.values():
-                getattr(training, learnt)  # It is made now, and not in the middle of an episode.
+        for training in self._training.values():  # Made now, and not in the middle of an episode.
+            if policy == "blind":
+                _ = training.best
+            elif policy == "lookup":
+                _ = training.table
         scripts = {
             "random": self._random,
             "blind": self._blind,

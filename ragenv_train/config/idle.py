@@ -58,7 +58,7 @@ def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:
     rules = list(_idle_prefixes(settings))
     for key in given:
         for prefixes, reason in rules:
-            if key.startswith(tuple(prefixes.split())) and key not in _SWITCHES:
+            if key.startswith(tuple(prefixes.split())) and reason != f"without {key}":
                 yield f"{key} has no effect {reason}."
                 break
 

@@ -238,6 +238,10 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _groups_suffice(self) -> Self:
+        if self.imitation.alone:  # No filter or estimator runs.
+            if self.distill.teacher:
+                raise ValueError("distill.teacher needs the policy gradient: drop imitation.alone.")
+            return self
         estimator = self.advantage.estimator
         keeps_a_share = self.filter.rank in FIXED_SHARE_FILTERS
         if self.train.group_size < 2:
@@ -249,7 +253,7 @@ class RunSettings(Settings):
             if self.filter.needs_spread:
                 raise ValueError(
                     "The filter ranks groups by spread: set train.group_size to 2 or more, or "
-                    "filter.ratio=1."
+                    "filter.rank=std with filter.ratio=1."
                 )
         if keeps_a_share and not self.filter.groups_kept(self.train.groups):
             raise ValueError(

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ragenv.errors import UsageError
+from ragenv.errors import UsageError, first_line
 from ragenv_train.algorithms.estimators import uses_critic
 from ragenv_train.config.algorithm import (
     AdvantageSettings,
@@ -86,7 +86,11 @@ def check_teacher(model: ModelSettings, distill: DistillSettings) -> None:
     if not distill.teacher:
         return
     own = load_tokenizer(model.name, model.subfolder).get_vocab()
-    if not own.items() <= load_tokenizer(distill.teacher, distill.subfolder).get_vocab().items():
+    try:
+        teachers = load_tokenizer(distill.teacher, distill.subfolder).get_vocab()
+    except UsageError as error:
+        raise UsageError(f"distill.teacher: {first_line(error)}") from error
+    if not own.items() <= teachers.items():
         raise UsageError(
             f"distill.teacher={distill.teacher} has another vocabulary than {model.name}. Choose a "
             "teacher of the same family."

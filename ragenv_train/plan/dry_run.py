@@ -30,16 +30,27 @@ def check_and_describe(settings: RunSettings) -> str:
 
 
 def _step_size(settings: RunSettings) -> str:
-    train, update = settings.train, settings.update
-    played = train.groups * train.group_size
-    kept, at_most = played, "up to "
+    train, val, rounds = settings.train, settings.val, settings.refill.rounds
+    refills = f", up to {rounds + 1} times over," if rounds else ""
+    return (
+        f"A step plays {train.groups * train.group_size} episodes ({train.groups} tasks x "
+        f"{train.group_size}){refills} and {_update_size(settings)}. Validation plays "
+        f"{val.groups * val.group_size}."
+    )
+
+
+def _update_size(settings: RunSettings) -> str:
+    train, update, imitation = settings.train, settings.update, settings.imitation
+    if imitation.alone:
+        return f"imitates its wins in up to {imitation.updates} optimiser steps"
+    kept, at_most = train.groups * train.group_size, "up to "
     if settings.filter.rank in FIXED_SHARE_FILTERS:
-        kept, at_most = settings.filter.groups_kept(train.groups) * train.group_size, ""
+        kept = settings.filter.groups_kept(train.groups) * train.group_size
+        at_most = "up to " if settings.refill.rounds else ""
     parts = math.ceil(kept / (update.mini_batch_episodes or kept))
     return (
-        f"A step plays {played} episodes ({train.groups} tasks x {train.group_size}) and trains on "
-        f"{at_most}{kept}: {parts * update.epochs} optimiser steps of {math.ceil(kept / parts)} "
-        f"episodes. Validation plays {settings.val.groups * settings.val.group_size}."
+        f"trains on {at_most}{kept}: {parts * update.epochs} optimiser steps of "
+        f"{math.ceil(kept / parts)} episodes"
     )
 
 
@@ -48,6 +59,8 @@ def _memory(settings: RunSettings) -> list[str]:
         parameters = count_parameters(settings)
         if settings.critic.model:
             load_config(settings.critic.model, settings.critic.subfolder, offline=True)
+        if settings.distill.teacher:
+            load_config(settings.distill.teacher, settings.distill.subfolder, offline=True)
     except UsageError:
         return ["There is no memory estimate: the model's config is not on this machine."]
     lines = [f"{parameters / 1e6:,.1f}M parameters. Memory per worker in GiB, roughly:"]

@@ -61,13 +61,17 @@ class Checkpoint(NamedTuple):
         with safe_open(self.path / "rank-0.safetensors", "pt") as file:
             return any(name.startswith("critic.") for name in list(file.keys()))
 
-    def source_position(self) -> dict[str, Any]:
-        """A checkpoint that stores none had played the same number of new tasks in every step."""
-        if self.state.source_position:
-            return self.state.source_position
-        settings = self.settings()
-        shares = groups_per_tag(settings.envs, settings.train)
-        return {"next_seeds": first_seeds(shares, settings.train, settings.seed, self.state.step)}
+    def source_position(self, first_seed: int) -> dict[str, Any]:
+        """Where the source goes on, in a run whose `train.first_seed` is now `first_seed`."""
+        before, position = self.settings(), self.state.source_position
+        if not position:  # Its run played the same number of new tasks in every step.
+            shares = groups_per_tag(before.envs, before.train)
+            position = {
+                "next_seeds": first_seeds(shares, before.train, before.seed, self.state.step)
+            }
+        shift = first_seed - before.train.first_seed
+        next_seeds = {tag: seed + shift for tag, seed in position.get("next_seeds", {}).items()}
+        return position | {"next_seeds": next_seeds}
 
     def settings(self) -> RunSettings:
         return RunSettings.parse(interpolate(read_layer(self.path / "config.yaml"), {}))

@@ -14,7 +14,8 @@ Metrics = Mapping[str, float]
 
 _GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
 _SMOOTHED_STEPS = 5
-_PROGRESS = 0.05
+_PROGRESS, _SETBACK = 0.05, 0.2
+_PEAKS = (("entropy", "policy/entropy"), ("entropy", "imitation/entropy"), ("valid", "train/valid"))
 
 
 class _Rule(NamedTuple):
@@ -28,6 +29,10 @@ class _Rule(NamedTuple):
 
 def _unsolved(metrics: Metrics) -> bool:
     return metrics["train/success"] < 0.5
+
+
+def _entropy(metrics: Metrics) -> float:
+    return metrics["policy/entropy" if "policy/entropy" in metrics else "imitation/entropy"]
 
 
 def _only_training_improves(metrics: Metrics, history: Metrics) -> bool:
@@ -49,19 +54,19 @@ _RULES = {
         "warm_start.source=oracle, easier tasks, or a higher train.group_size or train.temperature.",
     ),
     "entropy": _Rule(
-        3, lambda m, seen: m["policy/entropy"] < seen["entropy"] / 20 and _unsolved(m),
-        "Entropy has collapsed while most episodes still fail. Try a higher loss.entropy or a lower "
-        "actor.lr.",
+        3, lambda m, history: _entropy(m) < history["entropy"] / 20 and _unsolved(m),
+        "Entropy has collapsed while most episodes still fail. Try a lower actor.lr, or a higher "
+        "loss.entropy (imitation.entropy, if you imitate).",
     ),
     "invalid": _Rule(
-        3, lambda m, seen: m["train/valid"] < max(seen["valid"] / 2, 0.05),
+        3, lambda m, history: m["train/valid"] < max(history["valid"] / 2, 0.05),
         "Few replies are valid. Try warm_start.source=oracle, context.restrict_actions, a higher "
         "context.max_reply_tokens, or a lower actor.lr.",
     ),
     "alike": _Rule(
         5, lambda m, _: m["train/commonest_reply"] > 0.9 and _unsolved(m),
-        "Nearly all replies are the same, whatever the observation. Try a higher loss.entropy or "
-        "train.temperature, or a lower actor.lr.",
+        "Nearly all replies are the same, whatever the observation. Try a lower actor.lr, or a "
+        "higher loss.entropy (imitation.entropy, if you imitate).",
     ),
     "cut_off": _Rule(
         3, lambda m, _: m["train/cut_replies"] > 0.5 and _unsolved(m),
@@ -77,16 +82,21 @@ _RULES = {
     "memorising": _Rule(
         2, _only_training_improves,
         "Training success has risen and validation success has not. The model may be memorising its "
-        "tasks. Try more training tasks, fewer steps or epochs, or kl.loss_coef=0.01.",
+        "tasks. Try more training tasks, or fewer steps or epochs.",
     ),
     "flat": _Rule(
-        100, lambda m, seen: seen["recent"] < min(seen["milestone"] + _PROGRESS, 0.5),
+        100, lambda _, history: history["recent"] < 0.5 and not history["has_moved"],
         "Training success has not risen for 100 steps. A model that must first learn to read its "
         "observations needs many optimiser steps: try a lower update.mini_batch_episodes, or "
-        "imitation.weight=1.",
+        "self-imitation with imitation.replay and more imitation.updates.",
+    ),
+    "filtered": _Rule(
+        5, lambda m, _: m["filter/kept"] == 0 and m["filter/no_signal"] < 0.9,
+        "The filter keeps no group, although scores differ. Try another filter.rank or filter.metric: "
+        "min_p and top_p need a metric above 0.",
     ),
     "gap": _Rule(
-        1, lambda m, seen: m["logprob_gap"] > seen["gap"] and not m.get("staleness/max"),
+        1, lambda m, history: m["logprob_gap"] > history["gap"] and not m.get("staleness/max"),
         "The sampler's and the learner's log-probs differ by more than rounding explains. Try "
         "--dtype float32 or loss.importance_cap=2.",
     ),
@@ -116,9 +126,7 @@ class Guards:
     def observe(self, step: int, metrics: Metrics, settings: RunSettings) -> None:
         self._remember(step, metrics)
         history = {**self.peaks, "gap": _GAP_LIMITS[settings.model.dtype]}
-        if "recent" in history and history["recent"] >= history["milestone"] + _PROGRESS:
-            self.peaks["milestone"] = history["recent"]
-        for name, rule in (_RULES | _rule_for_empty_steps(settings)).items():
+        for name, rule in _rules_for(settings).items():
             try:
                 holds = rule.holds(metrics, history)
             except KeyError:  # A step without an update lacks most metrics.
@@ -135,7 +143,7 @@ class Guards:
 
     def _remember(self, step: int, metrics: Metrics) -> None:
         history = self.peaks
-        for peak, name in (("entropy", "policy/entropy"), ("valid", "train/valid")):
+        for peak, name in _PEAKS:
             history[peak] = max(history.get(peak, 0.0), metrics.get(name, 0.0))
         validation = metrics.get("warm_start/val/success", metrics.get("val/success"))
         if validation is not None:
@@ -146,14 +154,24 @@ class Guards:
             history["recent"] = recent + (success - recent) / min(step, _SMOOTHED_STEPS)
             if step <= _SMOOTHED_STEPS or "first_steps" not in history:
                 history["first_steps"] = history["milestone"] = history["recent"]
+            # After a setback, such as a curriculum's next level, progress counts from there.
+            history["has_moved"] = (
+                not -_SETBACK < history["recent"] - history["milestone"] < _PROGRESS
+            )
+            if history["has_moved"]:
+                history["milestone"] = history["recent"]
 
 
-def _rule_for_empty_steps(settings: RunSettings) -> dict[str, _Rule]:
-    steps = settings.filter.max_empty_steps
-    if steps is None or settings.imitation.alone:
-        return {}
-    text = (
-        f"The filter kept no group for filter.max_empty_steps={steps} steps in a row. Try a higher "
-        "train.group_size or train.temperature, refill.rounds, or filter.keep_zero=true."
-    )
-    return {"empty": _Rule(steps, lambda m, _: m["filter/kept"] == 0, text, stops=True)}
+def _rules_for(settings: RunSettings) -> dict[str, _Rule]:
+    rules = dict(_RULES)
+    if settings.curriculum.by:  # Its training tasks are not like the validation tasks.
+        del rules["memorising"]
+    if settings.imitation.alone:  # No filter runs.
+        del rules["filtered"]
+    elif steps := settings.filter.max_empty_steps:
+        text = (
+            f"The filter kept no group for filter.max_empty_steps={steps} steps in a row. Try a higher "
+            "train.group_size or train.temperature, refill.rounds, or filter.keep_zero=true."
+        )
+        rules["empty"] = _Rule(steps, lambda m, _: m["filter/kept"] == 0, text, stops=True)
+    return rules

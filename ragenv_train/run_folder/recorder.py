@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.seen import Seen
 from ragenv.rollout import Episode, episode_metrics
+from ragenv.runs import PROMPT_FORMAT_FILE
 from ragenv.user_code import current_user_code
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import source_of
@@ -48,8 +49,8 @@ class Recorder:
         self.val_success: float | None = None
         self.guards = Guards()
         model = Path(source_of(settings.model.name), settings.model.subfolder)
-        self.seen: Seen | None = Seen.read(model) or Seen()
-        """What the model has met in training; None after a checkpoint that did not record it."""
+        self.seen = Seen.read(model) if (model / PROMPT_FORMAT_FILE).exists() else Seen()
+        """What the model has met in training; None if some of its training left no record."""
         self.wandb_id = uuid.uuid4().hex[:12]
         self._metrics: dict[str, float] = {}
         self._unsaved: dict[str, list[Episode]] = {}

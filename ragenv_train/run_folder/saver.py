@@ -57,7 +57,7 @@ class Saver:
         self._workers.run(load_state, checkpoint.path, state.base_fingerprint)
         self._workers.publish(version=state.step)
         self._kl.restore(state.kl_coef)
-        self._position = checkpoint.source_position()
+        self._position = checkpoint.source_position(self._settings.train.first_seed)
         self._source.restore(self._position)
         if (checkpoint.path / _REPLAY).exists():
             self._replay = self._imitation.replay = tuple(read_episodes(checkpoint.path / _REPLAY))

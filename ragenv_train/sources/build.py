@@ -5,16 +5,18 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.sources import Source
 from ragenv_train.sources.curricula import ByLevel, BySuccess
 from ragenv_train.sources.environments import Environments
+from ragenv_train.sources.overlong import OverlongPenalised
 from ragenv_train.sources.tasks import NewTasks, Player, SameTasks, TaskOrder, TaskSource
-from ragenv_train.sources.wrappers import Checked, OverlongPenalised, PlayedAhead, Refilled
+from ragenv_train.sources.wrappers import Checked, PlayedAhead, Refilled
 
 
 def training_source(settings: RunSettings, envs: Environments, player: Player) -> Source:
-    source: Source = TaskSource(_task_order(settings, envs), player)
     if settings.overlong.buffer:
-        source = OverlongPenalised(source, settings.overlong, settings.reply_limits)
+        player = OverlongPenalised(player, settings.overlong, settings.reply_limits)
+    tasks = TaskSource(_task_order(settings, envs), player)
+    source: Source = tasks
     if settings.refill.rounds:
-        source = Refilled(source, settings.refill, settings.train.groups)
+        source = Refilled(tasks, settings.refill, settings.train.groups)
     if settings.sampler.staleness:
         source = PlayedAhead(source, settings.sampler.staleness, settings.steps)
     return Checked(source, settings.context.max_tokens, max_failed_steps=3)

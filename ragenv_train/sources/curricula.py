@@ -39,6 +39,8 @@ class ByLevel(NewTasks):
         groups = sum(self._shares.values())
         earlier = self._levels[: self._level]
         each = int(groups * self._settings.review / max(len(earlier), 1))
+        if self._settings.review:
+            each = max(each, 1)
         return {**dict.fromkeys(earlier, each), self._tag: groups - each * len(earlier)}
 
     def observe(self, episodes: Sequence[Episode]) -> None:

@@ -32,8 +32,10 @@ class TaskSource(Source):
     def __init__(self, order: TaskOrder, player: Player) -> None:
         self._order, self._player = order, player
 
-    async def play(self, sampler: Sampler, step: int) -> list[Episode]:
-        episodes = await self._player.play(sampler, step, dict(enumerate(self._order.next_tasks())))
+    async def play(self, sampler: Sampler, step: int, first_group: int = 0) -> list[Episode]:
+        """A group's number decides its random draws, so a step's further batches must number on."""
+        tasks = dict(enumerate(self._order.next_tasks(), start=first_group))
+        episodes = await self._player.play(sampler, step, tasks)
         self._order.observe(episodes)
         return episodes
 

@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ragenv.errors import RunError, UsageError
-from ragenv.rollout import Ending, Episode, Sampler, Turn
+from ragenv.rollout import Ending, Episode, Sampler
 from ragenv_train.algorithms.filters import groups_with_spread
-from ragenv_train.config.sources import OverlongSettings, RefillSettings
+from ragenv_train.config.sources import RefillSettings
 from ragenv_train.sources import Source
+from ragenv_train.sources.tasks import TaskSource
 
 logger = logging.getLogger(__name__)
 
@@ -62,43 +61,18 @@ class Refilled(Wrapper):
     It returns all that was played, so that the training metrics stay those of all tasks.
     """
 
-    def __init__(self, inner: Source, settings: RefillSettings, wanted: int) -> None:
+    def __init__(self, inner: TaskSource, settings: RefillSettings, wanted: int) -> None:
         super().__init__(inner)
+        self._play_batch = inner.play
         self._settings, self._wanted = settings, wanted
 
     async def play(self, sampler: Sampler, step: int) -> list[Episode]:
-        episodes = await self.inner.play(sampler, step)
+        episodes = await self._play_batch(sampler, step)
         for _ in range(self._settings.rounds):
             if len(groups_with_spread(episodes, self._settings.metric)) >= self._wanted:
                 break
-            first = episodes[-1].group + 1
-            more = await self.inner.play(sampler, step)
-            episodes = [*episodes, *(replace(each, group=first + each.group) for each in more)]
+            episodes += await self._play_batch(sampler, step, first_group=episodes[-1].group + 1)
         return episodes
-
-
-class OverlongPenalised(Wrapper):
-    """Adds DAPO's soft penalty to each reply that comes near its tag's limit on tokens."""
-
-    def __init__(
-        self, inner: Source, settings: OverlongSettings, limits: Mapping[str, int]
-    ) -> None:
-        super().__init__(inner)
-        self._settings, self._limits = settings, limits
-
-    async def play(self, sampler: Sampler, step: int) -> list[Episode]:
-        return [
-            replace(each, turns=tuple(self._penalised(turn, each.tag) for turn in each.turns))
-            for each in await self.inner.play(sampler, step)
-        ]
-
-    def _penalised(self, turn: Turn, tag: str) -> Turn:
-        buffer = self._settings.buffer
-        excess = len(turn.reply.ids) - (self._limits[tag] - buffer)
-        if excess <= 0:
-            return turn
-        penalty = turn.outcome.penalty - self._settings.penalty * excess / buffer
-        return replace(turn, outcome=replace(turn.outcome, penalty=penalty))
 
 
 class Checked(Wrapper):

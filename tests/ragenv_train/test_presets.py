@@ -21,7 +21,11 @@ EXTRA = {
     "textworld_warm": [FEW_GAMES, CLIPPED, "turn.max_turns=4", "warm_start.episodes=2"],
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
     "sokoban_grid": ["warm_start.episodes=4"],
-    "sokoban_imitation": ["envs.sokoban.options.solution_length=[1,1]", "imitation.updates=2"],
+    "sokoban_imitation": [
+        "envs.sokoban.options.solution_length=[1,1]",
+        "train.groups=12",
+        "imitation.updates=2",
+    ],
     "sokoban_think": ["warm_start.episodes=4", "imitation.alone=false", *BRIEF],
     "mix": [FEW_GAMES, CLIPPED, "envs.textworld.turn.max_turns=2", "turn.max_turns=2"],
     "calculator": [f"options.tools={TOOLS}", *BRIEF],

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,8 @@ from ragenv import UsageError
 from ragenv.rollout import Ending, Episode
 from ragenv_train.config.sources import CurriculumSettings, OverlongSettings, RefillSettings
 from ragenv_train.sources.curricula import ByLevel, BySuccess
-from ragenv_train.sources.wrappers import OverlongPenalised, Refilled
+from ragenv_train.sources.overlong import OverlongPenalised
+from ragenv_train.sources.wrappers import Refilled
 from tests.runs import call_train, metrics, played_seeds, weights
 from tests.scripted import BARE, run, scripted_env
 from tests.selecting import scored, select
@@ -19,8 +21,8 @@ class Batches:
     def __init__(self, *batches):
         self.left = list(batches)
 
-    async def play(self, sampler, step):
-        return self.left.pop(0)
+    async def play(self, sampler, step, tasks=None, first_group=0):
+        return [replace(each, group=first_group + each.group) for each in self.left.pop(0)]
 
 
 def played(tasks, wins):
@@ -90,6 +92,21 @@ def test_a_batch_is_refilled_until_enough_groups_have_spread(tokenizer, rounds, 
     assert len(inner.left) == batches_left
 
 
+def test_a_task_that_comes_again_in_a_refill_is_played_anew(tmp_path):
+    (tmp_path / "level.txt").write_text("#########\n#@    $.#\n#########")
+    settings = {
+        "options": {"levels": str(tmp_path / "level.txt"), "split": None},
+        "refill": {"rounds": 2, "metric": "success"},
+        "turn.max_turns": 4,
+    }
+    steps = []
+    call_train(tmp_path / "run", settings, steps=1, on_step=steps.append)
+    moves = [turn.text for episode in steps[0].episodes for turn in episode.turns]
+    assert (
+        len(moves) == 6 * 16 and len({tuple(moves[at : at + 16]) for at in range(0, 96, 16)}) == 6
+    )
+
+
 def test_the_overlong_penalty_grows_across_the_buffer(tokenizer):
     replies = [[9] * (length - 1) + [0] for length in (5, 6, 7, 10)]
     env, context = scripted_env(rewards=[0, 0, 0, 1]), {**BARE, "max_reply_tokens": 10}
@@ -97,7 +114,7 @@ def test_the_overlong_penalty_grows_across_the_buffer(tokenizer):
     source = OverlongPenalised(
         Batches(episodes), OverlongSettings(buffer=4, penalty=2), {"env": 10}
     )
-    [episode] = asyncio.run(source.play(None, 1))
+    [episode] = asyncio.run(source.play(None, 1, {}))
     assert [turn.outcome.penalty for turn in episode.turns] == [0, 0, -0.5, -2]
 
 
@@ -111,6 +128,8 @@ def test_a_resumed_run_with_other_groups_neither_repeats_nor_skips_a_task(tmp_pa
         }
         call_train(tmp_path, settings, steps=steps)
     assert played_seeds(tmp_path) == list(range(10_000, 10_009))
+    call_train(tmp_path, settings | {"train.first_seed": 500_000}, steps=4)
+    assert played_seeds(tmp_path)[9:] == [500_009, 500_010, 500_011]
 
 
 EASY = {"id": "ragenv/Sokoban-v0", "options": {"solution_length": [1, 1]}}

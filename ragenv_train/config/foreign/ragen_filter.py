@@ -14,7 +14,7 @@ _METRICS = {
     "length": "length",
 }
 _STRATEGIES = {"top_k": "top_share", "top_k_abs": "top_count", "min_p": "min_p", "top_p": "top_p"}
-_TYPES = {"largest": "high", "smallest": "low"}
+_TYPES = {"largest": "high", "smallest": "low", "std": "high", "std_rev": "low"}
 
 
 def strategy(_: Any, theirs: Theirs) -> Ours:
@@ -37,8 +37,11 @@ def strategy(_: Any, theirs: Theirs) -> Ours:
 
 def filter_type(value: str, theirs: Theirs) -> Ours:
     """It is `largest` or `smallest`. In RAGEN's older files it names the whole filter."""
-    if value not in _TYPES:
+    newer_keys = (f"{_FILTER}{key}" for key in ("strategy", "value", "metric", "include_zero"))
+    if value not in ("largest", "smallest") and theirs.first(*newer_keys) is None:
         return {"filter.rank": value}
+    if value not in _TYPES:
+        raise ValueError(f"ragenv supports {', '.join(_TYPES)}.")
     return {**strategy(value, theirs), "filter.prefer": _TYPES[value]}
 
 

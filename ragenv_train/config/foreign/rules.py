@@ -91,6 +91,17 @@ def read_with(*keys: str) -> Function:
     return when(keys, lambda *_: {})
 
 
+def switch_for(off: Ours, *needs: str) -> Function:
+    """A key that switches on what one of the keys in `needs` then describes."""
+
+    def rule(on: bool, theirs: Theirs) -> Ours:
+        if on and theirs.first(*needs) is None:
+            raise ValueError(f"it needs {needs[0]}.")
+        return {} if on else off
+
+    return rule
+
+
 def kl_switch(ours: str) -> Function:
     return lambda on, theirs: {ours: (theirs.preset.get(ours) or _DEFAULT_KL_COEF) if on else 0.0}
 
@@ -313,7 +324,7 @@ def overlong(section: str) -> dict[str, Rule]:
     """The keys of one of the places where verl has had its overlong buffer."""
     switch = f"{section}.enable"
     return {
-        switch: lambda on, _: {} if on else {"overlong.buffer": 0},
+        switch: switch_for({"overlong.buffer": 0}, f"{section}.len"),
         f"{section}.len": when(switch, "overlong.buffer"),
         f"{section}.penalty_factor": when(switch, "overlong.penalty"),
         f"{section}.log": NoEffect("the penalty is always part of train/score"),

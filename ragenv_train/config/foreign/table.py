@@ -271,7 +271,11 @@ _VERL = _under("data.", {
     "generations_to_log_to_wandb.val log_val_generations": "wandb.val_episodes",
     "default_hdfs_dir rollout_data_dir validation_data_dir": _STORAGE,
 }) | _under("distillation.", {
-    "enabled": lambda on, _: {} if on else {"distill.teacher": None},
+    "enabled": rules.switch_for(
+        {"distill.teacher": None},
+        "distillation.teacher_models.teacher_model.model_path",
+        "distillation.teacher_model.model_path",
+    ),
     "teacher_model.model_path teacher_models.teacher_model.model_path":
         when(_DISTILLS, "distill.teacher"),
     "distillation_loss.distillation_loss_coef": when(_DISTILLS, "distill.coef"),

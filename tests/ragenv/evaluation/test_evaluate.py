@@ -110,6 +110,7 @@ def test_baselines_stand_beside_a_result_and_can_be_compared(evaluate):
         result["against"]["success"],
         1,
         1,
+        1,
     ]
     assert (
         0
@@ -208,7 +209,7 @@ def test_the_suite_is_fixed_and_one_command_writes_its_table(tmp_path):
     ]
     subprocess.run([*command, "--out", tmp_path], check=True)
     assert (
-        "| calculator-longer | 9 | 100.0% (70.1 to 100.0) | 0.0% | 0.0% | 100.0% |"
+        "| calculator-longer | 9 | 100.0% (70.1 to 100.0) | 0.0% | 0.0% | 0.0% | 100.0% |"
         in (tmp_path / "results.md").read_text()
     )
 

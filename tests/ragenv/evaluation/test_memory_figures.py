@@ -43,6 +43,15 @@ def test_the_table_gives_the_oracles_most_common_action():
     assert (table.actions("?", 1), table.actions("!", 1)) == (("odd",), ())
 
 
+def test_a_task_that_fails_costs_the_table_only_that_task(caplog):
+    class Fragile(Parity):
+        def solve(self):
+            return {0: ["even"], 2: ["even"]}[self.number]
+
+    assert set(LookupTable(Fragile(), seeds=range(3), max_actions=1).plans) == {"0", "2"}
+    assert "1 of the lookup table's tasks failed: KeyError(1)" in caplog.text
+
+
 def test_lookup_wins_what_it_knows_and_guesses_the_rest():
     result = ragenv.evaluate(env=Parity, policy="lookup", episodes=8, samples=50, lookup_tasks=6)
     wins = np.reshape(
@@ -73,6 +82,9 @@ def test_a_run_records_what_it_met_and_its_models_carry_that_along(tmp_path, mon
     ragenv_train.export(tmp_path / "run", step="last", out="exported")
     call_train(tmp_path / "next", settings, env=Parity, model="exported", steps=0)
     assert metrics(tmp_path / "next")[0]["val/seen"] == 0.25
+    (tmp_path / "exported" / SEEN_FILE).unlink()
+    call_train(tmp_path / "unknown", settings, env=Parity, model="exported", steps=0)
+    assert "val/seen" not in metrics(tmp_path / "unknown")[0]
     result = ragenv.evaluate(model="run", env=Parity, episodes=8)
     others = [
         each.success for each in result.episodes if each.turns[0].observation not in ("4", "5")

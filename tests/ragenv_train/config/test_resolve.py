@@ -82,3 +82,19 @@ def test_validation_plays_the_training_tags_unless_told_otherwise():
 def test_mistakes_name_their_cause(overrides, cause):
     with pytest.raises(UsageError, match=cause):
         settings(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("given", "warning"),
+    [
+        ("imitation.replay=50", "imitation.replay has no effect without imitation.weight."),
+        (
+            "imitation.weight=1 imitation.alone=true kl.loss_coef=1",
+            "kl.loss_coef has no effect with imitation.alone.",
+        ),
+        ("imitation.weight=0", None),
+    ],
+)
+def test_a_switch_can_itself_be_without_effect(caplog, given, warning):
+    resolve(None, parse_overrides(["env=sokoban", *given.split()]), lambda: False)
+    assert caplog.messages == ([warning] if warning else [])

@@ -50,6 +50,7 @@ def test_warnings_come_once_with_their_first_step():
         ({"train/commonest_reply": 0.95}, "alike", 5),
         ({"train/cut_replies": 0.6}, "cut_off", 3),
         ({"value/explained_variance": 0.01}, "critic", 30),
+        ({"filter/kept": 0}, "filtered", 5),
     ],
 )
 def test_a_trouble_must_last(trouble, kind, steps):
@@ -61,17 +62,33 @@ def test_a_trouble_must_last(trouble, kind, steps):
 def test_training_that_improves_alone_is_reported(validation, kinds):
     later = [{"train/success": 0.7}] * 9 + [{"train/success": 0.7, "val/success": validation}]
     assert [kind for kind, _ in warned([{}] * 5 + later * 2)] == kinds
+    assert warned([{}] * 5 + later * 2, "curriculum.by=success") == []
 
 
 def test_a_flat_curve_is_reported_and_a_slow_or_a_high_one_is_not():
     assert warned([{}] * 120) == [("flat", 100)]
     assert warned([{"train/success": 0.1 + step / 1000} for step in range(300)]) == []
     assert warned([{"train/success": 0.9}] * 120) == []
+    harder_level = [{"train/success": 0.1 + step / 1000} for step in range(200)]
+    assert warned([{"train/success": 0.9}] * 9 + harder_level) == []
+
+
+def test_the_entropy_of_imitation_is_watched_too():
+    guards, settings = Guards(), run_settings("imitation={weight: 1, alone: true}")
+    for step, entropy in enumerate([1, *[0.01] * 9], start=1):
+        line = {
+            "train/success": 0.1,
+            "imitation/entropy": entropy,
+            "filter/kept": 0,
+            "filter/no_signal": 0,
+        }
+        guards.observe(step, line, settings)
+    assert [warning["kind"] for warning in guards.warnings] == ["entropy"]
 
 
 def test_a_run_stops_when_the_filter_keeps_nothing_for_too_long():
     empty = {"filter/kept": 0}
-    assert warned([empty] * 9) == warned([empty, {}, empty], "filter.max_empty_steps=2") == []
+    assert warned([empty] * 4) == warned([empty, {}, empty], "filter.max_empty_steps=2") == []
     with pytest.raises(RunError, match="max_empty_steps=2"):
         warned([empty] * 2, "filter.max_empty_steps=2")
 

@@ -260,3 +260,9 @@ def test_a_distillation_loss_that_ragenv_lacks_is_refused():
             *DISTILL.split(),
             "distillation.distillation_loss.loss_mode=forward_kl_topk",
         )
+
+
+@pytest.mark.parametrize("switch", ["distillation.enabled", f"{BUFFER}.enable"])
+def test_a_switch_without_what_it_switches_on_is_refused(switch):
+    with pytest.raises(UsageError, match="it needs"):
+        resolved("env=sokoban", f"{switch}=True")
