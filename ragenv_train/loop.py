@@ -92,4 +92,5 @@ def validate(trainer: Trainer, recorder: Recorder, after_warm_start: bool = Fals
     """Play the held-out tasks, which are the same each time."""
     with recorder.timed("validate"):
         episodes = trainer.workers.play(trainer.validation, recorder.step)
+    trainer.workers.clear_caches()
     recorder.add_validation(episodes, after_warm_start)

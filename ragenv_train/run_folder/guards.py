@@ -14,7 +14,7 @@ Metrics = Mapping[str, float]
 
 _GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
 _SMOOTHED_STEPS = 5
-_PROGRESS, _SETBACK = 0.05, 0.2
+_PROGRESS = 0.05
 _PEAKS = (("entropy", "policy/entropy"), ("entropy", "imitation/entropy"), ("valid", "train/valid"))
 
 
@@ -85,7 +85,7 @@ _RULES = {
         "tasks. Try more training tasks, or fewer steps or epochs.",
     ),
     "flat": _Rule(
-        100, lambda _, history: history["recent"] < 0.5 and not history["has_moved"],
+        100, lambda _, history: history["recent"] < 0.5 and not history["has_risen"],
         "Training success has not risen for 100 steps. A model that must first learn to read its "
         "observations needs many optimiser steps: try a lower update.mini_batch_episodes, or "
         "self-imitation with imitation.replay and more imitation.updates.",
@@ -154,18 +154,15 @@ class Guards:
             history["recent"] = recent + (success - recent) / min(step, _SMOOTHED_STEPS)
             if step <= _SMOOTHED_STEPS or "first_steps" not in history:
                 history["first_steps"] = history["milestone"] = history["recent"]
-            # After a setback, such as a curriculum's next level, progress counts from there.
-            history["has_moved"] = (
-                not -_SETBACK < history["recent"] - history["milestone"] < _PROGRESS
-            )
-            if history["has_moved"]:
+            history["has_risen"] = history["recent"] >= history["milestone"] + _PROGRESS
+            if history["has_risen"]:
                 history["milestone"] = history["recent"]
 
 
 def _rules_for(settings: RunSettings) -> dict[str, _Rule]:
     rules = dict(_RULES)
-    if settings.curriculum.by:  # Its training tasks are not like the validation tasks.
-        del rules["memorising"]
+    if settings.curriculum.by:  # It changes the training tasks, and so what their success means.
+        del rules["memorising"], rules["flat"]
     if settings.imitation.alone:  # No filter runs.
         del rules["filtered"]
     elif steps := settings.filter.max_empty_steps:

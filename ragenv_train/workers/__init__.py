@@ -43,6 +43,7 @@ class Workers:
         self._samples_during_updates = bool(sampler.staleness)
         shares_gpu = model.device == "cuda" and not (sampler.replicas or sampler.url)
         self._takes_turns = shares_gpu or update.offload
+        self._is_repeatable = model.device == "cpu" and sampler.engine == "torch"
         self._check_sync = SyncCheck(model)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._version = 0
@@ -84,6 +85,14 @@ class Workers:
         if self._samplers_are_ready and not self._samples_during_updates:
             self._wait(self.backend.rest())
             self._samplers_are_ready = False
+
+    def clear_caches(self) -> None:
+        """Have the next episodes start from empty caches, as they would in a resumed run.
+
+        Cached states were rounded in another batch. That matters only where a run repeats bit for bit.
+        """
+        if self._is_repeatable:
+            self.sleep_samplers()
 
     def publish(self, version: int) -> None:
         """Give the samplers the learner's weights. Their replies are marked with `version`."""

@@ -69,8 +69,7 @@ def test_a_flat_curve_is_reported_and_a_slow_or_a_high_one_is_not():
     assert warned([{}] * 120) == [("flat", 100)]
     assert warned([{"train/success": 0.1 + step / 1000} for step in range(300)]) == []
     assert warned([{"train/success": 0.9}] * 120) == []
-    harder_level = [{"train/success": 0.1 + step / 1000} for step in range(200)]
-    assert warned([{"train/success": 0.9}] * 9 + harder_level) == []
+    assert warned([{}] * 120, "curriculum.by=success") == []
 
 
 def test_the_entropy_of_imitation_is_watched_too():
