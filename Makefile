@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Example: make train ARGS="--seed 1"
 train: .venv/train.installed
-	$(BIN)/python -m ragenv_train --env sokoban $(ARGS)
+	$(BIN)/python -m ragenv_train --env sokoban_imitation $(ARGS)
 
 test: .venv/all,dev.installed
 	$(MAKE) --jobs 2 lint pytest

@@ -4,5 +4,6 @@ defaults: [sokoban_ppo]
 
 profiles:
   tiny:
+    steps: 300
     turn: {max_actions: 2}
     advantage: {gamma: 0.9, turn_gamma: 0.75, lam: 0.7}
