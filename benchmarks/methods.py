@@ -18,14 +18,16 @@ from ragenv_train.cli import main as train
 TEST_TASKS = 1000
 
 # The preset is PPO. These are each method's changes to it, as chosen on the validation split.
-GROUPS = "advantage.estimator=grpo"
+IN_GROUPS = "train.groups=24 train.group_size=8 loss.entropy=0.03"
+GRPO = f"{IN_GROUPS} advantage.estimator=grpo"
+GSPO_PAPER = "loss.clip_low=3e-4 loss.clip_high=4e-4 loss.aggregation=seq-mean-token-mean"
 METHODS = {
     "ppo": "",
     "turn_ppo": "advantage.estimator=turn_gae loss.policy=turn_ppo",
-    "grpo": GROUPS,
-    "gigpo": "advantage.estimator=gigpo",
-    "gspo": f"{GROUPS} loss.policy=gspo",
-    "cispo": f"{GROUPS} loss.policy=cispo",
+    "grpo": GRPO,
+    "gigpo": f"{IN_GROUPS} advantage.estimator=gigpo",
+    "gspo": f"{GRPO} loss.policy=gspo {GSPO_PAPER}",
+    "cispo": f"{GRPO} loss.policy=cispo",
 }
 
 
