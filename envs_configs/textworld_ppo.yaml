@@ -8,13 +8,14 @@ profiles:
     steps: 20
     warm_start: {episodes: 40, epochs: 2, batch_episodes: 2}
     train: {groups: 8, group_size: 6, temperature: 1.1}
-    val: {groups: 64, every: 10, max_turns: 12, before_training: false, baselines: false}
+    val: {groups: 64, every: null, max_turns: 12, before_training: false, baselines: false}
     turn: {max_turns: 5}
-    checkpoints: {every: 5}
     filter: {ratio: 1}
     reward: {placement: per_turn, normalization: identity}
-    advantage: {estimator: turn_gae, turn_gamma: 0.8, lam: 0.7, value_lam: 1}
+    advantage: {estimator: turn_gae, turn_gamma: 0.75, lam: 0.7, value_lam: 1}
     update: {mini_batch_episodes: 12}
     loss: {policy: turn_ppo, entropy: 0, value_clip: 100}
     actor: {lr: 2e-5, frozen_layers: 10, warmup_steps: 3, decay_share: 0.3}
-    critic: {hidden: 128, lr: 5e-4, warmup_steps: 0}
+    critic: {hidden: 128, sees_progress: true, lr: 3e-4, warmup_steps: 0}
+  tiny:
+    actor: {frozen_layers: 0}

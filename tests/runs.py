@@ -15,9 +15,9 @@ SMALL = [
     "val.baselines=false",
     "filter.ratio=0.5",
 ]
-MICRO_PRESETS = ["sokoban_imitation", "sokoban_methods", "sokoban_ppo", "sokoban_think"]
-"""They are recipes for a model with random weights, and have none for a GPU."""
-GPU_PRESETS = [name for name in names_in(PRESETS) if name not in MICRO_PRESETS]
+CPU_ONLY = "sokoban_imitation sokoban_methods sokoban_ppo sokoban_think textworld_ppo"
+"""These presets have no recipe of their own for a GPU."""
+GPU_PRESETS = [name for name in names_in(PRESETS) if name not in CPU_ONLY.split()]
 
 
 def arguments(out, *overrides, env="sokoban", model="tiny", steps=2):

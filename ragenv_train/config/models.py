@@ -56,6 +56,9 @@ class CriticSettings(OptimizerSettings):
     policy_weight: NonNegativeFloat = 0.0
     """With `backbone=shared`, the weight with which the critic's loss trains the policy's layers
     too. With 0, it trains only the head."""
+    sees_progress: bool = False
+    """Also tell the critic how many turns the episode has had, and how many of them changed
+    nothing in the environment. The policy is not told."""
     model: str | None = None
     """The model that the critic starts from, with or without a trained value head. By default it
     starts from the policy's weights."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ragenv.rollout import Row
+from ragenv.rollout import Episode, Row
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.rows import JoinedRows
 from ragenv_train.algorithms.advantages import Floats
@@ -20,8 +20,8 @@ class Batch:
     `row_N` = [0, 0, 1] and `position_N` = [1, 2, 2].
     """
 
-    def __init__(self, rows: JoinedRows | Sequence[Row]) -> None:
-        """The rows must be in the order of their episodes."""
+    def __init__(self, rows: JoinedRows | Sequence[Row], played: Sequence[Episode] = ()) -> None:
+        """The rows must be in the order of their episodes. `played` are those, for `progress_N2`."""
         joined = rows if isinstance(rows, JoinedRows) else JoinedRows.of(rows)
         tokens, bounds = joined.tokens, joined.bounds
         trained = np.flatnonzero(tokens.loss_mask)
@@ -36,6 +36,10 @@ class Batch:
         self.turn_ends_N = tokens.turn_ends[trained].astype(bool)
         self.turn_N = self.turn_ends_N.cumsum() - self.turn_ends_N
         """Turns count through the whole batch. An observation belongs to the reply after it."""
+        self.progress_N2 = np.zeros((len(trained), 2), dtype=np.int64)
+        """How many turns the episode had before this one, and how many of them changed nothing."""
+        if played:
+            self.progress_N2 = _progress_by_turn(played)[self.turn_N]
 
         numbers: dict[Ids, int] = {(): 0}
         choices = np.zeros(len(tokens.ids), dtype=np.int64)
@@ -73,3 +77,13 @@ class Batch:
         """The mean absolute difference from the sampler's log-probs, in nats per sampled token."""
         gaps = np.abs(logprobs_N - self.sampler_logprobs_N)[self.sampled_N]
         return float(gaps.sum() / max(len(gaps), 1))
+
+
+def _progress_by_turn(episodes: Sequence[Episode]) -> Indices:
+    progress = []
+    for episode in episodes:
+        wasted = 0
+        for number, turn in enumerate(episode.turns):
+            progress.append((number, wasted))
+            wasted += not turn.outcome.effective
+    return np.array(progress, dtype=np.int64)

@@ -149,7 +149,7 @@ def _value_loss(
     seen: Measured,
 ) -> Tensor:
     """One pass's share of the critic's loss."""
-    values = learner.passes.run_critic(micro, hidden)
+    values = learner.passes.run_critic(mini_batch.batch, micro, hidden)
     old_values = values.new_tensor(mini_batch.scores.values_N[micro.tokens])
     returns = values.new_tensor(mini_batch.estimates.returns_N[micro.tokens])
     weights = values.new_tensor(mini_batch.value_weights_N[micro.tokens]) * (not micro.is_filler)

@@ -101,7 +101,10 @@ def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> N
     networks = Networks(policy)
     if uses_critic(settings.advantage.estimator):
         networks.critic = Critic(
-            *_critic_parts(policy, settings.critic, ranks), settings.critic.hidden, settings.seed
+            *_critic_parts(policy, settings.critic, ranks),
+            hidden=settings.critic.hidden,
+            seed=settings.seed,
+            sees_progress=settings.critic.sees_progress,
         )
     if settings.distill.teacher:
         networks.teacher = _teacher(policy, settings.distill, ranks)

@@ -63,16 +63,17 @@ class Passes:
         head = functools.partial(token_logprobs, policy, batch, micro, sampling)
         return PolicyOutput(*policy(micro.branches, head))
 
-    def run_critic(self, micro: MicroBatch, hidden: Tensor | None) -> Tensor:
+    def run_critic(self, batch: Batch, micro: MicroBatch, hidden: Tensor | None) -> Tensor:
         """The value before each token. A critic with no backbone reads the policy's `hidden`."""
         critic = self.networks.critic
         assert critic is not None
-        distinct, places = (
-            torch.from_numpy(each).to(self.ranks.device)
-            for each in np.unique(micro.nodes, return_inverse=True)
-        )
-        values: Tensor = critic(micro.branches if critic.backbone else hidden, distinct)
-        return values.index_select(0, places)
+        nodes, places = np.unique(micro.nodes, return_inverse=True)
+        if critic.by_progress is not None:  # Tokens after the same text may differ in progress.
+            nodes, places = micro.nodes, np.arange(len(micro.nodes))
+        on_device = functools.partial(torch.as_tensor, device=self.ranks.device)
+        given = micro.branches if critic.backbone else hidden
+        values: Tensor = critic(given, on_device(nodes), on_device(batch.progress_N2[micro.tokens]))
+        return values.index_select(0, on_device(places))
 
     def retry_if_out_of_memory(self, attempt: Callable[[], T]) -> T:
         """Run `attempt`. If memory runs out, drop its gradients and retry with smaller passes."""

@@ -70,5 +70,6 @@ def _logprobs_and_values(
                 passes.kept = (micro, output)
         if critic is not None:
             with torch.no_grad():
-                micro.store(both_2N[1], passes.run_critic(micro, output.hidden if output else None))
+                values = passes.run_critic(batch, micro, output.hidden if output else None)
+            micro.store(both_2N[1], values)
     return learner.ranks.sum(both_2N)

@@ -68,7 +68,7 @@ def select(
     indices = sorted(index for group in kept or [0] for index in members[group])
     chosen = [trainable[index] for index in indices]
     # Scores are normalised over all the episodes, and only then are some of them dropped.
-    batch = Batch(context.joined_rows(trainable, indices))
+    batch = Batch(context.joined_rows(trainable, indices), chosen)
     has_loss_E = [bool(kept) and not _is_skipped(episode, settings.loss) for episode in chosen]
     rng = np.random.default_rng([settings.seed, step])
     groups_E = [episode.group for episode in chosen]

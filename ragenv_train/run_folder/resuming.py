@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _FIXED = (
     "env", "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings",
     "actor.frozen_layers", "critic.backbone", "critic.hidden", "critic.model", "critic.subfolder",
+    "critic.sees_progress",
     "warm_start.",
 )  # fmt: skip
 

@@ -58,6 +58,7 @@ def replies(out, step):
         # One episode per mini-batch often leaves a rank with nothing; 150 tokens gives uneven shares.
         "update.mini_batch_episodes=1 update.micro_batch_tokens=150 update.recompute_activations=true turn.max_turns=3",
         "lora.rank=4 critic={backbone:shared,hidden:8,policy_weight:0.5} cluster.env_workers=1 "
+        "critic.sees_progress=true "
         "warm_start={source:oracle,episodes:8,eps:1e-2} imitation={weight:0.1,replay:4} "
         "distill.teacher=micro refill.rounds=1",
     ],

@@ -87,7 +87,7 @@ def test_the_learner_of_every_gpu_preset(on_device):
         "lora.rank=2 critic.backbone=shared kl.loss_coef=0.1 loss.importance_cap=2 train.top_p=0.9",
         "advantage.estimator=grpo loss.policy=gspo update.mini_batch_episodes=3 train.top_k=50",
         "advantage.estimator=turn_gae loss.policy=turn_ppo critic.backbone=shared critic.hidden=8 "
-        "critic.policy_weight=0.1",
+        "critic.policy_weight=0.1 critic.sees_progress=true",
     ],
 )
 def test_the_learner_with_settings_that_no_preset_has(on_device, recipe):

@@ -18,6 +18,7 @@ BRIEF = ["turn.max_turns=3", "context.max_reply_tokens=12"]
 CLIPPED = "context.max_observation_tokens=64"
 EXTRA = {
     "textworld": [FEW_GAMES, CLIPPED, *BRIEF],
+    "textworld_ppo": [FEW_GAMES, CLIPPED, "val.max_turns=2", "warm_start.episodes=2"],
     "textworld_warm": [FEW_GAMES, CLIPPED, "turn.max_turns=4", "warm_start.episodes=2"],
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
     "sokoban_grid": ["warm_start.episodes=4"],

@@ -144,7 +144,7 @@ BY_SUCCESS = {
     "curriculum.by": "success",
     "refill.rounds": 2,
     "imitation": {"weight": 0.1, "replay": 5, "batch_episodes": 3},
-    "critic": {"hidden": 8, "policy_weight": 0.1},
+    "critic": {"hidden": 8, "sees_progress": True, "policy_weight": 0.1},
 }
 
 

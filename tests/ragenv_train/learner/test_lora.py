@@ -111,5 +111,5 @@ def test_a_critic_starts_from_its_own_weights_and_head(tmp_path):
     [micro] = learner.passes.plan(batch := make_batch([row]), torch.arange(len(batch)).numpy())
     expected = critic(torch.tensor(row.ids)[None]).logits[0, :-1, 0][row.loss_mask[1:]]
     torch.testing.assert_close(
-        learner.passes.run_critic(micro, None), expected, atol=1e-4, rtol=1e-4
+        learner.passes.run_critic(batch, micro, None), expected, atol=1e-4, rtol=1e-4
     )
