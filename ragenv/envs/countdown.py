@@ -21,6 +21,7 @@ from ragenv.validation import Settings
 RIGHT_NUMBERS_REWARD = 0.1
 
 _TOLERANCE = Fraction(1, 100_000)
+_COLUMNS = ("nums", "numbers", "target", "reward_model")
 _MAX_NUMBERS = 12
 _FOUR_OPERATIONS = re.compile(r"(?!.*(?:\*\s*\*|/\s*/))[\d\s()+\-*/\u00d7\u00f7\u2212]+", re.DOTALL)
 
@@ -63,7 +64,9 @@ class CountdownEnv(TaskEnv[Puzzle]):
         settings = CountdownOptions.parse(options)
         if settings.dataset:
             self.tasks = from_files(
-                settings.dataset, split, lambda name: _puzzles(read_table(name), settings.max_rows)
+                settings.dataset,
+                split,
+                lambda name: _puzzles(read_table(name, _COLUMNS), settings.max_rows),
             )
         else:
             draw = functools.partial(_draw, settings.count, settings.largest)

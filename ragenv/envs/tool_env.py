@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.errors import UsageError
 from ragenv.imports import load_object
+from ragenv.reasoning import END_THINK, after_reasoning
 from ragenv.sandbox import SandboxSettings
 from ragenv.splits import Split
 from ragenv.tasks.problems import Columns, Problem, problems
@@ -25,8 +26,6 @@ from ragenv.tools.remote import ToolServerSettings
 from ragenv.tools.toolbox import Toolbox, check_switches
 from ragenv.user_code import custom_argument
 from ragenv.validation import Settings
-
-END_THINK = "</think>"
 
 _Penalty = Annotated[float, Field(le=0)]
 _Entries = Annotated[
@@ -166,8 +165,9 @@ class ToolEnv(TaskEnv[Problem]):
         return cost
 
     def _read(self, name: str, needs: str | None) -> Sequence[Problem]:
+        columns = self._tool_options.columns
         found = problems(
-            read_table(name), self._tool_options.columns, needs, self._tool_options.max_rows
+            read_table(name, columns.names()), columns, needs, self._tool_options.max_rows
         )
         known = {tool.name: tool for tool in self._tools}
         for problem in found.switching:
@@ -184,7 +184,7 @@ class ToolEnv(TaskEnv[Problem]):
             reward, self._won, metrics = _call_reward_function(self._reward_function, task, reply)
             well_formed = True
         else:
-            share, well_formed = self.grade(reply.rpartition(END_THINK)[2])
+            share, well_formed = self.grade(after_reasoning(reply))
             reward, self._won = share or self._tool_options.wrong_reward, share == 1
         faults = {
             "think_format": reply.count(END_THINK) != 1,

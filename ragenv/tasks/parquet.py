@@ -6,11 +6,15 @@ stored natively, so that a file of uniform rows is one that verl reads.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ragenv.errors import UsageError, check_format_version, first_line, require
+from ragenv.textfiles import replacing
 
 FORMAT_VERSION = 1
 
@@ -30,7 +34,8 @@ def write_parquet(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
             texts = [json.dumps(row[name]) if name in row else None for row in rows]
             columns[name] = pyarrow.array(texts, pyarrow.string())
     metadata = json.dumps({"format_version": FORMAT_VERSION, "json_columns": as_json})
-    parquet.write_table(pyarrow.table(columns, metadata={_METADATA: metadata}), path)
+    with replacing(path) as draft:
+        parquet.write_table(pyarrow.table(columns, metadata={_METADATA: metadata}), draft)
 
 
 def read_parquet(path: Path) -> list[dict[str, Any]]:
@@ -41,7 +46,7 @@ def read_parquet(path: Path) -> list[dict[str, Any]]:
     except (OSError, pyarrow.ArrowException) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise UsageError(f"Cannot read {path}: {cause}") from error
-    rows: list[dict[str, Any]] = table.to_pylist()
+    rows = rows_of(table)
     metadata = json.loads((table.schema.metadata or {}).get(_METADATA, "{}"))
     check_format_version(metadata.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     for name in set(metadata.get("json_columns", ())) & set(table.column_names):
@@ -49,6 +54,34 @@ def read_parquet(path: Path) -> list[dict[str, Any]]:
             if (text := row.pop(name)) is not None:
                 row[name] = json.loads(text)
     return rows
+
+
+def rows_of(table: Any) -> list[dict[str, Any]]:
+    """An Arrow table's rows, with each value as it was written: a float32 of 0.1 gives 0.1."""
+    rows: list[dict[str, Any]] = table.to_pylist()
+    for column in table.schema:
+        if re.search(r"float|map<", str(column.type)):  # A float64 is called a double.
+            for row in rows:
+                row[column.name] = _as_written(row[column.name], column.type)
+    return rows
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    types = require("pyarrow", "data").types
+    if value is None:
+        return None
+    if types.is_dictionary(kind):
+        return _as_written(value, kind.value_type)
+    if types.is_float32(kind) or types.is_float16(kind):
+        narrow = np.float32 if types.is_float32(kind) else np.float16
+        return float(str(narrow(value)))  # The shortest decimal that gives the same bits.
+    if types.is_map(kind):
+        return {key: _as_written(item, kind.item_type) for key, item in value}
+    if types.is_struct(kind):
+        return {field.name: _as_written(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value
 
 
 def _round_trips(values: list[Any]) -> bool:

@@ -1,17 +1,20 @@
 """A task for an environment with tools, and how one is read from a dataset's row."""
 
+import datetime
 import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from ragenv.errors import UsageError
 from ragenv.splits import task_id
 from ragenv.tasks.answers import final_answer
+from ragenv.tasks.chats import read_chat
 from ragenv.tasks.programs import Tests
-from ragenv.tasks.suites import read_tests
+from ragenv.tasks.suites import read_tests, unnamed_definitions
 from ragenv.tasks.tables import Table, TableRow, structured
 from ragenv.validation import Settings
 
@@ -28,7 +31,13 @@ _USUAL_COLUMNS = {
     ),
 }  # fmt: skip
 _ROWS_TO_GUESS_FROM = 100
-_NO_VALUE = re.compile(r"nan|NaN|#N/A|#[A-Z/0]+[!?]")
+_NO_VALUE = re.compile(r"nan|NaN|NaT|#N/A|#[A-Z/0]+[!?]")
+_THOUSANDS_OR_FRACTION = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_WITH_DECIMAL_COMMA = re.compile(
+    r"(?P<before>[^\d.,]*)(?P<number>(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+)(?:,\d+)?)"
+    r"(?P<after>(?:[eE][-+]?\d+)?[^\d.,]*)"
+)
+_TO_DEFINE = "\nThe tests use these names, which the program must define:\n"
 
 
 class Columns(Settings):
@@ -42,6 +51,12 @@ class Columns(Settings):
     """This column holds a worked solution or a reference program, which the oracle plays."""
     tests: str | None = None
     """This column holds a program's tests: asserts, a `check` function, or inputs and outputs."""
+
+    def names(self) -> list[str]:
+        """Every name under which a column may be found."""
+        return [
+            name for role, given in self for name in ([given] if given else _USUAL_COLUMNS[role])
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +73,12 @@ class Problem:
     ground_truth: Any = None
     """The answer as the row gave it, for a custom reward function."""
     place: str = ""
+    other_answers: tuple[str, ...] = ()
+    """These are accepted as well as `answer`."""
+
+    @property
+    def accepted(self) -> tuple[str, ...]:
+        return () if self.answer is None else (self.answer, *self.other_answers)
 
     @property
     def tools_kwargs(self) -> Mapping[str, Mapping[str, Any]] | None:
@@ -110,70 +131,112 @@ def _problem(row: TableRow, columns: Mapping[str, str | None], needs: str | None
         raise UsageError(f"{row.place}: extra_info must be an object.")
     if not isinstance(structured(extra_info.get("tools_kwargs")) or {}, dict):
         raise UsageError(f"{row.place}: extra_info.tools_kwargs must map tool names to objects.")
-    truth, solution = cell("answer"), cell("solution")
-    answer = None if truth is None else _answer_text(truth)
-    if answer and needs == "answer" and _NO_VALUE.fullmatch(answer):
-        raise UsageError(f"{row.place}: '{answer}' is not an answer.")
-    if answer and (final := final_answer(answer)):  # The cell holds a whole worked solution.
-        solution = answer
-        answer = final
     identity = str(extra_info.get("question") or "\n".join(user_texts or [question]))
+    truth, solution = cell("answer"), cell("solution")
+    answers = [] if truth is None else _answers(truth, row, strict=needs == "answer")
+    if answers and (final := final_answer(answers[0])):  # The cell holds a whole worked solution.
+        solution = answers[0]
+        answers = [final_answer(answer) or answer for answer in (final, *answers[1:])]
+    solution = solution if isinstance(solution, str) else None
+    tests = read_tests(cell("tests"), solution or "", question, row) if needs == "tests" else None
+    prompt = "\n".join(message["content"] for message in messages) if messages else question
+    if tests and (unnamed := unnamed_definitions(tests, solution or "", prompt)):
+        question += _TO_DEFINE + "\n".join(unnamed)
+        messages = messages and _with_question(messages, question)
     return Problem(
-        id=task_id(" ".join(identity.split())),
+        id=task_id(" ".join(identity.partition(_TO_DEFINE)[0].split())),
         question=question,
-        answer=answer,
-        solution=solution if isinstance(solution, str) else None,
-        tests=read_tests(cell("tests"), f"{solution}", question, row) if needs == "tests" else None,
+        answer=answers[0] if answers else None,
+        solution=solution,
+        tests=tests,
         messages=messages,
         data_source=str(row.find("data_source") or ""),
         extra_info=extra_info,
         ground_truth=truth,
         place=row.place,
+        other_answers=tuple(answers[1:]),
     )
-
-
-def read_chat(row: TableRow) -> list[tuple[str, str]]:
-    """The role and text of each of a row's messages."""
-    messages = _messages(row.find("messages", "conversation"), row)
-    if messages is None:
-        raise row.missing("messages")
-    return [(message["role"], message["content"]) for message in messages]
 
 
 def _messages(value: Any, row: TableRow) -> tuple[Mapping[str, str], ...] | None:
     """The chat that a cell holds, or None if it holds a plain question."""
-    chat = structured(value)
-    starts_with_object = isinstance(chat, list) and chat and type(chat[0]) is dict
+    parsed = structured(value)
+    starts_with_object = isinstance(parsed, list) and parsed and type(parsed[0]) is dict
     if not isinstance(value, list | dict) and not starts_with_object:
         return None
-    is_chat = isinstance(chat, list) and all(map(_is_message, chat))
-    if is_chat and any(message["role"] == "user" for message in chat):
-        return tuple({"role": message["role"], "content": message["content"]} for message in chat)
-    raise UsageError(
-        f"{row.place}: the question must be text, or messages with a role and text content, one "
-        f"of them from the user, and not {value!r:.120}."
-    )
+    chat = read_chat(parsed, row)
+    if any(message.calls for message in chat):
+        raise UsageError(f"{row.place}: the messages of a question cannot hold tool calls.")
+    return tuple({"role": message.role, "content": message.text} for message in chat)
 
 
-def _is_message(value: Any) -> bool:
-    keys = ("role", "content")
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in keys)
+def _with_question(
+    messages: Sequence[Mapping[str, str]], question: str
+) -> tuple[Mapping[str, str], ...]:
+    last = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    return *messages[:last], {"role": "user", "content": question}, *messages[last + 1 :]
 
 
 def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return json.dumps(value) if isinstance(value, list | dict) else str(value)
+        return str(int(Decimal(repr(value))))  # 1e23 is not 99999999999999991611392.
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return json.dumps(value, default=_text) if isinstance(value, list | dict) else str(value)
 
 
-def _answer_text(truth: Any) -> str:
-    if isinstance(truth, Sequence) and not isinstance(truth, str) and len(truth) == 1:
-        truth = truth[0]
-    return _text(truth).strip()
+def _answers(truth: Any, row: TableRow, strict: bool) -> list[str]:
+    """The accepted answers. With `strict`, ragenv is to grade by them, so doubt is an error."""
+    listed = structured(truth)
+    if isinstance(truth, str) and _is_list_of_texts(listed):
+        values = [*listed, truth]  # The cell's own spelling always wins.
+    else:
+        values = truth if isinstance(truth, list) else [truth]
+    answers = [_text(value).strip() for value in values if value is not None]
+    answers = [answer for answer in answers if answer]
+    if strict and (doubt := _doubt(values, answers, row)):
+        raise UsageError(f"{row.place}: the answer {truth!r:.80} {doubt}")
+    if row.decimal_comma:
+        answers += [reading for answer in answers if (reading := _with_decimal_point(answer))]
+    return list(dict.fromkeys(answers))
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _doubt(values: Sequence[Any], answers: Sequence[str], row: TableRow) -> str | None:
+    """Why the cell cannot be graded against, if it cannot."""
+    if not answers or any(map(_NO_VALUE.fullmatch, answers)):
+        return "is not an answer."
+    if any(isinstance(value, dict) for value in values):
+        return "is an object. Name its field, as in columns.answer=answer.FIELD."
+    if len(set(answers)) > 1 and not any(isinstance(value, str | bytes) for value in values):
+        return (
+            "could be one answer or a choice of several. Write one answer as text, and a choice as "
+            "a list of texts."
+        )
+    if row.decimal_comma and any(map(_THOUSANDS_OR_FRACTION.fullmatch, answers)):
+        return "could be thousands or a fraction. Write it unmistakably."
+    return None
+
+
+def _with_decimal_point(answer: str) -> str | None:
+    """`"1.234,5 kg"` -> `"1234.5 kg"`. None if it is not one number."""
+    if (parts := _WITH_DECIMAL_COMMA.fullmatch(answer)) is None:
+        return None
+    number = re.sub(r"[^\d,]", "", parts["number"]).replace(",", ".")
+    return parts["before"] + number + parts["after"]
 
 
 def without_nulls(value: Any) -> Any:
     """Drop nulls at any depth: Parquet gives each row the keys of all the others, as nulls."""
+    if isinstance(value, list):
+        return list(map(without_nulls, value))
     if not isinstance(value, dict):
         return value
     return {key: without_nulls(item) for key, item in value.items() if item is not None}

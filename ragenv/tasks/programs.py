@@ -21,6 +21,8 @@ class Tests:
     """Runs before the program and before the asserts: imports, helpers, the function's stub."""
     entry_point: str = ""
     """The function to take from the program even though `setup` defines it."""
+    called: str = ""
+    """The function that the asserts look up by name, if they do."""
 
 
 def pass_rate(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool = False) -> float:

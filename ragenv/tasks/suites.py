@@ -3,6 +3,7 @@
 import ast
 import builtins
 import re
+import warnings
 from typing import Any
 
 from ragenv.errors import UsageError
@@ -10,6 +11,8 @@ from ragenv.tasks.programs import Tests
 from ragenv.tasks.tables import TableRow, structured
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
+# The sandbox gives the tests these, and `Solution` is only one of two ways to define a function.
+_SUPPLIED = ("isclose", "Counter", "OrderedDict", "defaultdict", "deque", "Solution")
 _RUN_CASE = """
 import unittest
 result = unittest.defaultTestLoader.loadTestsFromTestCase({}).run(unittest.TestResult())
@@ -30,8 +33,8 @@ def read_tests(value: Any, solution: str, question: str, row: TableRow) -> Tests
     if isinstance(tests, dict):
         return _from_pairs(tests, row)
     # A function with a built-in's name is taken from the program only if the task defines it.
-    defined = re.findall(r"def (\w+)\(", solution + question)
-    shadowed = next((name for name in defined if hasattr(builtins, name)), "")
+    defined = [*_definitions(solution), *re.findall(r"(?<![ \t]{2})\bdef ([^\W_]\w*)\(", question)]
+    shadowed = next((n for n in defined if hasattr(builtins, n) and f"{n}(" in str(tests)), "")
     entry_point = str(row.find("entry_point", "extra_info.entry_point") or shadowed)
     setup = row.find("test_setup_code", "test_imports", "extra_info.setup") or ""
     setup = "\n".join(setup) if isinstance(setup, list) else str(setup)
@@ -42,6 +45,59 @@ def read_tests(value: Any, solution: str, question: str, row: TableRow) -> Tests
         raise UsageError(f"{row.place}: the tests must be Python, or inputs and outputs.")
     runnable = tuple(_with_calls(test, entry_point, row) for test in asserts)
     return Tests(asserts=runnable, setup=setup, entry_point=entry_point)
+
+
+def unnamed_definitions(tests: Tests, solution: str, prompt: str) -> list[str]:
+    """The signature of each function or class that the tests take from the program, unless the
+    prompt names it. No program could pass without them."""
+    own = set(re.findall(r"\w+", tests.setup)) - set(_definitions(solution))
+    nodes = [node for test in tests.asserts for top in _statements(test) for node in ast.walk(top)]
+    own.update(name for node in nodes for name in _bound_names(node))
+    signatures = {}
+    for node in nodes:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            arguments = [f"arg{number + 1}" for number in range(len(node.args))]
+            arguments += [keyword.arg for keyword in node.keywords if keyword.arg]
+            signatures[node.func.id] = f"def {node.func.id}({', '.join(arguments)})"
+    wanted = [name for name in signatures if name not in own and not _is_given(name)]
+    if main := tests.entry_point or tests.called:
+        wanted = list(dict.fromkeys([main, *wanted]))
+    signatures |= _definitions(solution)
+    return [signatures.get(name, f"def {name}(...)") for name in wanted if not _names(prompt, name)]
+
+
+def _is_given(name: str) -> bool:
+    return hasattr(builtins, name) or name in _SUPPLIED
+
+
+def _names(prompt: str, name: str) -> bool:
+    """The word "add" in a sentence does not tell that the function is called `add`."""
+    name = re.escape(name)
+    unmistakable = name if re.search(r"_|[a-z][A-Z]", name) else "(?!)"
+    return bool(re.search(rf"\b(?:{unmistakable}\b|{name} ?\(|(?<=[`'\"]){name}[`'\"])", prompt))
+
+
+def _bound_names(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return [node.id]
+    if isinstance(node, ast.alias):
+        return [node.asname or node.name]
+    return [node.arg] if isinstance(node, ast.arg) else []
+
+
+def _definitions(program: str) -> dict[str, str]:
+    """The signatures of a program's top-level functions and classes, by name."""
+    signatures = {}
+    for node in _statements(program):
+        if isinstance(node, ast.FunctionDef):
+            signatures[node.name] = f"def {node.name}({ast.unparse(node.args)})"
+        elif isinstance(node, ast.ClassDef):
+            methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
+            lines = [f"    def {each.name}({ast.unparse(each.args)})" for each in methods]
+            signatures[node.name] = "\n".join([f"class {node.name}", *lines])
+    return signatures
 
 
 def _with_calls(test: str, entry_point: str, row: TableRow) -> str:
@@ -82,7 +138,7 @@ def _from_pairs(tests: dict[str, Any], row: TableRow) -> Tests:
     pairs = list(zip(inputs, outputs, strict=True))
     if name := tests.get("fn_name"):
         calls = (_CALL_BY_NAME.format(name=name, given=args, wanted=want) for args, want in pairs)
-        return Tests(asserts=tuple(calls))
+        return Tests(asserts=tuple(calls), called=name)
     return Tests(cases=tuple((_stream(stdin), _stream(stdout)) for stdin, stdout in pairs))
 
 
@@ -93,6 +149,7 @@ def _stream(value: Any) -> str:
 
 def _statements(code: object) -> list[ast.stmt]:
     try:
-        return ast.parse(code).body if isinstance(code, str) else []
+        with warnings.catch_warnings(action="ignore"):  # Of escapes such as "\d".
+            return ast.parse(code).body if isinstance(code, str) else []
     except (SyntaxError, ValueError, RecursionError):
         return []

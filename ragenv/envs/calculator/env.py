@@ -44,7 +44,9 @@ class CalculatorEnv(ToolEnv):
 
     def grade(self, reply: str) -> Grade:
         answer = final_answer(reply)
-        right = answer is not None and same_answer(answer, self.task.answer or "")
+        right = answer is not None and any(
+            same_answer(answer, truth) for truth in self.task.accepted
+        )
         return Grade(float(right), answer is not None)
 
     def solve(self) -> list[str] | None:

@@ -78,7 +78,8 @@ class CodeSandboxEnv(ToolEnv):
         # math-verify would work out a generated question that was merely written down again.
         if not self._options.dataset and as_number(answer) is None:
             return Grade(0.0, well_formed=True)
-        return Grade(float(self._grader.same(answer, self.task.answer or "")), well_formed=True)
+        right = any(self._grader.same(answer, truth) for truth in self.task.accepted)
+        return Grade(float(right), well_formed=True)
 
     def _grade_program(self, reply: str) -> Grade:
         """Grade the reply's last program or, if it has none, the last one that was run."""

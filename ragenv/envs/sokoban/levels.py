@@ -15,7 +15,8 @@ MAX_SIDE = 128
 _FLOORS = str.maketrans("-_\u00a0", "   ")
 _NOT_A_CELL = re.compile(r"[^#@+$*. ]")
 _WALLED = re.compile(r"\s*#\S*#|\s*#[^@$]*[@$].*#|\s*#[^\s#].*#")
-_RUN_LENGTH = re.compile(r"(?=.*\d#)(?=.*[@+])(?=.*\|)[\d#@+$*.| ]+")
+_RUN_LENGTH = re.compile(r"(?=.*#)(?=.*[2-9|]|.*1\d)[\d#@+$*.|() ]*[#|)] *")
+_RUN = re.compile(r"(\d+)([^\d(])|(\d*)\(([^()\d]*)\)")
 
 _Line = tuple[int, str]  # Its number and its text.
 
@@ -27,12 +28,10 @@ def read_levels(path: Path) -> tuple[Board, ...]:
 @functools.lru_cache(maxsize=8)  # The members of a group all open the same file.
 def _parse(text: str, path: Path) -> tuple[Board, ...]:
     lines = [
-        (number, line.partition(";")[0].translate(_FLOORS).rstrip())
+        (number, row.rstrip())
         for number, line in enumerate(text.split("\n"), start=1)
+        for row in _rows(line.partition(";")[0].translate(_FLOORS), f"{path}, line {number}")
     ]
-    for number, line in lines:
-        if _RUN_LENGTH.fullmatch(line):
-            raise UsageError(f"{path}, line {number}: run-length levels are not read; expand it.")
     blocks = [list(block) for is_row, block in itertools.groupby(lines, _is_row) if is_row]
     # A block of nothing but # and * only decorates a comment.
     levels = [block for block in blocks if any(row.strip("#* ") for _, row in block)]
@@ -42,6 +41,24 @@ def _parse(text: str, path: Path) -> tuple[Board, ...]:
         return tuple(map(_board, levels))
     except UsageError as error:
         raise UsageError(f"{path}, {error}") from None
+
+
+def _rows(line: str, place: str) -> list[str]:
+    """Expands a line in run-length form: `"3#|#2(. )#"` gives `"###"` and `"#. . #"`."""
+    if not _RUN_LENGTH.fullmatch(line):
+        return [line]
+
+    def expanded(run: re.Match[str]) -> str:
+        count, text = run[1] or run[3] or "1", run[2] or run[4]
+        if len(count) > 5 or len(line) + int(count) * len(text) > 2 * MAX_SIDE**2:
+            raise UsageError(f"{place}: the level is larger than {MAX_SIDE}x{MAX_SIDE}.")
+        return text * int(count)
+
+    while _RUN.search(line):
+        line = _RUN.sub(expanded, line, count=1)
+    rows = line.rstrip().removesuffix("|").split("|")
+    is_whole_level = len(rows) > 2 and rows[-1].strip("# ") == "" and not line.endswith("|")
+    return [*rows, ""] if is_whole_level else rows
 
 
 def _is_row(line: _Line) -> bool:

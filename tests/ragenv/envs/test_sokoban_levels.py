@@ -44,7 +44,7 @@ def test_titles_comments_ragged_rows_and_floor_characters(tmp_path, encoding, ne
         ("#####\n#@$x.#\n#####", "line 3, column 4: 'x'"),
         ("######\n#@xx.#\n######", "line 3, column 3: 'x'"),
         ("######\n#PX O#\n######", "line 3, column 2: 'P'"),
-        ("5#|#@$.#|5#", "line 2: run-length"),
+        ("5#|#@$.#|99(99(99#))#", "line 2: the level is larger"),
         ("#####\n# $.#\n#####", "line 2: the level has 0 players"),
         ("######\n#@@$.#\n######", "line 2: the level has 2 players"),
         ("######\n#@$$.#\n######", "line 2: the level has 2 boxes and 1 targets"),
@@ -94,3 +94,11 @@ def test_an_empty_split_is_refused(level):
     with pytest.raises(UsageError, match="None of the 1 tasks"):
         for split in ("train", "val"):
             gym.make("ragenv/Sokoban-v0", levels=level["levels"], split=split)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["7#|#@$2-.#|7#", "7#\n#@$2 .#\n7#", "7#|#@$2(-).#|\n7#", "7#|#@$2-.#|7#\n7#|#@$--.#|7#"],
+)
+def test_run_length_encoding(tmp_path, text):
+    assert read(tmp_path, text) == [["#######", "#@$  .#", "#######"]] * text.count("@")

@@ -34,7 +34,8 @@ FILES = {
 
 
 def read(name, needs="answer", **columns):
-    return problems(read_table(str(name)), Columns(**columns), needs, None).all
+    chosen = Columns(**columns)
+    return problems(read_table(str(name), chosen.names()), chosen, needs, None).all
 
 
 def pairs(name, **columns):
@@ -64,7 +65,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding, newline, suffix):
         ("a.jsonl", f'{LINES}\n\n{{"question": ', "line 5 is not JSON"),
         ("a.jsonl", f"{LINES}\n[1]", "line 4 is not an object"),
         ("a.jsonl", '{"q": 1, "a": 2}', "columns: q, a. Name one with columns.question"),
-        ("a.jsonl", '{"prompt": [{"role": "user"}], "answer": 1}', "line 1: the question must"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}], "answer": 1}', "line 1: message 1 must"),
         ("a.csv", CSV + "Three, or four?,4\n", "line 6 has 3 cells"),
         ("a.csv", CSV + "Empty?,\n", "line 6 has no answer"),
         ("a.csv", "question,answer\n", "has no rows"),
@@ -73,7 +74,8 @@ def test_files_as_people_save_them(tmp_path, name, encoding, newline, suffix):
         ("a.csv", "question,answer\nq1,#DIV/0!", "is not an answer"),
         ("a.csv", "question;answer\nq1;12.500", "thousands or a fraction"),
         ("a.parquet", "text", "Cannot read"),
-        ("a.xlsx", "text", "must end in"),
+        ("a.xlsx", "text", "Cannot read .* as a workbook"),
+        ("a.ods", "text", "must end in"),
     ],
 )
 def test_a_bad_row_is_named_by_file_and_row(tmp_path, name, text, cause):
@@ -86,10 +88,10 @@ def test_decimal_commas_and_alpaca_inputs(tmp_path):
     (tmp_path / "a.csv").write_text(
         "instruction;input;output\nAdd;1 and 2.5;3,5\nB;;1.234.567,5\nC;;0.125"
     )
-    assert pairs(tmp_path / "a.csv") == [
-        ("Add\n1 and 2.5", "3.5"),
-        ("B", "1234567.5"),
-        ("C", "0.125"),
+    assert [(problem.question, problem.accepted) for problem in read(tmp_path / "a.csv")] == [
+        ("Add\n1 and 2.5", ("3,5", "3.5")),
+        ("B", ("1.234.567,5", "1234567.5")),
+        ("C", ("0.125",)),
     ]
 
 

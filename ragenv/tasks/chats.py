@@ -1,0 +1,65 @@
+"""Reads a chat from a dataset's cell, in OpenAI's form or in ShareGPT's."""
+
+import json
+from typing import Any, NamedTuple
+
+from ragenv.errors import UsageError
+from ragenv.tasks.tables import TableRow, structured
+
+CHAT_COLUMNS = ("messages", "conversation", "conversations")
+
+_OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "function": "tool"}
+
+
+class ChatMessage(NamedTuple):
+    role: str
+    text: str
+    calls: tuple[str, ...] = ()
+    """The tool calls that it makes, as JSON actions."""
+
+
+def read_chat(value: Any, row: TableRow) -> list[ChatMessage]:
+    """`value` is one of `row`'s cells."""
+    messages = structured(value)
+    if not isinstance(messages, list):
+        raise UsageError(f"{row.place}: a chat must be a list of messages, not {value!r:.120}.")
+    chat = []
+    for number, message in enumerate(messages, start=1):
+        try:
+            chat.append(_message(message))
+        except ValueError as error:
+            raise UsageError(f"{row.place}: message {number} {error}.") from None
+    if not any(message.role == "user" for message in chat):
+        raise UsageError(f"{row.place}: the chat has no message from the user.")
+    return chat
+
+
+def _message(message: Any) -> ChatMessage:
+    role = message.get("role", message.get("from")) if isinstance(message, dict) else None
+    if not isinstance(role, str):
+        raise ValueError(f"has no role: {message!r:.120}")
+    role = role.strip().lower()
+    calls = tuple(map(_call, structured(message.get("tool_calls")) or ()))
+    content = message.get("content", message.get("value"))
+    text = "" if content is None and calls else _text(content)
+    return ChatMessage(_OTHER_NAMES.get(role, role), text, calls)
+
+
+def _text(content: Any) -> str:
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"must have text as its content, not {content!r:.120}")
+    return "".join(map(str, texts))
+
+
+def _call(call: Any) -> str:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f"has a tool call with no name: {call!r:.120}")
+    arguments = structured(function.get("arguments") or {})
+    if not isinstance(arguments, dict):
+        raise ValueError(f"has a tool call whose arguments are no object: {arguments!r:.120}")
+    # Parquet gives each call the arguments of all the others, as nulls.
+    given = {key: value for key, value in arguments.items() if value is not None}
+    return json.dumps({"name": function["name"], "arguments": given}, ensure_ascii=False)

@@ -1,0 +1,146 @@
+"""A cell is data: it is read as it was saved, or refused with its place."""
+
+import datetime
+import decimal
+import gzip
+import tracemalloc
+
+import datasets
+import gymnasium as gym
+import openpyxl
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from ragenv import UsageError
+from ragenv.textfiles import read_text
+
+
+def tasks(path):
+    env = gym.make("ragenv/Calculator-v0", dataset=path).unwrapped
+    return [(task.question, task.answer) for task in env.tasks.tasks]
+
+
+def reward(path, answer):
+    env = gym.make("ragenv/Calculator-v0", dataset=path)
+    env.reset(options={"index": 0})
+    return env.step(f"\\boxed{{{answer}}}")[1]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def saved(name, text):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("cell", "right", "wrong"),
+    [
+        ("3,4", ["3,4", "3, 4", "3.4"], ["34", "4,3"]),
+        ("0,125", ["0,125", "1/8"], ["125"]),
+        ("1.234,5 kg", ["1.234,5 kg", "1234.5"], ["1.234"]),
+    ],
+)
+def test_a_cells_own_spelling_wins_and_so_does_a_decimal_comma(saved, cell, right, wrong):
+    path = saved("a.csv", f"question;answer;note\n1,5;{cell};12.500\n")
+    assert tasks(path) == [("1,5", cell)]
+    assert [reward(path, answer) for answer in right + wrong] == [1] * len(right) + [0] * len(wrong)
+
+
+def test_quotes_in_a_tsv_file(saved):
+    rows = [('"Big" sums: 1+1?', "2"), ("2+2?", "4"), ('Half of 12"', "6")]
+    lines = "question\tanswer\n" + "".join(f"{question}\t{answer}\n" for question, answer in rows)
+    assert tasks(saved("a.tsv", lines)) == rows
+    with pytest.raises(UsageError, match="line 2: a quote opens here"):
+        tasks(saved("b.tsv", lines.replace('"Big"', '"Big')))
+
+
+def test_code_in_a_cell_keeps_its_indent(saved):
+    path = saved("a.csv", 'question,answer\n"    if a:\n        b\n",1\n')
+    assert tasks(path) == [("    if a:\n        b\n", "1")]
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "answer"),
+    [
+        (0.1, pyarrow.float32(), "0.1"),
+        ([0.1], pyarrow.list_(pyarrow.float32()), "0.1"),
+        (0.1, pyarrow.float16(), "0.1"),
+        (1e23, pyarrow.float64(), "1" + "0" * 23),
+        (decimal.Decimal("0.00000010"), pyarrow.decimal128(10, 8), "0.00000010"),
+        ("Zoë".encode(), pyarrow.binary(), "Zoë"),
+        (datetime.datetime(2024, 3, 4), pyarrow.timestamp("s"), "2024-03-04"),
+        ("7", pyarrow.dictionary(pyarrow.int8(), pyarrow.string()), "7"),
+    ],
+)
+def test_the_types_of_a_parquet_column(tmp_path, value, kind, answer):
+    table = pyarrow.table({"question": ["Q?"], "answer": pyarrow.array([value], kind)})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    assert tasks(tmp_path / "a.parquet") == [("Q?", answer)]
+
+
+def test_float32_inside_an_object_and_through_the_datasets_library(tmp_path):
+    kind = pyarrow.struct({"ground_truth": pyarrow.float32()})
+    truths = pyarrow.array([{"ground_truth": 0.1}], kind)
+    rows = datasets.Dataset(pyarrow.table({"question": ["Q?"], "reward_model": truths}))
+    rows.save_to_disk(tmp_path / "saved")
+    assert reward(tmp_path / "saved", "0.1") == 1
+
+
+def test_an_encoding_other_than_unicode_is_named(saved, caplog):
+    text = "question,answer\n3 \u00d7 4?,12\n"
+    tasks(saved("clean.csv", text))
+    assert not caplog.text
+    tasks(saved("mixed.csv", text.encode() + "Zoë?,1\n".encode("latin-1")))
+    assert "mixed.csv is not UTF-8, and was read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "question,answer,pass@1",
+        "Sums, week one\n\nquestion,answer,pass@1",
+        "Made by,me,today\nQuestion\nquestion,answer,% right",
+    ],
+)
+def test_the_header_is_the_row_with_known_names(saved, top):
+    path = saved("a.csv", f"{top}\nCapital of France,Paris,high\nTwo and two,four,low\n")
+    assert tasks(path) == [("Capital of France", "Paris"), ("Two and two", "four")]
+
+
+def test_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["These are notes, and no tasks"])
+    sheet = book.create_sheet("Sums")
+    for row in (["My sums"], [], ["Question", "Answer"], ["A?", 0.1], ["B?", "007"], ["C?", 0.25]):
+        sheet.append(row)
+    sheet["B6"].number_format = "0%"
+    book.save(path := tmp_path / "a.xlsx")
+    assert tasks(path) == [("A?", "0.1"), ("B?", "007"), ("C?", "25%")]
+
+    more = book.create_sheet("More")
+    for row in (["question", "answer"], ["D?", 4], ["E?", "#DIV/0!"]):
+        more.append(row)
+    book.save(path := tmp_path / "b.xlsx")
+    assert len(tasks(f"{path}@Sums")) == 3
+    with pytest.raises(UsageError, match="has the sheets Sheet, Sums, More"):
+        tasks(path)
+    with pytest.raises(UsageError, match="sheet More, row 3: the answer '#DIV/0!'"):
+        tasks(f"{path}@More")
+
+
+def test_a_file_past_the_limit_is_refused_without_being_held(tmp_path, saved):
+    with (huge := tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(5 << 30)
+    packed = saved("a.txt.gz", gzip.compress(bytes(1 << 20)) * 65)
+    tracemalloc.start()
+    with pytest.raises(UsageError, match=r"larger than 4,?096 MiB"):
+        tasks(huge)
+    with pytest.raises(UsageError, match="larger than 64 MiB"):
+        read_text(packed)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 16 << 20
