@@ -106,7 +106,10 @@ class Launcher:
         return self._socket.fileno() >= 0 and self.process.poll() is None
 
     def start(self, limits: dict[str, int], descriptors: Sequence[int]) -> tuple[int, Path]:
-        """Fork a child on the control, output and error `descriptors`. Returns its pid and folder."""
+        """Fork a child, and return its pid and folder.
+
+        The `descriptors` become its standard input, output and error, and its control socket.
+        """
         child = self._ask({"start": limits}, descriptors)
         return child["pid"], Path(child["folder"])
 

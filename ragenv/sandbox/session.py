@@ -15,11 +15,12 @@ import signal
 import socket
 import struct
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ragenv.errors import Outage, UsageError
 from ragenv.sandbox.guest import wire
@@ -101,6 +102,13 @@ class Sandbox:
         return session
 
 
+def _anonymous_file() -> BinaryIO:
+    """The host writes the standard input, so that its size is not held against the program."""
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("stdin"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
 @functools.cache
 def _check_prelude(settings: SandboxSettings) -> None:
     with Sandbox(settings.updated({"prelude": ""})).open() as session:
@@ -118,7 +126,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
         stdout, guest_stdout = os.pipe()
         stderr, guest_stderr = os.pipe()
         self._output = {stdout: bytearray(), stderr: bytearray()}
-        self._keep = self._printed = 0
+        self._stdin = _anonymous_file()
+        self._keep = self._printed = self._stdin_size = 0
         self._pid: int | None = None
         self.alive = True
         self.busy = 0.0
@@ -127,7 +136,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
             limits = {"memory": settings.memory_mib * _MIB, "file": settings.disk_mib * _MIB}
             if sys.platform == "linux":
                 self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            descriptors = [guest_control.fileno(), guest_stdout, guest_stderr]
+            descriptors = [self._stdin.fileno(), guest_stdout, guest_stderr, guest_control.fileno()]
             self._pid, self._folder = launcher.start(limits, descriptors)
             for pipe in self._output:
                 os.set_blocking(pipe, False)
@@ -156,7 +165,11 @@ class Session(contextlib.AbstractContextManager["Session"]):
 
         If it is the `last` run, it is wound up as an interpreter would on exit.
         """
-        request = {"op": "run", "code": code, "stdin": stdin, "main": as_main, "last": last}
+        self._stdin.seek(0)
+        self._stdin.truncate()
+        self._stdin_size = self._stdin.write(stdin.encode(errors="replace"))
+        self._stdin.seek(0)
+        request = {"op": "run", "code": code, "main": as_main, "last": last}
         request["prelude"] = self._prelude
         self._prelude = ""  # Only the first run needs it.
         try:
@@ -215,6 +228,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
             if self.alive:
                 self.alive = False
                 self._control.close()
+                self._stdin.close()
                 for pipe in self._output:
                     os.close(pipe)
 
@@ -328,6 +342,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
             if b"(deleted)" in maps:
                 for inode in _MAPPED_AND_DELETED.findall(maps):
                     sizes.setdefault(int(inode), cap * _MIB)
+        status = os.fstat(self._stdin.fileno())  # Only what the program added to it counts.
+        sizes[status.st_ino] = max(status.st_size - self._stdin_size, 0)
         if sum(sizes.values()) > cap * _MIB:
             raise Stopped(f"The program was stopped for writing over {cap} MiB.")
         with contextlib.suppress(OSError):

@@ -19,7 +19,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import kernel, landlock, runner, seccomp, wire
+from . import kernel, landlock, runner, seccomp, stand_ins, wire
 
 _CONTROL = 3
 _OPEN_FILES = 64
@@ -71,7 +71,7 @@ def child() -> None:
 
 
 def _request(host: socket.socket) -> tuple[Any, list[int]]:
-    _, descriptors, *_ = socket.recv_fds(host, 1, 3)
+    _, descriptors, *_ = socket.recv_fds(host, 1, 4)
     return wire.receive(host), descriptors
 
 
@@ -110,9 +110,7 @@ def _start(plan: dict[str, Any], scratch: str, descriptors: list[int]) -> dict[s
         if plan["isolation"] == "landlock":
             kernel.drop_privileges()
             landlock.restrict(plan["rules"], folder)
-        control, output, errors = descriptors
-        sources = (os.open(os.devnull, os.O_RDONLY), output, errors, control)
-        for target, source in enumerate(sources):
+        for target, source in enumerate(descriptors):
             os.dup2(source, target)
         os.closerange(_CONTROL + 1, 1 << 14)
         if plan["isolation"] == "bubblewrap":
@@ -145,6 +143,7 @@ def _confine_and_serve(plan: dict[str, Any]) -> NoReturn:
     if plan["isolation"] != "none":
         kernel.drop_privileges()
         seccomp.restrict()
+        stand_ins.install()
     control.sendall(b".")
     runner.serve(control)
 

@@ -3,27 +3,35 @@
 import atexit
 import builtins
 import contextlib
+import errno
 import io
 import linecache
 import os
 import random
 import socket
 import sys
-import tempfile
 import threading
 import traceback
 import types
+from pathlib import Path
 from typing import Any, NoReturn
 
 from . import mirror, wire
 
 _PROGRAM = "<program"
+_FILE = "program.py"
+_FORBIDDEN = (
+    "The sandbox does not allow this. A program can use threads, and plain files in its own folder. "
+    "It cannot use other files, folders, links, processes or the network.\n"
+)
 
 
 def serve(host: socket.socket) -> NoReturn:
     module = sys.modules["__main__"] = sys.modules["program"] = types.ModuleType("__main__")
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
-    sys.argv = [""]
+    module.__file__ = _FILE
+    sys.argv = [_FILE]
+    stdin = os.dup(0)  # The program may close descriptor 0.
     atexit._clear()
     random.seed(0)
     objects = mirror.Objects(vars(module))
@@ -38,7 +46,7 @@ def serve(host: socket.socket) -> NoReturn:
             runs += 1
             module.__name__ = "__main__" if request["main"] else "program"
             name = f"{_PROGRAM}>" if runs == 1 else f"{_PROGRAM} {runs}>"
-            reply: dict[str, Any] = {"failed": not _run(request, name, vars(module))}
+            reply: dict[str, Any] = {"failed": not _run(request, name, vars(module), stdin)}
         elif request["op"] == "test":
             reply = {"passed": tester.passes(request)}
         else:
@@ -51,27 +59,24 @@ def _ask(host: socket.socket, request: dict[str, Any]) -> Any:
     return wire.receive(host)
 
 
-def _run(request: dict[str, Any], name: str, namespace: dict[str, Any]) -> bool:
+def _run(request: dict[str, Any], name: str, namespace: dict[str, Any], stdin: int) -> bool:
     code = request["code"]
     linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
     try:
-        _open_streams(request["stdin"])
+        _open_streams(stdin)
+        if "__file__" in code:  # Other programs find their folder empty.
+            Path(_FILE).write_text(code, encoding="utf-8", errors="replace")
         exec(request["prelude"], namespace)
         exec(compile(code, name, "exec"), namespace)
-        for thread in threading.enumerate():
-            pooled = thread.name.startswith("ThreadPoolExecutor")  # It would wait for more work.
-            if not (thread is threading.current_thread() or thread.daemon or pooled):
-                thread.join()
         return True
     except SystemExit as stop:
-        if isinstance(stop.code, str):
-            os.write(2, f"{stop.code}\n".encode(errors="replace"))
-        return not stop.code
+        return _report_exit(stop.code)
     except BaseException as error:
         with contextlib.suppress(Exception):
             os.write(2, _explain(error).encode(errors="replace"))
         return False
     finally:
+        _await_threads(request["last"])
         if request["last"]:
             atexit._run_exitfuncs()
             for value in list(namespace.values()):
@@ -83,19 +88,35 @@ def _run(request: dict[str, Any], name: str, namespace: dict[str, Any]) -> bool:
                 stream.flush()  # type: ignore[union-attr]
 
 
-def _open_streams(stdin: str) -> None:
+def _report_exit(code: object) -> bool:
+    """Say what `sys.exit(code)` would leave behind in a shell, and return whether that is success."""
+    if code is None or (isinstance(code, int) and code % 256 == 0):
+        return True
+    said = f"The program ended with status {code % 256}." if isinstance(code, int) else code
+    with contextlib.suppress(Exception):
+        os.write(2, f"{said}\n".encode(errors="replace"))
+    return False
+
+
+def _await_threads(last: bool) -> None:
+    """However a program ends, Python waits for its threads."""
+    if (
+        last
+    ):  # This is what Python calls on its way out. It lets thread pools finish their work too.
+        vars(threading)["_shutdown"]()
+        return
+    while waiting := list(filter(_is_awaited, threading.enumerate())):
+        waiting[0].join()
+
+
+def _is_awaited(thread: threading.Thread) -> bool:
+    pooled = thread.name.startswith("ThreadPoolExecutor")  # It would wait for more work.
+    return not (thread is threading.current_thread() or thread.daemon or pooled)
+
+
+def _open_streams(stdin: int) -> None:
     """Real descriptors, since programs also read `open(0)` and `sys.stdin.buffer`."""
-    with tempfile.TemporaryFile() if stdin else open(os.devnull, "rb") as file:  # noqa: PTH123
-        if stdin:
-            file.write(stdin.encode(errors="replace"))
-            file.seek(0)
-        if file.fileno():
-            os.dup2(file.fileno(), 0)
-        else:  # An earlier program closed descriptor 0, so this file took it.
-            kept = os.dup(0)
-            file.close()
-            os.dup2(kept, 0)
-            os.close(kept)
+    os.dup2(stdin, 0)
     text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "closefd": False}
     sys.stdin = open(0, **text)  # noqa: SIM115
     # By line, so that what was printed before a timeout is seen.
@@ -113,4 +134,9 @@ def _explain(error: BaseException) -> str:
     lines = [line for line in lines if line.strip(" ^~\n")]
     if lines:
         lines.insert(0, "Traceback (most recent call last):\n")
-    return "".join(lines + traceback.format_exception_only(error))
+    lines += traceback.format_exception_only(error)
+    forbidden = (errno.EPERM, errno.EACCES, errno.EROFS, socket.EAI_AGAIN, socket.EAI_NONAME)
+    causes = (error, error.__cause__, error.__context__)
+    if any(isinstance(cause, OSError) and cause.errno in forbidden for cause in causes):
+        lines.append(_FORBIDDEN)
+    return "".join(lines)

@@ -257,3 +257,38 @@ def test_a_waiting_session_that_was_killed_is_not_taken_for_a_failed_program(iso
         os.sched_yield()
     with sandbox.open() as session:
         assert session.run("print(1)").stdout == "1\n"
+
+
+LATE = "import sys, threading, time\ndef main(): time.sleep(0.1); print('late')\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "output", "failed"),
+    [
+        (LATE + "threading.Thread(target=main).start(); sys.exit(0)", "late", False),
+        (LATE + "import concurrent.futures as f; f.ThreadPoolExecutor().submit(main)", "late", False),
+        ("import sys; sys.exit(3)", "The program ended with status 3.", True),
+        ("import sys; sys.exit(['why'])", "['why']", True),
+        ("import shutil; open('a', 'w').write('x'); shutil.copy('a', 'b'); print(open(shutil.copy2('b', 'c')).read())", "x", False),
+        ("from multiprocessing.pool import ThreadPool\nwith ThreadPool() as pool: print(pool.map(abs, [-1, 2]))", "[1, 2]", False),
+        ("print(open(__file__).read()[:5])", "print", False),
+    ],
+    ids=lambda value: str(value)[-30:],
+)  # fmt: skip
+def test_programs_end_as_they_do_in_python(run, code, output, failed):
+    result = run(code)
+    assert (result.text, result.failed) == (output, failed)
+
+
+@pytest.mark.parametrize(
+    "code", ["import os; os.mkdir('a')", "import multiprocessing as m; m.Pool(1)"]
+)
+def test_what_is_forbidden_says_so(run, code):
+    assert "The sandbox does not allow this" in run(code).text
+
+
+def test_standard_input_does_not_count_as_the_programs_files(isolation):
+    with Sandbox(SandboxSettings(isolation=isolation)).open() as session:
+        code = "import os; print(len(os.read(0, os.fstat(0).st_size))); os.close(0)"
+        assert session.run(code, "x" * 20_000_000).stdout == "20000000\n"
+        assert session.run("print(input())", "y").stdout == "y\n"
