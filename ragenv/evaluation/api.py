@@ -2,34 +2,47 @@
 
 import asyncio
 import json
+import logging
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 from ragenv.config import ContextSettings
 from ragenv.errors import Outage, UsageError, require
+from ragenv.reasoning import END_THINK, THINK, in_reasoning
 from ragenv.rollout import Stop, Turn
 from ragenv.rollout.agents import text_move
-from ragenv.rollout.conversation import Conversation, NativeCalls, make_conversation
-from ragenv.rollout.dialects import END_THINK, AnswerTags, Dialect
+from ragenv.rollout.call_formats import CallFormat
+from ragenv.rollout.conversation import Conversation, make_conversation
+from ragenv.rollout.dialects import AnswerTags, Dialect
 from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.situation import Situation
 from ragenv.runs import append_line, read_lines
 from ragenv.splits import task_id
+from ragenv.terminal import printable
 from ragenv.tools import calls
 from ragenv.tools.protocol import CallError
 
+logger = logging.getLogger(__name__)
+
 KEY_VARIABLE = "OPENAI_API_KEY"
 
+_API_CALLS = CallFormat(shows_tools=True, shows_results=True)
+# Some servers refuse the turn after a call unless these fields of the reply come back.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _MAX_FAILURES = 20
-_MALFORMED_RESPONSE = (AttributeError, IndexError, TypeError, ValueError)
+_MALFORMED_RESPONSE = (AttributeError, LookupError, TypeError, ValueError)
 
 _Completion = dict[str, Any]
-"""A line of the log: `text`, `calls`, `cut`, and the token counts `prompt` and `completion`."""
+"""A line of the log: `text`, `calls`, `cut`, and the token counts `prompt` and `completion`.
+
+It may also have `returned` and `call_extras`: the server's own fields of the message and of each call.
+"""
 
 
 def public_url(url: str) -> str:
@@ -60,7 +73,7 @@ class ApiAgent:
     ) -> None:
         self._openai = require("openai", "api")
         self._key = os.environ.get(KEY_VARIABLE, "")
-        # The client backs off between tries, and waits as long as Retry-After says.
+        # The client backs off between tries, and follows a Retry-After of up to two minutes.
         self._client = self._openai.AsyncOpenAI(
             base_url=url, api_key=self._key or "none", timeout=seconds, max_retries=retries
         )
@@ -75,6 +88,8 @@ class ApiAgent:
         self._has_answered = False
         self._failures_in_a_row = 0
         self._limit_name = "max_tokens"
+        self._refusals = 0
+        self._by_episode: WeakKeyDictionary[Instance, list[_Completion]] = WeakKeyDictionary()
 
     @property
     def tokens(self) -> dict[str, int]:
@@ -91,13 +106,15 @@ class ApiAgent:
             raise UsageError(
                 "An API cannot be restricted to listed actions: context.restrict_actions=false."
             )
-        conversation = make_conversation(settings, situation.briefing, NativeCalls.TAGGED)
-        messages = _messages(conversation, instance.situations, turns)
+        conversation = make_conversation(settings, situation.briefing, _API_CALLS)
+        earlier = self._by_episode.setdefault(instance, [])
+        messages = _messages(conversation, instance.situations, turns, earlier)
         request = {"messages": messages, "seed": seed >> 32}
         if tools := conversation.native_tools(situation.briefing):
             request["tools"] = list(map(json.loads, tools))
         if (completion := await self._complete(request, settings.max_reply_tokens)) is None:
             return None
+        earlier.append(completion)
         text, stop = _as_sampled(completion, conversation.dialect)
         return text_move(text, stop, conversation.dialect, situation.demand)
 
@@ -108,7 +125,6 @@ class ApiAgent:
         async with self._first_request:  # Until one request has worked, they go one at a time.
             if not self._has_answered:
                 completion = await self._ask(request, limit)
-                self._has_answered = True
                 return self._record(digest, completion)
         async with self._slots:
             return self._record(digest, await self._ask(request, limit))
@@ -127,11 +143,8 @@ class ApiAgent:
             choice, usage = response.choices[0], response.usage
             if choice.finish_reason in ("error", "abort"):
                 raise self._openai.OpenAIError(f"the reply ended in '{choice.finish_reason}'")
-            self._failures_in_a_row = 0
-            functions = [call.function for call in choice.message.tool_calls or ()]
-            return {
-                "text": self._without_key(choice.message.content or ""),
-                "calls": [[function.name, function.arguments] for function in functions],
+            completion = {
+                **self._read_message(choice.message.model_dump(warnings=False)),
                 "cut": choice.finish_reason == "length",
                 "prompt": getattr(usage, "prompt_tokens", None) or 0,
                 "completion": getattr(usage, "completion_tokens", None) or 0,
@@ -146,6 +159,29 @@ class ApiAgent:
                 if self._has_answered and re.search("context.length", cause):
                     return None
             raise self._failure(error, status, cause) from None
+        self._has_answered = True
+        self._failures_in_a_row = 0
+        if choice.finish_reason == "content_filter":  # That is the server's doing, not the model's.
+            raise Outage(f"{self._url} withheld the reply (content_filter).")
+        return completion
+
+    def _read_message(self, message: dict[str, Any]) -> _Completion:
+        text = _text_of(message["content"])
+        if refusal := message.get("refusal"):  # It is the model's own reply, and is scored as one.
+            text += refusal
+            self._refusals += 1
+            if self._refusals == 1:
+                logger.warning(
+                    "The model refused a task: %s", printable(self._without_key(refusal))
+                )
+        made = message["tool_calls"] or ()
+        returned = {field: message[field] for field in _REASONING_FIELDS if message.get(field)}
+        return {
+            "text": self._without_key(text),
+            "calls": [[call["function"]["name"], call["function"]["arguments"]] for call in made],
+            "returned": json.loads(self._without_key(json.dumps(returned))),
+            "call_extras": [call.get("extra_content") for call in made],
+        }
 
     def _failure(self, error: Exception, status: int | None, cause: str) -> Exception:
         """An outage ends one episode. Before any answer, or after many outages, the evaluation stops."""
@@ -168,6 +204,13 @@ class ApiAgent:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
+def _text_of(content: Any) -> str:
+    """Some servers give a list of parts, among which the reasoning is not of the type `text`."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part.get("type", "text") == "text")
+    return content or ""
+
+
 def _as_sampled(completion: _Completion, dialect: Dialect) -> tuple[str, Stop]:
     """The reply as a sampler would give it. An API takes no prefill, and is sent no stop strings."""
     text = completion["text"]
@@ -176,28 +219,39 @@ def _as_sampled(completion: _Completion, dialect: Dialect) -> tuple[str, Stop]:
         if string in text:
             text = text[: text.index(string) + len(string)]
             stop = Stop.STOP_STRING
-    if isinstance(dialect, AnswerTags) and "<answer>" in text and END_THINK not in text:
+    shows_reasoning = THINK in text or END_THINK in text
+    if isinstance(dialect, AnswerTags) and "<answer>" in text and not shows_reasoning:
         reasoning, tag, rest = text.partition("<answer>")
         text = dialect.thought(reasoning) + tag + rest
-    elif END_THINK not in text and stop is not Stop.LENGTH:
+    elif not shows_reasoning and (stop is not Stop.LENGTH or completion.get("returned")):
         text = dialect.thought("") + text  # The server keeps the reasoning to itself.
+    elif not shows_reasoning and dialect.think:
+        text = THINK + text  # It was cut off in reasoning that its template had opened.
+    if completion["calls"] and in_reasoning(text, len(text)):
+        text += END_THINK  # The server has found these calls outside it.
     for name, arguments in completion["calls"]:
         text += calls.in_tags(f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}')
     return text, stop
 
 
 def _messages(
-    conversation: Conversation, situations: Sequence[Situation], turns: Sequence[Turn]
+    conversation: Conversation,
+    situations: Sequence[Situation],
+    turns: Sequence[Turn],
+    completions: Sequence[_Completion],
 ) -> list[dict[str, Any]]:
     """The chat in the API's form, where calls and their results are not part of a message's text."""
     oldest = conversation.oldest_turn(len(turns))
     first_messages = conversation.first_messages(situations, turns, oldest)
     chat: list[dict[str, Any]] = [{"role": role, "content": text} for role, text in first_messages]
     for index, turn in enumerate(turns[oldest:], start=oldest):
-        tool_calls = _tool_calls(turn, index) if conversation.native else []
+        tool_calls = (
+            _tool_calls(turn, index, completions[index]) if conversation.call_format else []
+        )
         if tool_calls:
             content = turn.text.partition(calls.OPEN)[0]
-            chat.append({"role": "assistant", "content": content, "tool_calls": tool_calls})
+            reply = {"role": "assistant", "content": content, "tool_calls": tool_calls}
+            chat.append(reply | completions[index].get("returned", {}))
             for call, result in zip(tool_calls, turn.outcome.results, strict=True):
                 chat.append({"role": "tool", "tool_call_id": call["id"], "content": result})
         else:
@@ -207,7 +261,7 @@ def _messages(
     return chat
 
 
-def _tool_calls(turn: Turn, index: int) -> list[dict[str, Any]]:
+def _tool_calls(turn: Turn, index: int, completion: _Completion) -> list[dict[str, Any]]:
     """The turn's calls; none at all if one is malformed, since a server would refuse it."""
     tool_calls = []
     for number, action in enumerate(turn.outcome.executed):
@@ -218,4 +272,7 @@ def _tool_calls(turn: Turn, index: int) -> list[dict[str, Any]]:
         call_id = f"c{index:04d}{number:04d}"
         function = {"name": name, "arguments": json.dumps(arguments)}
         tool_calls.append({"id": call_id, "type": "function", "function": function})
+    for call, extra in zip(tool_calls, completion.get("call_extras", ()), strict=False):
+        if extra:
+            call["extra_content"] = extra
     return tool_calls

@@ -31,12 +31,13 @@ class SamplingAgent:
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
         prompter = self._context.prompter(situations[0].briefing)
+        instance.kept_characters = prompter.kept_characters
         prepared = prompter.request(situations, turns, self._sampling, seed, instance.slot.group)
         if prepared is None:
             return None
         prompt, request = prepared
         reply = await self._sampler.sample(request)
-        return prompter.read(prompt, reply, situations[-1].demand, turns)
+        return prompter.read(prompt, reply, situations[-1], turns)
 
 
 class ScriptedTokenAgent:
@@ -48,12 +49,13 @@ class ScriptedTokenAgent:
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
         prompter = self._context.prompter(situations[0].briefing)
+        instance.kept_characters = prompter.kept_characters
         if (prepared := prompter.request(situations, turns, Sampling(), seed)) is None:
             return None
         prompt, request = prepared
         content = await self._script(instance, turns, seed)
         reply = prompter.encode_reply(content, request, len(turns))
-        return prompter.read(prompt, reply, situations[-1].demand, turns)
+        return prompter.read(prompt, reply, situations[-1], turns)
 
 
 class TextAgent:

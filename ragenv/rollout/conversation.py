@@ -4,14 +4,14 @@
 """
 
 import functools
-from collections.abc import Sequence
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
+from ragenv.reasoning import END_THINK, THINK
+from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.dialects import (
-    END_THINK,
-    THINK,
     AnswerTags,
     BareLine,
     CodeFences,
@@ -20,15 +20,15 @@ from ragenv.rollout.dialects import (
 )
 from ragenv.rollout.episode import Turn
 from ragenv.rollout.situation import Briefing, Message, Situation
+from ragenv.tasks.chats import ChatMessage
 from ragenv.tools import calls, fences
 
 
-class NativeCalls(Enum):
-    """The form in which the model's chat template, or its server, writes tool calls."""
-
-    NONE = auto()
-    TAGGED = auto()
-    BARE = auto()
+class Exchange(NamedTuple):
+    before: tuple[Message, ...]
+    """The messages since the reply before."""
+    reply: str
+    calls: tuple[str, ...]
 
 
 class Conversation:
@@ -37,8 +37,8 @@ class Conversation:
     dialect: Dialect
     spliced = False
     """Whether an observation continues the message of the reply before it."""
-    native = False
-    """Whether the chat template itself shows the tools and their results."""
+    call_format: CallFormat | None = None
+    """How tool calls are written, in the dialect `tool_call`."""
 
     def __init__(self, settings: ContextSettings) -> None:
         self._settings = settings
@@ -61,7 +61,16 @@ class Conversation:
 
     def native_tools(self, briefing: Briefing) -> tuple[str, ...]:
         """The schemas that the chat template is to show."""
-        return (briefing.tools or ()) if self.native and self._settings.show_tools else ()
+        shown = self._settings.show_tools and self.call_format and self.call_format.shows_tools
+        return (briefing.tools or ()) if shown else ()
+
+    def result_messages(self, reply: str, results: Sequence[str]) -> tuple[Message, ...]:
+        """The messages that show what the tool calls in `reply` gave."""
+        raise NotImplementedError
+
+    def guidance(self, briefing: Briefing) -> str:
+        """What the system message must add, so that the model knows how to call the tools."""
+        return ""
 
     def with_whole_answer(self, actions: tuple[str, ...], turns: Sequence[Turn]) -> tuple[str, ...]:
         """Spliced code makes one message of all replies, so a final answer takes in the earlier ones."""
@@ -79,6 +88,25 @@ class Conversation:
             for role, content in self.observation_messages(situations, turns, index + 1):
                 append_message(chat, role, content)
         return chat
+
+    def exchanges(self, chat: Sequence[ChatMessage]) -> Iterator[Exchange]:
+        """Each reply of a chat from elsewhere, with its calls and results in this layout."""
+        before: list[Message] = []
+        results: list[str] = []
+        reply = ""
+        for index, (role, text, calls_made) in enumerate(chat):
+            if role == "tool" and any(message.calls for message in chat[:index]):
+                results.append(text)
+                continue
+            if results:
+                before += self.result_messages(reply, results)
+                results = []
+            if role != "assistant" or index == 0:
+                before.append((role, text))
+                continue
+            reply = self.dialect.with_calls(text, calls_made) if calls_made else text
+            yield Exchange(tuple(before), reply, calls_made)
+            before = []
 
     def with_system(self, chat: Sequence[Message], addition: str = "") -> tuple[Message, ...]:
         """`chat` with the system message of the settings in place of its own, plus `addition`."""
@@ -98,8 +126,13 @@ def append_message(chat: list[Message], role: str, content: str) -> None:
     chat.append((role, content))
 
 
+def results_in_tags(results: Sequence[str]) -> str:
+    """Tools' results as the text of an ordinary message, for a template with no role for them."""
+    return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
+
+
 def make_conversation(
-    settings: ContextSettings, briefing: Briefing, native: NativeCalls = NativeCalls.NONE
+    settings: ContextSettings, briefing: Briefing, call_format: CallFormat | None = None
 ) -> Conversation:
     if briefing.tools is None:
         if settings.dialect in ("tool_call", "code"):
@@ -110,7 +143,7 @@ def make_conversation(
             f"context.dialect={settings.dialect} cannot call this environment's tools. Set it "
             "to tool_call or code, for this tag alone under envs.TAG.context."
         )
-    return _ToolConversation(settings, native)
+    return _ToolConversation(settings, call_format or CallFormat())
 
 
 class _GameConversation(Conversation):
@@ -182,16 +215,15 @@ def _action_list(actions: tuple[str, ...] | None) -> str:
 class _ToolConversation(Conversation):
     """With tools: the question stays at the top, and calls and their results follow it."""
 
-    def __init__(self, settings: ContextSettings, native: NativeCalls) -> None:
+    def __init__(self, settings: ContextSettings, call_format: CallFormat) -> None:
         super().__init__(settings)
         if settings.dialect == "code":
             self.dialect = CodeFences(settings.think, settings.stop_strings)
             self.spliced = settings.observations != "message" and not settings.turn_separator
         else:
-            tagged = native is not NativeCalls.BARE
-            self.dialect = FunctionCalls(settings.think, settings.stop_strings, tagged)
+            self.dialect = FunctionCalls(settings.think, settings.stop_strings, call_format)
             self.spliced = settings.observations == "spliced"
-            self.native = native is not NativeCalls.NONE
+            self.call_format = call_format
 
     def oldest_turn(self, turn: int) -> int:
         window = self._settings.history_window  # A window of 2 at turn 5 keeps calls 3 and 4.
@@ -205,34 +237,36 @@ class _ToolConversation(Conversation):
         question = max(index for index, (role, _) in enumerate(chat) if role == "user")
         parts = [first.briefing.instructions, chat[question][1], *first.results]
         chat[question] = ("user", "\n".join(filter(None, parts)))
-        return self.with_system(chat, self._guidance(first.briefing))
+        return self.with_system(chat, self.guidance(first.briefing))
 
     def observation_messages(
         self, situations: Sequence[Situation], turns: Sequence[Turn], index: int
     ) -> tuple[Message, ...]:
-        results = situations[index].results
+        return self.result_messages(turns[index - 1].text, situations[index].results)
+
+    def result_messages(self, reply: str, results: Sequence[str]) -> tuple[Message, ...]:
         output = "\n".join(results)
         if self._settings.turn_separator:
             return (("user", output),)
         if isinstance(self.dialect, CodeFences):
             if self.spliced:
-                return (("assistant", self.dialect.splice(turns[index - 1].text, output)),)
+                return (("assistant", self.dialect.splice(reply, output)),)
             return (("user", fences.wrap_output("", output).strip()),)
-        if self.native and not self.spliced:
+        if self.call_format and self.call_format.shows_results and not self.spliced:
             return tuple(("tool", result) for result in results)
-        text = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
+        text = results_in_tags(results)
         return (("assistant", f"\n{text}\n") if self.spliced else ("user", text),)
 
-    def _guidance(self, briefing: Briefing) -> str:
+    def guidance(self, briefing: Briefing) -> str:
         lines = []
-        if briefing.tools and self._settings.show_tools and not self.native:
-            if isinstance(self.dialect, CodeFences):
+        if briefing.tools and self._settings.show_tools and not self.native_tools(briefing):
+            if self.call_format is None:
                 lines.append(
                     "To run Python, write a ```python block that prints what you need, and then "
                     f"{fences.OUTPUT_FENCE} on a new line. The output will follow."
                 )
             else:
-                example = calls.in_tags(calls.FORM)
+                example = self.call_format.example()
                 lines += ["You have these tools:", *briefing.tools, "To call one, write:", example]
         if self._settings.think:
             lines.append(f"First reason between {THINK} and {END_THINK}.")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+from ragenv.reasoning import END_THINK, THINK, in_reasoning
+from ragenv.rollout.call_formats import CallFormat
 from ragenv.tools import calls, fences
 from ragenv.tools.protocol import CallError
-
-THINK, END_THINK = "<think>", "</think>"
 
 _TAG = re.compile(r"</?(?:think|answer)>")
 _ANSWER = re.compile(r"\s*<answer>(.*?)</answer>", re.DOTALL)
@@ -44,11 +44,21 @@ class Dialect:
         """Write the well-formed reply that `read` turns back into `actions`."""
         return self.thought(reasoning) + self._write_actions(actions)
 
+    def with_calls(self, text: str, actions: Sequence[str]) -> str:
+        """The reply that says `text`, and then makes these tool calls."""
+        return "\n".join(filter(None, [text, self._write_actions(actions)]))
+
     def thought(self, reasoning: str) -> str:
         return f"{THINK}{reasoning}{END_THINK}" if self.think else ""
 
-    def read(self, reply: str, demand: Demand, cut_off: bool) -> ParsedReply:
-        """Find the actions. `reply` starts with `opening`, and is `cut_off` if it hit its token limit."""
+    def read(
+        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+    ) -> ParsedReply:
+        """Find the actions.
+
+        `reply` starts with `opening`, and is `cut_off` if it hit its token limit. `tools` holds the
+        schema of each of the episode's tools, as JSON.
+        """
         raise NotImplementedError
 
     def _write_actions(self, actions: Sequence[str]) -> str:
@@ -62,7 +72,9 @@ class _ActionList(Dialect):
         super().__init__(think, stop_strings)
         self._separator = separator
 
-    def read(self, reply: str, demand: Demand, cut_off: bool) -> ParsedReply:
+    def read(
+        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+    ) -> ParsedReply:
         text = reply.partition(END_THINK)[2] if self.think else reply
         actions = self._find_list(text, cut_off).split(self._separator)
         return ParsedReply(tuple(action.strip() for action in actions if action.strip()))
@@ -97,32 +109,32 @@ class BareLine(_ActionList):
 
 
 class FunctionCalls(Dialect):
-    """JSON objects, in Hermes's `<tool_call>` tags or bare as Llama writes them. Both are read."""
+    """Calls in the model's `call_format`, or else a final answer."""
 
-    def __init__(self, think: bool, stop_strings: tuple[str, ...], tagged: bool) -> None:
+    def __init__(self, think: bool, stop_strings: tuple[str, ...], call_format: CallFormat) -> None:
         super().__init__(think, stop_strings)
-        self._tagged = tagged
+        self._format = call_format
 
-    def read(self, reply: str, demand: Demand, cut_off: bool) -> ParsedReply:
-        if demand is Demand.ANSWER:  # The prefix keeps the environment from running a call.
-            return ParsedReply((f"Answer: {reply}" if calls.is_call(reply) else reply,))
-        # A call inside the reasoning is not made.
-        start = reply.index(END_THINK) + len(END_THINK) if END_THINK in reply else 0
-        calls_by_offset = calls.find_calls(reply, start)
-        if not calls_by_offset:
-            return ParsedReply((_EMPTY_CALL if demand is Demand.CALL else reply,))
-        return ParsedReply(tuple(calls_by_offset.values()), tuple(calls_by_offset))
+    def read(
+        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+    ) -> ParsedReply:
+        found = {} if demand is Demand.ANSWER else self._format.read(reply, tools, cut_off)
+        if found:
+            return ParsedReply(tuple(found.values()), tuple(found))
+        if demand is Demand.CALL:
+            return ParsedReply((_EMPTY_CALL,))
+        answer = self._format.answer(reply)
+        # The prefix keeps the environment from running it as a call.
+        return ParsedReply((f"Answer: {answer}" if calls.is_call(answer) else answer,))
+
+    def with_calls(self, text: str, actions: Sequence[str]) -> str:
+        reasoning, end, text = text.rpartition(END_THINK)
+        return reasoning + end + self._format.write(actions, text)
 
     def _write_actions(self, actions: Sequence[str]) -> str:
-        return "\n".join(map(self._write_action, actions))
-
-    def _write_action(self, action: str) -> str:
-        if not calls.is_call(action):
-            return action
-        if self._tagged:
-            return calls.in_tags(action)
-        name, arguments = calls.read_call(action)
-        return calls.write_call(name, arguments, key="parameters")
+        made = [action for action in actions if calls.is_well_formed(action)]
+        text = "\n".join(action for action in actions if action not in made)
+        return self._format.write(made, text) if made else text
 
 
 class CodeFences(Dialect):
@@ -130,10 +142,14 @@ class CodeFences(Dialect):
 
     stop_strings = (fences.OUTPUT_FENCE,)
 
-    def read(self, reply: str, demand: Demand, cut_off: bool) -> ParsedReply:
+    def read(
+        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+    ) -> ParsedReply:
         if demand is Demand.ANSWER or (demand is Demand.EITHER and not self._stopped(reply)):
             return ParsedReply((reply,))
-        if (code := fences.find_code(reply)) is None:
+        code = fences.find_code(reply)
+        # Code may be run in the midst of reasoning, but not from reasoning that was cut off.
+        if code is None or (cut_off and in_reasoning(reply, len(reply))):
             return ParsedReply((_EMPTY_CALL,))
         return ParsedReply((calls.write_call("python", code.arguments),), (code.start,))
 

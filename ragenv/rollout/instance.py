@@ -13,9 +13,11 @@ from ragenv.errors import Outage, UsageError
 from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ending, Outcome
 from ragenv.rollout.pool import Env, EnvPool
-from ragenv.rollout.situation import Briefing, Situation
+from ragenv.rollout.results import BadResult, checked_reset, checked_step
+from ragenv.rollout.situation import CUT_MARK, Briefing, Situation
 from ragenv.rollout.threads import in_thread
 from ragenv.tools.calls import write_call
+from ragenv.tracebacks import with_user_frames
 
 T = TypeVar("T")
 
@@ -51,6 +53,8 @@ class Instance:
         self.success = False
         self.ending: Ending | None = None
         self.metrics: dict[str, float] = {}
+        self.kept_characters: int | None = None
+        """An agent that never shows more of a later observation than its two ends says here how much."""
         self._pool, self._settings, self._turns = pool, pool.settings, turns
         self._actions: tuple[str, ...] | None = None
         self._actions_left, self._turns_left = pool.settings.max_actions, turns.max_turns
@@ -92,11 +96,15 @@ class Instance:
                 return await in_thread(self._call_in_thread, function, *args)
         except UsageError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if self._pool.threaded and limit.expired():
                 raise Outage(f"A call took over {self._settings.seconds:g} s.") from None
-            kind = "" if isinstance(error, Outage) else f"{type(error).__name__}: "
-            raise Outage(f"{kind}{error}") from error
+            if isinstance(error, Outage | BadResult):
+                raise Outage(str(error)) from error
+            cause = f"{type(error).__name__}: {error}"
+            if isinstance(error, SystemExit):
+                cause = f"The environment called sys.exit({error.code!r})."
+            raise Outage(with_user_frames(cause, error)) from error
 
     def _call_in_thread(self, function: Callable[..., T], *args: Any) -> T:
         try:
@@ -109,7 +117,7 @@ class Instance:
 
     def _reset(self) -> None:
         self._env = self._pool.acquire()
-        observation, info = self._env.reset(seed=self.slot.env_seed)
+        observation, info = checked_reset(self._env.reset(seed=self.slot.env_seed))
         self._unwrapped = self._env.unwrapped
         self.task_id = None if info.get("task_id") is None else str(info["task_id"])
         self._observe(observation)
@@ -187,23 +195,26 @@ class Instance:
             )
         )
 
-    def _step(self, action: str) -> tuple[float, dict[str, Any]]:
+    def _step(self, action: str) -> tuple[float, Mapping[str, Any]]:
         assert self._env is not None
-        observation, reward, terminated, truncated, info = self._env.step(action)
-        if not math.isfinite(reward):
-            raise ValueError(f"the reward for {action!r} is {reward}")
+        result = self._env.step(action)
+        observation, reward, terminated, truncated, info = checked_step(result, action)
         self._observe(observation)
+        if (kept := self.kept_characters) and len(self.observation) > 2 * kept:
+            self.observation = self.observation[:kept] + CUT_MARK + self.observation[-kept:]
         if "metrics" in info:
             self.metrics |= {str(name): float(value) for name, value in info["metrics"].items()}
         if terminated or truncated:
             self.ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
             self.success = bool(info.get("success", False))
-        return float(reward), info
+        return reward, info
 
     def _observe(self, observation: object) -> None:
         if not isinstance(observation, str):
             kind = type(observation).__name__
-            raise UsageError(f"{self._settings.id} must give text observations, not {kind}.")
+            failure = BadResult if self._pool.has_given_text else UsageError
+            raise failure(f"{self._settings.id} must give text observations, not {kind}.")
+        self._pool.has_given_text = True
         self.observation, self.picture = observation, self._text("picture")
         listed = self._attribute("actions")
         self._actions = None if listed is None else tuple(listed)

@@ -12,7 +12,9 @@ from gymnasium.envs.registration import load_env_creator
 from ragenv.config import EnvSettings
 from ragenv.errors import Outage, UsageError
 from ragenv.imports import load_module, load_object
+from ragenv.rollout.results import checked_reset
 from ragenv.splits import Split
+from ragenv.tracebacks import with_user_frames
 from ragenv.user_code import NO_MODULE, current_user_code, custom_argument
 
 Env = gymnasium.Env[Any, Any]
@@ -30,7 +32,9 @@ class EnvPool:
             self._options |= current_user_code().with_objects(settings.options)
             self._idle = [self._make()]
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
-            raise UsageError(f"envs.{tag}: {error}") from error
+            raise UsageError(with_user_frames(f"envs.{tag}: {error}", error)) from error
+        self.has_given_text = False
+        """Until then, an observation that is not text shows the wrong kind of environment."""
         first = self._idle[0].unwrapped
         blocking = bool(getattr(first, "blocking", False))
         self.threaded = blocking if settings.threaded is None else settings.threaded
@@ -47,7 +51,7 @@ class EnvPool:
         if reusable:
             self._idle.append(env)
             return
-        with contextlib.suppress(Exception):  # Its episode reports the first failure.
+        with contextlib.suppress(Exception, SystemExit):  # Its episode reports the first failure.
             env.close()
 
     def prepare(self, seeds: Sequence[int]) -> None:
@@ -61,10 +65,10 @@ class EnvPool:
         """A task's name, if it has one, and its first observation. Its episode reports a failure."""
         env = self.acquire()
         try:
-            observation, info = env.reset(seed=seed)
+            observation, info = checked_reset(env.reset(seed=seed))
         except UsageError:
             raise
-        except Exception:
+        except (Exception, SystemExit):
             self.release(env, reusable=False)
             return None, ""
         self.release(env)

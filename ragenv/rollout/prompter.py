@@ -11,16 +11,20 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
+from ragenv.reasoning import END_THINK, THINK
+from ragenv.rollout.call_formats.native import ONE_CALL
 from ragenv.rollout.conversation import make_conversation
-from ragenv.rollout.dialects import END_THINK, THINK, Demand
+from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ids, Move, Prompt, Reply, Stop, Turn, context_ids
 from ragenv.rollout.sampling import ActionGrammar, Request, Sampling
-from ragenv.rollout.situation import Briefing, Message, Situation
+from ragenv.rollout.situation import CUT_MARK, Briefing, Message, Situation
 from ragenv.rollout.template import ChatTemplate, Tokenizer
+from ragenv.tasks.chats import ChatMessage
+from ragenv.tools import calls
 
 logger = logging.getLogger(__name__)
 
-_CUT_MARK = "[...]"
+_LONGEST_TOKEN = 128  # In characters.
 
 
 class Prompter:
@@ -33,7 +37,11 @@ class Prompter:
     ) -> None:
         self._settings = settings
         self._template = template = ChatTemplate(tokenizer, settings)
-        self._conversation = make_conversation(settings, briefing, template.native_calls)
+        self._conversation = make_conversation(settings, briefing, template.call_format)
+        call_format = self._conversation.call_format
+        self._markers = call_format.markers if call_format else frozenset()
+        if call_format and template.misread_calls:
+            _warn_of_misread_calls(tuple(template.misread_calls))
         self._dialect = self._conversation.dialect
         self._prefill, self._reply_start = template.open_reply(self._dialect)
         self._turn_end = template.turn_end
@@ -42,10 +50,14 @@ class Prompter:
         ends = [id for id in (*template.turn_end, tokenizer.eos_token_id) if id is not None]
         if len(self._turn_end) == 1:
             ends.insert(0, self._turn_end[0])
+        if call_format:  # A token that also stands between a reply's text and its calls is no end.
+            inside = {template.encode_around(marker) for marker in call_format.markers}
+            ends = [id for id in ends if (id,) not in inside]
         if not ends:
             raise UsageError("Neither the tokenizer nor its chat template has an end token.")
         self._end_id = ends[0]
-        self._end_ids = frozenset((*ends, *end_ids, *settings.end_ids))
+        self._call_end = template.call_end if call_format and settings.turn_end is None else ()
+        self._end_ids = frozenset((*ends, *self._call_end, *end_ids, *settings.end_ids))
         self._grammar = functools.lru_cache(maxsize=256)(self._make_grammar)
         self._shortened = functools.lru_cache(maxsize=1024)(self._shorten)
         self._preamble_length = functools.lru_cache(maxsize=256)(self._measure_preamble)
@@ -53,6 +65,8 @@ class Prompter:
         self._opening = functools.lru_cache(maxsize=4096)(self._encode_opening)
         self._parsed = functools.lru_cache(maxsize=1024)(self._parse)
         self.history = self._choose_history()
+        self.kept_characters = (settings.max_observation_tokens or 0) * _LONGEST_TOKEN
+        """How much of either end of an observation a prompt may show, or 0 if it shows all."""
 
     def request(
         self,
@@ -86,10 +100,15 @@ class Prompter:
             return _stored_prompt(ids, previous, whole.observed), request
         return whole, request
 
-    def read(self, prompt: Prompt, reply: Reply, demand: Demand, turns: Sequence[Turn]) -> Move:
+    def read(
+        self, prompt: Prompt, reply: Reply, situation: Situation, turns: Sequence[Turn]
+    ) -> Move:
         """Decode a reply, and find its actions and the tokens at which its tool calls start."""
         start = self._supplied_start(len(turns))
-        text, actions, call_starts = self._parsed(start, reply.ids, reply.stop, demand)
+        tools = situation.briefing.tools or ()
+        text, actions, call_starts = self._parsed(
+            start, reply.ids, reply.stop, situation.demand, tools
+        )
         if self._conversation.spliced:
             actions = self._conversation.with_whole_answer(actions, turns)
         return Move(prompt, reply, text, actions, call_starts)
@@ -107,54 +126,81 @@ class Prompter:
             ids = self._template.encode(first) + sum(map(self._after_separator, later), ())
             stop = Stop.END_TOKEN if grammar.allowed(ids) else Stop.COMPLETE
         else:
-            ids = self._template.encode(text)
+            ids = self._template.encode(text, self._markers)
             stopped = any(string in text for string in request.stop_strings)
             stop = Stop.STOP_STRING if stopped else Stop.END_TOKEN
         if stop is Stop.END_TOKEN or not ids:
-            ids += (self._end_id,)
+            ids += self._end_of(text)
         if len(ids) > request.max_tokens:
             ids, stop = ids[: request.max_tokens], Stop.LENGTH
         allowed = tuple(grammar.allowed(ids[:n]) for n in range(len(ids))) if grammar else None
         return Reply(ids, (0.0,) * len(ids), stop, allowed)
 
-    def transcribe(self, chat: Sequence[Message]) -> Iterator[tuple[Prompt, Reply]]:
-        """The turns of a chat from elsewhere, in the ids that it would have if it were played."""
+    def transcribe(
+        self, chat: Sequence[ChatMessage], briefing: Briefing
+    ) -> Iterator[tuple[Prompt, Reply]]:
+        """The turns of a chat from elsewhere, in the ids that it would have if it were played.
+
+        It stops before a turn that does not fit in the context.
+        """
+        conversation = self._conversation
+        has_calls = any(message.calls for message in chat)
+        tools = conversation.native_tools(briefing) if has_calls else ()
+        guidance = conversation.guidance(briefing) if has_calls else ""
+        history: list[Message] = []
         previous: Ids = ()
-        last_reply = -1
-        for index, (role, text) in enumerate(chat):
-            if role != "assistant" or index == 0:
-                continue
+        actions: tuple[str, ...] = ()
+        for between, text, calls_made in conversation.exchanges(chat):
             prefill = self._prefill if text.startswith(self._dialect.opening) else ""
+            history += between
             if previous and self.history == "append":
-                bridge = self._template.bridge(tuple(chat[last_reply + 1 : index]), prefill)
-                already_ended = bridge[0] == previous[-1]
-                ids = previous + (bridge[1:] if already_ended else bridge)
+                ids = previous + self._after_chat_reply(previous, actions, between, prefill)
             else:
-                messages = self._conversation.with_system(chat[:index])
-                ids = self._template.prompt(messages, (), prefill)
-            if (room := self._settings.max_tokens - len(ids)) < 1:
+                messages = conversation.with_system(history, guidance)
+                ids = self._template.prompt(messages, tools, prefill, self._markers)
+            room = self._settings.max_tokens - len(ids)
+            if room < 1:
                 return
             request = Request(ids, room, Sampling(), 0, self._end_ids, self._dialect.stop_strings)
             reply = self.encode_reply(text, request, turn=0)
+            if reply.stop is Stop.LENGTH:
+                return
             yield _stored_prompt(ids, previous, observed=0), reply
-            previous = ids + reply.ids
-            last_reply = index
+            previous, actions = ids + reply.ids, calls_made
+            history.append(("assistant", text))
+
+    def _after_chat_reply(
+        self, reply: Ids, actions: Sequence[str], messages: tuple[Message, ...], prefill: str
+    ) -> Ids:
+        if actions and messages:
+            return self._after_reply(reply, actions, messages, prefill)
+        bridge = self._template.bridge(messages, prefill)
+        already_ended = bridge[0] == reply[-1]
+        return bridge[1:] if already_ended else bridge
 
     def _parse(
-        self, start: str, ids: Ids, stop: Stop, demand: Demand
+        self, start: str, ids: Ids, stop: Stop, demand: Demand, tools: tuple[str, ...]
     ) -> tuple[str, tuple[str, ...], tuple[int, ...]]:
         """A reply's text, its actions, and the tokens at which its tool calls start."""
         ids = ids[:-1] if stop is Stop.END_TOKEN else ids
 
         def text_up_to(count: int) -> str:
-            return self._template.strip_control_tokens(start + self._template.decode(ids[:count]))
+            text = start + self._template.decode(ids[:count])
+            return self._template.strip_control_tokens(text, self._markers)
 
         def token_at(offset: int) -> int:
             """The tokens "Hm", ". <", "tool" end at 2, 5 and 9, so character 4 is in token 1."""
             return bisect.bisect_right(range(1, len(ids)), offset, key=lambda n: len(text_up_to(n)))
 
-        actions, offsets = self._dialect.read(text_up_to(len(ids)), demand, stop is Stop.LENGTH)
+        cut_off = stop is Stop.LENGTH
+        actions, offsets = self._dialect.read(text_up_to(len(ids)), demand, cut_off, tools)
         return start + self._template.decode(ids), actions, tuple(map(token_at, offsets))
+
+    def _end_of(self, reply: str) -> Ids:
+        """The token that ends this reply. Some templates have another one after a tool call."""
+        if self._call_end and self._dialect.read(reply, Demand.EITHER, cut_off=False).call_starts:
+            return self._call_end
+        return (self._end_id,)
 
     def _supplied_start(self, turn: int) -> str:
         """The part of that turn's reply that the prompt already holds, such as `<think>`."""
@@ -172,7 +218,8 @@ class Prompter:
             return "append"
         if settings.history != "auto":
             return settings.history
-        role = "tool" if self._conversation.native else "user"
+        call_format = self._conversation.call_format
+        role = "tool" if call_format and call_format.shows_results else "user"
         if settings.prompt_ending != "header" or self._template.keeps_history(self._dialect, role):
             return "append"
         return "rerender"
@@ -189,7 +236,7 @@ class Prompter:
         previous, bridge = context_ids(turns), self._bridge(situations, turns, turn)
         if self.history == "rerender":
             chat = tuple(conversation.messages(situations, turns))
-            ids = self._template.prompt(chat, tools, self._prefill)
+            ids = self._template.prompt(chat, tools, self._prefill, self._markers)
         elif oldest == 0:
             ids = previous + bridge
         else:
@@ -213,15 +260,27 @@ class Prompter:
     def _bridge(self, situations: Sequence[Situation], turns: Sequence[Turn], index: int) -> Ids:
         """The ids between the replies of turns `index - 1` and `index`."""
         messages = self._conversation.observation_messages(situations, turns, index)
+        turn = turns[index - 1]
+        return self._after_reply(turn.reply.ids, turn.outcome.executed, messages, self._prefill)
+
+    def _after_reply(
+        self, reply: Ids, actions: Sequence[str], messages: tuple[Message, ...], prefill: str
+    ) -> Ids:
+        """The ids that end a reply's turn, show `messages`, and ask for the next reply."""
+        template, end = self._template, self._turn_end
         if self._conversation.spliced:
-            return self._template.encode(messages[0][1])
+            return template.encode(messages[0][1])
         if separator := self._settings.turn_separator:
             before, _, after = separator.partition("{obs}")
-            ids = self._template.encode_around(before, messages[0][1], after + self._prefill)
+            ids = template.encode_around(before, messages[0][1], after + prefill)
+        elif all(role == "tool" for role, _ in messages) and actions:
+            called = tuple(calls.called_tool(action) or "unknown" for action in actions)
+            ids = template.bridge(messages, prefill, called)[len(template.call_end) :]
+            end = template.call_end if self._settings.turn_end is None else end
         else:
-            ids = self._template.bridge(messages, self._prefill)[len(self._template.turn_end) :]
-        already_ended = turns[index - 1].reply.ids[-len(self._turn_end) :] == self._turn_end
-        return ids if already_ended else self._turn_end + ids
+            ids = template.bridge(messages, prefill)[len(template.turn_end) :]
+        already_ended = reply[-len(end) :] == end
+        return ids if already_ended else end + ids
 
     def _cut_first_prompt(self, ids: Ids) -> Ids:
         limit = self._settings.max_first_tokens
@@ -256,14 +315,14 @@ class Prompter:
         ids = template.encode(text)
         if len(ids) <= limit:
             return text
-        for room in range(limit - len(template.encode(_CUT_MARK)), 0, -1):
+        for room in range(limit - len(template.encode(CUT_MARK)), 0, -1):
             head = {"start": room, "end": 0, "both": (room + 1) // 2}[keep]
             tail = room - head
             ends = (ids[:head], ids[len(ids) - tail :])
-            short = _CUT_MARK.join(template.decode(end).strip("\ufffd") for end in ends)
+            short = CUT_MARK.join(template.decode(end).strip("\ufffd") for end in ends)
             if len(template.encode(short)) <= limit:  # Tokens may split anew at the cut.
                 return short
-        return _CUT_MARK
+        return CUT_MARK
 
     def _after_separator(self, action: str) -> Ids:
         return self._template.encode(f" {self._settings.action_separator} {action}")
@@ -283,6 +342,19 @@ def _stored_prompt(ids: Ids, previous: Ids, observed: int) -> Prompt:
     continues = bool(previous) and ids[: len(previous)] == previous
     new_ids = ids[len(previous) :] if continues else ids
     return Prompt(new_ids, continues, min(observed, len(new_ids)))
+
+
+@functools.cache
+def _warn_of_misread_calls(kinds: tuple[str, ...]) -> None:
+    outcome = "A model that writes such a call will have it misread."
+    if ONE_CALL in kinds:
+        outcome = f"The model is asked for JSON in {calls.OPEN} tags instead."
+    logger.warning(
+        "Tool calls do not parse back as the chat template writes them (%s). %s "
+        "context.chat_template sets another template.",
+        ", ".join(kinds),
+        outcome,
+    )
 
 
 @functools.cache

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from ragenv.rollout.dialects import Demand
 
+CUT_MARK = "[...]"
+
 Message = tuple[str, str]
 """A role and its content."""
 

@@ -9,28 +9,23 @@ from pydantic import TypeAdapter
 
 from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout.episode import Episode
+from ragenv.textfiles import read_text, replacing
 
 FORMAT_VERSION = 1
 
+_MAX_BYTES = 1 << 36
 _EPISODE = TypeAdapter(Episode)
 
 
 def write_episodes(path: str | Path, episodes: Iterable[Episode]) -> None:
-    with Path(path).open("w", encoding="utf-8") as file:
+    with replacing(Path(path)) as draft, draft.open("w", encoding="utf-8") as file:
         for episode in episodes:
             file.write(json.dumps(to_record(episode), separators=(",", ":")) + "\n")
 
 
 def read_episodes(path: str | Path) -> list[Episode]:
-    try:
-        with Path(path).open("rb") as file:
-            return [
-                from_record(line, f"{path}, line {number}")
-                for number, line in enumerate(file, start=1)
-                if line.strip()
-            ]
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    lines = enumerate(read_text(Path(path), _MAX_BYTES).split("\n"), start=1)
+    return [from_record(line, f"{path}, line {number}") for number, line in lines if line.strip()]
 
 
 def to_record(episode: Episode) -> dict[str, Any]:
@@ -38,9 +33,9 @@ def to_record(episode: Episode) -> dict[str, Any]:
 
 
 def from_record(record: Any, where: str) -> Episode:
-    """`record` is what `to_record` gave, or its JSON as bytes. `where` names it in errors."""
+    """`record` is what `to_record` gave, or its JSON. `where` names it in errors."""
     try:
-        record = json.loads(record) if isinstance(record, bytes) else record
+        record = json.loads(record) if isinstance(record, str | bytes) else record
         check_format_version(record["format_version"], FORMAT_VERSION, where)
         return _EPISODE.validate_python(record)
     except UsageError:

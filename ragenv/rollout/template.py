@@ -5,6 +5,7 @@ inside a message can never become one of the template's control tokens.
 """
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -13,15 +14,18 @@ from typing import Any, Protocol
 
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
-from ragenv.rollout.conversation import NativeCalls
-from ragenv.rollout.dialects import END_THINK, THINK, Dialect
+from ragenv.reasoning import END_THINK, THINK
+from ragenv.rollout.call_formats import CallFormat
+from ragenv.rollout.call_formats.native import ONE_CALL, NativeCallFormat
+from ragenv.rollout.call_formats.rendering import CallRenderer
+from ragenv.rollout.conversation import results_in_tags
+from ragenv.rollout.dialects import Dialect
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.situation import Message
 from ragenv.textfiles import read_text
 from ragenv.tools import calls
-from ragenv.tools.protocol import function_schema
 
-_REPLY, _TOOL, _RESULT = "RagenvReplyProbe", "ragenv_tool_probe", "RagenvResultProbe"
+_REPLY, _SYSTEM = "RagenvReplyProbe", "RagenvSystemProbe"
 _SPLIT = "\ufdd0"  # A Unicode noncharacter. The text on either side is encoded separately.
 _REPLY_TAGS = {THINK, END_THINK, "<answer>", "</answer>", calls.OPEN, calls.CLOSE}
 _PROBE_CHAT = (("user", "A"), ("assistant", _REPLY))
@@ -51,14 +55,27 @@ class ChatTemplate:
         self.bridge = functools.lru_cache(maxsize=4096)(self._bridge)
         self.decode = functools.lru_cache(maxsize=1024)(self._decode)
 
+        self._has_system_role = True
         conversation = self._render([*_PROBE_CHAT, ("user", "B")], ending="header")
         if _REPLY not in conversation:
             raise UsageError("The chat template drops the assistant's messages.")
-        self.native_calls, tool_conversation = self._probe_tools()
-        self._control_tokens = self._find_control_tokens(conversation + tool_conversation)
-        after_reply = self._encode(conversation.partition(_REPLY)[2])[0]
-        self.turn_end: Ids = (after_reply,) if after_reply in tokenizer.added_tokens_decoder else ()
+        self._has_system_role = self._shows_system_message()
+        self.turn_end = self._leading_added_token(conversation.partition(_REPLY)[2])
         """The token with which the template ends a reply, if it has one."""
+
+        native = self._native_call_format()
+        self.misread_calls = native.misread if native else []
+        """The kinds of tool call that the template writes, and that cannot be read back."""
+        self._native = native if native and ONE_CALL not in native.misread else None
+        self.call_format = self._native or CallFormat()
+        self.call_end = self.turn_end
+        """The token with which it ends a reply that calls a tool."""
+        if self._native and self._native.shows_results:
+            after_call = self._native.renderer.after_calls(["A"], ["B"], "header")
+            self.call_end = self._leading_added_token(after_call)
+            conversation += after_call
+        conversation += "".join(self.call_format.markers)
+        self._control_tokens = self._find_control_tokens(conversation)
 
     def open_reply(self, dialect: Dialect) -> tuple[str, str]:
         """The text to add to the generation prompt, and the start of the reply that it then holds.
@@ -75,36 +92,62 @@ class ChatTemplate:
 
     def keeps_history(self, dialect: Dialect, role: str) -> bool:
         """Whether a prompt starts with the one before and its reply, after a message from `role`."""
+        if role == "tool" and self._native and not self._native.is_plain_json:
+            return True  # Rendering anew would need each call as data, and a malformed one is not.
         prefill, start = self.open_reply(dialect)
         sampled = dialect.write([_REPLY], "so").removeprefix(dialect.opening)
         later = self._render([("user", "A"), ("assistant", start + sampled), (role, "B")])
         return later.startswith(self._render([("user", "A")]) + prefill + sampled)
 
-    def encode(self, text: str) -> Ids:
-        """Encode plain text, in which no control token is recognised."""
-        return self._encode(self._escape(text))
+    def encode(self, text: str, markers: frozenset[str] = frozenset()) -> Ids:
+        """Encode plain text, in which no control token is recognised but the `markers`."""
+        return self._encode(self._escape(text, markers))
 
     def encode_around(self, before: str, text: str = "", after: str = "") -> Ids:
         """Encode the three in a row. Control tokens are recognised in `before` and `after` only."""
         return self._encode(before + self._escape(text) + after)
 
-    def strip_control_tokens(self, text: str) -> str:
-        return self._control_tokens.sub("", text)
+    def strip_control_tokens(self, text: str, markers: frozenset[str]) -> str:
+        """`text` with no control token but the `markers`."""
+        return self._control_tokens.sub(lambda token: token[0] if token[0] in markers else "", text)
 
     def _decode(self, ids: Ids) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _prompt(self, messages: tuple[Message, ...], tools: tuple[str, ...], prefill: str) -> Ids:
-        """Encode a whole conversation, ready for the next reply."""
-        escaped = [(role, self._escape(text)) for role, text in messages]
+    def _prompt(
+        self,
+        messages: tuple[Message, ...],
+        tools: tuple[str, ...],
+        prefill: str,
+        markers: frozenset[str] = frozenset(),
+    ) -> Ids:
+        """Encode a whole conversation, ready for the next reply. Replies may hold the `markers`."""
+        if self._native and not self._native.renderer.shows_results_alone:
+            messages = _with_results_from_user(messages)
+        escaped = [
+            (role, self._escape(text, markers if role == "assistant" else frozenset()))
+            for role, text in messages
+        ]
         schemas = [json.loads(self._escape(tool)) for tool in tools]
         return self._encode(self._render(escaped, schemas) + prefill)
 
-    def _bridge(self, messages: tuple[Message, ...], prefill: str) -> Ids:
-        """Encode what lies between two replies: the end of a turn, `messages`, and the next header."""
+    def _bridge(
+        self, messages: tuple[Message, ...], prefill: str, called: tuple[str, ...] = ()
+    ) -> Ids:
+        """Encode what lies between two replies: the end of a turn, `messages`, and the next header.
+
+        If the messages are results in the role `tool`, then `called` names the tool of each.
+        """
         escaped = [(role, self._escape(text)) for role, text in messages]
-        after_reply = self._render([*_PROBE_CHAT, *escaped]).partition(_REPLY)[2]
-        return self._encode(after_reply + prefill)
+        if called and self._native:
+            names = list(map(self._escape, called))
+            results = [text for _, text in escaped]
+            between = self._native.renderer.after_calls(
+                names, results, self._settings.prompt_ending
+            )
+        else:
+            between = self._render([*_PROBE_CHAT, *escaped]).partition(_REPLY)[2]
+        return self._encode(between + prefill)
 
     def _render(
         self,
@@ -114,6 +157,8 @@ class ChatTemplate:
     ) -> str:
         ending = ending or self._settings.prompt_ending
         chat = [m if isinstance(m, dict) else {"role": m[0], "content": m[1]} for m in messages]
+        if not self._has_system_role:
+            chat = _with_system_from_user(chat)
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -136,36 +181,38 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise UsageError(f"{name} failed{line}: {error}") from error
 
-    def _probe_tools(self) -> tuple[NativeCalls, str]:
-        """The template's form of call, and a conversation with a tool result as it renders one.
-
-        A template is used for tools only if it shows schemas and results, and calls in a known form.
-        """
-        tools = [function_schema(_TOOL, "Probes.", text="Any")]
-        call = {"type": "function", "function": {"name": _TOOL, "arguments": {"text": "x"}}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    def _shows_system_message(self) -> bool:
         try:
-            with_schema = self._render([("user", "A")], tools, "closed")
-            with_call = self._render([("user", _REPLY), calling], tools, "closed")
-            with_result = self._render([*_PROBE_CHAT, ("tool", _RESULT)], tools, "header")
+            return _SYSTEM in self._render([("system", _SYSTEM), ("user", "A")], ending="header")
         except UsageError:
-            return NativeCalls.NONE, ""
-        if _TOOL in with_schema and _RESULT in with_result.partition(_REPLY)[2]:
-            call_text = with_call.partition(_REPLY)[2]
-            if re.search(rf'{calls.OPEN}\s*\{{\s*"name":\s*"{_TOOL}"', call_text):
-                return NativeCalls.TAGGED, with_result
-            if re.search(rf'(?<!\[)\{{\s*"name":\s*"{_TOOL}",\s*"parameters"', call_text):
-                return NativeCalls.BARE, with_result
-        return NativeCalls.NONE, ""
+            return False
+
+    def _native_call_format(self) -> NativeCallFormat | None:
+        try:
+            renderer = CallRenderer(self._render)
+        except UsageError:
+            return None
+        added = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
+        return NativeCallFormat(renderer, self._tokenizer, added)
+
+    def _leading_added_token(self, text: str) -> Ids:
+        return tuple(
+            id for id in self._encode(text)[:1] if id in self._tokenizer.added_tokens_decoder
+        )
 
     def _encode(self, text: str) -> Ids:
         pieces = (self._tokenizer.encode(p, add_special_tokens=False) for p in text.split(_SPLIT))
         return tuple(id for piece in pieces for id in piece)
 
-    def _escape(self, text: str) -> str:
+    def _escape(self, text: str, markers: frozenset[str] = frozenset()) -> str:
         """Split each control token, so that `<|im_end|>` is encoded as `<` and `|im_end|>`."""
+
+        def split(match: re.Match[str]) -> str:
+            token = match[0]
+            return token if token in markers else token[0] + _SPLIT + token[1:]
+
         text = text.replace(_SPLIT, "").encode(errors="replace").decode()
-        return self._control_tokens.sub(lambda token: token[0][0] + _SPLIT + token[0][1:], text)
+        return self._control_tokens.sub(split, text)
 
     def _find_control_tokens(self, conversation: str) -> re.Pattern[str]:
         """Special tokens, and other added tokens that the template uses to delimit turns."""
@@ -176,3 +223,25 @@ class ChatTemplate:
         }
         ordered = sorted(tokens - _REPLY_TAGS, reverse=True)  # A token comes before its prefixes.
         return re.compile("|".join(map(re.escape, ordered)) or "(?!)")  # (?!) never matches.
+
+
+def _with_system_from_user(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template with no role `system`: that message opens the user's first one instead."""
+    if chat[0]["role"] != "system":
+        return chat
+    system, *rest = chat
+    texts = [system["content"]]
+    if rest and rest[0]["role"] == "user":
+        texts.append(rest.pop(0)["content"])
+    return [{"role": "user", "content": "\n\n".join(filter(None, texts))}, *rest]
+
+
+def _with_results_from_user(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Each run of messages in the role `tool` becomes one message from the user."""
+    chat: list[Message] = []
+    for role, run in itertools.groupby(messages, key=lambda message: message[0]):
+        if role == "tool":
+            chat.append(("user", results_in_tags([text for _, text in run])))
+        else:
+            chat += run
+    return tuple(chat)

@@ -22,8 +22,20 @@ def is_call(action: str) -> bool:
     return bool(_ATTEMPT.match(action))
 
 
-def write_call(name: str, arguments: Mapping[str, Any], key: str = "arguments") -> str:
-    return json.dumps({"name": name, key: arguments}, ensure_ascii=False)
+def is_well_formed(action: str) -> bool:
+    return called_tool(action) is not None
+
+
+def called_tool(action: str) -> str | None:
+    """The name of the tool that a well-formed call is for."""
+    try:
+        return read_call(action)[0] if is_call(action) else None
+    except CallError:
+        return None
+
+
+def write_call(name: str, arguments: Mapping[str, Any]) -> str:
+    return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
 
 
 def in_tags(call: str) -> str:
@@ -34,6 +46,8 @@ def read_call(action: str) -> tuple[str, dict[str, Any]]:
     text = action.strip().removeprefix(OPEN).removesuffix(CLOSE).strip()
     if not text:
         raise CallError("a tool call is needed here, and there is none")
+    if text[0] not in "{[":
+        raise CallError("the call is unfinished, or is not in the form that the prompt shows")
     call = _load(text, "the call")
     if not isinstance(call, dict):
         raise CallError(f"the call must be an object of the form {FORM}")

@@ -159,7 +159,15 @@ class _VerlTool(Tool):
         self._inner, self.schema = inner, schema
 
     def create(self, **kwargs: Any) -> Any:
-        created = finish(self._inner.create(**kwargs))
+        """verl once spread a row's `create_kwargs` as keywords, and now passes them as one."""
+        parameters = inspect.signature(self._inner.create).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        given = kwargs
+        if takes_any:
+            given = {"create_kwargs": kwargs, **kwargs}
+        elif "create_kwargs" in parameters:
+            given = {"create_kwargs": kwargs}
+        created = finish(self._inner.create(**given))
         return created[0] if isinstance(created, tuple) else created
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:

@@ -9,6 +9,7 @@ import functools
 import http.client
 import json
 import os
+import re
 import threading
 import time
 import uuid
@@ -32,6 +33,11 @@ CALL_NUMBER = "ragenv_call"
 _MAX_RESPONSE_BYTES = 32 << 20
 _MAX_CALLS = 256
 _FIRST_PAUSE = 0.25
+# verl-tool reports a failed program only in its output.
+_FAILURE = re.compile(
+    r"Traceback \(|^\s*(?:Execution (?:blocked|timed out)|(?:Syntax|Indentation|Tab)Error:)",
+    re.MULTILINE,
+)
 
 
 class ToolServerSettings(Settings):
@@ -169,7 +175,7 @@ class RemoteTool(Tool):
         text = str(fields.get("obs", ""))
         if as_code:
             text = unwrap_output(text)
-        failed = (fields.get("metrics") or {}).get("failed", as_code and "Traceback (" in text)
+        failed = (fields.get("metrics") or {}).get("failed", as_code and _FAILURE.search(text))
         return ToolResult(text, float(fields.get("reward") or 0), bool(failed))
 
     def release(self, state: Any, **kwargs: Any) -> None:

@@ -12,6 +12,7 @@ from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import play_settings
 from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.textworld.commands import Refusal, clean
+from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.dialects import AnswerTags, BareLine, CodeFences, Demand, FunctionCalls
 from ragenv.tasks.answers import final_answer, same_answer
 from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
@@ -107,7 +108,7 @@ def test_lines(read, good, refusal):
 
 
 @pytest.mark.parametrize(
-    "dialect", [AnswerTags(True, "||", ()), BareLine(True, "||", ()), FunctionCalls(True, (), True), CodeFences(True, ())]
+    "dialect", [AnswerTags(True, "||", ()), BareLine(True, "||", ()), FunctionCalls(True, (), CallFormat()), CodeFences(True, ())]
 )  # fmt: skip
 def test_any_reply_can_be_read(dialect):
     call = '{"name": "python", "arguments": {"code": "print(1)"}}'

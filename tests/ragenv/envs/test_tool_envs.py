@@ -41,7 +41,7 @@ def make(tmp_path):
         ('{"name": "calculator", "arguments": {}}', "needs the argument 'expression'"),
         (write_call("calculator", {"expression": "1", "x": 2}), "has no argument 'x'"),
         (write_call("calculator", {"expression": [1]}), "must be of type string"),
-        ("<tool_call>calculator(1)</tool_call>", "not JSON"),
+        ("<tool_call>calculator(1)</tool_call>", "not in the form"),
         ('{"a":' * 100_000, "too deeply nested"),
     ],
     ids=lambda text: text[:40],

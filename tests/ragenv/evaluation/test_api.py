@@ -216,3 +216,49 @@ def test_a_real_model_through_a_real_server(evaluate, smol, tmp_path):
         for episode in read_episodes(tmp_path / "out/episodes.jsonl")
         for turn in episode.turns
     )
+
+
+def test_content_as_a_list_of_parts(evaluate):
+    parts = [
+        {"type": "thinking", "thinking": "Hm."},
+        {"type": "text", "text": "<answer>Dragon</answer>"},
+    ]
+    with stand_in(lambda *_: completion(parts)) as url:
+        assert evaluate(url)["success"] == 1
+
+
+def test_a_refusal_is_named_and_a_filtered_reply_is_not_scored(evaluate, caplog):
+    script = [completion(None, refusal="I will not."), completion(None, "content_filter")]
+    with stand_in(
+        lambda *_: script.pop() if script else completion("<answer>Dragon</answer>")
+    ) as url:
+        result = evaluate(url, "--concurrency", "1")
+    assert (result["failures"]["outage"], result["failures"]["format"]) == (1, 1)
+    assert "refused a task: I will not." in caplog.text
+
+
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_an_answer_in_unfinished_reasoning_is_not_played(evaluate, finish):
+    with stand_in(lambda *_: completion("<think>Or <answer>Dragon</answer>?", finish)) as url:
+        assert evaluate(url)["success"] == 0
+
+
+def test_what_a_server_needs_back_after_a_call_is_sent_back(evaluate):
+    extra = {"google": {"thought_signature": "abc"}}
+    function = {"name": "calculator", "arguments": '{"expression": "1"}'}
+    call = {"id": "x", "type": "function", "function": function, "extra_content": extra}
+    sent_back = []
+
+    def answer(method, path, headers, body):
+        *_, last = messages = json.loads(body)["messages"]
+        if last["role"] != "tool":
+            return completion(None, "tool_calls", tool_calls=[call], reasoning_content="Hm.")
+        reply = messages[-2]
+        sent_back.append(
+            (reply.get("reasoning_content"), reply["tool_calls"][0].get("extra_content"))
+        )
+        return completion(r"\boxed{1}")
+
+    with stand_in(answer) as url:
+        evaluate(url, env="calculator")
+    assert sent_back == [("Hm.", extra)] * 4

@@ -275,3 +275,24 @@ def test_each_tag_of_a_mix_has_its_own_format(tokenizer):
 def test_settings_that_do_not_fit_the_environment(tokenizer, env, settings, cause):
     with pytest.raises(UsageError, match=cause):
         run(tokenizer, [ANSWER], env, **settings)
+
+
+def test_a_huge_result_costs_only_what_is_kept(tokenizer, monkeypatch):
+    def dump() -> str:
+        """Gives 10 MB."""
+        return "start " + "x " * 5_000_000 + "the end"
+
+    lengths, encode = [], type(tokenizer).encode
+
+    def counted(self, text, **keywords):
+        lengths.append(len(text))
+        assert len(text) < 100_000
+        return encode(self, text, **keywords)
+
+    monkeypatch.setattr(type(tokenizer), "encode", counted)
+    env = EnvSettings(id="ragenv/Calculator-v0", options={"tools": [dump]})
+    context = {"think": False, "max_observation_tokens": 100, "observation_keep": "both"}
+    [episode], _, _ = run(tokenizer, [tagged('{"name": "dump"}'), ANSWER], env, context=context)
+    prompt = tokenizer.decode(list(episode.prompt_ids(1)))
+    assert lengths and "start x" in prompt and "x the end" in prompt
+    assert len(episode.turns[0].outcome.results[0]) < 100_000

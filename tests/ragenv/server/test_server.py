@@ -155,3 +155,21 @@ def test_abandoned_episodes_expire():
                 break
             time.sleep(0.1)
     assert (counts["expired"], counts["episodes"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("output", "worked"),
+    [
+        ("Execution timed out after 5 seconds.", False),
+        ("Execution blocked: it imports os.", False),
+        ('  File "x", line 1\nSyntaxError: invalid syntax', False),
+        ("Executions: 3", True),
+    ],
+)
+def test_verl_tools_words_for_a_failed_program(output, worked):
+    observation = f"\n<result>\n{output}\n</result>\n"
+    reply = {"observations": [observation], "dones": [False], "valids": [True]}
+    with stand_in(lambda *_: (200, reply)) as url:
+        env = remote(url)
+        assert env.step(write_call("python", {"code": "1"}))[4]["effective"] == worked
+        env.close()

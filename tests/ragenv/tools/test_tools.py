@@ -146,3 +146,27 @@ def test_bad_tool_files(tmp_path, text, cause):
     (tmp_path / "tools.yaml").write_text(text)
     with pytest.raises(UsageError, match=cause):
         load_tools([str(tmp_path / "tools.yaml")], SandboxSettings())
+
+
+class ReadsOneKeyword(VerlStyle):
+    async def create(self, instance_id=None, **kwargs):
+        return kwargs.get("create_kwargs", {}).get("truth"), None
+
+
+class NamesOneKeyword(VerlStyle):
+    async def create(self, instance_id=None, create_kwargs=None):
+        return create_kwargs["truth"]
+
+
+class NamesEachKeyword(VerlStyle):
+    async def create(self, instance_id=None, truth=None):
+        return truth
+
+
+@pytest.mark.parametrize("name", ["ReadsOneKeyword", "NamesOneKeyword", "NamesEachKeyword"])
+def test_both_of_verls_ways_to_pass_create_kwargs(tmp_path, name):
+    own = item(f"{__name__}:{name}", "echo", "text", ", prefix: my-")
+    (tmp_path / "tools.yaml").write_text(f"tools:{own}")
+    tools = load_tools([str(tmp_path / "tools.yaml")], SandboxSettings())
+    box = Toolbox(tools, {"echo": {"create_kwargs": {"truth": 42}}})
+    assert box.call("echo", {"text": "hi"}).text == "my-echo 42 hi"

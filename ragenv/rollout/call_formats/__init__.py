@@ -1,0 +1,46 @@
+"""How tool calls are written in a reply: as JSON in tags, or as a model's own template writes them.
+
+Whatever the format, the environment gets each call as the same JSON action.
+"""
+
+from collections.abc import Sequence
+
+from ragenv.reasoning import END_THINK, in_reasoning
+from ragenv.tools import calls
+
+
+class CallFormat:
+    """JSON in `<tool_call>` tags, which serves a model that has no format of its own."""
+
+    markers: frozenset[str] = frozenset()
+    """The tokenizer's added tokens that this format writes inside a reply."""
+
+    def __init__(self, *, shows_tools: bool = False, shows_results: bool = False) -> None:
+        self.shows_tools = shows_tools
+        """Whether the chat template, or the server, puts the tools' schemas in the prompt."""
+        self.shows_results = shows_results
+        """Whether it takes a tool's result as a message of the role `tool`."""
+
+    def example(self) -> str:
+        """A call with placeholders, for the prompt."""
+        return calls.in_tags(calls.FORM)
+
+    def write(self, actions: Sequence[str], text: str = "") -> str:
+        """The reply that says `text` and makes these calls."""
+        return "\n".join(filter(None, [text, *map(calls.in_tags, actions)]))
+
+    def read(self, reply: str, tools: Sequence[str], cut_off: bool) -> dict[int, str]:
+        """The calls outside the reasoning, by their offsets. `tools` holds each schema as JSON."""
+        start = reply.index(END_THINK) + len(END_THINK) if END_THINK in reply else 0
+        found = self._find(reply, start, tools, cut_off)
+        return {at: call for at, call in found.items() if not self._in_reasoning(reply, at)}
+
+    def answer(self, reply: str) -> str:
+        """A reply that holds no call, as the environment is to see it."""
+        return reply
+
+    def _find(self, reply: str, start: int, tools: Sequence[str], cut_off: bool) -> dict[int, str]:
+        return calls.find_calls(reply, start)
+
+    def _in_reasoning(self, reply: str, offset: int) -> bool:
+        return in_reasoning(reply, offset)
