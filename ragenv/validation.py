@@ -1,13 +1,28 @@
 """Validated settings, with errors that name the key and the nearest known one."""
 
+import itertools
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ragenv.errors import UsageError, suggest
+
+UNKNOWN = "Unknown setting"
+MAX_MISTAKES = 60
+
+
+class Mistakes(UsageError):
+    """Everything that is wrong with some settings, one mistake to a line."""
+
+    def __init__(self, lines: Iterable[str] | str) -> None:
+        given = lines.split("\n") if isinstance(lines, str) else lines  # A copy is made from text.
+        self.lines = list(itertools.islice(given, MAX_MISTAKES + 1))
+        if len(self.lines) > MAX_MISTAKES:
+            self.lines[-1] = "There are more mistakes."
+        super().__init__("\n".join(self.lines))
 
 
 class Settings(BaseModel):
@@ -27,14 +42,13 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            lines = [_explain(cls, dict(mistake)) for mistake in error.errors()]
-            raise UsageError("\n".join(lines)) from None
+            lines = (line for each in error.errors() for line in _explain(cls, dict(each)))
+            raise Mistakes(lines) from None
 
     @classmethod
     def refuse_unknown(cls, keys: Iterable[str]) -> None:
         if unknown := set(keys) - set(cls.model_fields):
-            key = min(unknown)
-            raise UsageError(f"Unknown setting '{key}'. {suggest(key, _keys(cls, []))}")
+            raise Mistakes(_unknown(key, _keys(cls, [])) for key in sorted(unknown))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         if not changes:
@@ -49,25 +63,34 @@ class Settings(BaseModel):
             raise ValueError(f"{min(changed)} has no effect {state} {because_of}.")
 
 
-def _explain(root: type[Settings], mistake: dict[str, Any]) -> str:
+def _explain(root: type[Settings], mistake: dict[str, Any]) -> Iterator[str]:
     path = [str(part) for part in mistake["loc"]]
     key = ".".join(path)
     if mistake["type"] == "extra_forbidden":
-        value = mistake["input"]
-        while isinstance(value, dict) and value:  # Name `trian.groups`, and not only `trian`.
-            name, value = next(iter(value.items()))
-            key += f".{name}"
         known = _keys(root, path)
-        same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-        if same_name:
-            choices = " or ".join(map(repr, sorted(same_name)))
-            return f"Unknown setting '{key}'. Did you mean {choices}?"
-        return f"Unknown setting '{key}'. {suggest(key, known)}"
-    if mistake["type"] == "value_error":
-        return f"{key}: {mistake['ctx']['error']}" if key else str(mistake["ctx"]["error"])
-    if mistake["type"] == "missing":
-        return f"{key} is required."
-    return f"{key}={mistake['input']!r}: {mistake['msg']}."
+        yield from (_unknown(each, known) for each in _leaves(key, mistake["input"]))
+    elif mistake["type"] == "value_error":
+        yield f"{key}: {mistake['ctx']['error']}" if key else str(mistake["ctx"]["error"])
+    elif mistake["type"] == "missing":
+        yield f"{key} is required."
+    else:
+        yield f"{key}={mistake['input']!r}: {mistake['msg']}."
+
+
+def _leaves(key: str, value: object) -> Iterator[str]:
+    """Names `trian.groups`, and not only `trian`."""
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _leaves(f"{key}.{name}", item)
+    else:
+        yield key
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    if same_name:
+        return f"{UNKNOWN} '{key}'. Did you mean {' or '.join(map(repr, sorted(same_name)))}?"
+    return f"{UNKNOWN} '{key}'. {suggest(key, known, list_all=len(known) <= 30)}".rstrip()
 
 
 def _keys(kind: Any, path: list[str]) -> list[str]:

@@ -15,6 +15,8 @@ class BanditOptions(Settings):
     """This names the arm that pays less on average."""
     high_arm: str = Field(default="Dragon", pattern=r"^\S(.*\S)?$")
     """This names the arm that pays more on average."""
+    arm_pairs: tuple[tuple[str, str], ...] = ()
+    """Several pairs of names, each with its low arm first, in place of `low_arm` and `high_arm`."""
     low_reward: float = 0.1
     """The low arm always pays this reward."""
     high_reward: float = 1.0
@@ -22,10 +24,17 @@ class BanditOptions(Settings):
     high_chance: float = Field(default=0.25, gt=0, le=1)
     """The high arm pays `high_reward` with this probability."""
 
+    @property
+    def pairs(self) -> tuple[tuple[str, str], ...]:
+        return self.arm_pairs or ((self.low_arm, self.high_arm),)
+
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
-        if self.low_arm.lower() == self.high_arm.lower():
-            raise ValueError("low_arm and high_arm need different names.")
+        if self.arm_pairs:
+            self.refuse_unused({"low_arm", "high_arm"}, "arm_pairs")
+        for low, high in self.pairs:
+            if low.lower() == high.lower() or not (low.strip() and high.strip()):
+                raise ValueError("low_arm and high_arm need different names.")
         if self.low_reward >= self.high_reward * self.high_chance:
             raise ValueError("high_reward times high_chance must be above low_reward.")
         return self
@@ -34,10 +43,11 @@ class BanditOptions(Settings):
 class ArmOrder(NamedTuple):
     id: str
     arms: tuple[str, str]
+    high_arm: str
 
 
 class BanditEnv(TaskEnv[ArmOrder]):
-    """Pull one of two arms. Its two tasks, the two orders of the names, are in every split."""
+    """Pull one of two arms. Its tasks, the two orders of each pair of names, are in every split."""
 
     has_splits = False
 
@@ -46,8 +56,11 @@ class BanditEnv(TaskEnv[ArmOrder]):
     ) -> None:
         super().__init__(split, render_mode)
         self._options = settings = BanditOptions.parse(options)
-        arms = (settings.low_arm, settings.high_arm)
-        orders = [ArmOrder(task_id("\n".join(order)), order) for order in (arms, arms[::-1])]
+        orders = [
+            ArmOrder(task_id("\n".join(order)), order, high)
+            for low, high in settings.pairs
+            for order in ((low, high), (high, low))
+        ]
         self.tasks = Listed(orders)
         self.instructions = (
             "Pull one of two arms. One pays more than the other on average, and its name is the "
@@ -72,15 +85,15 @@ class BanditEnv(TaskEnv[ArmOrder]):
             self._pulled = arm
             reward = self._payout(arm)
             observation = f"{arm} paid {reward:g}."
-        won = self._pulled == self._options.high_arm
+        won = self._pulled == self.task.high_arm
         info = {"success": won, "valid": arm is not None, "effective": effective}
         return self.show(observation), reward, bool(self._pulled), False, info
 
     def _payout(self, arm: str) -> float:
-        if arm == self._options.low_arm:
+        if arm != self.task.high_arm:
             return self._options.low_reward
         pays = self.np_random.random() < self._options.high_chance
         return self._options.high_reward * float(pays)
 
     def solve(self) -> list[str] | None:
-        return None if self._pulled else [self._options.high_arm]
+        return None if self._pulled else [self.task.high_arm]

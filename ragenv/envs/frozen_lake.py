@@ -4,10 +4,11 @@ import functools
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
+from ragenv.envs import coordinates
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.splits import Split, canonical_grid, task_id
 from ragenv.tasks.sources import Generated
@@ -18,6 +19,7 @@ Cell = tuple[int, int]
 # In this order, each direction's neighbours are the two at right angles to it.
 _MOVES = {"Left": (0, -1), "Down": (1, 0), "Right": (0, 1), "Up": (-1, 0)}
 _NAMES = tuple(_MOVES)
+_KINDS = {"Holes": "OX", "Goal": "G√", "You": "PX√"}
 _MAPS_PER_RESET = 20_000
 
 
@@ -27,11 +29,20 @@ class FrozenLakeOptions(Settings):
     ice: float = Field(default=0.8, gt=0, le=1)
     """Each cell is ice with this probability, and otherwise a hole."""
     slippery: bool = True
-    """If true, a move goes as intended or to either side, with a chance of one third each."""
+    """If true, a move may go to either side instead of as intended."""
+    success_rate: float | None = Field(default=None, ge=0, le=1)
+    """On slippery ice, a move goes as intended with this probability. By default it is one third."""
     max_steps: PositiveInt = 100
     """An episode is truncated after this many steps."""
-    observation: Literal["grid", "compact"] = "grid"
-    """`grid` shows the map with spaces between the cells, and `compact` shows it without."""
+    observation: Literal["grid", "compact", "coordinates", "coordinates_and_grid"] = "grid"
+    """`grid` shows the map with spaces between the cells, and `compact` shows it without.
+    `coordinates` lists where everything is, and `coordinates_and_grid` adds the compact map."""
+
+    @model_validator(mode="after")
+    def _all_have_effect(self) -> Self:
+        if not self.slippery:
+            self.refuse_unused({"success_rate"}, "slippery")
+        return self
 
 
 class Lake(NamedTuple):
@@ -52,14 +63,18 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         super().__init__(split, render_mode)
         self._options = settings = FrozenLakeOptions.parse(options)
         self.tasks = _generated(settings.size, settings.ice, split)
-        self.deterministic = not settings.slippery
+        self.deterministic = not settings.slippery or settings.success_rate == 1
         warning = ""
-        if settings.slippery:
+        if not self.deterministic:
             warning = " The ice is slippery: a move may take you sideways instead."
-        self.instructions = (
-            f"Cross the frozen lake to the goal without falling into a hole.{warning}\n"
-            "Symbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal."
-        )
+        lines = [f"Cross the frozen lake to the goal without falling into a hole.{warning}"]
+        if settings.observation != "coordinates":
+            lines.append(
+                "Symbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal."
+            )
+        if settings.observation.startswith("coordinates"):
+            lines.append(coordinates.LEGEND)
+        self.instructions = "\n".join(lines)
 
     def begin(self, task: Lake) -> str:
         self._player = task.start
@@ -73,7 +88,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         if self._ground() == "_":
             self._steps += 1
             if name in _MOVES:
-                slip = int(self.np_random.integers(-1, 2)) if self._options.slippery else 0
+                slip = self._slip()
                 self._player = _move(rows, before, _NAMES[(_NAMES.index(name) + slip) % 4])
         won = self._ground() == "G"
         over = self._ground() != "_"
@@ -88,18 +103,32 @@ class FrozenLakeEnv(TaskEnv[Lake]):
 
     @property
     def picture(self) -> str:
-        return self._view().replace(" ", "").translate(str.maketrans("_OGPX√", " o.@x+"))
+        return "\n".join(self._rows()).translate(str.maketrans("_OGPX√", " o.@x+"))
 
     def _ground(self) -> str:
         row, column = self._player
         return self.task.rows[row][column]
 
+    def _slip(self) -> int:
+        """By how many quarter turns a move goes astray."""
+        if not self._options.slippery:
+            return 0
+        if (rate := self._options.success_rate) is None:
+            return int(self.np_random.integers(-1, 2))
+        return int(self.np_random.choice([0, -1, 1], p=[rate, (1 - rate) / 2, (1 - rate) / 2]))
+
     def _view(self) -> str:
+        rows, style = self._rows(), self._options.observation
+        if style == "grid":
+            return "\n".join(map(" ".join, rows))
+        listed = [coordinates.as_coordinates(rows, _KINDS)] if style != "compact" else []
+        return "\n".join(listed if style == "coordinates" else [*listed, *rows])
+
+    def _rows(self) -> list[str]:
         row, column = self._player
         cells = [list(line) for line in self.task.rows]
         cells[row][column] = {"_": "P", "O": "X", "G": "√"}[self._ground()]
-        gap = " " if self._options.observation == "grid" else ""
-        return "\n".join(map(gap.join, cells))
+        return list(map("".join, cells))
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,10 +6,12 @@ import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ragenv.config import limits
 from ragenv.config.loader import PRESETS, Layer, flatten, interpolate, merge, names_in, read_layer
 from ragenv.config.presets import PROFILES, completed, env_layer, profile_chain
 from ragenv.errors import UsageError
 from ragenv.textfiles import read_text
+from ragenv.validation import UNKNOWN, Mistakes
 from ragenv_train.config.algorithm import GROUP_ESTIMATORS
 from ragenv_train.config.foreign.translation import UserSettings
 from ragenv_train.config.idle import idle_settings
@@ -39,7 +41,9 @@ def resolve(config: Path | None, given: Layer, has_gpu: Callable[[], bool]) -> R
         below = merge([below, env_layer(outside.env, chain)])
     defaults = RunSettings.model_construct().model_dump(mode="json")
     user = UserSettings(_read_config(config, chain) if config else {}, given)
-    layer, notes = user.translate(merge([defaults, below]))
+    layer, notes, mistakes = user.translate(merge([defaults, below]))
+    if mistakes:
+        raise Mistakes(mistakes + _unknown_keys(layer))
     merged = completed(merge([below, layer]))
     if outside.env is None and not merged["envs"]:
         presets = ", ".join(names_in(PRESETS))
@@ -53,12 +57,20 @@ def resolve(config: Path | None, given: Layer, has_gpu: Callable[[], bool]) -> R
     return _with_implied(settings)
 
 
+def _unknown_keys(layer: Layer) -> list[str]:
+    try:
+        RunSettings.parse({key: value for key, value in layer.items() if key != "options"})
+    except Mistakes as error:
+        return [line for line in error.lines if line.startswith(UNKNOWN)]
+    return []
+
+
 def _read_config(path: Path, profiles: Sequence[str] = ()) -> Layer:
     if path.suffix.lower() != ".toml":
         # RAGEN's files include verl's defaults by a link, and ragenv's defaults stand in for them.
         return read_layer(path, profiles, skipped={"ppo_trainer"})
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(read_text(path, limits.MAX_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
 

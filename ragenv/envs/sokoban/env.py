@@ -10,6 +10,7 @@ from gymnasium.error import ResetNeeded
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from ragenv.envs import coordinates
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.sokoban import views
 from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board
@@ -41,9 +42,10 @@ class SokobanOptions(Settings):
     """Boards are read from this level file instead of being generated. Each split may have its own."""
     max_steps: PositiveInt = 100
     """An episode is truncated after this many steps."""
-    observation: Literal["grid", "compact", "words"] = "grid"
+    observation: Literal["grid", "compact", "words", "coordinates", "coordinates_and_grid"] = "grid"
     """`grid` shows the board with spaces between the cells, `compact` shows it without them, and
-    `words` describes it."""
+    `words` describes it. `coordinates` lists where everything is, and `coordinates_and_grid` adds
+    the compact grid."""
     symbols: str = views.DEFAULT_SYMBOLS
     """These seven characters stand for a wall, floor, a target, a box on a target, a box, the
     player, and the player on a target."""
@@ -87,6 +89,12 @@ class SokobanEnv(TaskEnv[Board]):
         self.instructions = views.grid_instructions(settings.symbols)
         if self._in_words:
             self.instructions = views.words_instructions(settings.num_boxes)
+        elif settings.observation == "coordinates":
+            self._view = views.in_coordinates
+            self.instructions = f"{views.RULES}\n{coordinates.LEGEND}"
+        elif settings.observation == "coordinates_and_grid":
+            self._view = functools.partial(views.in_coordinates_and_grid, settings.symbols)
+            self.instructions += f"\n{coordinates.LEGEND}"
         if settings.levels:
             self.tasks = from_files(settings.levels, split, lambda name: read_levels(Path(name)))
         else:

@@ -5,12 +5,18 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
+from ragenv.envs.coordinates import as_coordinates
 from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board, cells
 
 DEFAULT_SYMBOLS = "#_O√XPS"
 MEANINGS = ("wall", "floor", "target", "box on a target", "box", "you", "you on a target")
+RULES = (
+    "This is Sokoban. Push every box onto a target. Walking into a box pushes it one cell, "
+    "if that cell is free. Boxes cannot be pulled."
+)
 TILE = 16
 
+_KINDS = {"Walls": "#", "Targets": ".*+", "Boxes": "$*", "You": "@+"}
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
@@ -22,10 +28,15 @@ def words_instructions(num_boxes: int) -> str:
 
 def grid_instructions(symbols: str) -> str:
     legend = ", ".join(f"{s} {meaning}" for s, meaning in zip(symbols, MEANINGS, strict=True))
-    return (
-        "This is Sokoban. Push every box onto a target. Walking into a box pushes it one cell, "
-        f"if that cell is free. Boxes cannot be pulled.\nSymbols: {legend}."
-    )
+    return f"{RULES}\nSymbols: {legend}."
+
+
+def in_coordinates(board: Board) -> str:
+    return as_coordinates(board.rows(), _KINDS)
+
+
+def in_coordinates_and_grid(symbols: str, board: Board) -> str:
+    return f"{in_coordinates(board)}\n{as_grid(symbols, '', board)}"
 
 
 @functools.lru_cache(maxsize=4096)

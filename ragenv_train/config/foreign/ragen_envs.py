@@ -2,52 +2,76 @@
 
 from typing import Any
 
-from ragenv.errors import UsageError, suggest
+from ragenv.errors import suggest
+from ragenv.validation import Mistakes
 
 TAGS = "custom_envs"
 
+# fmt: off
 _OPTIONS = {
     "sokoban": {"num_boxes": "num_boxes", "max_steps": "max_steps"},
-    "frozen_lake": {"size": "size", "p": "ice", "is_slippery": "slippery"},
+    "frozen_lake": {"size": "size", "p": "ice", "is_slippery": "slippery", "success_rate": "success_rate"},
     "bandit": {
         "lo_arm_name": "low_arm", "hi_arm_name": "high_arm", "lo_arm_score": "low_reward",
         "hi_arm_hiscore": "high_reward", "hi_arm_hiscore_prob": "high_chance",
     },
     "countdown": {"train_path": "dataset", "max_instances": "max_rows"},
-}  # fmt: skip
+}
+_OBSERVATIONS = {"grid": "compact", "coord": "coordinates", "grid_coord": "coordinates_and_grid"}
+# As in RAGEN, a steady occupation stands against a risky one, and the two splits share no name.
+_ARM_PAIRS = {
+    "train": [
+        ["Auditor", "Prospector"], ["Dentist", "Novelist"], ["Plumber", "Speculator"],
+        ["Notary", "Inventor"], ["Baker", "Gambler"], ["Surveyor", "Actor"],
+    ],
+    "test": [["Optician", "Poet"], ["Electrician", "Racer"], ["Registrar", "Adventurer"]],
+}
+# fmt: on
+_THREADING_KEYS = ("parallel_friendly", "max_workers")
 _TAG_KEYS = ("env_type", "max_actions_per_traj", "env_instruction", "max_tokens", "env_config")
 _MOVES_PER_BOX = 10
 
 
 def translate_tag(tag: str, theirs: Any, no_effect: dict[str, list[str]]) -> dict[str, Any]:
     """`no_effect` gains the keys that do nothing here, under the reason."""
+    mistakes: list[str] = []
     try:
-        return _translate(tag, dict(theirs), no_effect)
+        ours = _translate(f"{TAGS}.{tag}", dict(theirs), no_effect, mistakes)
     except (ValueError, TypeError, KeyError) as error:
-        raise UsageError(f"{TAGS}.{tag}: {error}") from None
+        mistakes.append(str(error))
+    if mistakes:
+        raise Mistakes(f"{TAGS}.{tag}: {mistake}" for mistake in mistakes)
+    return ours
 
 
-def _translate(tag: str, theirs: dict[str, Any], no_effect: dict[str, list[str]]) -> dict[str, Any]:
-    if unknown := [key for key in theirs if key not in _TAG_KEYS]:
-        raise ValueError(f"unknown key '{unknown[0]}'. {suggest(unknown[0], _TAG_KEYS)}")
+def _translate(
+    place: str, theirs: dict[str, Any], no_effect: dict[str, list[str]], mistakes: list[str]
+) -> dict[str, Any]:
+    for key in theirs:
+        if key in _THREADING_KEYS:
+            no_effect["episodes never wait for one another"].append(f"{place}.{key}")
+        elif key not in _TAG_KEYS:
+            mistakes.append(f"unknown key '{key}'. {suggest(key, _TAG_KEYS)}")
     kind = theirs.get("env_type")
     config = dict(theirs.get("env_config") or {})  # Each key is removed as it is read.
     if kind not in _OPTIONS:
         raise ValueError(f"ragenv has no environment of type {kind}; it has {', '.join(_OPTIONS)}.")
     if config.pop("render_mode", "text") != "text":
-        raise ValueError("only text observations can be trained on.")
+        mistakes.append("only text observations can be trained on.")
     if config.pop("grid_vocab", None):
-        no_effect["the legend follows the symbols"].append(f"{TAGS}.{tag}.grid_vocab")
+        no_effect["the legend follows the symbols"].append(f"{place}.grid_vocab")
     options = {name: config.pop(key) for key, name in _OPTIONS[kind].items() if key in config}
     if kind == "sokoban":
         options |= _sokoban_options(config, options.get("num_boxes", 1))
     if kind in ("sokoban", "frozen_lake"):
-        options["observation"] = "compact"
+        options["observation"] = _chosen(config, "observation_format", _OBSERVATIONS, "grid")
+    if kind == "bandit" and "split" in config:
+        options["arm_pairs"] = _chosen(config, "split", _ARM_PAIRS, "train")
     if "dataset" not in options:
         options.pop("max_rows", None)
-    if config:
-        key = next(iter(config))
-        raise ValueError(f"unknown key env_config.{key}. {suggest(key, _OPTIONS[kind])}")
+    if not options.get("slippery", True):
+        options.pop("success_rate", None)
+    mistakes += [f"unknown key env_config.{key}. {suggest(key, _OPTIONS[kind])}" for key in config]
     hint = theirs.get("max_tokens") and f"Keep each reply under {theirs['max_tokens']} tokens."
     instructions = [theirs.get("env_instruction"), hint]
     return {
@@ -56,6 +80,12 @@ def _translate(tag: str, theirs: dict[str, Any], no_effect: dict[str, list[str]]
         "max_actions": theirs.get("max_actions_per_traj", 10),
         "extra_instructions": "\n".join(line for line in instructions if line).strip(),
     }
+
+
+def _chosen(config: dict[str, Any], key: str, choices: dict[str, Any], default: str) -> Any:
+    if (name := config.pop(key, default)) not in choices:
+        raise ValueError(f"{key} must be one of {', '.join(choices)}.")
+    return choices[name]
 
 
 def _sokoban_options(config: dict[str, Any], boxes: int) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Theirs(dict[str, Any]):
         """verl counts batches in prompts, each of which has this many episodes."""
         is_ragen = any(key.startswith(("es_manager", "agent_proxy", "ppo_mini")) for key in self)
         default = 1 if is_ragen else self.preset.get("train.group_size", 1)
-        return int(self.first(f"{ROLLOUT}n", f"{AGENT}n", default=default))
+        return int(self.first(f"{ROLLOUT}n", f"{AGENT}n", "rollout_n", default=default))
 
 
 class NoEffect(NamedTuple):
@@ -117,6 +117,25 @@ def positive_or_none(key: str) -> Function:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [part.strip() for part in str(value).split(",")]
+
+
+def tags(key: str) -> Function:
+    return to(key, lambda value: list(map(str, as_list(value))))
+
+
+def context_mode(mode: str, theirs: Theirs) -> Ours:
+    """With no history, RAGEN's three modes give the same prompt. `max_context_window` sets it."""
+    if mode == "single_turn" and theirs.get("agent_proxy.max_context_window") != 1:
+        raise ValueError(
+            "ragenv keeps earlier turns as messages, and not as text in one message. Use "
+            "limited_multi_turn."
+        )
+    return only("full", "limited_multi_turn", "single_turn")(mode, theirs) or {}
+
+
+def hub_repo(name: str, _: Theirs) -> Ours | None:
+    """meow-tea-taro's scripts come with a placeholder."""
+    return None if name == "your-hf-repo-id" else {"checkpoints.repo": name}
 
 
 def estimator(value: str, theirs: Theirs) -> Ours:

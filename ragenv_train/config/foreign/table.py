@@ -68,7 +68,12 @@ _RAGEN = _under("", {
     "seed.val": "val.first_seed",
     "system.CUDA_VISIBLE_DEVICES": NoEffect("the GPUs are those of the variable CUDA_VISIBLE_DEVICES"),
     "lora.enabled": lambda *_: {},  # The translation gives it a rank if it has none.
-    "lora.local_temp_dir hydra.*": _STORAGE,
+    "lora.local_temp_dir hydra.* output.* trainer.local_log_dir": _STORAGE,
+    "trainer.max_critic_ckpt_to_keep": NoEffect("a checkpoint holds the policy and the critic"),
+    "trainer.gradient_analysis_mode trainer.gradient_analysis_only "
+    "trainer.exit_after_gradient_analysis": only(False),
+    f"*.gradient_analysis_* trainer.log_group_rv_table collapse_detection.* {ROLLOUT}val_kwargs.logprobs":
+        NoEffect("they only adjust diagnostics that ragenv does not have"),
 }) | _under("agent_proxy.", {
     "max_turn": "turn.max_turns",
     "action_sep": "context.action_separator",
@@ -76,17 +81,20 @@ _RAGEN = _under("", {
     "use_turn_scores": choice("reward.placement", {True: "per_turn", False: "last_token"}),
     "enable_think": "context.think",
     "max_context_window": rules.positive_or_none("context.history_window"),
+    "context_window_mode": rules.context_mode,
+    "without_history": lambda on, _: {"context.history_window": 1} if on else {},
+    "batch_adjust_mode": NoEffect("a batch may have any size"),
     "reward_normalization.grouping": "reward.grouping",
     "reward_normalization.method": rules.normalization,
 }) | _under("es_manager.", {
     "format_penalty": "turn.format_penalty turn.length_penalty",
     "train.env_groups": "train.groups",
     "train.group_size": "train.group_size",
-    "train.env_configs.tags": "train.tags",
+    "train.env_configs.tags": rules.tags("train.tags"),
     "train.env_configs.n_groups": "train.n_groups",
     "val.env_groups": rules.validation_groups,
     "val.group_size": "val.group_size",
-    "val.env_configs.tags": "val.tags",
+    "val.env_configs.tags": rules.tags("val.tags"),
     "val.env_configs.n_groups": rules.validation_shares,
 }) | _under("ctx_manager.generation.gen_config.", {
     "response_length": "context.max_reply_tokens",
@@ -97,10 +105,10 @@ _RAGEN = _under("", {
 })
 
 _MEOW = _under("", {
-    "env_name": only("textworld"),
+    "env_name agentic.environment.name": only("textworld"),
     "task_prefix": rules.meow_task,
     "instance_id_start instance_id_end": rules.meow_ids,
-    "reward_method reward_density": f"{ENV}options.reward",
+    "reward_method reward_density agentic.reward.density": f"{ENV}options.reward",
     "hf_data_repo hf_instances_dir hf_train_data_dir local_instances_dir local_train_data_dir":
         rules.meow_data,
     "local_parquet_dir": _STORAGE,
@@ -111,21 +119,25 @@ _MEOW = _under("", {
     "hf_critic_model_path": when("hf_critic_repo_id", lambda inside, theirs: {
         "critic.model": theirs["hf_critic_repo_id"], "critic.subfolder": inside
     }),
-    "max_iter": lambda count, _: {"turn.max_turns": count, f"{ENV}max_actions": count},
-    "is_multiturn": lambda on, _: {} if on else {"turn.max_turns": 1},
-    "is_async": NoEffect("episodes never wait for one another"),
+    "max_iter agentic.environment.max_iter":
+        lambda count, _: {"turn.max_turns": count, f"{ENV}max_actions": count},
+    "is_multiturn agentic.environment.is_multiturn": lambda on, _: {} if on else {"turn.max_turns": 1},
+    "is_async rollout_mode agentic.environment.is_async": NoEffect("episodes never wait for one another"),
+    "rollout_n": "train.group_size",
     "rollout_temp": "train.temperature",
     "val_rollout_temp": "val.temperature",
     "max_prompt_length": "context.max_tokens",
     "max_response_length": "context.max_episode_tokens",
     "max_num_batched_tokens": "sampler.batched_tokens",
     "gpu_memory_utilization": "sampler.memory_share",
-    "reward_type reward_manager rollout_name": _BUILT_IN,
+    "reward_type reward_manager rollout_name agentic.reward.type": _BUILT_IN,
     "adv_estimator": rules.estimator,
     "gamma": "advantage.gamma",
     "use_kl_in_reward algorithm.use_kl_in_reward": rules.kl_switch("kl.reward_coef"),
     f"use_kl_loss {_ACTOR}use_kl_loss": rules.kl_switch("kl.loss_coef"),
     "kl_coef": when(_KL_IN_REWARD, "kl.reward_coef", "kl.reward_coef"),
+    "kl_loss_coef": when(_KL_IN_LOSS, "kl.loss_coef", "kl.loss_coef"),
+    "entropy_coeff": "loss.entropy",
     "clip_ratio": "loss.clip_low loss.clip_high",
     "train_batch_size": rules.prompts_per_step,
     "actor_lr": "actor.lr",
@@ -136,8 +148,9 @@ _MEOW = _under("", {
     "test_freq": rules.positive_or_none("val.every"),
     "project_name": "wandb.project",
     "experiment_name": "wandb.name",
-    "save_hf_repo_id": "checkpoints.repo",
-    "resume_wandb_logs": NoEffect("a resumed run always goes on in the same W&B run"),
+    "save_hf_repo_id trainer.hf_kwargs.save_hf_repo_id": rules.hub_repo,
+    "resume_wandb_logs trainer.hf_kwargs.resume_wandb_logs":
+        NoEffect("a resumed run always goes on in the same W&B run"),
 })
 
 _OVERLONG = (
@@ -161,7 +174,7 @@ _VERL = _under("data.", {
     "lora_alpha": "lora.alpha",
     "target_modules": "lora.target_modules",
     "enable_gradient_checkpointing": "update.recompute_activations",
-    "use_remove_padding": _BUILT_IN,
+    "use_remove_padding use_fused_kernels": _BUILT_IN,
     "trust_remote_code": only(False),
 }) | _optimizer(_ACTOR, "actor") | _optimizer("critic.", "critic") | _under(_ACTOR, {
     "ppo_mini_batch_size": rules.mini_batch,
@@ -181,6 +194,7 @@ _VERL = _under("data.", {
     "fsdp_config.param_offload fsdp_config.optimizer_offload": lambda on, _: (
         {"update.offload": True} if on else {}
     ),
+    "use_torch_compile": _BUILT_IN,
     "checkpoint.*": _STORAGE,
 }) | _under("critic.", {
     "model.path": rules.critic_model,
@@ -200,6 +214,7 @@ _VERL = _under("data.", {
     "max_num_batched_tokens": "sampler.batched_tokens",
     "max_num_seqs": "sampler.max_replies",
     "enforce_eager": "sampler.eager",
+    "dtype": NoEffect("the sampler computes in model.dtype"),
     "free_cache_engine": "sampler.free_cache",
     "enable_chunked_prefill disable_log_stats load_format": _BUILT_IN,
     "temperature": "train.temperature",
@@ -266,6 +281,7 @@ _VERL = _under("data.", {
     "save_freq": rules.positive_or_none("checkpoints.every"),
     "max_actor_ckpt_to_keep": "checkpoints.keep",
     "default_local_dir": "out",
+    "resume_mode": only("auto"),
     "critic_warmup": "update.critic_warmup",
     "generations_to_log_to_wandb.train": "wandb.train_episodes",
     "generations_to_log_to_wandb.val log_val_generations": "wandb.val_episodes",
@@ -298,7 +314,7 @@ _VERL = _under("data.", {
     f"{_ACTOR}use_ref": lambda on, _: (
         {} if on else {"kl.reward_coef": 0, "kl.loss_coef": 0, "kl.target": None}
     ),
-    "reward_model.reward_manager": only("naive", "dapo", "torl", "acecoder"),
+    "reward_model.reward_manager": only("naive", "dapo", "torl", "acecoder", "agentic_verified"),
     "reward_model.launch_reward_fn_async": _BUILT_IN,
     "*micro_batch_size* *.use_dynamic_bsz *_use_dynamic_bsz *max_token_len_per_gpu": _MICRO_BATCHES,
     "*.fsdp_config.* actor_rollout_ref.ref.ulysses_sequence_parallel_size": _PLACEMENT,
@@ -398,6 +414,7 @@ _COSMOS_RL = _under("rollout.", {
     "kl_beta": "kl.loss_coef",
     "mu_iterations": "update.epochs",
     "mini_batch": _MICRO_BATCHES,
+    "min_filter_prefix_tokens": NoEffect("a start that a group's replies share keeps its loss"),
     "enable_dataset_cache dataloader_*": _STORAGE,
 }) | _under("", {
     "logging.project_name": "wandb.project",
@@ -421,7 +438,7 @@ def implied_env(theirs: Mapping[str, Any]) -> str | None:
 
     if has("es_manager.train.env_configs"):
         return None
-    if has("env_name", "task_prefix", "hf_instances_dir", "instance_id_"):
+    if has("env_name", "task_prefix", "hf_instances_dir", "instance_id_", "agentic."):
         return "textworld"
     if has("rollout.multi_turn_config", _COSMOS):
         return "gsm8k"

@@ -81,3 +81,26 @@ def test_bad_settings(name, options, cause):
     with pytest.raises(UsageError, match=cause):
         for split in ("train", "val", "test"):
             gym.make(f"ragenv/{name}-v0", split=split, **options)
+
+
+def test_the_lakes_success_rate():
+    env = gym.make("ragenv/FrozenLake-v0", success_rate=0.8, ice=1, size=9).unwrapped
+    as_intended = []
+    for seed in range(400):
+        env.reset(seed=seed)
+        row, column = env.task.start
+        if 0 < row < 8:
+            env.step("Down")
+            as_intended.append(env._player == (row + 1, column))
+    assert sum(as_intended) / len(as_intended) == pytest.approx(0.8, abs=0.07)
+
+
+def test_a_bandit_with_several_pairs_of_arms():
+    env = gym.make("ragenv/Bandit-v0", arm_pairs=[["a", "B"], ["c", "D"]]).unwrapped
+    winners = set()
+    for seed in range(env.task_count):
+        for arm in range(2):
+            env.reset(seed=seed)
+            if env.step(env.actions[arm])[4]["success"]:
+                winners.add(env.actions[arm])
+    assert winners == {"B", "D"}

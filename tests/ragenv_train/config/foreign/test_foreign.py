@@ -6,6 +6,7 @@ import pytest
 from ragenv import UsageError
 from ragenv.cli import main as ragenv
 from ragenv.config.loader import flatten, parse_overrides
+from ragenv.rollout import read_episodes
 from ragenv_train.cli import main
 from ragenv_train.config.foreign.translation import UserSettings
 from ragenv_train.config.resolve import resolve
@@ -169,7 +170,7 @@ def test_their_name_for_the_model_chooses_the_profile():
 
 def test_custom_keys_are_not_translated_even_if_they_look_like_theirs():
     file = {"custom": {"micro_batch_size": 2, "by_level": {1: "a.b"}}, "actor_lr": 0.5}
-    layer, notes = UserSettings(file, {"custom.fsdp_config.x": None}).translate({})
+    layer, notes, _ = UserSettings(file, {"custom.fsdp_config.x": None}).translate({})
     assert layer == {"actor": {"lr": 0.5}, "custom": file["custom"] | {"fsdp_config": {"x": None}}}
     assert not notes
 
@@ -266,3 +267,60 @@ def test_a_distillation_loss_that_ragenv_lacks_is_refused():
 def test_a_switch_without_what_it_switches_on_is_refused(switch):
     with pytest.raises(UsageError, match="it needs"):
         resolved("env=sokoban", f"{switch}=True")
+
+
+NEWER_RAGEN = """
+defaults: [{here}/task]
+collapse_detection: {{compute_freq: 5, num_samples: 64}}
+agent_proxy: {{context_window_mode: limited_multi_turn, max_context_window: 2, batch_adjust_mode: copy}}
+actor_rollout_ref: {{rollout: {{gradient_analysis_num_buckets: 6, rollout_filter_type: largest, rollout_filter_value: 1.0}}}}
+trainer: {{local_log_dir: results, max_critic_ckpt_to_keep: 1, gradient_analysis_mode: false, gradient_analysis_every: 50}}
+es_manager:
+  train: {{env_groups: 3, env_configs: {{tags: [Boxes, Lake, Arms], n_groups: [1, 1, 1]}}}}
+custom_envs:
+  Boxes: {{env_type: sokoban, parallel_friendly: false, max_workers: 32, env_config: {{observation_format: grid_coord}}}}
+  Lake: {{env_type: frozen_lake, env_config: {{observation_format: coord, success_rate: 1}}}}
+  Arms: {{env_type: bandit, max_actions_per_traj: 1, env_config: {{split: test}}}}
+"""
+
+
+@pytest.fixture
+def newer_ragen(tmp_path):
+    (tmp_path / "newer.yaml").write_text(NEWER_RAGEN.format(here=HERE))
+    return tmp_path / "newer.yaml"
+
+
+def test_ragens_newer_keys_load_and_train(newer_ragen, tmp_path):
+    given = ["--config", str(newer_ragen), "--model", "tiny", "--steps", "1", "saved_groups=3"]
+    assert main([*given, "--out", str(tmp_path / "run"), "context.max_tokens=2000"]) == 0
+    episodes = read_episodes(tmp_path / "run/episodes/train-000001.jsonl")
+    shown = {episode.tag: episode.turns[0].observation for episode in episodes}
+    assert "Walls: (0, 0), (0, 1)" in shown["Boxes"] and shown["Boxes"].endswith("\n######")
+    assert shown["Lake"].startswith("Size: 4 rows") and "_" not in shown["Lake"]
+    assert "Dragon" not in shown["Arms"]
+
+
+def test_one_message_lists_all_that_is_unknown_or_lacking(newer_ragen):
+    given = {
+        "agent_proxy.one=1": "Unknown setting 'agent_proxy.one'",
+        "trainer.two=2": "Unknown setting 'trainer.two'",
+        "section={three: 3, four: 4}": "Unknown setting 'section.four'",
+        "trainer.gradient_analysis_mode=True": "gradient_analysis_mode=True: ragenv supports only",
+        "agent_proxy.context_window_mode=single_turn": "not as text in one message",
+        "custom_envs.Lake.env_config={five: 5, six: 6}": "unknown key env_config.six",
+        "custom_envs.Arms.env_type=chess": "no environment of type chess",
+        "actor_rollout_ref.agent.action_stop_tokens=7": "is of the wrong type",
+    }
+    with pytest.raises(UsageError) as refusal:
+        resolved(*given, config=newer_ragen)
+    assert [line for line in given.values() if line not in str(refusal.value)] == []
+
+
+def test_the_rest_of_cosmos_rls_and_meow_tea_taros_keys(caplog):
+    resolved("train.train_policy.min_filter_prefix_tokens=1", config="cosmos.toml")
+    assert "keeps its loss: train.train_policy.min_filter_prefix_tokens" in caplog.text
+    found = resolved(
+        *MEOW.split(), "rollout_mode=sync", "save_hf_repo_id=your-hf-repo-id", "rollout_n=8"
+    )
+    sizes = found["train.group_size"], found["update.mini_batch_episodes"]
+    assert (found["checkpoints.repo"], sizes) == (None, (8, 16))
