@@ -9,6 +9,7 @@ from typing import Any
 
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.splits import task_id
+from ragenv.tracebacks import with_user_frames
 from ragenv.user_code import NO_MODULE, current_user_code, missing_object
 
 _loaded: dict[Path, tuple[bytes, ModuleType]] = {}
@@ -44,9 +45,12 @@ def load_module(source: str) -> ModuleType:
         if "" not in sys.path and str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))  # As `python -m` has it, and a script has not.
         return importlib.import_module(source)
-    except Exception as error:  # The module is the user's code, and may raise anything.
+    except (
+        Exception,
+        SystemExit,
+    ) as error:  # The module is the user's code, and may raise anything.
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise UsageError(f"Cannot import {source}: {cause}") from error
+        raise UsageError(with_user_frames(f"Cannot import {source}: {cause}", error)) from error
 
 
 def _from_file(path: Path) -> ModuleType:

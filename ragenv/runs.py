@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.errors import UsageError, check_format_version
-from ragenv.textfiles import read_text, write_text
+from ragenv.textfiles import read_text, write_text, writing
 
 PROMPT_FORMAT_FILE = "ragenv_prompt.json"
 PROMPT_FORMAT_VERSION = 1
 BASELINES_FILE = "baselines.json"
 VOCABULARY_FILE = "vocabulary.json"
+TASKS_CHANGED = "tasks_changed"
+"""The kind of warning after which a run's results cannot be compared with its earlier ones."""
 
 _MAX_BYTES = 1 << 32
 # Byte-level BPE writes a printable byte as itself, and the others in order from U+0100.
@@ -40,6 +42,10 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return read_lines(folder / "metrics.jsonl")
 
 
+def tasks_have_changed(folder: Path) -> bool:
+    return any(each.get("kind") == TASKS_CHANGED for each in read_lines(folder / "warnings.jsonl"))
+
+
 def write_vocabulary(folder: Path, tokenizer: Any) -> None:
     """The text of each id, so that episodes can be shown token by token without the tokenizer."""
     if not (folder / VOCABULARY_FILE).exists():
@@ -62,7 +68,7 @@ def _partial_text(token: str) -> str:
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
     """Add a record to a JSONL log. A last line that was never finished is dropped first."""
-    with path.open("a+b") as file:
+    with writing(path), path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):
             file.truncate(path.read_bytes().rfind(b"\n") + 1)

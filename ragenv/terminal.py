@@ -8,10 +8,15 @@ import sys
 from collections.abc import Callable
 
 from ragenv.errors import Outage, RunError, UsageError
+from ragenv.tracebacks import with_user_frames
 
 
 class Terminated(KeyboardInterrupt):
-    """The process was sent SIGTERM, which a training run treats like Ctrl-C."""
+    """The process was sent a signal such as SIGTERM, which a training run treats like Ctrl-C."""
+
+    def __init__(self, number: int = signal.SIGTERM) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 def run_command(work: Callable[[], int]) -> int:
@@ -35,7 +40,13 @@ def run_command(work: Callable[[], int]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
+        return 128 + (interrupt.number if isinstance(interrupt, Terminated) else signal.SIGINT)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+        message = with_user_frames("error: sys.exit() was called before the work was done.", stop)
+        print(printable(message), file=sys.stderr)
+        return 1
 
 
 def printable(text: str) -> str:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ragenv.config import EnvSettings
 from ragenv.config.loader import merge, nest
 from ragenv.config.presets import path_argument, python_settings
 from ragenv.errors import UsageError, missing_extra
 from ragenv.rollout import Episode
+from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.threads import outside_event_loop
 from ragenv.runs import read_metrics
 from ragenv.user_code import UserCode
@@ -78,10 +80,7 @@ def train(
     if on_step is not None and (not callable(on_step) or inspect.iscoroutinefunction(on_step)):
         raise UsageError(f"on_step must be a function of one step, and not async: {on_step!r}.")
     _require_packages()
-    from ragenv_train import run
     from ragenv_train.config.resolve import resolve
-    from ragenv_train.plan import hardware
-    from ragenv_train.plan.dry_run import check_and_describe
 
     def should_stop(number: int, metrics: dict[str, float], episodes: list[Episode]) -> bool:
         step = Step(number, metrics, episodes)
@@ -104,9 +103,21 @@ def train(
         flags = {key: value for key, value in keywords.items() if value is not None}
         given = merge([nest(user_code.as_data(flags)), python_settings(settings)])
         config_file = Path(path_argument("config", config)) if config else None
-        resolved = resolve(config_file, given, hardware.has_gpu)
+        resolved = resolve(config_file, given, _has_gpu)
         user_code.set_custom(resolved.custom)
         folder = Path(str(resolved.out)).expanduser().absolute()
+        _check_environments(
+            {
+                tag: resolved.envs[tag]
+                for tag in resolved.train.tags or resolved.envs
+                if tag in resolved.envs
+            }
+        )
+        # These take seconds to import, for which a mistake in a setting or a file should not wait.
+        from ragenv_train import run
+        from ragenv_train.plan import hardware
+        from ragenv_train.plan.dry_run import check_and_describe
+
         if dry_run:
             return Result(folder, folder / "model", [], check_and_describe(resolved))
         with hardware.tuned_process():
@@ -127,6 +138,19 @@ def export(run: _PathLike, *, out: _PathLike, step: int | str = "best") -> Path:
     folder = Path(path_argument("out", out)).expanduser().absolute()
     export_checkpoint(checkpoint, folder)
     return folder
+
+
+def _has_gpu() -> bool:
+    from ragenv_train.plan import hardware
+
+    return hardware.has_gpu()
+
+
+def _check_environments(envs: Mapping[str, EnvSettings]) -> None:
+    """Read the files of ragenv's own environments. The readings are kept for the run."""
+    for tag, env in envs.items():
+        if env.id.startswith("ragenv/") and env.options.keys() & {"dataset", "levels"}:
+            EnvPool(tag, env, "train").close()
 
 
 def _require_packages() -> None:

@@ -32,7 +32,8 @@ def prompt_format(model: str) -> dict[str, Any] | None:
     """The settings that the model was trained with, or None if ragenv did not train it."""
     if is_checkpoint(model):
         checkpoint = Checkpoint.open(Path(model).expanduser())
-        return prompt_format_of(checkpoint.settings(), checkpoint.state.step)
+        state = checkpoint.state
+        return prompt_format_of(checkpoint.settings(), state.step, state.inputs.paths)
     folder = source_of(model)
     if model not in RANDOM_MODELS and not Path(folder).exists():
         with contextlib.suppress(Exception):  # If it cannot be fetched at all, loading it says why.

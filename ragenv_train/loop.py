@@ -48,11 +48,9 @@ def run_steps(trainer: Trainer, recorder: Recorder, saver: Saver, should_stop: S
             with recorder.timed("learn"):
                 learned = learn(trainer, step, episodes)
             recorder.add_training(step, episodes, learned)
-            if recorder.validation_is_due():
-                validate(trainer, recorder)
-            metrics = recorder.write_step()
             saver.finish_step()
 
+        metrics = record(trainer, recorder, saver)
         if should_stop(step, metrics, episodes):
             break
 
@@ -76,9 +74,7 @@ def learn(trainer: Trainer, step: int, episodes: list[Episode]) -> Learned:
     estimates = estimate(selection, scores, trainer.kl.coef, step, trainer.estimate_settings)
 
     # Optimise: take one optimiser step per mini-batch, on the policy's loss and on the critic's.
-    update_metrics = workers.update(
-        optimise, batch, mini_batches, scores, estimates, step, imitated
-    )
+    update_metrics = workers.run(optimise, batch, mini_batches, scores, estimates, step, imitated)
     trainer.kl.adapt(estimates.kl, len(selection.episodes))
 
     # Publish: hand the new weights to the samplers, and check that they arrived.
@@ -86,6 +82,16 @@ def learn(trainer: Trainer, step: int, episodes: list[Episode]) -> Learned:
 
     metrics = selection.metrics | estimates.metrics | update_metrics
     return Learned(metrics, episodes=with_advantages(selection, estimates))
+
+
+def record(trainer: Trainer, recorder: Recorder, saver: Saver) -> dict[str, float]:
+    """Validate and save a finished step if that is due, and write its metrics."""
+    if recorder.validation_is_due():
+        validate(trainer, recorder)
+    with saver.interrupts.deferred():
+        metrics = recorder.write_step()
+        saver.save_if_due()
+    return metrics
 
 
 def validate(trainer: Trainer, recorder: Recorder, after_warm_start: bool = False) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ragenv.errors import RunError
 from ragenv.rollout import Episode
+from ragenv.splits import task_id
 from ragenv_train import loop
 from ragenv_train.algorithms.kl import KlController
 from ragenv_train.config.settings import RunSettings
@@ -19,10 +20,12 @@ from ragenv_train.learner.select import SelectSettings
 from ragenv_train.plan.automatic import count_steps, fill_in
 from ragenv_train.run_folder.console import summary
 from ragenv_train.run_folder.folder import RunFolder
+from ragenv_train.run_folder.inputs import Inputs
 from ragenv_train.run_folder.interrupts import restoring_hooks
 from ragenv_train.run_folder.recorder import Recorder
 from ragenv_train.run_folder.resuming import check_changes, find_checkpoint
 from ragenv_train.run_folder.saver import Saver
+from ragenv_train.run_folder.warm_progress import WarmProgress
 from ragenv_train.sources.build import training_source, validation_source
 from ragenv_train.sources.environments import Environments, EnvironmentSettings
 from ragenv_train.warm_start import demonstrations, warm_start
@@ -75,8 +78,9 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
     earlier = checkpoint.settings() if checkpoint else None
     settings = count_steps(fill_in(settings, earlier))
     logger.info("%s", settings.headline)
+    inputs = Inputs.of(settings)
     if checkpoint:
-        check_changes(checkpoint, settings)
+        check_changes(checkpoint, settings, inputs)
     if checkpoint and folder.exported_step() == checkpoint.state.step >= settings.steps:
         logger.warning("Nothing was trained. To start a new run, give another --out.")
         done = f"This run has finished, at step {checkpoint.state.step}."
@@ -87,8 +91,15 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
         open_trainer(settings) as (trainer, envs),
         Recorder(settings, folder, envs) as recorder,
     ):
+        inputs.validation_tasks = task_id(" ".join(envs.held_out))
         saver = Saver(
-            settings, recorder, trainer.workers, trainer.source, trainer.kl, trainer.imitation
+            settings,
+            recorder,
+            trainer.workers,
+            trainer.source,
+            trainer.kl,
+            trainer.imitation,
+            inputs,
         )
         if checkpoint:
             saver.resume(checkpoint)
@@ -96,12 +107,14 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
             _step_zero(settings, trainer, envs, recorder, saver)
         first_step = recorder.step
         with saver.saving_if_stopped():
+            if not recorder.is_recorded:
+                loop.record(trainer, recorder, saver)
             loop.run_steps(trainer, recorder, saver, should_stop)
             if recorder.step > first_step and not recorder.validation:
                 loop.validate(trainer, recorder)  # The run was stopped before its last step.
                 recorder.rewrite_step()
                 saver.save(again=True)
-        saver.save()
+            saver.save()
         recorder.write_report()
         saver.export("model")
     return summary(folder.path, recorder.validation)
@@ -121,20 +134,31 @@ def _step_zero(
     if settings.val.before_training:
         loop.validate(trainer, recorder)
         recorder.add({"logprob_gap": _logprob_gap(settings, trainer, recorder.validation)})
-    if settings.warm_start.source:
+    if not settings.warm_start.source:
+        _record_step_zero(settings, envs, recorder, saver)
+        return
+    with recorder.timed("warm_start"):
+        episodes = demonstrations(envs, settings.warm_start)
+    workers = trainer.workers
+    progress = WarmProgress(settings, episodes, recorder.folder, workers, saver.interrupts)
+    with progress.saving_if_stopped():
         with recorder.timed("warm_start"):
-            episodes = demonstrations(envs, settings.warm_start)
-            metrics = warm_start(trainer.workers, episodes, settings.warm_start, settings.seed)
+            metrics = warm_start(workers, episodes, settings.warm_start, settings.seed, progress)
         recorder.add_seen(episodes)
         recorder.add(metrics, prefix="warm_start/")
         loop.validate(trainer, recorder, after_warm_start=True)
+        _record_step_zero(settings, envs, recorder, saver)
+        saver.export("warm_model")
+        saver.save()
+
+
+def _record_step_zero(
+    settings: RunSettings, envs: Environments, recorder: Recorder, saver: Saver
+) -> None:
     saver.begin()
     if settings.val.baselines:
         recorder.folder.save_baselines(envs.baselines())
     recorder.write_step()
-    if settings.warm_start.source:
-        saver.export("warm_model")
-        saver.save()
 
 
 def _logprob_gap(settings: RunSettings, trainer: loop.Trainer, episodes: list[Episode]) -> float:

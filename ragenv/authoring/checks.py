@@ -133,7 +133,13 @@ class _Checker:
             except Exception as error:
                 raise _Unfit(f"step({shown}) raises {type(error).__name__}: {error}") from error
         if wins > len(JUNK) // 4:
-            raise _Unfit(f"{wins} of {len(JUNK)} odd actions win at once")
+            detail = f"{wins} of {len(JUNK)} odd actions win at once"
+            if self._settings.options.get("reward_function"):
+                detail += (
+                    ". Any score above 0 counts as a win, unless reward_function returns a dict "
+                    "with 'acc' beside 'score'"
+                )
+            raise _Unfit(detail)
         return "ok", f"{len(JUNK)} odd actions are ordinary steps"
 
     def rewards(self, env: Env) -> tuple[Status, str]:

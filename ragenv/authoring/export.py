@@ -22,6 +22,7 @@ from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
 from ragenv.splits import Split
 from ragenv.tasks.parquet import write_parquet
+from ragenv.textfiles import write_text
 
 FORMAT_VERSION = 1
 DEMONSTRATIONS = "demonstrations.jsonl"
@@ -41,9 +42,29 @@ def export(
     first_seed: int = 0,
 ) -> Iterator[tuple[Path, int]]:
     """Each file as it is written, with its number of records. No task is written twice."""
-    tag = settings.only_tag()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is in use. Choose another folder with --out.")
+    try:
+        yield from _write_files(settings, folder, sizes, file_format, demonstrations, first_seed)
+    except (Exception, KeyboardInterrupt):
+        # The folder was empty, and a part of the files would be in the way of the next try.
+        for path in list(folder.glob("*")):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        raise
+
+
+def _write_files(
+    settings: PlaySettings,
+    folder: Path,
+    sizes: Mapping[Split, int],
+    file_format: str | None,
+    demonstrations: bool,
+    first_seed: int,
+) -> Iterator[tuple[Path, int]]:
+    tag = settings.only_tag()
     for split, size in sizes.items():
         if not size:
             continue
@@ -106,13 +127,14 @@ def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Re
     elif task.tests:
         extra["test_cases"] = list(task.tests.asserts)
         extra |= {"entry_point": task.tests.entry_point, "setup": task.tests.setup}
+    truth = list(task.accepted) if task.other_answers else task.answer or ""
     question = [{"role": "user", "content": f"{env.instructions}\n{task.question}"}]
     return {
         "data_source": task.data_source,
         "agent_name": "tool_agent",
         "prompt": [dict(message) for message in task.messages or question],
         "ability": "code" if task.tests else "math",
-        "reward_model": {"style": "rule", "ground_truth": task.answer or ""},
+        "reward_model": {"style": "rule", "ground_truth": truth},
         "extra_info": extra,
     }
 
@@ -162,5 +184,5 @@ def _write_jsonl(path: Path, records: Iterable[Record]) -> Path:
 
 def _write_text(path: Path, text: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    write_text(path, text)
     return path

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from ragenv.validation import Settings
 
+MAX_EPISODES = 2_000_000
+
 
 class EnvSettings(Settings):
     id: str
@@ -46,6 +48,11 @@ class StreamSettings(Settings):
     def _groups_add_up(self) -> Self:
         if self.tags and len(set(self.tags)) < len(self.tags):
             raise ValueError("tags names an environment twice.")
+        if self.groups * self.group_size > MAX_EPISODES:
+            raise ValueError(
+                f"groups={self.groups} times group_size={self.group_size} is over the limit of "
+                f"{MAX_EPISODES:,} episodes at once."
+            )
         if self.n_groups is not None and sum(self.n_groups) != self.groups:
             raise ValueError(f"n_groups adds up to {sum(self.n_groups)}, but groups={self.groups}.")
         return self

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ragenv.config.files import with_paths
 from ragenv.config.loader import Layer, escape, flatten, merge
 from ragenv.config.presets import PlaySettings, env_layer, play_settings, profile_chain
 from ragenv.errors import UsageError
@@ -86,9 +87,8 @@ def _stored(player: Contestant) -> Layer | None:
 
 def _trained_with(stored: Layer) -> Layer:
     """The part of a model's stored format that is settings for playing."""
-    settings: Layer = escape(
-        {key: stored[key] for key in PlaySettings.model_fields if key in stored}
-    )
+    kept = {key: stored[key] for key in PlaySettings.model_fields if key in stored}
+    settings: Layer = escape(with_paths(kept, stored.get("paths", {})))
     return settings
 
 

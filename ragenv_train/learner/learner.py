@@ -35,6 +35,8 @@ class Learner:
         self.optimizers = {"policy": Optimizer(policy, settings.actor)}
         if self.networks.critic:
             self.optimizers["value"] = Optimizer(self.networks.critic, settings.critic)
+        self.last_updated_in = 0
+        """The last training step that has begun to change the weights."""
         self._offloaded = False
 
     def trains_policy(self, step: int) -> bool:

@@ -62,6 +62,7 @@ def optimise(
         logprobs_N, measured = learner.passes.retry_if_out_of_memory(accumulate)
         if number == 0 and logprobs_N is not None:
             old_logprobs_N[tokens] = learner.ranks.sum(logprobs_N)[tokens]
+        learner.last_updated_in = step
         for name, optimizer in optimizers.items():
             norms[name].append(optimizer.step(lrs[name]))
         own.merge(measured)

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,11 +12,14 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel
 from safetensors import safe_open
 
+from ragenv.config.files import checksum
 from ragenv.config.loader import interpolate, read_layer
 from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout.state_manager import first_seeds, groups_per_tag
+from ragenv.textfiles import writing
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.guards import Guards
+from ragenv_train.run_folder.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,11 @@ class State(BaseModel):
     source_position: dict[str, Any] = {}
     base_fingerprint: int | None = None
     checksums: dict[str, int] = {}
+    inputs: Inputs = Inputs()
+    is_recorded: bool = True
+    """False if the run stopped after the step's update, and before its validation and its checks."""
+    holds_part_of_next_step: bool = False
+    """True if the run stopped in the next step's update, after some of its optimiser steps."""
 
 
 class Damaged(UsageError):
@@ -52,8 +59,8 @@ class Checkpoint(NamedTuple):
     @classmethod
     def open(cls, path: Path) -> Self:
         state = _read_state(path)
-        for name, checksum in state.checksums.items():
-            if not (path / name).is_file() or _checksum(path / name) != checksum:
+        for name, stored in state.checksums.items():
+            if not (path / name).is_file() or checksum(path / name) != stored:
                 raise Damaged(f"{path}: {name} is not as it was written.")
         return cls(path, state)
 
@@ -143,13 +150,8 @@ class Checkpoints:
         draft = path.with_suffix(".partial")
         draft.mkdir(parents=True)
         try:
-            state.base_fingerprint = write_files(draft)
-            for name in LOGS:
-                shutil.copyfile(self.folder.parent / name, draft / name)
-            state.checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
-            (draft / STATE).write_text(state.model_dump_json(indent=1), encoding="utf-8")
-            for file in (*draft.iterdir(), draft):
-                _flush(file)
+            with writing(path):
+                self._fill(draft, state, write_files)
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)
             raise
@@ -166,6 +168,15 @@ class Checkpoints:
         for path in list(self._paths().values())[:-keep]:
             if best is None or path != best.path:
                 _remove(path)
+
+    def _fill(self, draft: Path, state: State, write_files: Callable[[Path], int | None]) -> None:
+        state.base_fingerprint = write_files(draft)
+        for name in LOGS:
+            shutil.copyfile(self.folder.parent / name, draft / name)
+        state.checksums = {file.name: checksum(file) for file in sorted(draft.iterdir())}
+        (draft / STATE).write_text(state.model_dump_json(indent=1), encoding="utf-8")
+        for file in (*draft.iterdir(), draft):
+            _flush(file)
 
     def _paths(self) -> dict[int, Path]:
         """The checkpoints' folders by step, in ascending order."""
@@ -188,14 +199,6 @@ def _read_state(path: Path) -> State:
 def _remove(path: Path) -> None:
     """It loses its name first, so that no half-deleted one is ever taken for a checkpoint."""
     shutil.rmtree(path.rename(path.with_name(f"old-{path.name}.partial")))
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
 
 
 def _flush(path: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ragenv.evaluation.statistics import wilson_interval
 from ragenv.progress import progress_bar
 from ragenv.rollout import Episode
-from ragenv.runs import read_lines, read_metrics
+from ragenv.runs import read_lines, read_metrics, tasks_have_changed
 from ragenv.terminal import printable
 from ragenv_train.run_folder.checkpoints import Checkpoints
 
@@ -68,6 +68,8 @@ def summary(folder: Path, validation: Sequence[Episode] = ()) -> str:
 def _success_table(folder: Path) -> list[str]:
     first, *later = read_metrics(folder)
     stages = [("before", first, "val"), ("warmed", first, "warm_start/val")]
+    if tasks_have_changed(folder):
+        stages = []
     if later:
         stages.append(("after", later[-1], "val"))
     lines: list[str] = []

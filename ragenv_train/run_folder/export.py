@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ragenv.config.files import with_paths
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.seen import Seen
 from ragenv.runs import PROMPT_FORMAT_FILE, PROMPT_FORMAT_VERSION
@@ -40,7 +41,9 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     with tempfile.TemporaryDirectory(suffix=".partial", dir=out.parent) as scratch:
         draft = Path(scratch, "model")
         write_policy(networks, ranks, draft)
-        describe_model(draft, settings, tokenizer, checkpoint.state.step)
+        describe_model(
+            draft, settings, tokenizer, checkpoint.state.step, checkpoint.state.inputs.paths
+        )
         if seen := Seen.read(checkpoint.path):
             seen.write(draft)
         draft.rename(out)
@@ -71,24 +74,27 @@ def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
         raise RunError(f"The model in {folder} differs from the trained one by {gap:.2g} nats.")
 
 
-def describe_model(folder: Path, settings: RunSettings, tokenizer: Any, step: int) -> None:
+def describe_model(
+    folder: Path, settings: RunSettings, tokenizer: Any, step: int, paths: dict[str, str]
+) -> None:
     """Add what a user of the weights needs: the tokenizer, and the format of the prompts."""
-    stored = prompt_format_of(settings, step)
-    if settings.context.chat_template:
-        tokenizer.chat_template = read_text(Path(settings.context.chat_template))
+    stored = prompt_format_of(settings, step, paths)
+    if template := settings.context.chat_template:
+        tokenizer.chat_template = read_text(Path(with_paths(template, paths)))
         stored["context"]["chat_template"] = None
     tokenizer.save_pretrained(folder)
     write_text(folder / PROMPT_FORMAT_FILE, json.dumps(stored, indent=2) + "\n")
 
 
-def prompt_format_of(settings: RunSettings, step: int) -> dict[str, Any]:
-    """What `ragenv eval` must know to play a model as it was trained."""
+def prompt_format_of(settings: RunSettings, step: int, paths: dict[str, str]) -> dict[str, Any]:
+    """What `ragenv eval` must know to play a model as it was trained, from whichever folder."""
     stored = settings.model_dump(mode="json", include={"envs", "turn", "context", "custom"})
     model = settings.model
     return stored | {
         "envs": {tag: stored["envs"][tag] for tag in settings.val_stream.tags or settings.envs},
         "format_version": PROMPT_FORMAT_VERSION,
         "step": step,
+        "paths": {name: path for name, path in paths.items() if name != path},
         "env": settings.env,
         "profile": settings.profile,
         "base": {"name": model.name, "subfolder": model.subfolder, "seed": settings.seed},

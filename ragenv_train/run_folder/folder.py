@@ -14,7 +14,7 @@ from ragenv.config.loader import dump
 from ragenv.errors import UsageError
 from ragenv.rollout import Episode, write_episodes
 from ragenv.runs import BASELINES_FILE, append_line, read_prompt_format, write_vocabulary
-from ragenv.textfiles import read_text, write_text
+from ragenv.textfiles import read_text, write_text, writing
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.checkpoints import LOGS, Checkpoint
 
@@ -97,7 +97,12 @@ class RunFolder:
         """Gives a folder to write a model to. It gets its `name` only once it is whole."""
         draft, old = self.path / "model.partial", self.path / "model.old"
         shutil.rmtree(draft, ignore_errors=True)
-        yield draft
+        try:
+            with writing(self.path / name):
+                yield draft
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
         shutil.rmtree(old, ignore_errors=True)
         if (self.path / name).exists():
             (self.path / name).rename(old)

@@ -1,4 +1,4 @@
-"""Makes Ctrl-C and SIGTERM stop a run at a point from which it can be saved."""
+"""Makes Ctrl-C, SIGTERM and similar signals stop a run at a point from which it can be saved."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,10 @@ from ragenv.terminal import Terminated
 
 logger = logging.getLogger(__name__)
 
-_ERRORS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: Terminated}
+_ALWAYS = (signal.SIGINT, signal.SIGTERM)
+# A closed terminal and job schedulers send these. They are left alone if the user has a use for them.
+_IF_FATAL = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_SECONDS_OF_PATIENCE = 1.0
 
 
 @contextlib.contextmanager
@@ -31,15 +34,19 @@ def restoring_hooks() -> Iterator[None]:
 
 def _signals() -> list[signal.Signals]:
     """Only the main thread may set handlers."""
-    return list(_ERRORS) if threading.current_thread() is threading.main_thread() else []
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [*_ALWAYS, *(each for each in _IF_FATAL if signal.getsignal(each) is signal.SIG_DFL)]
 
 
 class Interrupts:
-    """Takes over both signals. The first raises its error at a safe moment, and a second at once."""
+    """Takes over the signals. The first raises its error at a safe moment, and a second at once."""
 
     def __init__(self) -> None:
         self._was_signalled = False
         self._is_deferring = False
+        self._reminder: threading.Timer | None = None
+        self._is_reminding = False
         self._pending: KeyboardInterrupt | None = None
         for number in _signals():
             signal.signal(number, self._handle)
@@ -47,15 +54,19 @@ class Interrupts:
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
         """A first signal within the block waits for its end."""
-        self._is_deferring = True
+        was_deferring, self._is_deferring = self._is_deferring, True
         try:
             yield
         finally:
-            self._is_deferring = False
+            self._is_deferring = was_deferring
         self._raise_pending()
 
     def _handle(self, number: int, _: object) -> None:
-        error = _ERRORS[signal.Signals(number)]()
+        if self._is_reminding:
+            self._is_reminding = False
+            self._raise_pending()
+            return
+        error = KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
         if self._was_signalled:
             self._pending = None
             raise error
@@ -66,10 +77,20 @@ class Interrupts:
         elif loop := asyncio._get_running_loop():
             # It is raised between two tasks, so that none of them ends in this error.
             loop.call_soon_threadsafe(self._raise_pending)
+            self._reminder = threading.Timer(_SECONDS_OF_PATIENCE, self._remind, [number])
+            self._reminder.start()
         else:
             self._raise_pending()
 
+    def _remind(self, number: int) -> None:
+        """A task that hangs never gives way, so the signal is sent again and raised within it."""
+        if self._pending is not None:
+            self._is_reminding = True
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+
     def _raise_pending(self) -> None:
         if self._pending is not None and not self._is_deferring:
+            if self._reminder:
+                self._reminder.cancel()
             error, self._pending = self._pending, None
             raise error

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import time
 import uuid
 from collections import Counter
@@ -13,7 +14,7 @@ from typing import NamedTuple, Self
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.seen import Seen
 from ragenv.rollout import Episode, episode_metrics
-from ragenv.runs import PROMPT_FORMAT_FILE
+from ragenv.runs import PROMPT_FORMAT_FILE, read_metrics
 from ragenv.user_code import current_user_code
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import source_of
@@ -52,6 +53,9 @@ class Recorder:
         self.seen = Seen.read(model) if (model / PROMPT_FORMAT_FILE).exists() else Seen()
         """What the model has met in training; None if some of its training left no record."""
         self.wandb_id = uuid.uuid4().hex[:12]
+        self.is_recorded = True
+        """Whether the step's row of metrics is whole, written and checked."""
+        self._has_row = True
         self._metrics: dict[str, float] = {}
         self._unsaved: dict[str, list[Episode]] = {}
         self._next_report = 0.0
@@ -71,6 +75,8 @@ class Recorder:
             self.seen = Seen.read(checkpoint.path)
             self.wandb_id = checkpoint.state.wandb_id
         self.folder.begin(self._settings, self.envs.tokenizer, checkpoint)
+        if checkpoint and not checkpoint.state.is_recorded:
+            self._reopen_row(checkpoint.state.step)
         self._tracker = Tracker(self._settings, self.folder.path, self.wandb_id)
         self._exit.callback(self._tracker.close)
         self._progress = Progress(self.step, self._settings.steps)
@@ -102,6 +108,7 @@ class Recorder:
 
     def add_training(self, step: int, episodes: list[Episode], learned: Learned) -> None:
         self.step, self.validation, self.val_success = step, [], None
+        self.is_recorded = self._has_row = False
         self.add(learned.metrics)
         self.add_seen(episodes)
         self.add(episode_metrics(episodes), prefix="train/")
@@ -138,6 +145,7 @@ class Recorder:
         self._write()
         self._progress.show(self.step, self._metrics)
         known = len(self.guards.warnings)
+        self.is_recorded = True
         try:
             self.guards.observe(self.step, self._metrics, self._settings)
         finally:
@@ -152,13 +160,38 @@ class Recorder:
         self.folder.drop_last_row()
         self._write()
 
+    def write_what_there_is(self) -> None:
+        """For a run that is being stopped: write its last step's row, if that has not been done."""
+        if not self._has_row:
+            self._write_files()
+
+    def warn(self, kind: str, text: str) -> None:
+        """Add a warning that the run's summary and report repeat."""
+        self.guards.warnings.append({"step": self.step, "kind": kind, "text": text})
+        self.folder.save_warnings(self.guards.warnings)
+
     def write_report(self) -> None:
         write_report([self.folder.path])
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
 
     def _write(self) -> None:
+        training = self._unsaved.get("train", [])
+        self._write_files()
+        self._tracker.log(self.step, self._metrics, training, self.validation)
+
+    def _write_files(self) -> None:
+        self.folder.log(self.step, self._metrics)
+        self._has_row = True
         unsaved, self._unsaved = self._unsaved, {}
         for kind, episodes in unsaved.items():
             self.folder.save_episodes(kind, self.step, episodes)
-        self.folder.log(self.step, self._metrics)
-        self._tracker.log(self.step, self._metrics, unsaved.get("train", []), self.validation)
+
+    def _reopen_row(self, step: int) -> None:
+        """Take back the row of a step that was stopped before its end, so that it can be completed."""
+        self.is_recorded = self._has_row = False
+        row = read_metrics(self.folder.path)[-1]
+        if row.pop("step") == step:
+            self._metrics = {
+                key: math.nan if value is None else value for key, value in row.items()
+            }
+            self.folder.drop_last_row()

@@ -9,6 +9,7 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder import hub
 from ragenv_train.run_folder.checkpoints import Checkpoint, Checkpoints
 from ragenv_train.run_folder.folder import RunFolder
+from ragenv_train.run_folder.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _FIXED = (
     "critic.sees_progress",
     "warm_start.",
 )  # fmt: skip
+_NO_EFFECT_ON_RESULTS = ("checkpoints.", "wandb.", "saved_groups", "cluster.max_restarts")
 
 
 def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:
@@ -36,7 +38,7 @@ def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:
     return checkpoints.latest()
 
 
-def check_changes(checkpoint: Checkpoint, now: RunSettings) -> None:
+def check_changes(checkpoint: Checkpoint, now: RunSettings, inputs: Inputs) -> None:
     """Refuse changed settings that the checkpoint cannot serve, and warn of the others."""
     before = checkpoint.settings()
     old, new = (flatten(each.model_dump(mode="json", exclude={"out"})) for each in (before, now))
@@ -58,6 +60,15 @@ def check_changes(checkpoint: Checkpoint, now: RunSettings) -> None:
         raise UsageError(
             f"The run in {now.out} cannot go on with these changes. Undo them, or start a new run "
             "with --out.\n  " + "\n  ".join(refused)
+        )
+    for name in inputs.changed_files(checkpoint.state.inputs):
+        changed[name] = f"the content of {name}"
+    matter = [text for key, text in changed.items() if not key.startswith(_NO_EFFECT_ON_RESULTS)]
+    if matter and checkpoint.state.step >= now.steps:
+        raise UsageError(
+            f"The run in {now.out} has finished {checkpoint.state.step} steps, so nothing would be "
+            "trained with these changes. Start a new run with --out, or extend this one with a "
+            "larger --steps.\n  " + "\n  ".join(matter)
         )
     if changed:
         logger.warning("Settings that have changed:\n  %s", "\n  ".join(changed.values()))

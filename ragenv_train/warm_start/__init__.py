@@ -1,9 +1,12 @@
 """Supervised training on won episodes, before reinforcement learning begins."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from statistics import fmean
+from typing import Protocol
 
 import numpy as np
 
@@ -22,6 +25,18 @@ from ragenv_train.workers import Workers
 logger = logging.getLogger(__name__)
 
 
+class Progress(Protocol):
+    """Keeps a warm start's progress across a stop."""
+
+    losses: list[float]
+
+    def restore(self) -> None:
+        """Load the learner's state and `losses`, if an earlier try left them."""
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Surrounds one update."""
+
+
 def demonstrations(envs: Environments, settings: WarmStartSettings) -> list[Episode]:
     """The episodes of all the sources."""
     reader = Demonstrations(envs, settings.episodes)
@@ -29,18 +44,25 @@ def demonstrations(envs: Environments, settings: WarmStartSettings) -> list[Epis
 
 
 def warm_start(
-    workers: Workers, episodes: Sequence[Episode], settings: WarmStartSettings, seed: int
+    workers: Workers,
+    episodes: Sequence[Episode],
+    settings: WarmStartSettings,
+    seed: int,
+    progress: Progress,
 ) -> dict[str, float]:
     """Train the policy to imitate the episodes, and return the metrics."""
     batches_per_epoch = math.ceil(len(episodes) / settings.batch_episodes)
     updates = settings.epochs * batches_per_epoch
     tenth = max(1, updates // 10)
-    losses = []
     workers.sleep_samplers()
-    with progress_bar("Warm start", updates, "update") as bar:
+    workers.run(_begin, settings)
+    progress.restore()
+    losses = progress.losses
+    with progress_bar("Warm start", updates, "update", done=len(losses)) as bar:
         batches = _batches(episodes, batches_per_epoch, settings.epochs, seed)
-        for update, batch in enumerate(batches, start=1):
-            losses.append(workers.run(_imitate, batch, settings, update, updates))
+        for update, batch in itertools.islice(enumerate(batches, start=1), len(losses), None):
+            with progress.updating():
+                losses.append(workers.run(_imitate, batch, settings, update, updates))
             bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
             bar.update()
             if bar.disable and update % tenth == 0:
@@ -59,13 +81,14 @@ def _batches(
             yield replies_of([episodes[index] for index in indices])
 
 
+def _begin(learner: Learner, settings: WarmStartSettings) -> None:
+    learner.optimizers["warm_start"] = Optimizer(learner.networks.policy, settings)
+
+
 def _imitate(
     learner: Learner, batch: Batch, settings: WarmStartSettings, update: int, updates: int
 ) -> float:
     """One supervised update, on an optimiser of its own. Returns the loss per token."""
-    if update == 1:
-        learner.optimizers["warm_start"] = Optimizer(learner.networks.policy, settings)
-
     own_loss, _ = learner.passes.retry_if_out_of_memory(
         lambda: accumulate_likelihood(learner, batch)
     )

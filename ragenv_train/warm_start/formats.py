@@ -5,25 +5,36 @@ then those that RL will use, and a held-out task cannot come up.
 """
 
 import asyncio
+import dataclasses
+import json
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ragenv.errors import UsageError, check_format_version
-from ragenv.rollout import Ending, EnvStateManager, Episode, Turn, read_episodes
+from ragenv.rollout import Ending, EnvStateManager, Episode, Turn
 from ragenv.rollout.agents import ScriptedTokenAgent, oracle, portion
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
-from ragenv.tasks.problems import read_chat
-from ragenv.tasks.tables import TableRow, read_table
+from ragenv.rollout.situation import Briefing
+from ragenv.rollout.storage import from_record
+from ragenv.tasks.chats import CHAT_COLUMNS, ChatMessage, read_chat
+from ragenv.tasks.problems import without_nulls
+from ragenv.tasks.tables import TableRow, read_table, structured
 from ragenv_train.sources.environments import Environments
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _FIRST_ORACLE_SEED = 1 << 31  # Half a run's range away from the tasks that RL starts on.
 _EPISODES_AT_ONCE = 64
+_COLUMNS = (*CHAT_COLUMNS, "actions", "env_seed", "instance_id", "response")
+_LOST = "no win within the limits of turn and context"
+_HELD_OUT = "a validation task"
 _NO_OUTCOME = Outcome((), (), 0, 0, 0.0, 0.0)
 
 
@@ -43,24 +54,26 @@ class Demonstrations:
         self._envs = envs
         self._tasks = envs.training.manager
         self._max_episodes = max_episodes
+        self._left_out: Counter[str] = Counter()
 
     def read(self, source: str) -> list[Episode]:
         """The won episodes of `source`, which is `oracle` or a file, without validation tasks."""
+        self._left_out = Counter()
         if source == "oracle":
             offered, episodes = self._max_episodes, self._from_oracle()
         else:
-            rows = read_table(source).rows
-            offered, episodes = len(rows), self._from_file(source, rows[: self._max_episodes])
+            rows = read_table(source, _COLUMNS).rows
+            offered, episodes = len(rows), self._from_file(rows)
         kept = [episode for episode in episodes if episode.task_id not in self._envs.held_out]
+        self._left_out[_HELD_OUT] += len(episodes) - len(kept)
+        causes = "; ".join(f"{cause}: {count}" for cause, count in self._left_out.items() if count)
         if not kept:
             raise UsageError(
-                f"warm_start.source={source} gives nothing to learn from: none of its {offered} "
-                "episodes is a win on a training task, within the limits of turn and context."
+                f"warm_start.source={source} gives nothing to learn from. All of its {offered} "
+                f"episodes were left out ({causes})."
             )
         message = f"Warm start: {len(kept)} of {offered} episodes from {source}."
-        if len(kept) < offered:
-            message += " The rest are no wins on training tasks, or are past warm_start.episodes."
-        logger.info("%s", message)
+        logger.info("%s", f"{message} The rest were left out ({causes})." if causes else message)
         return kept
 
     def _from_oracle(self) -> list[Episode]:
@@ -83,23 +96,32 @@ class Demonstrations:
             for round_index in range(math.ceil(wanted / stream.groups)):
                 instances = manager.instances(round_index)[: wanted - round_index * stream.groups]
                 played += asyncio.run(play_all(instances, agent))
+        self._left_out[_LOST] += sum(not episode.success for episode in played)
         return [episode for episode in played if episode.success]
 
-    def _from_file(self, name: str, rows: Sequence[TableRow]) -> list[Episode]:
-        columns = rows[0].values
-        if "turns" in columns:
-            won = [episode for episode in read_episodes(name) if episode.success]
-            replays = [self._saved_episode(episode) for episode in won[: self._max_episodes]]
-        elif "instance_id" in columns and "response" in columns:
-            replays = list(self._games(rows))
-        elif "actions" in columns and "env_seed" in columns:
-            replays = [self._demonstration(row) for row in rows]
+    def _from_file(self, rows: Sequence[TableRow]) -> list[Episode]:
+        first = rows[0]
+        if "turns" in first.values:
+            saved = [from_record(dict(row.values), row.place) for row in rows]
+            won = [episode for episode in saved if episode.success]
+            self._left_out["a lost episode"] += len(saved) - len(won)
+            replays = list(map(self._saved_episode, self._first(won)))
+        elif "instance_id" in first.values and "response" in first.values:
+            games = self._first(rows)
+            replays = list(self._games(games))
+            self._left_out["not a training game of this run"] += max(len(games) - len(replays), 0)
+        elif None not in (first.find("actions"), first.find("env_seed")):
+            replays = list(map(self._demonstration, self._first(rows)))
         else:
-            return list(self._chats(rows))
+            return list(self._chats(self._first(rows)))
         episodes = []
         for start in range(0, len(replays), _EPISODES_AT_ONCE):
             episodes += self._play_again(replays[start : start + _EPISODES_AT_ONCE])
         return episodes
+
+    def _first(self, items: Sequence[T]) -> Sequence[T]:
+        self._left_out["past warm_start.episodes"] += len(items[self._max_episodes :])
+        return items[: self._max_episodes]
 
     def _saved_episode(self, episode: Episode) -> _Replay:
         actions = [action for turn in episode.turns for action in turn.outcome.executed]
@@ -109,10 +131,12 @@ class Demonstrations:
     def _demonstration(self, row: TableRow) -> _Replay:
         """A row as `ragenv data --demonstrations` writes it."""
         if (version := row.find("format_version")) is not None:
-            check_format_version(version, 1, row.place)
-        seed, actions = row.find("env_seed"), row.find("actions")
+            check_format_version(_whole_number(version), 1, row.place)
+        seed, actions = _whole_number(row.find("env_seed")), structured(row.find("actions"))
         if not isinstance(seed, int) or not isinstance(actions, list):
-            raise UsageError(f"{row.place}: env_seed must be a whole number, and actions a list.")
+            raise UsageError(
+                f"{row.place}: env_seed must be a whole number, and actions a list in JSON."
+            )
         return _Replay(self._tag(row.find("tag")), seed, row.find("task_id"), actions)
 
     def _games(self, rows: Sequence[TableRow]) -> Iterator[_Replay]:
@@ -152,11 +176,13 @@ class Demonstrations:
         won, second_tries = [], []
         for replay, episode in zip(replays, episodes, strict=True):
             if replay.task_id not in (None, episode.task_id):
-                continue  # Its seed gives another task in this run.
-            if episode.success:
+                self._left_out["its seed gives another task in this run"] += 1
+            elif episode.success:
                 won.append(episode)
             elif replay.texts:
                 second_tries.append(replay._replace(texts=()))
+            else:
+                self._left_out[_LOST] += 1
         return won + self._play_again(second_tries) if second_tries else won
 
     def _chats(self, rows: Sequence[TableRow]) -> Iterator[Episode]:
@@ -164,15 +190,24 @@ class Demonstrations:
         instance = self._tasks.instances(0)[0]
         asyncio.run(instance.reset())
         instance.release()
-        prompter = self._envs.context.prompter(instance.situations[0].briefing)
         for row in rows:
-            chat = read_chat(row)
-            question = next((text for role, text in chat if role == "user"), "")
+            if (messages := row.find(*CHAT_COLUMNS)) is None:
+                raise row.missing("messages")
+            chat = read_chat(messages, row)
+            replies = sum(message.role == "assistant" for message in chat[1:])
+            question = next(message.text for message in chat if message.role == "user")
+            briefing = _with_tools(instance.situations[0].briefing, chat, row)
+            transcript = self._envs.context.prompter(briefing).transcribe(chat, briefing)
+            turns = tuple(Turn("", prompt, reply, "", _NO_OUTCOME) for prompt, reply in transcript)
             if any(observation in question for observation in self._envs.held_out.values()):
-                continue
-            replies = prompter.transcribe(chat)
-            turns = tuple(Turn("", prompt, reply, "", _NO_OUTCOME) for prompt, reply in replies)
-            if turns:
+                self._left_out[_HELD_OUT] += 1
+            elif not replies:
+                self._left_out["no message in the role assistant"] += 1
+            elif not turns:
+                self._left_out["longer than context.max_tokens"] += 1
+            else:
+                if len(turns) < replies:
+                    logger.warning("%s is longer than context.max_tokens, and was cut.", row.place)
                 task_id = row.find("task_id")
                 yield Episode("", 0, 0, 0, task_id, "", turns, "", Ending.TERMINATED, success=True)
 
@@ -186,3 +221,22 @@ class Demonstrations:
                 f"warm_start.source has the tag {tag}, and training has {', '.join(tags)}."
             )
         return next(iter(tags))
+
+
+def _with_tools(briefing: Briefing, chat: Sequence[ChatMessage], row: TableRow) -> Briefing:
+    """A chat with tool calls is shown the tools in its row's `tools`, or else the environment's."""
+    if not any(message.calls for message in chat):
+        return briefing
+    listed = without_nulls(structured(row.find("tools")) or [])
+    if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
+        raise UsageError(f"{row.place}: tools must be a list of function schemas.")
+    schemas = [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in listed
+    ]
+    tools = tuple(json.dumps(schema, ensure_ascii=False) for schema in schemas)
+    return dataclasses.replace(briefing, tools=tools or briefing.tools or ())
+
+
+def _whole_number(cell: object) -> object:
+    """A CSV file holds every number as text."""
+    return int(cell) if isinstance(cell, str) and cell.isdecimal() else cell

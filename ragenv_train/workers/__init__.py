@@ -48,8 +48,8 @@ class Workers:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._version = 0
         self._samplers_are_ready = False
-        self.is_mid_step = False
-        """The learner has changed, or has failed, since whoever saves it last cleared this."""
+        self.can_save = True
+        """False once a call has failed that some rank or thread may still be inside."""
 
     def __enter__(self) -> Self:
         return self
@@ -71,14 +71,9 @@ class Workers:
             self.sleep_samplers()
         try:
             return self._wait(self.backend.run(function, *args))
-        except BaseException:
-            self.is_mid_step = True  # Other ranks may still be inside the call.
+        except BaseException as error:
+            self.can_save = self.can_save and self.backend.is_idle_after(error)
             raise
-
-    def update(self, function: Callable[..., T], *args: Any) -> T:
-        """`run` a function that changes the weights."""
-        self.is_mid_step = True
-        return self.run(function, *args)
 
     def sleep_samplers(self) -> None:
         """Have the samplers give their memory to the learner, unless they are playing ahead."""

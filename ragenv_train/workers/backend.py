@@ -32,6 +32,10 @@ class Backend(Protocol):
         """Call `function(learner, *args)` on every rank, and return the first rank's result."""
         ...
 
+    def is_idle_after(self, error: BaseException) -> bool:
+        """Whether every rank has left the call that `run` ended with this error."""
+        return False
+
     async def play(self, source: Source, step: int) -> list[Episode]: ...
 
     async def publish(self, version: int) -> None:

@@ -46,6 +46,10 @@ class LocalBackend(Backend):
         self.learner.move(offloaded=False)
         return function(self.learner, *args)
 
+    def is_idle_after(self, error: BaseException) -> bool:
+        # Ctrl-C ends only the wait for the learner's thread.
+        return not (self._samples_during_updates and isinstance(error, KeyboardInterrupt))
+
     async def play(self, source: Source, step: int) -> list[Episode]:
         return await source.play(self.replica, step)
 

@@ -1,3 +1,5 @@
+import csv
+import gzip
 import json
 
 import pytest
@@ -8,6 +10,7 @@ from ragenv.rollout import write_episodes
 from ragenv_train.sources.environments import Environments, EnvironmentSettings
 from ragenv_train.warm_start.formats import Demonstrations
 from tests.models import run_settings
+from tests.ragenv.rollout.test_call_formats import TEMPLATES
 from tests.runs import metrics, train
 
 GAMES = "options.instance_ids={train: [1, 2], val: [3, 3], test: [45, 45]}"
@@ -96,3 +99,74 @@ def test_the_oracle_can_play_other_tags_than_rl_does():
     assert {episode.tag for episode in episodes("oracle", *own)} == {"FrozenLake"}
     with pytest.raises(UsageError, match="warm_start: tags names 'absent'"):
         episodes("oracle", "warm_start.tags=[absent]")
+
+
+def write_chats(tmp_path, *chats):
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    return tmp_path / "chats.jsonl"
+
+
+def said(*messages):
+    return {"messages": [{"role": role, "content": content} for role, content in messages]}
+
+
+def test_demonstrations_as_csv_and_episodes_in_gzip(tmp_path):
+    sizes = ["--train", "2", "--val", "0", "--test", "0"]
+    assert ragenv(["data", "sokoban", "--out", str(tmp_path), *sizes, "--demonstrations"]) == 0
+    played = episodes(tmp_path / "demonstrations.jsonl")
+    rows = [json.loads(line) for line in (tmp_path / "demonstrations.jsonl").open()]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        cells = (
+            [json.dumps(v) if isinstance(v, list) else v for v in row.values()] for row in rows
+        )
+        csv.writer(file).writerows([list(rows[0]), *cells])
+    write_episodes(tmp_path / "e.jsonl", played)
+    (tmp_path / "e.jsonl.gz").write_bytes(gzip.compress((tmp_path / "e.jsonl").read_bytes()))
+    for name in ("a.csv", "e.jsonl.gz"):
+        assert tokens(episodes(tmp_path / name)) == tokens(played)
+
+
+def test_chats_in_other_spellings(tmp_path):
+    shared = [{"from": "human", "value": "Q?"}, {"from": "gpt", "value": "Up"}]
+    path = write_chats(
+        tmp_path,
+        said(("user", "Q?"), ("assistant", "Up")),
+        said(("User", [{"type": "text", "text": "Q?"}]), ("Assistant", "Up")),
+        {"conversations": shared},
+    )
+    first, *others = tokens(episodes(path))
+    assert others == [first, first]
+
+
+def test_the_true_cause_is_given_for_a_chat_that_is_left_out(tmp_path):
+    long, unanswered = said(("user", "?" * 5000), ("assistant", "Up")), said(("user", "Q?"))
+    with pytest.raises(
+        UsageError, match=r"longer than context\.max_tokens: 1; no message in the role"
+    ):
+        episodes(write_chats(tmp_path, long, unanswered))
+
+
+@pytest.mark.parametrize("env", ["calculator", "sokoban"])
+@pytest.mark.parametrize(
+    ("template", "call", "result"),
+    [
+        (None, '"expression": "6*7"}}\n</tool_call>', "<tool_response>\n42"),
+        (TEMPLATES["tags"], "<parameter=expression>\n6*7\n</parameter>", "tool\n42"),
+    ],
+    ids=["no format", "own format"],
+)
+def test_a_chats_tool_calls_are_taught_as_the_template_writes_them(
+    tmp_path, tokenizer, env, template, call, result
+):
+    chat = said(("user", "Q?"), ("assistant", None), ("tool", "42"), ("assistant", "It is 42."))
+    function = {"name": "calculator", "arguments": '{"expression": "6*7"}'}
+    chat["messages"][1]["tool_calls"] = [{"id": "1", "type": "function", "function": function}]
+    chat["tools"] = [{"name": "calculator", "description": "From the row."}]
+    (tmp_path / "own.jinja").write_text(template or tokenizer.chat_template)
+    settings = [f"env={env}", f"context.chat_template={tmp_path}/own.jinja"]
+    [episode] = episodes(write_chats(tmp_path, chat), *settings)
+    first, second = episode.turns
+    assert "From the row." in tokenizer.decode(list(first.prompt.ids))
+    assert call in tokenizer.decode(list(first.reply.ids))
+    assert result in tokenizer.decode(list(episode.prompt_ids(1)))
+    assert tokenizer.decode(list(second.reply.ids)) == "It is 42.<|im_end|>"

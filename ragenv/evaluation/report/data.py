@@ -15,7 +15,14 @@ from ragenv.evaluation import results, scores
 from ragenv.evaluation.statistics import wilson_interval
 from ragenv.rollout import Episode, Turn
 from ragenv.rollout.storage import from_record
-from ragenv.runs import BASELINES_FILE, VOCABULARY_FILE, read_lines, read_metrics, read_versioned
+from ragenv.runs import (
+    BASELINES_FILE,
+    VOCABULARY_FILE,
+    read_lines,
+    read_metrics,
+    read_versioned,
+    tasks_have_changed,
+)
 from ragenv.textfiles import read_text
 
 T = TypeVar("T")
@@ -83,6 +90,7 @@ def _run(folder: Path) -> dict[str, Any]:
         "kind": "run",
         "steps": lines[-1]["step"] if lines else 0,
         "warmed": bool(lines) and "warm_start/val/success" in lines[0],
+        "tasksChanged": tasks_have_changed(folder),
         "curves": {name: points for name in (*_CURVES, *own) if (points := _curve(lines, name))},
         "own": own,
         "averaged": math.ceil(len(lines) / MAX_POINTS),

@@ -14,7 +14,7 @@ const memoryFigures = (seen, { lookup }) => [
 ];
 
 function runSummary(run) {
-  const atStart = run.validations.filter(([step]) => step === 0), latest = run.validations.at(-1);
+  const atStart = run.validations.filter(([step]) => step === 0 && !run.tasksChanged), latest = run.validations.at(-1);
   const stages = atStart.map((row, n) => [run.warmed && n === atStart.length - 1 ? "After the warm start" : "Held out, before", row]);
   if (latest?.[0]) stages.push([`Held out, step ${latest[0]}`, latest]);
   return [

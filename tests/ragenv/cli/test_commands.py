@@ -152,3 +152,10 @@ def test_written_tasks_are_read_back_and_won(tmp_path, preset, option, suffix):
 def test_a_mistake_exits_with_2(capsys, arguments, cause):
     assert main(arguments.split()) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_check_says_why_a_shaped_reward_lets_junk_win(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ragenv.authoring.checks._CHECKS", ("junk",))
+    (tmp_path / "shaped.py").write_text("def score(**_): return 0.1")
+    assert main(["check", "calculator", f"options.reward_function={tmp_path}/shaped.py:score"]) == 1
+    assert "Any score above 0 counts as a win" in " ".join(capsys.readouterr().out.split())

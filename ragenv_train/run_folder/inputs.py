@@ -1,0 +1,37 @@
+"""What a run reads from outside its settings, so that a resumed run can tell if that has changed."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from ragenv.config.files import checksum, named_files
+from ragenv_train.config.settings import RunSettings
+
+
+class Inputs(BaseModel):
+    paths: dict[str, str] = {}
+    """The absolute path of each file or folder that the settings name."""
+    checksums: dict[str, int] = {}
+    """Those of the files among them, by the same names."""
+    validation_tasks: str | None = None
+    """A hash of the validation tasks. It also covers folders and datasets on the hub."""
+
+    @classmethod
+    def of(cls, settings: RunSettings) -> Self:
+        parts = {"envs", "context", "filter", "advantage", "loss"}
+        paths = named_files(settings.model_dump(mode="json", include=parts))
+        files = {name: Path(path) for name, path in paths.items() if Path(path).is_file()}
+        return cls(paths=paths, checksums={name: checksum(path) for name, path in files.items()})
+
+    def changed_files(self, earlier: "Inputs") -> list[str]:
+        return [
+            name for name, now in self.checksums.items() if earlier.checksums.get(name, now) != now
+        ]
+
+    def task_changes(self, earlier: "Inputs") -> list[str]:
+        """What makes results from now on incomparable with earlier ones, in words."""
+        if data := [name for name in self.changed_files(earlier) if not name.endswith(".py")]:
+            return data
+        is_same = earlier.validation_tasks in (None, self.validation_tasks)
+        return [] if is_same else ["the set of validation tasks"]
