@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import importlib.metadata
 import logging
-import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ragenv.config import StreamSettings
+from ragenv.config.files import named_files
 from ragenv.config.presets import PlaySettings
 from ragenv.errors import UsageError, missing_extra
 from ragenv.evaluation import scores
@@ -200,10 +200,8 @@ def _files_in(value: object) -> Iterator[Path]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _files_in(item)
-    elif isinstance(value, str):
-        # Unlike `Path`, these take any text without raising.
-        names = map(os.path.expanduser, (value, value.rpartition(":")[0]))
-        yield from map(Path, filter(os.path.isfile, names))
+    else:
+        yield from filter(Path.is_file, map(Path, named_files(value).values()))
 
 
 def local_models() -> Any:

@@ -32,7 +32,8 @@ _USUAL_COLUMNS = {
 }  # fmt: skip
 _ROWS_TO_GUESS_FROM = 100
 _NO_VALUE = re.compile(r"nan|NaN|NaT|#N/A|#[A-Z/0]+[!?]")
-_THOUSANDS_OR_FRACTION = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_THOUSANDS_OR_FRACTION = re.compile(r"^[^\w.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*$")
+_TOTAL = re.compile(r"(?i)(?:grand )?(?:totals?|sum|average):?")
 _WITH_DECIMAL_COMMA = re.compile(
     r"(?P<before>[^\d.,]*)(?P<number>(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+)(?:,\d+)?)"
     r"(?P<after>(?:[eE][-+]?\d+)?[^\d.,]*)"
@@ -100,6 +101,8 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
     chosen = {role: column or _guess_column(role, rows) for role, column in columns}
     parsed = [_problem(row, chosen, needs) for row in rows]
+    if _TOTAL.fullmatch(parsed[-1].question):
+        raise UsageError(f"{parsed[-1].place} is a spreadsheet's total, and no task. Remove it.")
     by_tools = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(parsed)}
     return Problems(parsed, list(by_tools.values())[::-1])
 
@@ -200,8 +203,9 @@ def _answers(truth: Any, row: TableRow, strict: bool) -> list[str]:
     answers = [answer for answer in answers if answer]
     if strict and (doubt := _doubt(values, answers, row)):
         raise UsageError(f"{row.place}: the answer {truth!r:.80} {doubt}")
-    if row.decimal_comma:
-        answers += [reading for answer in answers if (reading := _with_decimal_point(answer))]
+    if row.delimiter in (";", "\t"):  # Spreadsheets that write 3.5 as 3,5 save with these.
+        unmistakable = [answer for answer in answers if not _THOUSANDS_OR_FRACTION.search(answer)]
+        answers += filter(None, map(_with_decimal_point, unmistakable))
     return list(dict.fromkeys(answers))
 
 
@@ -220,7 +224,7 @@ def _doubt(values: Sequence[Any], answers: Sequence[str], row: TableRow) -> str 
             "could be one answer or a choice of several. Write one answer as text, and a choice as "
             "a list of texts."
         )
-    if row.decimal_comma and any(map(_THOUSANDS_OR_FRACTION.fullmatch, answers)):
+    if row.delimiter == ";" and any(map(_THOUSANDS_OR_FRACTION.search, answers)):
         return "could be thousands or a fraction. Write it unmistakably."
     return None
 

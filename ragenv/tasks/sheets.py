@@ -22,8 +22,7 @@ _Line = tuple[str, Sequence[Any]]
 class Record(NamedTuple):
     place: str
     values: Any
-    decimal_comma: bool = False
-    """Whether it was saved by a spreadsheet that writes 3.5 as 3,5."""
+    delimiter: str = ""
 
 
 class _Header(NamedTuple):
@@ -59,7 +58,7 @@ def read_csv(path: Path, known: Collection[str], max_bytes: int) -> Iterator[Rec
     lines = _tsv_lines(text, path) if delimiter == "\t" else _csv_lines(text, delimiter, path)
     remedy = f" Put quotes around a cell that holds {delimiter!r}."
     for place, values in _under_header(lines, known, path, remedy):
-        yield Record(place, values, decimal_comma=delimiter == ";")
+        yield Record(place, values, delimiter)
 
 
 def read_workbook(

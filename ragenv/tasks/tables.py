@@ -27,8 +27,8 @@ class TableRow:
     values: Mapping[str, Any]
     place: str
     """The file and the line or row, for errors."""
-    decimal_comma: bool = False
-    """Whether the file is of the kind in which 3,5 may mean 3.5."""
+    delimiter: str = ""
+    """What stands between the cells, in a CSV or TSV file. It hints at how numbers are written."""
 
     def find(self, *columns: str) -> Any:
         """The first of these columns that has a value. `a.b` looks inside `a`; case is ignored."""
@@ -81,11 +81,11 @@ def read_table(name: str, columns: Iterable[str] = ()) -> Table:
 def _read_table(name: str, known: frozenset[str], stamp: object) -> Table:
     """`stamp` is only part of the cache's key, so that a changed file is read again."""
     rows = []
-    for place, values, decimal_comma in _records(name, known):
+    for place, values, delimiter in _records(name, known):
         if not isinstance(values, dict):
             raise UsageError(f"{name}, {place} is not an object with named fields.")
         if any(value not in (None, "") for value in values.values()):
-            rows.append(TableRow(values, f"{name}, {place}", decimal_comma))
+            rows.append(TableRow(values, f"{name}, {place}", delimiter))
     if not rows:
         raise UsageError(f"{name} has no rows.")
     return Table(name, tuple(rows))

@@ -50,6 +50,14 @@ def test_a_cells_own_spelling_wins_and_so_does_a_decimal_comma(saved, cell, righ
     assert [reward(path, answer) for answer in right + wrong] == [1] * len(right) + [0] * len(wrong)
 
 
+def test_numbers_in_a_tsv_file(saved):
+    assert reward(saved("a.tsv", "question\tanswer\nQ?\t3,5"), "3.5") == 1
+    path = saved("b.tsv", "question\tanswer\nQ?\t1,250")
+    assert (reward(path, "1250"), reward(path, "1.25")) == (1, 0)
+    with pytest.raises(UsageError, match="line 3 is a spreadsheet's total"):
+        tasks(saved("c.tsv", "question\tanswer\nQ?\t1\nTotal\t1"))
+
+
 def test_quotes_in_a_tsv_file(saved):
     rows = [('"Big" sums: 1+1?', "2"), ("2+2?", "4"), ('Half of 12"', "6")]
     lines = "question\tanswer\n" + "".join(f"{question}\t{answer}\n" for question, answer in rows)
