@@ -88,6 +88,7 @@ def record(trainer: Trainer, recorder: Recorder, saver: Saver) -> dict[str, floa
     """Validate and save a finished step if that is due, and write its metrics."""
     if recorder.validation_is_due():
         validate(trainer, recorder)
+        recorder.check_last_validation()
     with saver.interrupts.deferred():
         metrics = recorder.write_step()
         saver.save_if_due()

@@ -14,7 +14,7 @@ _HASHES = re.compile(r"####[ \t]*([^\n#][^\n]*)")
 _WRAPPER = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 # A reply that quotes the instructions, or speaks of the box, gives no answer by that.
 _PLACEHOLDER = re.compile(
-    r"(?:[\s.?_<>{}]|\\[lc]?dots|\\square|\\phantom\{.*\}|(?:your |final )*answer)*"
+    r"(?:[\s.?_{}]|\\[lc]?dots|\\square|\\phantom\{[^{}]*\}|<?(?:your )?(?:final )?answer>?)*"
 )
 _DECORATION = re.compile(r"\\left|\\right|\\?[$%]|\*")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
@@ -110,7 +110,9 @@ def same_answer(answer: str, truth: str) -> bool:
 
 def plain_text(answer: str) -> str:
     text = _WRAPPER.sub(r"\1", to_latex(answer[: 2 * MAX_LENGTH]) + answer[2 * MAX_LENGTH :])
-    return re.sub(r"\s*([,;])\s*", r"\1", " ".join(text.strip(" $.").split())).casefold()
+    return re.sub(
+        r"\s*([,;])\s*", r"\1", " ".join(text.strip(" $").rstrip(" $.").split())
+    ).casefold()
 
 
 def _unwrapped(answer: str) -> str:

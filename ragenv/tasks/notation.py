@@ -24,8 +24,10 @@ _SUPERSCRIPTS = re.compile("[\u00b2\u00b3\u00b9\u2070-\u207f]+")
 _SUBSCRIPTS = re.compile("[\u2080-\u209c]+")
 _FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 _ROOTS = {"\u221a": r"\sqrt", "\u221b": r"\sqrt[3]", "\u221c": r"\sqrt[4]"}
+_MAX_ROOTS = 50
 _SIMPLE_OPERAND = re.compile(r"\s*(\d+(?:\.\d+)?|\\[a-z]+(?![a-z{])|[a-zA-Z])")
 _SPACING = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~")
+_TIGHT_COMMA = re.compile(r"\{,\}|,\\! *|,\\,(?=\d{3}\b)")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
 
 
@@ -36,9 +38,12 @@ def to_latex(text: str) -> str:
     text = _FRACTION.sub(_fraction, text)
     # Once before and once after, since NFKC both destroys some symbols and produces others.
     text = _plain(text.translate(_TO_LATEX)).translate(_TO_LATEX)
-    while (start := max(map(text.rfind, _ROOTS))) >= 0:
+    for _ in range(_MAX_ROOTS):
+        if (start := max(map(text.rfind, _ROOTS))) < 0:
+            break
         text = text[:start] + _ROOTS[text[start]] + _with_braces(text[start + 1 :])
-    text = _SPACING.sub(" ", text.replace(r"\!", "").replace("{,}", ","))
+    text = _TIGHT_COMMA.sub(",", text)
+    text = _SPACING.sub(" ", text.replace(r"\!", ""))
     return _THOUSANDS.sub(lambda number: number[0].replace(" ", ""), " ".join(text.split()))
 
 

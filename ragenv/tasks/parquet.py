@@ -73,6 +73,8 @@ def _as_written(value: Any, kind: Any) -> Any:
     if types.is_dictionary(kind):
         return _as_written(value, kind.value_type)
     if types.is_float32(kind) or types.is_float16(kind):
+        if value.is_integer() and abs(value) < 1e10:  # Such as 2**27, which is stored exactly.
+            return value
         narrow = np.float32 if types.is_float32(kind) else np.float16
         return float(str(narrow(value)))  # The shortest decimal that gives the same bits.
     if types.is_map(kind):

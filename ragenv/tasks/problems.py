@@ -33,9 +33,10 @@ _USUAL_COLUMNS = {
 _ROWS_TO_GUESS_FROM = 100
 _NO_VALUE = re.compile(r"nan|NaN|NaT|#N/A|#[A-Z/0]+[!?]")
 _THOUSANDS_OR_FRACTION = re.compile(r"^[^\w.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*$")
+_PYTHON_LIST = re.compile(r"\['.*'\]", re.DOTALL)
 _TOTAL = re.compile(r"(?i)(?:grand )?(?:totals?|sum|average):?")
 _WITH_DECIMAL_COMMA = re.compile(
-    r"(?P<before>[^\d.,]*)(?P<number>(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+)(?:,\d+)?)"
+    r"(?P<before>[^\d.,(\[{]*)(?P<number>(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+)(?:,\d+)?)"
     r"(?P<after>(?:[eE][-+]?\d+)?[^\d.,]*)"
 )
 _TO_DEFINE = "\nThe tests use these names, which the program must define:\n"
@@ -195,7 +196,7 @@ def _text(value: Any) -> str:
 def _answers(truth: Any, row: TableRow, strict: bool) -> list[str]:
     """The accepted answers. With `strict`, ragenv is to grade by them, so doubt is an error."""
     listed = structured(truth)
-    if isinstance(truth, str) and _is_list_of_texts(listed):
+    if row.delimiter and _is_list_of_texts(listed):  # A CSV file has no other way to hold a list.
         values = [*listed, truth]  # The cell's own spelling always wins.
     else:
         values = truth if isinstance(truth, list) else [truth]
@@ -224,6 +225,8 @@ def _doubt(values: Sequence[Any], answers: Sequence[str], row: TableRow) -> str 
             "could be one answer or a choice of several. Write one answer as text, and a choice as "
             "a list of texts."
         )
+    if row.delimiter and _PYTHON_LIST.fullmatch(answers[0]):
+        return "is a list as Python prints it. Write accepted answers as JSON, in double quotes."
     if row.delimiter == ";" and any(map(_THOUSANDS_OR_FRACTION.search, answers)):
         return "could be thousands or a fraction. Write it unmistakably."
     return None

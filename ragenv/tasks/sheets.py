@@ -1,6 +1,7 @@
 """Reads tables that have a header: CSV, TSV and Excel workbooks. A cell's content is never rewritten."""
 
 import csv
+import datetime
 import functools
 import io
 import itertools
@@ -29,6 +30,7 @@ class _Header(NamedTuple):
     """A line that may be the header. The greater of two is the likelier."""
 
     known_names: int
+    """Counted up to two, so that a later row which happens to hold more of them does not win."""
     has_several_cells: bool
     earliness: int
     """Its index, negated."""
@@ -70,8 +72,16 @@ def read_workbook(
         with zipfile.ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > max_bytes:
                 raise too_large(path, max_bytes)
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-        sheets = {sheet.title: list(_sheet_lines(sheet)) for sheet in book.worksheets}
+        results, formulas = (
+            openpyxl.load_workbook(
+                io.BytesIO(path.read_bytes()), read_only=True, data_only=data_only
+            )
+            for data_only in (True, False)
+        )
+        sheets = {
+            sheet.title: list(_sheet_lines(sheet, formulas[sheet.title], path))
+            for sheet in results.worksheets
+        }
     except UsageError:
         raise
     except Exception as error:  # Those of the file system, of zip and of XML, and its own.
@@ -89,17 +99,29 @@ def read_workbook(
         yield Record(place, values)
 
 
-def _sheet_lines(sheet: Any) -> Iterator[_Line]:
-    sheet.reset_dimensions()  # Some programs record a wrong size, and rows would be lost.
-    for number, cells in enumerate(sheet.iter_rows(), start=1):
-        yield f"sheet {sheet.title}, row {number}", list(map(_as_shown, cells))
+def _sheet_lines(sheet: Any, with_formulas: Any, path: Path) -> Iterator[_Line]:
+    for each in (sheet, with_formulas):
+        each.reset_dimensions()  # Some programs record a wrong size, and rows would be lost.
+    rows = zip(sheet.iter_rows(), with_formulas.iter_rows(), strict=True)
+    for number, (cells, sources) in enumerate(rows, start=1):
+        place = f"sheet {sheet.title}, row {number}"
+        for cell, source in zip(cells, sources, strict=True):
+            if source.data_type == "f" and cell.value is None and cell.data_type == "n":
+                raise UsageError(
+                    f"{path}, {place}: a formula has no saved result. Open the workbook in a "
+                    "spreadsheet program, and save it."
+                )
+        yield place, list(map(_cell_value, cells))
 
 
-def _as_shown(cell: Any) -> Any:
-    """A cell that shows 25% holds 0.25."""
-    if isinstance(cell.value, int | float) and "%" in cell.number_format:
-        return f"{100 * cell.value:.15g}%"
-    return "" if cell.value is None else cell.value
+def _cell_value(cell: Any) -> Any:
+    """A cell that shows 25% holds 0.25, unless its format only quotes that sign."""
+    value = cell.value
+    if isinstance(value, int | float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format):
+        return f"{100 * value:.15g}%"
+    if isinstance(value, datetime.time) and not value.second:
+        return f"{value.hour}:{value.minute:02d}"
+    return "" if value is None else value
 
 
 def _csv_lines(text: str, delimiter: str, path: Path) -> Iterator[_Line]:
@@ -123,8 +145,7 @@ def _tsv_lines(text: str, path: Path) -> list[_Line]:
     except UsageError:
         return [(f"line {n}", line.split("\t")) for n, line in enumerate(text.split("\n"), start=1)]
     for place, cells in lines:
-        parts = [part for part in "\t".join(cells).split("\n") if part]
-        if len(parts) > 1 and all("\t" in part for part in parts[:2]):
+        if any(re.match(r"[^\n]*\t[^\n]*\n", cell) for cell in cells):
             raise UsageError(
                 f"{path}, {place}: a quote opens here and closes some rows later, so this is either "
                 "one cell or several rows. Save the table as CSV or JSONL."
@@ -157,10 +178,15 @@ def _find_header(rows: Iterable[Sequence[Any]], known: Collection[str]) -> _Head
     candidates = []
     for index, cells in enumerate(itertools.islice(rows, _ROWS_TO_SEARCH)):
         names = {folded(str(cell)[:100]) for cell in cells} - {""}
-        candidates.append(_Header(len(names.intersection(known)), len(names) > 1, -index))
+        candidates.append(_Header(min(len(names.intersection(known)), 2), len(names) > 1, -index))
     return max(candidates, default=_Header(0, False, 0))
 
 
 def _unpadded(cell: Any) -> Any:
-    """Spaces around a cell are padding, unless it has several lines, as code has."""
-    return cell.strip() if isinstance(cell, str) and "\n" not in cell else cell
+    """Spaces around a cell are padding, unless it has several lines, as code has.
+
+    Where files were joined, a cell may also start with a byte order mark.
+    """
+    return (
+        cell.strip().removeprefix("\ufeff") if isinstance(cell, str) and "\n" not in cell else cell
+    )

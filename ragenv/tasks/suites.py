@@ -11,8 +11,8 @@ from ragenv.tasks.programs import Tests
 from ragenv.tasks.tables import TableRow, structured
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
-# The sandbox gives the tests these, and `Solution` is only one of two ways to define a function.
-_SUPPLIED = ("isclose", "Counter", "OrderedDict", "defaultdict", "deque", "Solution")
+# The sandbox gives the tests these.
+_SUPPLIED = ("isclose", "Counter", "OrderedDict", "defaultdict", "deque")
 _RUN_CASE = """
 import unittest
 result = unittest.defaultTestLoader.loadTestsFromTestCase({}).run(unittest.TestResult())
@@ -49,32 +49,41 @@ def read_tests(value: Any, solution: str, question: str, row: TableRow) -> Tests
 
 def unnamed_definitions(tests: Tests, solution: str, prompt: str) -> list[str]:
     """The signature of each function or class that the tests take from the program, unless the
-    prompt names it. No program could pass without them."""
-    own = set(re.findall(r"\w+", tests.setup)) - set(_definitions(solution))
-    nodes = [node for test in tests.asserts for top in _statements(test) for node in ast.walk(top)]
-    own.update(name for node in nodes for name in _bound_names(node))
-    signatures = {}
-    for node in nodes:
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-            arguments = [f"arg{number + 1}" for number in range(len(node.args))]
-            arguments += [keyword.arg for keyword in node.keywords if keyword.arg]
-            signatures[node.func.id] = f"def {node.func.id}({', '.join(arguments)})"
-    wanted = [name for name in signatures if name not in own and not _is_given(name)]
-    if main := tests.entry_point or tests.called:
-        wanted = list(dict.fromkeys([main, *wanted]))
-    signatures |= _definitions(solution)
-    return [signatures.get(name, f"def {name}(...)") for name in wanted if not _names(prompt, name)]
+    prompt has it. No program could pass without them."""
+    statements = [top for test in (tests.setup, *tests.asserts) for top in _statements(test)]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    own = {name for node in nodes for name in _bound_names(node)}
+    if not _statements(tests.setup):  # A stub with no body does not parse.
+        own.update(re.findall(r"\w+", tests.setup))
+    signatures = _as_called(nodes) | _imports(solution) | _definitions(solution)
+    used = [node.id for node in nodes if isinstance(node, ast.Name) and node.id in signatures]
+    wanted = [name for name in used if name not in own and not _is_given(name)]
+    if tests.called:
+        wanted = [tests.called]
+    elif tests.entry_point:
+        wanted = [tests.entry_point, *wanted]
+    unnamed = [name for name in wanted if not re.search(rf"\b{re.escape(name)}\(", prompt)]
+    return [signatures.get(name, f"def {name}(...)") for name in dict.fromkeys(unnamed)]
 
 
 def _is_given(name: str) -> bool:
     return hasattr(builtins, name) or name in _SUPPLIED
 
 
-def _names(prompt: str, name: str) -> bool:
-    """The word "add" in a sentence does not tell that the function is called `add`."""
-    name = re.escape(name)
-    unmistakable = name if re.search(r"_|[a-z][A-Z]", name) else "(?!)"
-    return bool(re.search(rf"\b(?:{unmistakable}\b|{name} ?\(|(?<=[`'\"]){name}[`'\"])", prompt))
+def _as_called(nodes: list[ast.AST]) -> dict[str, str]:
+    """With no reference program, a call shows only how many arguments there are."""
+    signatures = {}
+    for node in nodes:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            arguments = [f"arg{number + 1}" for number in range(len(node.args))]
+            arguments += [keyword.arg for keyword in node.keywords if keyword.arg]
+            signatures[node.func.id] = f"def {node.func.id}({', '.join(arguments)})"
+    return signatures
+
+
+def _imports(program: str) -> dict[str, str]:
+    imports = [node for node in _statements(program) if isinstance(node, ast.ImportFrom)]
+    return {each.asname or each.name: ast.unparse(node) for node in imports for each in node.names}
 
 
 def _bound_names(node: ast.AST) -> list[str]:

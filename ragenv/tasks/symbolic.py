@@ -67,14 +67,17 @@ class SymbolicGrader:
         if len(answer) > MAX_LENGTH:
             return False
         answer, truth = to_latex(answer), to_latex(truth)
-        value, labels = split_labels(answer)
-        true_value, true_labels = split_labels(truth)
+        true_value, true_labels = split_labels(truth, has_variables=True)
+        is_formula = number_in_latex(true_value) is None
+        value, labels = split_labels(answer, has_variables=is_formula)
         if not labels.agree_with(true_labels):
             return False
         if (verdict := compare_plain_numbers(value, true_value)) is not None:
             return verdict
-        may_be_variable = any(len(unit) == 1 for unit in labels.units | true_labels.units)  # 2 m
-        return self.verify(value, true_value) or (may_be_variable and self.verify(answer, truth))
+        if self.verify(value, true_value):
+            return True
+        # What was taken for a unit may be a variable after all, as m is in 2 m.
+        return is_formula and bool(labels.units) and self.verify(answer, truth)
 
     def verify(self, answer: str, truth: str) -> bool:
         """What math-verify says of two values in LaTeX."""

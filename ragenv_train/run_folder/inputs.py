@@ -14,15 +14,22 @@ class Inputs(BaseModel):
     """The absolute path of each file or folder that the settings name."""
     checksums: dict[str, int] = {}
     """Those of the files among them, by the same names."""
+    task_files: list[str] = []
+    """The names of those that hold tasks, and not code or demonstrations."""
     validation_tasks: str | None = None
     """A hash of the validation tasks. It also covers folders and datasets on the hub."""
 
     @classmethod
     def of(cls, settings: RunSettings) -> Self:
-        parts = {"envs", "context", "filter", "advantage", "loss"}
+        parts = {"envs", "context", "filter", "advantage", "loss", "warm_start"}
         paths = named_files(settings.model_dump(mode="json", include=parts))
         files = {name: Path(path) for name, path in paths.items() if Path(path).is_file()}
-        return cls(paths=paths, checksums={name: checksum(path) for name, path in files.items()})
+        of_envs = named_files(settings.model_dump(mode="json", include={"envs"}))
+        return cls(
+            task_files=[name for name in of_envs if not name.endswith(".py")],
+            paths=paths,
+            checksums={name: checksum(path) for name, path in files.items()},
+        )
 
     def changed_files(self, earlier: "Inputs") -> list[str]:
         return [
@@ -31,7 +38,7 @@ class Inputs(BaseModel):
 
     def task_changes(self, earlier: "Inputs") -> list[str]:
         """What makes results from now on incomparable with earlier ones, in words."""
-        if data := [name for name in self.changed_files(earlier) if not name.endswith(".py")]:
+        if data := [name for name in self.changed_files(earlier) if name in self.task_files]:
             return data
         is_same = earlier.validation_tasks in (None, self.validation_tasks)
         return [] if is_same else ["the set of validation tasks"]

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from ragenv.errors import RunError
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.seen import Seen
 from ragenv.rollout import Episode, episode_metrics
@@ -139,6 +140,12 @@ class Recorder:
         self.add(metrics, prefix="warm_start/val/" if after_warm_start else "val/")
         self._unsaved["warm" if after_warm_start else "val"] = episodes
         self.validation, self.val_success = episodes, metrics.get("success")
+
+    def check_last_validation(self) -> None:
+        """A run must not end as a success with no result."""
+        if self.step == self._settings.steps and self.val_success is None:
+            cause = self.validation[0].error
+            raise RunError(f"Every episode of the last validation failed: {cause}")
 
     def write_step(self) -> dict[str, float]:
         """Write what was added for this step, and return its row. A guard may stop the run."""

@@ -210,3 +210,9 @@ def test_a_full_disk_under_ragenv_data_leaves_nothing_in_the_way(tmp_path, monke
 def test_too_many_episodes_are_refused_at_once(tmp_path):
     with pytest.raises(UsageError, match="over the limit of 2,000,000 episodes"):
         call_train(tmp_path, {"train.groups": 10_000_000}, dry_run=True)
+
+
+def test_a_run_whose_last_validation_fails_whole_is_no_success(tmp_path, capsys):
+    env = env_file(tmp_path, "calls -= 1; raise KeyError")  # From then on, every call fails.
+    assert train(tmp_path / "run", *LISTED, env=env, steps=2) == 1
+    assert "last validation failed" in capsys.readouterr().err and last_step(tmp_path / "run") == 2

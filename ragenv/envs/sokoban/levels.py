@@ -16,6 +16,7 @@ _FLOORS = str.maketrans("-_\u00a0", "   ")
 _NOT_A_CELL = re.compile(r"[^#@+$*. ]")
 _WALLED = re.compile(r"\s*#\S*#|\s*#[^@$]*[@$].*#|\s*#[^\s#].*#")
 _RUN_LENGTH = re.compile(r"(?=.*#)(?=.*[2-9|]|.*1\d)[\d#@+$*.|() ]*[#|)] *")
+_NUMBERED_TITLE = re.compile(r" *#+ +\d+ +#+ *")
 _RUN = re.compile(r"(\d+)([^\d(])|(\d*)\(([^()\d]*)\)")
 
 _Line = tuple[int, str]  # Its number and its text.
@@ -45,7 +46,7 @@ def _parse(text: str, path: Path) -> tuple[Board, ...]:
 
 def _rows(line: str, place: str) -> list[str]:
     """Expands a line in run-length form: `"3#|#2(. )#"` gives `"###"` and `"#. . #"`."""
-    if not _RUN_LENGTH.fullmatch(line):
+    if not _RUN_LENGTH.fullmatch(line) or _NUMBERED_TITLE.fullmatch(line):
         return [line]
 
     def expanded(run: re.Match[str]) -> str:

@@ -5,7 +5,7 @@ Whatever the format, the environment gets each call as the same JSON action.
 
 from collections.abc import Sequence
 
-from ragenv.reasoning import END_THINK, in_reasoning
+from ragenv.reasoning import END_THINK, THINK, in_reasoning
 from ragenv.tools import calls
 
 
@@ -33,6 +33,14 @@ class CallFormat:
         """The calls outside the reasoning, by their offsets. `tools` holds each schema as JSON."""
         start = reply.index(END_THINK) + len(END_THINK) if END_THINK in reply else 0
         found = self._find(reply, start, tools, cut_off)
+        if (
+            not found and start and THINK not in reply[:start]
+        ):  # The tag may be part of an argument.
+            everywhere = self._find(reply, 0, tools, cut_off)
+            if any(
+                END_THINK in call and calls.is_well_formed(call) for call in everywhere.values()
+            ):
+                found = everywhere
         return {at: call for at, call in found.items() if not self._in_reasoning(reply, at)}
 
     def answer(self, reply: str) -> str:

@@ -40,7 +40,7 @@ class NativeCallFormat(CallFormat):
         self.renderer = renderer
         sample = renderer.sample()
         self.markers = frozenset(token for token in added if token.strip() and token in sample)
-        self._reasoning_marks = renderer.reasoning_marks()
+        self._reasoning_marks = renderer.reasoning_marks() or _declared_reasoning_marks(tokenizer)
         self._syntax: CallSyntax | None = None
         self._parser: Any = None
         self.misread = self._check()
@@ -132,6 +132,16 @@ class NativeCallFormat(CallFormat):
             return list(map(calls.read_call, found.values())) == made
         except (CallError, ValueError):
             return False
+
+
+def _declared_reasoning_marks(tokenizer: Any) -> tuple[str, str] | None:
+    """Those in the tokenizer's own description of its replies, if it gives them as plain text."""
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields") or {}
+    for name in ("thinking", "reasoning", "reasoning_content"):
+        opening, closing = (fields.get(name, {}).get(key) for key in ("open", "close"))
+        if isinstance(opening, str) and isinstance(closing, str):
+            return opening.strip(), closing.strip()
+    return None
 
 
 def _placed_by_name(actions: Sequence[str], reply: str, start: int) -> dict[int, str]:

@@ -35,7 +35,8 @@ class CallRenderer:
         self._writes_several = self._writes(2)
         answered = self._after_question([{"role": "assistant", "content": TEXT}])
         self._has_end_tag = bool(TAG.search(answered.partition(TEXT)[2]))
-        self._header = self._after_question([], "header")
+        # A prompt may end in empty reasoning that an earlier reply does not have.
+        self._header = common_start(self._after_question([], "header"), answered)
         self._closing = self.write([_CALL]).rpartition(TEXT)[2]
         self.shows_tools = NAME in render([_ASKING], _TOOLS, "header")
         self.shows_results = self._shows_result(self._calling([_CALL]))

@@ -31,6 +31,7 @@ def serve(host: socket.socket) -> NoReturn:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     module.__file__ = _FILE
     sys.argv = [_FILE]
+    sys.path.insert(0, "")
     stdin = os.dup(0)  # The program may close descriptor 0.
     atexit._clear()
     random.seed(0)

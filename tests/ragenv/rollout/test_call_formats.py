@@ -140,6 +140,11 @@ def test_a_call_in_unfinished_reasoning_is_not_run(tokenizer, think):
     assert played(tokenizer, f"{opening}Hm.</think>{call}", think=think)[0] == [{"code": "1"}]
 
 
+def test_an_argument_may_hold_the_end_of_reasoning(tokenizer):
+    call = '<tool_call>{"name": "run_it", "arguments": {"code": "</think>"}}</tool_call>'
+    assert played(tokenizer, call)[0] == [{"code": "</think>"}]
+
+
 def test_a_models_own_marks_of_reasoning_count_too():
     tokenizer = tokenizer_for(TEMPLATES["tags"])
     call = as_written(tokenizer, CASES["one call"])

@@ -50,6 +50,21 @@ def test_a_cells_own_spelling_wins_and_so_does_a_decimal_comma(saved, cell, righ
     assert [reward(path, answer) for answer in right + wrong] == [1] * len(right) + [0] * len(wrong)
 
 
+def test_a_pair_has_no_decimal_comma(saved):
+    assert reward(saved("a.csv", "question;answer\nQ?;(3,4)"), "(3.4)") == 0
+
+
+def test_lists_in_a_csv_file(saved):
+    assert reward(saved("a.csv", 'question,answer\nQ?,"[""Paris"", ""Lyon""]"'), "Lyon") == 1
+    with pytest.raises(UsageError, match=r"line 2: .* as Python prints it"):
+        tasks(saved("b.csv", "question,answer\nQ?,\"['Paris', 'Lyon']\""))
+
+
+def test_a_row_of_known_words_is_not_the_header(saved):
+    text = "question,answer,kind,field\nA?,1,a,b\nB?,label,text,code\n"
+    assert tasks(saved("a.csv", f"{text}\ufeff{text}")) == [("A?", "1"), ("B?", "label")] * 2
+
+
 def test_numbers_in_a_tsv_file(saved):
     assert reward(saved("a.tsv", "question\tanswer\nQ?\t3,5"), "3.5") == 1
     path = saved("b.tsv", "question\tanswer\nQ?\t1,250")
@@ -62,6 +77,7 @@ def test_quotes_in_a_tsv_file(saved):
     rows = [('"Big" sums: 1+1?', "2"), ("2+2?", "4"), ('Half of 12"', "6")]
     lines = "question\tanswer\n" + "".join(f"{question}\t{answer}\n" for question, answer in rows)
     assert tasks(saved("a.tsv", lines)) == rows
+    assert tasks(saved("c.tsv", 'id\tquestion\tanswer\n7\t"a\nb"\t1\n')) == [("a\nb", "1")]
     with pytest.raises(UsageError, match="line 2: a quote opens here"):
         tasks(saved("b.tsv", lines.replace('"Big"', '"Big')))
 
@@ -77,6 +93,7 @@ def test_code_in_a_cell_keeps_its_indent(saved):
         (0.1, pyarrow.float32(), "0.1"),
         ([0.1], pyarrow.list_(pyarrow.float32()), "0.1"),
         (0.1, pyarrow.float16(), "0.1"),
+        (2.0**27, pyarrow.float32(), "134217728"),
         (1e23, pyarrow.float64(), "1" + "0" * 23),
         (decimal.Decimal("0.00000010"), pyarrow.decimal128(10, 8), "0.00000010"),
         ("Zoë".encode(), pyarrow.binary(), "Zoë"),
@@ -129,6 +146,12 @@ def test_a_workbook(tmp_path):
     book.save(path := tmp_path / "a.xlsx")
     assert tasks(path) == [("A?", "0.1"), ("B?", "007"), ("C?", "25%")]
 
+    sheet["B4"] = "=1+1"
+    book.save(path := tmp_path / "formula.xlsx")
+    with pytest.raises(UsageError, match="row 4: a formula has no saved result"):
+        tasks(path)
+
+    sheet["B4"] = 2
     more = book.create_sheet("More")
     for row in (["question", "answer"], ["D?", 4], ["E?", "#DIV/0!"]):
         more.append(row)

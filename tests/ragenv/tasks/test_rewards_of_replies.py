@@ -73,7 +73,26 @@ def test_a_program_in_unfinished_reasoning_is_none(make):
         (r"3\text{ cm}, 4\text{ cm}", "3, 4", r"3\text{ m}, 4\text{ m}"),
         (r"2\sqrt{2}\text{ square cm}", r"\sqrt{8}\text{ cm}^2", r"\sqrt{8}\text{ cm}"),
         (r"\frac{1}{2} m", r"\frac{m}{2}", r"\frac{m}{3}"),
-        ("5m", r"m \cdot 5", "5"),
+        ("5m", r"m \cdot 5", r"n \cdot 5"),
+        ("5", "5 m", "5m"),
+        (".5", "1/2", "5"),
+        (">", ">", "<"),
+        ("11111111100", r"11,\! 111,\! 111,\! 100", "11"),
+        (r"20\,\mathrm{J}", "20", r"20\text{ N}"),
+        (r"20 \text{ t-shirts}", "20", "21"),
+        (r"20 \text{\%}", "20", "2"),
+        (r"\$18 \text{ per day}", "$18", r"\$18\text{ per week}"),
+        (r"12 \text{ hours in total}", r"12 \text{ hours}", r"12 \text{ in}"),
+        (r"60 \text{ miles per hour}", r"60 \text{ mph}", r"60 \text{ miles}"),
+        ("5 km/h", r"5 \text{ kph}", "5 h/km"),
+        (r"12 \text{ box}", r"12 \text{ boxes}", r"12 \text{ cm}"),
+        (r"5 \text{ km south}", "5 km", r"5 \text{ km north}"),
+        (r"\frac{1}{2}", "0.5", r"\frac{1}{2} mgh"),
+        ("3", "3 s", "3 s^2"),
+        ("2 sin x", "2 sin x", "2"),
+        (r"\frac{\pi r^2}{3}", r"\frac{1}{3} \pi r^2", r"\frac{1}{3} \pi r^2 h"),
+        (r"52_{\text{seven}}", "52_{(7)}", "52_8"),
+        (r"3 \text{ cm}, 4 \text{ m}", "3, 4", r"3 \text{ m}, 4 \text{ cm}"),
         (r"4:30 \text{ p.m.}", r"4:30\text{ PM}", r"4:30 \text{ a.m.}"),
         (r"25\%", "0.25", "2.5"),
         ("4 2", "4, 2", "6"),
@@ -93,6 +112,14 @@ def test_words_that_take_the_answer_back(reward, kind, hedge):
 def test_an_empty_box_does_not_replace_the_answer(reward, empty):
     assert reward(rf"\boxed{{17}}, which I put in \boxed{{{empty}}} as asked", "17") == 1
     assert reward(rf"\boxed{{{empty}}}", "17") == 0
+
+
+@both_graders
+@pytest.mark.parametrize(
+    "part", [r"\phantom{0}", "\u221a(", "1 ", "1,", r"1\text{ a}", "a ", "1 a,"]
+)
+def test_a_long_run_of_one_thing_is_graded(reward, kind, part):
+    assert reward(boxed(part * (3000 // len(part)) + "="), "7", kind) == 0
 
 
 def spellings(number):
@@ -155,9 +182,9 @@ def test_the_shortcut_for_plain_numbers_agrees_with_math_verify():
 
 
 @both_graders
-@pytest.mark.parametrize("stored", [list, json.dumps])
-def test_a_list_holds_the_accepted_answers(reward, kind, stored):
-    truth = stored(["Paris", "paris, France"])
+def test_a_list_holds_the_accepted_answers(reward, kind):
+    truth = ["Paris", "paris, France"]
+    assert reward(boxed("Paris"), json.dumps(truth), kind) == 0  # Text is never a list.
     replies = ("Paris", "Paris, France", "France")
     assert [reward(boxed(reply), truth, kind) for reply in replies] == [1, 1, 0]
 
@@ -186,6 +213,8 @@ def widest(pairs, start=0):
     [
         ({"code": "def add(a, b): return a + b", "test_list": ["assert add(1, 2) == 3"]}, ["def add(a, b)"]),
         ({"code": "def sum(a, b): return a * b", "test_list": ["assert sum(4, 2) == 8"]}, ["def sum(a, b)"]),
+        ({"code": "def numbers(n): return n", "test_list": ["assert list(map(numbers, [1])) == [1]"]}, ["def numbers(n)"]),
+        ({"code": CHAIN, "test_setup_code": "one = Pair(1, 2)", "test_list": ["assert widest([one]) == 1"]}, ["class Pair"]),
         ({"test_list": ["assert set(both([1], to=2)) == {1}"]}, ["def both(arg1, to)"]),
         ({"input_output": {"inputs": [[2]], "outputs": [4], "fn_name": "twice"}}, ["def twice("]),
         (
@@ -209,5 +238,8 @@ def test_a_helper_class_does_not_fail_the_right_program(make):
 
 
 def test_a_prompt_that_names_the_function_is_left_as_it_is(make):
-    row = {"question": "Write `add`, and count_up.", "test_list": ["assert add(count_up(1)) == 1"]}
+    row = {
+        "question": "Write add(n) and count_up(n).",
+        "test_list": ["assert add(count_up(1)) == 1"],
+    }
     assert make(row, "code").reset()[0] == row["question"]
