@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -106,13 +106,8 @@ def train(
         resolved = resolve(config_file, given, _has_gpu)
         user_code.set_custom(resolved.custom)
         folder = Path(str(resolved.out)).expanduser().absolute()
-        _check_environments(
-            {
-                tag: resolved.envs[tag]
-                for tag in resolved.train.tags or resolved.envs
-                if tag in resolved.envs
-            }
-        )
+        if not dry_run:
+            _read_task_files(resolved.envs, resolved.train.tags)
         # These take seconds to import, for which a mistake in a setting or a file should not wait.
         from ragenv_train import run
         from ragenv_train.plan import hardware
@@ -146,10 +141,11 @@ def _has_gpu() -> bool:
     return hardware.has_gpu()
 
 
-def _check_environments(envs: Mapping[str, EnvSettings]) -> None:
-    """Read the files of ragenv's own environments. The readings are kept for the run."""
+def _read_task_files(envs: Mapping[str, EnvSettings], tags: Sequence[str] | None) -> None:
+    """Read the datasets and levels of ragenv's own environments. The readings are kept for the run."""
     for tag, env in envs.items():
-        if env.id.startswith("ragenv/") and env.options.keys() & {"dataset", "levels"}:
+        has_files = env.id.startswith("ragenv/") and env.options.keys() & {"dataset", "levels"}
+        if has_files and tag in (tags or envs):
             EnvPool(tag, env, "train").close()
 
 

@@ -116,11 +116,8 @@ def test_a_gradient_that_is_not_finite(tmp_path, monkeypatch, capsys, bad_steps,
     assert train(tmp_path, "checkpoints={every: 4, keep: 9}", "val.every=1", steps=5) == status
     assert len(read_episodes(tmp_path / "episodes/skipped-000002.jsonl")) == 8
     assert json.loads((tmp_path / "warnings.jsonl").open().readline())["step"] == 2
-    assert (
-        (tmp_path / "model").exists()
-        == (tmp_path / "checkpoints/step-000004").exists()
-        == (not status)
-    )
+    assert (tmp_path / "model").exists() == (not status)
+    assert (tmp_path / "checkpoints/step-000004").exists()
     assert (tmp_path / "checkpoints/step-000001").exists()
 
 

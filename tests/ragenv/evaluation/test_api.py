@@ -233,7 +233,7 @@ def test_a_refusal_is_named_and_a_filtered_reply_is_not_scored(evaluate, caplog)
         lambda *_: script.pop() if script else completion("<answer>Dragon</answer>")
     ) as url:
         result = evaluate(url, "--concurrency", "1")
-    assert (result["failures"]["outage"], result["failures"]["format"]) == (1, 1)
+    assert (result["failures"]["outage"], result["episodes"]) == (1, 3)
     assert "refused a task: I will not." in caplog.text
 
 

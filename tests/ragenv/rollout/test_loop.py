@@ -36,7 +36,7 @@ def test_outages_are_counted_and_left_out_of_baselines(tokenizer):
     episodes, rows, _ = run(tokenizer, replies, env, context=BARE, reward=reward, group_size=4)
     assert [row.rewards.sum() for row in rows] == [0.5, -0.5]
     assert [episode.ending for episode in episodes[2:]] == [Ending.ERROR] * 2
-    assert episodes[2].error == "ConnectionError: the worker is gone"
+    assert episodes[2].error.startswith("ConnectionError: the worker is gone\n  File ")
     metrics = episode_metrics(episodes)
     assert (metrics["errors"], metrics["episodes"], metrics["score"]) == (2, 2, 0.5)
 
