@@ -49,11 +49,17 @@ def too_large(path: Path, max_bytes: int) -> UsageError:
     return UsageError(f"{path} is larger than {max_bytes >> 20:,} MiB.")
 
 
-def _read_bytes(path: Path, max_bytes: int) -> bytearray:
-    data = bytearray()
-    try:
+def check_size(path: Path, max_bytes: int) -> None:
+    """A file that is not there passes, and is left for its reader to report."""
+    with contextlib.suppress(OSError):
         if path.expanduser().stat().st_size > max_bytes:
             raise too_large(path, max_bytes)
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytearray:
+    data = bytearray()
+    check_size(path, max_bytes)
+    try:
         with path.expanduser().open("rb") as file:
             is_gzipped = file.peek(2)[:2] == _GZIP_MAGIC
             stream = gzip.GzipFile(fileobj=file) if is_gzipped else file

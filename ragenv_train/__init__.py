@@ -16,6 +16,8 @@ from ragenv.rollout import Episode
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.threads import outside_event_loop
 from ragenv.runs import read_metrics
+from ragenv.tasks import tables
+from ragenv.textfiles import check_size
 from ragenv.user_code import UserCode
 
 __all__ = ["Result", "Step", "export", "train"]
@@ -108,6 +110,7 @@ def train(
         folder = Path(str(resolved.out)).expanduser().absolute()
         if not dry_run:
             _read_task_files(resolved.envs, resolved.train.tags)
+            _check_sizes(resolved.warm_start.source)
         # These take seconds to import, for which a mistake in a setting or a file should not wait.
         from ragenv_train import run
         from ragenv_train.plan import hardware
@@ -147,6 +150,12 @@ def _read_task_files(envs: Mapping[str, EnvSettings], tags: Sequence[str] | None
         has_files = env.id.startswith("ragenv/") and env.options.keys() & {"dataset", "levels"}
         if has_files and tag in (tags or envs):
             EnvPool(tag, env, "train").close()
+
+
+def _check_sizes(sources: Sequence[str]) -> None:
+    for source in sources:
+        if not source.lower().endswith(".parquet"):  # Only those have no limit.
+            check_size(Path(source), tables.MAX_BYTES)
 
 
 def _require_packages() -> None:

@@ -68,7 +68,7 @@ def _write_files(
     for split, size in sizes.items():
         if not size:
             continue
-        stream = StreamSettings(groups=size, group_size=1, first_seed=first_seed)
+        stream = StreamSettings.parse({"groups": size, "group_size": 1, "first_seed": first_seed})
         manager = EnvStateManager(settings.envs, stream, settings.turn, split=split, fixed=True)
         with manager:
             env = manager.pools[tag].acquire()

@@ -99,7 +99,9 @@ class Evaluation:
         current_user_code().set_custom(settings.custom)
         seen = self.player.seen()
         folder = ResultFolder(out, self.plan())
-        stream = StreamSettings(groups=self.tasks, group_size=self.samples, first_seed=FIRST_SEED)
+        stream = StreamSettings.parse(
+            {"groups": self.tasks, "group_size": self.samples, "first_seed": FIRST_SEED}
+        )
         baselines = Baselines(settings, self.lookup_tasks)
         with EnvStateManager(
             settings.envs, stream, settings.turn, split=self.split, fixed=True

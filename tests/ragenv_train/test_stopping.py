@@ -210,6 +210,8 @@ def test_a_full_disk_under_ragenv_data_leaves_nothing_in_the_way(tmp_path, monke
 def test_too_many_episodes_are_refused_at_once(tmp_path):
     with pytest.raises(UsageError, match="over the limit of 2,000,000 episodes"):
         call_train(tmp_path, {"train.groups": 10_000_000}, dry_run=True)
+    assert ragenv_command(["eval", "--env=bandit", "--policy=random", "--episodes=3000000"]) == 2
+    assert ragenv_command(["data", "sokoban", "--train=3000000", f"--out={tmp_path}"]) == 2
 
 
 def test_a_run_whose_last_validation_fails_whole_is_no_success(tmp_path, capsys):
