@@ -30,6 +30,8 @@ VARIANTS = {
     "gspo": f"{GRPO} loss.policy=gspo loss.aggregation=seq-mean-token-mean",
     "cispo": f"{GRPO} loss.policy=cispo",
     **{name: f"{GRPO} filter.rank={name} {TOP_HALF}" for name in METRIC_FILTERS},
+    # These keep only a few groups at 0.5. RAGEN suggests 0.9.
+    **{name: f"{GRPO} filter.rank={name} filter.ratio=0.9" for name in ("top_p", "top_p_softmax")},
     "refill": f"{GRPO} refill.rounds=2",
     "imitation": "imitation.weight=0.1",
     "distill": "advantage.estimator=none distill.teacher={folder}/gae",
