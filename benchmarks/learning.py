@@ -19,12 +19,10 @@ from ragenv.runs import read_metrics
 
 
 def tested(model: Path, tasks: int, lookup_tasks: int | None) -> tuple[Figures, list[Episode]]:
-    """Episodes get as many turns as in validation. With no `lookup_tasks`, no baseline is played."""
+    """With no `lookup_tasks`, no baseline is played."""
     player = Contestant(model=str(model))
-    max_turns = read_layer(model.with_name("config.yaml"))["val"]["max_turns"]
-    turn_limit = {"turn": {"max_turns": max_turns}} if max_turns else None
     evaluation = Evaluation(
-        settings_for(player, None, turn_limit),
+        settings_for(player, None),
         player,
         tasks=tasks,
         baselines=lookup_tasks is not None,

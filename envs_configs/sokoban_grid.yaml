@@ -25,4 +25,5 @@ profiles:
     filter: {ratio: 0.25}
     val: {groups: 1000, every: 10, baselines: true}
     actor: {lr: 5e-5}
+    critic: {hidden: 0, sees_progress: false}
     loss: {entropy: 0.01}

@@ -13,4 +13,4 @@ profiles:
     update: {mini_batch_episodes: 24}
     loss: {entropy: 0.07, value_clip: 100}
     actor: {lr: 1e-3}
-    critic: {hidden: 128, policy_weight: 0.03, lr: 2e-3}
+    critic: {hidden: 128, sees_progress: false, policy_weight: 0.03, lr: 2e-3}

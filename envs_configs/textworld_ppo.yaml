@@ -16,6 +16,6 @@ profiles:
     update: {mini_batch_episodes: 12}
     loss: {policy: turn_ppo, entropy: 0, value_clip: 100}
     actor: {lr: 2e-5, frozen_layers: 10, warmup_steps: 3, decay_share: 0.3}
-    critic: {hidden: 128, sees_progress: true, lr: 3e-4, warmup_steps: 0}
+    critic: {lr: 3e-4, warmup_steps: 0}
   tiny:
     actor: {frozen_layers: 0}

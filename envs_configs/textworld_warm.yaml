@@ -11,4 +11,5 @@ profiles:
     val: {groups: 100, every: null, before_training: false}
     filter: {ratio: 0.25}
     actor: {lr: 1e-5}
+    critic: {hidden: 0, sees_progress: false}
     loss: {entropy: 0}

@@ -29,7 +29,7 @@ actor:
   warmup_steps: 2
   decay_share: 0.4
 critic:
-  # The critic is a linear value head on the policy's hidden states, so no second model is loaded.
+  # The critic is a small value head on the policy's hidden states, so no second model is loaded.
   backbone: shared
   lr: 1e-3
   warmup_steps: 2

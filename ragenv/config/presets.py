@@ -119,7 +119,7 @@ def play_settings(
     if not (env or stored or "envs" in own):
         raise UsageError(f"Name an environment. Presets: {', '.join(names_in(PRESETS))}.")
     base = [read_layer(PROFILES / f"{profile}.yaml"), env_layer(env, chain) if env else {}]
-    files = merge([*base, stored or {}, own])
+    files = merge([*map(_as_in_validation, base), stored or {}, _as_in_validation(own)])
     PlaySettings.refuse_unknown(given.keys() - {"options"})
     defaults = PlaySettings.model_construct(envs={}).model_dump(mode="json")
     merged = completed(merge([files, given]))
@@ -128,6 +128,12 @@ def play_settings(
         merged["envs"] = {tag: each for tag, each in merged["envs"].items() if tag in played}
     kept = {key: merged[key] for key in PlaySettings.model_fields if key in merged}
     return PlaySettings.parse(interpolate(kept, defaults))
+
+
+def _as_in_validation(layer: Layer) -> Layer:
+    """Training may keep its episodes short. Any other play gets as many turns as validation."""
+    max_turns = _mapping(layer.get("val")).get("max_turns")
+    return merge([layer, {"turn": {"max_turns": max_turns}}]) if max_turns else layer
 
 
 def _tags(stream: object) -> list[str]:

@@ -51,14 +51,16 @@ class CriticSettings(OptimizerSettings):
     """The critic's learning rate."""
     backbone: Literal["own", "shared"] = "own"
     """Whether the critic is a model of its `own`, or a value head on the policy (`shared`)."""
-    hidden: NonNegativeInt = 0
-    """The width of a hidden layer in the value head. With 0, the head is linear."""
+    hidden: NonNegativeInt | None = None
+    """The width of a hidden layer in the value head. With 0, the head is linear. By default it is
+    128 with `backbone=shared`, and else 0."""
     policy_weight: NonNegativeFloat = 0.0
     """With `backbone=shared`, the weight with which the critic's loss trains the policy's layers
     too. With 0, it trains only the head."""
-    sees_progress: bool = False
+    sees_progress: bool | None = None
     """Also tell the critic how many turns the episode has had, and how many of them changed
-    nothing in the environment. The policy is not told."""
+    nothing in the environment. The policy is not told. By default this is on with
+    `backbone=shared`."""
     model: str | None = None
     """The model that the critic starts from, with or without a trained value head. By default it
     starts from the policy's weights."""

@@ -102,9 +102,9 @@ def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> N
     if uses_critic(settings.advantage.estimator):
         networks.critic = Critic(
             *_critic_parts(policy, settings.critic, ranks),
-            hidden=settings.critic.hidden,
+            hidden=settings.critic.hidden or 0,
             seed=settings.seed,
-            sees_progress=settings.critic.sees_progress,
+            sees_progress=bool(settings.critic.sees_progress),
         )
     if settings.distill.teacher:
         networks.teacher = _teacher(policy, settings.distill, ranks)

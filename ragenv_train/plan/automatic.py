@@ -9,21 +9,22 @@ from ragenv.rollout.state_manager import groups_per_tag
 from ragenv_train.algorithms.estimators import ESTIMATORS
 from ragenv_train.algorithms.filters import FILTERS
 from ragenv_train.algorithms.losses import POLICY_LOSSES
-from ragenv_train.config.models import EngineSettings
+from ragenv_train.config.models import CriticSettings, EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan import hardware
 from ragenv_train.samplers.replica import choose_engine
 
 
 def fill_in(settings: RunSettings, earlier: RunSettings | None = None) -> RunSettings:
-    """Replace each `auto` with a choice. A resumed run keeps the precision of its `earlier` part."""
+    """Replace each `auto` with a choice. A resumed run keeps the choices of its `earlier` part."""
     _check_available(settings)
     device = hardware.choose_device(settings.model, remote=bool(settings.cluster.address))
     model = settings.model.updated({"device": device})
     if earlier and model.dtype == "auto":
         model = model.updated({"dtype": earlier.model.dtype})
     model = model.updated({"dtype": hardware.choose_dtype(model)})
-    settings = settings.model_copy(update={"model": model})
+    critic = with_head(settings.critic, earlier.critic if earlier else None)
+    settings = settings.model_copy(update={"model": model, "critic": critic})
 
     sampler = settings.sampler.updated({"engine": choose_engine(settings.part(EngineSettings))})
     if sampler.engine == "torch":
@@ -47,6 +48,17 @@ def count_steps(settings: RunSettings) -> RunSettings:
             )
         lengths.append(pool.task_count / groups)
     return settings.model_copy(update={"steps": math.ceil(settings.epochs * max(lengths) - 1e-9)})
+
+
+def with_head(critic: CriticSettings, earlier: CriticSettings | None) -> CriticSettings:
+    """A critic that shares the policy's layers has only its head to learn with, so that is larger."""
+    if earlier:  # Settings that were stored without these keys had a linear head.
+        head = {"hidden": earlier.hidden or 0, "sees_progress": bool(earlier.sees_progress)}
+    elif critic.backbone == "shared":
+        head = {"hidden": 128, "sees_progress": True}
+    else:
+        head = {"hidden": 0, "sees_progress": False}
+    return critic.updated({key: head[key] for key in head if getattr(critic, key) is None})
 
 
 def _check_available(settings: RunSettings) -> None:

@@ -89,6 +89,10 @@ def describe_model(
 def prompt_format_of(settings: RunSettings, step: int, paths: dict[str, str]) -> dict[str, Any]:
     """What `ragenv eval` must know to play a model as it was trained, from whichever folder."""
     stored = settings.model_dump(mode="json", include={"envs", "turn", "context", "custom"})
+    if max_turns := settings.val.max_turns:  # An evaluation plays as validation does.
+        stored["turn"]["max_turns"] = max_turns
+        for env in stored["envs"].values():
+            env["turn"].pop("max_turns", None)
     model = settings.model
     return stored | {
         "envs": {tag: stored["envs"][tag] for tag in settings.val_stream.tags or settings.envs},

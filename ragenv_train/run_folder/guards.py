@@ -76,9 +76,8 @@ _RULES = {
     "critic": _Rule(
         30, lambda m, _: m["value/explained_variance"] < 0.03,
         "The critic explains almost none of the returns. Try reward.normalization=identity, since a "
-        "critic cannot foresee a rank within a group. Then try critic.hidden=256, "
-        "critic.sees_progress=true, a higher critic.lr, or advantage.estimator=grpo, which needs no "
-        "critic.",
+        "critic cannot foresee a rank within a group. Then try critic.hidden=256, a higher "
+        "critic.lr, or advantage.estimator=grpo, which needs no critic.",
     ),
     "memorising": _Rule(
         2, _only_training_improves,

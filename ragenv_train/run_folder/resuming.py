@@ -6,6 +6,7 @@ from ragenv.config.loader import flatten
 from ragenv.errors import UsageError
 from ragenv_train.algorithms.estimators import uses_critic
 from ragenv_train.config.settings import RunSettings
+from ragenv_train.plan.automatic import with_head
 from ragenv_train.run_folder import hub
 from ragenv_train.run_folder.checkpoints import Checkpoint, Checkpoints
 from ragenv_train.run_folder.folder import RunFolder
@@ -41,6 +42,7 @@ def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:
 def check_changes(checkpoint: Checkpoint, now: RunSettings, inputs: Inputs) -> None:
     """Refuse changed settings that the checkpoint cannot serve, and warn of the others."""
     before = checkpoint.settings()
+    before = before.model_copy(update={"critic": with_head(before.critic, before.critic)})
     old, new = (flatten(each.model_dump(mode="json", exclude={"out"})) for each in (before, now))
     changed = {
         key: f"{key}: {old.get(key)} -> {new.get(key)}"

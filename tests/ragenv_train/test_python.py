@@ -18,6 +18,8 @@ import ragenv
 import ragenv_train
 from ragenv import UsageError
 from ragenv.cli import main as command
+from ragenv.config.loader import read_layer
+from ragenv.config.presets import play_settings
 from ragenv_train.cli import _parser
 from ragenv_train.sources.tasks import TaskSource
 from tests import runs
@@ -240,3 +242,21 @@ def test_mistakes_with_checkpoints_name_the_remedy(trained, tmp_path, capsys):
     with pytest.raises(UsageError, match=f"ragenv export {run} --step 000002"):
         call_train(tmp_path / "new", model=f"{run}/checkpoints/step-000002")
     assert names(tmp_path) == ["mine.txt"]
+
+
+def test_a_shared_critic_gets_a_larger_head_and_a_resumed_run_keeps_its_own(tmp_path):
+    def head(out):
+        critic = read_layer(out / "config.yaml")["critic"]
+        return critic["hidden"], critic["sees_progress"]
+
+    call_train(tmp_path / "default", steps=0)
+    call_train(tmp_path / "linear", {"critic": {"hidden": 0, "sees_progress": False}}, steps=1)
+    call_train(tmp_path / "linear", steps=2)
+    assert (head(tmp_path / "default"), head(tmp_path / "linear")) == ((128, True), (0, False))
+
+
+def test_an_evaluation_gets_as_many_turns_as_validation(tmp_path):
+    run = call_train(tmp_path / "run", {"turn.max_turns": 1, "val.max_turns": 3}, steps=0)
+    result = ragenv.evaluate(model=run.model, episodes=4, baselines=False, out=tmp_path / "test")
+    assert max(len(episode.turns) for episode in result.episodes) == 3
+    assert play_settings("textworld_ppo", profile="laptop").turn.max_turns == 12
