@@ -17,8 +17,8 @@ import torch
 
 from ragenv import TextEnv
 from ragenv.config import ContextSettings, EnvSettings, StreamSettings, TurnSettings
-from ragenv.rollout import ContextManager, EnvStateManager, Sampling, Turn
-from ragenv.rollout.agents import Agent, SamplingAgent
+from ragenv.rollout import ContextManager, EnvStateManager, Sampler, Sampling, Turn
+from ragenv.rollout.agents import SamplingAgent
 from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
@@ -44,13 +44,14 @@ class Uneven(TextEnv):
         return "Go on.", 0.0, False, False, {}
 
 
-class Lockstep:
-    def __init__(self, agent: Agent) -> None:
-        self._agent, self._barrier = agent, asyncio.Barrier(EPISODES)
+class Lockstep(SamplingAgent):
+    def __init__(self, context: ContextManager, sampler: Sampler) -> None:
+        super().__init__(context, sampler, Sampling())
+        self._barrier = asyncio.Barrier(EPISODES)
 
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         await self._barrier.wait()
-        return await self._agent.move(instance, turns, seed)
+        return await super().move(instance, turns, seed)
 
 
 def main() -> None:
@@ -73,7 +74,10 @@ def main() -> None:
                 engine.rest()
                 start = time.perf_counter()
                 asyncio.run(
-                    play_all(manager.instances(step), agent if name == "free" else Lockstep(agent))
+                    play_all(
+                        manager.instances(step),
+                        agent if name == "free" else Lockstep(context, engine),
+                    )
                 )
                 times.append(time.perf_counter() - start)
     free, lockstep = map(median, seconds.values())

@@ -40,6 +40,7 @@ for _name, _module in {
     "CodeSandbox": "code.env",
     "Countdown": "countdown",
     "FrozenLake": "frozen_lake",
+    "QA": "qa",
     "Sokoban": "sokoban.env",
     "TextWorld": "textworld.env",
 }.items():

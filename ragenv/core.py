@@ -31,6 +31,9 @@ class TextEnv(gymnasium.Env[str, str]):
     messages: Sequence[Mapping[str, str]] | None = None
     """A chat that opens this episode, in place of the instructions and the first observation."""
 
+    reference_answer: str = ""
+    """A right answer to this episode's task, for a judge and for the report. The model never sees it."""
+
     blocking: bool = False
     """True if `reset` and `step` wait for a process or a server, and so should run in a thread."""
 

@@ -2,6 +2,7 @@
 
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 
 import gymnasium
@@ -14,7 +15,12 @@ _NEVER_THE_USERS = (_RAGENV, _RAGENV.with_name("ragenv_train"), Path(gymnasium._
 
 def with_user_frames(message: str, error: BaseException) -> str:
     """`message`, followed by the last lines of the user's code that led to `error`, if there are any."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _may_be_users(frame)]
+    return with_frames(message, traceback.extract_tb(error.__traceback__))
+
+
+def with_frames(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
+    """`message`, followed by the last lines of the user's code in `stack`."""
+    frames = list(filter(_may_be_users, stack))
     not_installed = [frame for frame in frames if not _is_installed(Path(frame.filename))]
     lines = [message]
     for frame in (not_installed or frames)[-_MAX_FRAMES:]:

@@ -21,7 +21,9 @@ from ragenv.errors import UsageError, suggest
 NO_MODULE = "<object>"
 """Stands for the module in the name of an object that cannot be imported."""
 
-_KEYS_THAT_IMPORT = {"env", "id", "tools", "reward_function", "estimator", "rank", "policy"}
+_KEYS_THAT_IMPORT = {
+    "env", "id", "tools", "reward_function", "function", "agent", "estimator", "rank", "policy",
+}  # fmt: skip
 
 
 class MissingSetting(UsageError, KeyError, AttributeError):

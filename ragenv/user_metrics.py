@@ -1,7 +1,7 @@
 """Lets the user's own code log metrics."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -54,6 +54,15 @@ def log_metric(name: str, value: Any) -> None:
         raise UsageError(f"The metric {name} must be numbers: {first_line(error)}") from None
     if (collector := _collector.get()) is not None:
         collector.add(name, float(numbers.sum()), numbers.size)
+
+
+def numbers_in(fields: Mapping[Any, Any]) -> dict[str, float]:
+    """The entries of a dict from the user's code that can serve as metrics."""
+    return {
+        str(key): float(value)
+        for key, value in fields.items()
+        if isinstance(value, int | float | np.number | np.bool_) and np.isfinite(float(value))
+    }
 
 
 @contextlib.contextmanager

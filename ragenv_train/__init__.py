@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from ragenv.config import EnvSettings
 from ragenv.config.loader import merge, nest
-from ragenv.config.presets import path_argument, python_settings
+from ragenv.config.presets import path_argument, python_settings, task_arguments
 from ragenv.errors import UsageError, missing_extra
 from ragenv.rollout import Episode
 from ragenv.rollout.pool import EnvPool
@@ -60,6 +60,9 @@ class Result:
 def train(
     *,
     env: str | type | None = None,
+    agent: str | Callable[..., Any] | None = None,
+    agent_command: str | Sequence[str] | None = None,
+    dataset: _PathLike | Mapping[str, Any] | None = None,
     model: _PathLike | None = None,
     config: _PathLike | None = None,
     profile: str | None = None,
@@ -90,8 +93,7 @@ def train(
             on_step(step)
         return step._stopped
 
-    keywords = {
-        "env": env,
+    keywords: dict[str, Any] = {
         "profile": profile,
         "steps": steps,
         "seed": seed,
@@ -102,8 +104,9 @@ def train(
         "cluster.workers": workers,
     }
     with UserCode().active() as user_code, outside_event_loop():
+        keywords["env"], task = task_arguments(env, agent, agent_command, dataset)
         flags = {key: value for key, value in keywords.items() if value is not None}
-        given = merge([nest(user_code.as_data(flags)), python_settings(settings)])
+        given = merge([nest(user_code.as_data(flags)), task, python_settings(settings)])
         config_file = Path(path_argument("config", config)) if config else None
         resolved = resolve(config_file, given, _has_gpu)
         user_code.set_custom(resolved.custom)
@@ -147,7 +150,10 @@ def _has_gpu() -> bool:
 def _read_task_files(envs: Mapping[str, EnvSettings], tags: Sequence[str] | None) -> None:
     """Read the datasets and levels of ragenv's own environments. The readings are kept for the run."""
     for tag, env in envs.items():
-        has_files = env.id.startswith("ragenv/") and env.options.keys() & {"dataset", "levels"}
+        has_files = env.id.startswith(("ragenv/", "ragenv.")) and env.options.keys() & {
+            "dataset",
+            "levels",
+        }
         if has_files and tag in (tags or envs):
             EnvPool(tag, env, "train").close()
 

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from ragenv.cli.arguments import add_own_task
 from ragenv.config.loader import parse_overrides
 from ragenv.terminal import run_command
 from ragenv_train import _require_packages, self_test, train
@@ -39,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--env", metavar="NAME", help="a preset such as sokoban, a Gymnasium id, or file.py:MyEnv")
+    add_own_task(parser)
     add("--model", metavar="M", help="a Hugging Face name, a local folder, or tiny")
     add(
         "--config", metavar="FILE", type=Path, help="settings: YAML, another trainer's too, or TOML"

@@ -17,7 +17,9 @@ SMALL = [
 ]
 CPU_ONLY = "sokoban_imitation sokoban_methods sokoban_ppo sokoban_think textworld_ppo"
 """These presets have no recipe of their own for a GPU."""
-GPU_PRESETS = [name for name in names_in(PRESETS) if name not in CPU_ONLY.split()]
+OWN_TASKS = ("agent", "qa")
+"""These presets need the user's dataset."""
+GPU_PRESETS = [name for name in names_in(PRESETS) if name not in (*CPU_ONLY.split(), *OWN_TASKS)]
 
 
 def arguments(out, *overrides, env="sokoban", model="tiny", steps=2):

@@ -16,6 +16,13 @@ def add_env(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
 
 
+def add_own_task(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--agent", metavar="FILE.py:NAME", help="your own agent: a function of a task and a client")
+    add("--agent-command", metavar="COMMAND", help="your own agent: a program in any language")
+    add("--dataset", metavar="FILE", help="the tasks, for an agent or for --env qa")
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config", metavar="FILE", type=Path, help="a YAML file of settings")

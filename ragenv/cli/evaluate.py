@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from ragenv.cli.arguments import ENV_HELP, add_settings, at_least
+from ragenv.cli.arguments import ENV_HELP, add_own_task, add_settings, at_least
 from ragenv.config.loader import parse_overrides
 from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
@@ -18,6 +18,7 @@ from ragenv.evaluation.results import read_played
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--env", metavar="NAME", help=f"{ENV_HELP} (default: what the model was trained on)")
+    add_own_task(parser)
     add(
         "--model",
         metavar="M",

@@ -1,6 +1,6 @@
 """The local files that settings name, such as datasets, levels and the user's code."""
 
-import os.path
+import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from typing import Any
 
 # A file's name may be followed by a name in it: `tools.py:search`, `book.xlsx@Sheet1`, `saved@test`.
 _FILE_AND_REST = re.compile(r"(?P<file>.+?)(?P<rest>[:@][^/]*)?", re.DOTALL)
-_KEYS_OF_FOLDERS = ("dataset", "games", "lists")
+_KEYS_OF_FOLDERS = ("dataset", "games", "lists", "search")
 
 
 def named_files(settings: Any, is_folder_key: bool = False) -> dict[str, str]:
@@ -40,6 +40,12 @@ def with_paths(settings: Any, paths: Mapping[str, str]) -> Any:
         if name in paths and Path(paths[name]).exists():
             return paths[name] + rest
     return settings
+
+
+def cache_root() -> Path:
+    """The folder for what is slow or costly to make again."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ragenv"
+    return Path(os.environ.get("RAGENV_CACHE") or usual).expanduser().resolve()
 
 
 def checksum(path: Path) -> int:

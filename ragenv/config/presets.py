@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
+from ragenv.commands import as_words
 from ragenv.config.loader import (
     PRESETS,
     Layer,
@@ -17,12 +18,13 @@ from ragenv.config.loader import (
     nest,
     read_layer,
 )
-from ragenv.config.settings import ContextSettings, EnvSettings, TurnSettings
+from ragenv.config.settings import ContextSettings, EnvSettings, JudgeSettings, TurnSettings
 from ragenv.errors import UsageError, suggest
 from ragenv.user_code import current_user_code
 from ragenv.validation import Settings
 
 PROFILES = PRESETS / "profiles"
+AGENT_PRESET, AGENT_ENV = "agent", "ragenv.endpoint:AgentEnv"
 
 _GYMNASIUM_ID = re.compile(r"(?:.*[:/])?(.+)-v\d+|.*[:/](.+)")
 
@@ -32,6 +34,11 @@ class PlaySettings(Settings):
     turn: TurnSettings = TurnSettings()
     context: ContextSettings = ContextSettings()
     custom: dict[str, Any] = Field(default_factory=dict)
+    judge: JudgeSettings | None = None
+
+    @property
+    def has_own_agent(self) -> bool:
+        return any(env.id == AGENT_ENV for env in self.envs.values())
 
     def only_tag(self) -> str:
         if len(self.envs) > 1:
@@ -53,6 +60,19 @@ def python_settings(settings: Mapping[str, Any] | None) -> Layer:
     if not isinstance(settings, Mapping) or not all(isinstance(key, str) for key in settings):
         raise UsageError('settings must map names to values, as {"turn.max_turns": 3} does.')
     return nest(current_user_code().as_data(settings))
+
+
+def task_arguments(
+    env: str | type | None, agent: object, agent_command: object, dataset: object
+) -> tuple[str | type | None, Layer]:
+    """The environment and the settings that these arguments of `train` or `evaluate` stand for."""
+    options = {} if dataset is None else {"dataset": dataset}
+    if agent is not None or agent_command is not None:
+        if env not in (None, AGENT_PRESET):
+            raise UsageError("An agent plays the rows of --dataset, so it takes no --env.")
+        env = AGENT_PRESET
+        options |= {"agent": agent, "command": as_words(agent_command)}
+    return env, python_settings({"options": options}) if options else {}
 
 
 def standard_tags() -> Layer:

@@ -172,3 +172,32 @@ class RewardSettings(Settings):
                 "placement=last_token."
             )
         return self
+
+
+class JudgeSettings(Settings):
+    url: str = Field(pattern=r"^https?://[^/@\s?]+(/[^\s?]*)?$")
+    """An OpenAI-compatible endpoint, such as `http://localhost:8000/v1`."""
+    model: str
+    """The name of the model there."""
+    rubric: str = Field(pattern=r"\S")
+    """What makes an episode good, in your own words."""
+    mode: Literal["episode", "group"] = "episode"
+    """Whether training has each `episode` scored by itself, or each `group` ranked in one request.
+    Validation and evaluation always score each episode by itself."""
+    weight: float = 1.0
+    """The judge's score, from 0 to 1, is multiplied by this and added to the episode's reward."""
+    success_at: float | None = Field(default=None, gt=0, le=1)
+    """An episode is a success if the judge gives it this much. By default the environment decides."""
+    key_variable: str = "OPENAI_API_KEY"
+    """The environment variable that holds the endpoint's key."""
+    request: dict[str, Any] = Field(default_factory=dict)
+    """Further fields for each request, such as `temperature`."""
+    max_characters: int = Field(default=20_000, ge=100)
+    """The most characters of an episode that the judge is shown. Each message of a longer one loses
+    its middle."""
+    concurrency: PositiveInt = 8
+    """How many requests are sent at once."""
+    seconds: PositiveFloat = 120.0
+    """How many seconds a request may take."""
+    retries: NonNegativeInt = 5
+    """How many times a failed request is sent again."""

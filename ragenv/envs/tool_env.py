@@ -1,35 +1,40 @@
 """An episode of tool calls that ends with one answer."""
 
-import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Annotated, Any, NamedTuple, Self
 
-import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.reward_functions import (
+    BUILT_IN,
+    RewardFunction,
+    Score,
+    WeightedReward,
+    weighted_sum,
+)
+from ragenv.envs.transcript import Transcript
 from ragenv.errors import UsageError
-from ragenv.imports import load_object
 from ragenv.reasoning import END_THINK, after_reasoning
 from ragenv.sandbox import SandboxSettings
 from ragenv.splits import Split
 from ragenv.tasks.problems import Columns, Problem, problems
 from ragenv.tasks.sources import Files, Generated, from_files
 from ragenv.tasks.tables import read_table
-from ragenv.tools.calls import is_call, read_call
+from ragenv.tools.calls import ANSWER_MARK, is_call, read_call
 from ragenv.tools.loading import load_tools
-from ragenv.tools.protocol import CallError, finish
+from ragenv.tools.protocol import CallError
 from ragenv.tools.remote import ToolServerSettings
 from ragenv.tools.toolbox import Toolbox, check_switches
-from ragenv.user_code import custom_argument
+from ragenv.user_metrics import Means, numbers_in
 from ragenv.validation import Settings
 
 _Penalty = Annotated[float, Field(le=0)]
 _Entries = Annotated[
-    tuple[Any, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+    tuple[Any, ...],
+    BeforeValidator(lambda given: (given,) if isinstance(given, str | Mapping) else given),
 ]
 
 
@@ -53,8 +58,8 @@ class ToolOptions(Settings):
     max_rows: PositiveInt | None = None
     """Use only this many rows, from the top of each dataset."""
     tools: _Entries | None = None
-    """The tools to offer, as built-in names, import paths or YAML files. By default the environment
-    offers its own tool."""
+    """The tools to offer, as built-in names, import paths, YAML files, `{mcp: ...}` or
+    `{search: ...}`. By default the environment offers its own tool, if it has one."""
     tool_server: ToolServerSettings | None = None
     sandbox: SandboxSettings = SandboxSettings()
     wrong_reward: float = Field(default=0.0, lt=1)
@@ -62,6 +67,7 @@ class ToolOptions(Settings):
     penalties: Penalties = Penalties()
     reward_function: str | Callable[..., Any] | None = None
     """A function with verl's signature that grades the answer, or its name as `file.py:name`."""
+    rewards: dict[str, WeightedReward] = Field(default_factory=dict)
     max_steps: PositiveInt = 100
     """How many steps an episode may take before it is truncated."""
 
@@ -69,7 +75,16 @@ class ToolOptions(Settings):
     def _all_have_effect(self) -> Self:
         if not self.dataset:
             self.refuse_unused({"columns", "max_rows"}, "dataset")
+        if self.rewards:
+            self.refuse_unused({"reward_function"}, "rewards")
         return self
+
+    @property
+    def grades_by_itself(self) -> bool:
+        """Whether the environment's own grading is the reward, or a part of it."""
+        if self.rewards:
+            return any(each.function == BUILT_IN for each in self.rewards.values())
+        return not self.reward_function
 
 
 class Grade(NamedTuple):
@@ -81,33 +96,40 @@ class Grade(NamedTuple):
 class ToolEnv(TaskEnv[Problem]):
     """An action is a tool call in JSON, or else the final answer."""
 
+    only_answers = False
+    """Whether every action is the final answer, even one that looks like a call."""
+
     def __init__(
         self,
         split: Split | None,
         render_mode: str | None,
         options: ToolOptions,
-        own_tool: str,
-        needs: str,
-        generate: Callable[[Random], Iterator[Problem]],
+        own_tools: tuple[str, ...],
+        needs: str | None,
+        generate: Callable[[Random], Iterator[Problem]] | None,
     ) -> None:
         super().__init__(split, render_mode)
         self._tool_options = options
-        entries = (own_tool,) if options.tools is None else options.tools
+        entries = own_tools if options.tools is None else options.tools
         self._tools = load_tools(entries, options.sandbox, options.tool_server)
         self.tools = [tool.schema for tool in self._tools]
         self.blocking = any(tool.blocking for tool in self._tools)
         self._reward_function = None
         if options.reward_function:
-            self._reward_function = _load_reward_function(options.reward_function)
+            self._reward_function = RewardFunction(options.reward_function, "reward_function")
+        self._weighted = {
+            name: RewardFunction(each.function, f"rewards.{name}.function")
+            for name, each in options.rewards.items()
+            if each.function != BUILT_IN
+        }
         self._toolbox: Toolbox | None = None
         if options.dataset:
-            self.tasks = from_files(
-                options.dataset,
-                split,
-                lambda name: self._read(name, None if self._reward_function else needs),
-            )
-        else:
+            needs = needs if options.grades_by_itself else None
+            self.tasks = from_files(options.dataset, split, lambda name: self._read(name, needs))
+        elif generate:
             self.tasks = Generated(generate, split, "at this difficulty. Raise it.")
+        else:
+            raise UsageError("This environment needs its questions: give --dataset FILE.")
 
     def grade(self, reply: str) -> Grade:
         """`reply` is the final one, without its reasoning."""
@@ -118,6 +140,9 @@ class ToolEnv(TaskEnv[Problem]):
         self._toolbox = Toolbox(self._tools, task.tools_kwargs, task.answer)
         self.tools = [tool.schema for tool in self._toolbox.tools.values()]
         self.messages = task.messages
+        self.reference_answer = " or ".join(task.accepted)
+        self._transcript = Transcript(task)
+        self._tool_metrics = Means()
         self.calls: list[tuple[str, dict[str, Any]]] = []
         self._steps, self._won = 0, False
         self._faults: set[str] = set()
@@ -128,14 +153,17 @@ class ToolEnv(TaskEnv[Problem]):
         if self._toolbox is None:
             return self.show("The episode is over."), 0.0, True, False, {"success": self._won}
         self._steps += 1
-        if not is_call(action):
+        if self.only_answers or not is_call(action):
             return self._answer(task, action)
-        info = {"success": False, "valid": True, "effective": True}
+        info: dict[str, Any] = {"success": False, "valid": True, "effective": True}
         try:
             name, arguments = read_call(action)
             result = self._toolbox.call(name, arguments)
             text, reward = result.text, result.reward
             info["effective"] = not result.failed
+            for metric, value in numbers_in(result.metrics).items():
+                self._tool_metrics.add(f"{name}/{metric}", value)
+                info["metrics"] = self._tool_metrics.result()
             if not arguments or any(value != "" for value in arguments.values()):
                 self.calls.append((name, arguments))
                 if result.failed:
@@ -143,9 +171,14 @@ class ToolEnv(TaskEnv[Problem]):
         except CallError as error:
             text, reward = f"error: {error}", self._charge("invalid_action")
             info["valid"] = info["effective"] = False
+        self._transcript.add_call(action, text)
         if truncated := self._steps >= self._tool_options.max_steps:
             self.end_episode()
         return self.show(text), reward, False, truncated, info
+
+    def note_reply(self, text: str) -> None:
+        """Is told of each whole reply, before `step` gets the actions in it."""
+        self._transcript.add_reply(text)
 
     def offers(self, tool: str) -> bool:
         return self._toolbox is not None and tool in self._toolbox.tools
@@ -179,58 +212,36 @@ class ToolEnv(TaskEnv[Problem]):
 
     def _answer(self, task: Problem, reply: str) -> Step:
         self.end_episode()
-        metrics: dict[str, float] = {}
-        if self._reward_function:
-            reward, self._won, metrics = _call_reward_function(self._reward_function, task, reply)
-            well_formed = True
-        else:
-            share, well_formed = self.grade(after_reasoning(reply))
-            reward, self._won = share or self._tool_options.wrong_reward, share == 1
+        if is_call(unmarked := reply.removeprefix(ANSWER_MARK)):
+            reply = unmarked
+        (reward, self._won, parts), well_formed = self._score(task, reply)
         faults = {
             "think_format": reply.count(END_THINK) != 1,
             "answer_format": not well_formed,
             "no_tool_use": not self.calls,
         }
         reward += math.fsum(self._charge(fault) for fault, made in faults.items() if made)
-        metrics["execution_error"] = float("execution_error" in self._faults)
+        metrics = self._tool_metrics.result() | parts
+        if self._tools:
+            metrics["execution_error"] = float("execution_error" in self._faults)
         info = {"success": self._won, "valid": well_formed, "effective": True, "metrics": metrics}
         return self.show("Right." if self._won else "Wrong."), reward, True, False, info
 
-
-def _load_reward_function(given: str | Callable[..., Any]) -> Callable[..., Any]:
-    function: Callable[..., Any] = load_object(given) if isinstance(given, str) else given
-    keywords = ("data_source", "solution_str", "ground_truth", "extra_info")
-    try:
-        custom = custom_argument(function)
-        inspect.signature(function).bind(**dict.fromkeys(keywords), **custom)
-    except TypeError as error:
-        name = getattr(given, "__name__", given)
-        raise UsageError(f"{name} must take {', '.join(keywords)}: {error}.") from None
-    return functools.partial(function, **custom)
-
-
-def _call_reward_function(
-    function: Callable[..., Any], task: Problem, reply: str
-) -> tuple[float, bool, dict[str, float]]:
-    result = finish(
-        function(
-            data_source=task.data_source,
-            solution_str=reply,
-            ground_truth=task.answer if task.ground_truth is None else task.ground_truth,
-            extra_info=dict(task.extra_info),
-        )
-    )
-    fields = dict(result) if isinstance(result, Mapping) else {"score": result}
-    try:
-        score = float(fields.pop("score"))
-    except (KeyError, TypeError, ValueError):
-        raise UsageError(
-            f"reward_function must return a number or a dict with 'score', not {result!r}."
-        ) from None
-    numbers = {
-        key: float(value)
-        for key, value in fields.items()
-        if isinstance(value, int | float | np.number | np.bool_)
-    }
-    won = numbers["acc"] >= 1 if "acc" in numbers else score > 0
-    return score, won, numbers
+    def _score(self, task: Problem, reply: str) -> tuple[Score, bool]:
+        """The final reply's score, and whether it was in the form that was asked for."""
+        options = self._tool_options
+        messages = self._transcript.ending_in(reply)
+        if self._reward_function:
+            return self._reward_function(task, reply, messages), True
+        share, well_formed = 0.0, True
+        if options.grades_by_itself:
+            share, well_formed = self.grade(after_reasoning(reply))
+        own = Score(share or options.wrong_reward, share == 1, {})
+        if not options.rewards:
+            return own, well_formed
+        scores = {
+            name: self._weighted[name](task, reply, messages) if name in self._weighted else own
+            for name in options.rewards
+        }
+        weights = {name: each.weight for name, each in options.rewards.items()}
+        return weighted_sum(scores, weights), well_formed

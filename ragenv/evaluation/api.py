@@ -1,6 +1,7 @@
-"""A model behind an OpenAI-compatible endpoint, as an agent. It is the only importer of openai."""
+"""A model behind an OpenAI-compatible endpoint, as an agent."""
 
 import asyncio
+import dataclasses
 import json
 import logging
 import os
@@ -13,20 +14,18 @@ from weakref import WeakKeyDictionary
 
 from ragenv.config import ContextSettings
 from ragenv.errors import Outage, UsageError, require
-from ragenv.reasoning import END_THINK, THINK, in_reasoning
-from ragenv.rollout import Stop, Turn
-from ragenv.rollout.agents import text_move
+from ragenv.evaluation import api_messages
+from ragenv.evaluation.api_messages import Completion
+from ragenv.rollout import Ending, Stop, Turn
+from ragenv.rollout.agents import text_answer, text_move
 from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.conversation import Conversation, make_conversation
-from ragenv.rollout.dialects import AnswerTags, Dialect
+from ragenv.rollout.chat import Answer, LimitReached, ModelCall, Refusal
+from ragenv.rollout.conversation import make_conversation
 from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
-from ragenv.rollout.situation import Situation
 from ragenv.runs import append_line, read_lines
 from ragenv.splits import task_id
 from ragenv.terminal import printable
-from ragenv.tools import calls
-from ragenv.tools.protocol import CallError
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +36,6 @@ _API_CALLS = CallFormat(shows_tools=True, shows_results=True)
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _MAX_FAILURES = 20
 _MALFORMED_RESPONSE = (AttributeError, LookupError, TypeError, ValueError)
-
-_Completion = dict[str, Any]
-"""A line of the log: `text`, `calls`, `cut`, and the token counts `prompt` and `completion`.
-
-It may also have `returned` and `call_extras`: the server's own fields of the message and of each call.
-"""
 
 
 def public_url(url: str) -> str:
@@ -89,7 +82,7 @@ class ApiAgent:
         self._failures_in_a_row = 0
         self._limit_name = "max_tokens"
         self._refusals = 0
-        self._by_episode: WeakKeyDictionary[Instance, list[_Completion]] = WeakKeyDictionary()
+        self._by_episode: WeakKeyDictionary[Instance, list[Completion]] = WeakKeyDictionary()
 
     @property
     def tokens(self) -> dict[str, int]:
@@ -108,17 +101,40 @@ class ApiAgent:
             )
         conversation = make_conversation(settings, situation.briefing, _API_CALLS)
         earlier = self._by_episode.setdefault(instance, [])
-        messages = _messages(conversation, instance.situations, turns, earlier)
+        messages = api_messages.of_episode(conversation, instance.situations, turns, earlier)
         request = {"messages": messages, "seed": seed >> 32}
         if tools := conversation.native_tools(situation.briefing):
             request["tools"] = list(map(json.loads, tools))
         if (completion := await self._complete(request, settings.max_reply_tokens)) is None:
             return None
         earlier.append(completion)
-        text, stop = _as_sampled(completion, conversation.dialect)
+        text, stop = api_messages.as_sampled(completion, conversation.dialect)
         return text_move(text, stop, conversation.dialect, situation.demand)
 
-    async def _complete(self, request: dict[str, Any], limit: int) -> _Completion | None:
+    async def answer(self, instance: Instance, turns: Sequence[Turn], call: ModelCall) -> Answer:
+        chat = call.request
+        if chat.prefill:
+            raise Refusal("An API model cannot go on from the start of a reply.", param="messages")
+        settings = self._settings.updated(call.briefing.context)
+        earlier = self._by_episode.setdefault(instance, [])
+        request = {
+            "messages": api_messages.of_chat(chat.messages, earlier),
+            "seed": call.seed >> 32,
+        }
+        request |= api_messages.tool_fields(chat)
+        limit = chat.reply_limit(settings.max_reply_tokens)
+        if (completion := await self._complete(request, limit)) is None:
+            message = "The prompt is longer than the model's maximum context length."
+            raise LimitReached(Ending.CONTEXT_LIMIT, message)
+        earlier.append(completion)
+        stop = Stop.LENGTH if completion["cut"] else Stop.END_TOKEN
+        move, reply = text_answer(
+            completion["text"] + api_messages.calls_in_tags(completion), stop, chat, think=False
+        )
+        tokens = {"prompt_tokens": completion["prompt"], "reply_tokens": completion["completion"]}
+        return Answer(move, dataclasses.replace(reply, **tokens))
+
+    async def _complete(self, request: dict[str, Any], limit: int) -> Completion | None:
         digest = task_id(json.dumps(request))
         if digest in self._completions:
             return self._completions[digest]
@@ -129,13 +145,13 @@ class ApiAgent:
         async with self._slots:
             return self._record(digest, await self._ask(request, limit))
 
-    def _record(self, digest: str, completion: _Completion | None) -> _Completion | None:
+    def _record(self, digest: str, completion: Completion | None) -> Completion | None:
         if completion is not None:
             self._completions[digest] = completion
             append_line(self._log, {"request": digest, **completion})
         return completion
 
-    async def _ask(self, request: dict[str, Any], limit: int) -> _Completion | None:
+    async def _ask(self, request: dict[str, Any], limit: int) -> Completion | None:
         """Send the request. Returns None if the prompt is too long for the model."""
         options = {"temperature": self._temperature, **request, self._limit_name: limit}
         try:
@@ -165,7 +181,7 @@ class ApiAgent:
             raise Outage(f"{self._url} withheld the reply (content_filter).")
         return completion
 
-    def _read_message(self, message: dict[str, Any]) -> _Completion:
+    def _read_message(self, message: dict[str, Any]) -> Completion:
         text = _text_of(message["content"])
         if refusal := message.get("refusal"):  # It is the model's own reply, and is scored as one.
             text += refusal
@@ -209,70 +225,3 @@ def _text_of(content: Any) -> str:
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part.get("type", "text") == "text")
     return content or ""
-
-
-def _as_sampled(completion: _Completion, dialect: Dialect) -> tuple[str, Stop]:
-    """The reply as a sampler would give it. An API takes no prefill, and is sent no stop strings."""
-    text = completion["text"]
-    stop = Stop.LENGTH if completion["cut"] else Stop.END_TOKEN
-    for string in dialect.stop_strings:
-        if string in text:
-            text = text[: text.index(string) + len(string)]
-            stop = Stop.STOP_STRING
-    shows_reasoning = THINK in text or END_THINK in text
-    if isinstance(dialect, AnswerTags) and "<answer>" in text and not shows_reasoning:
-        reasoning, tag, rest = text.partition("<answer>")
-        text = dialect.thought(reasoning) + tag + rest
-    elif not shows_reasoning and (stop is not Stop.LENGTH or completion.get("returned")):
-        text = dialect.thought("") + text  # The server keeps the reasoning to itself.
-    elif not shows_reasoning and dialect.think:
-        text = THINK + text  # It was cut off in reasoning that its template had opened.
-    if completion["calls"] and in_reasoning(text, len(text)):
-        text += END_THINK  # The server has found these calls outside it.
-    for name, arguments in completion["calls"]:
-        text += calls.in_tags(f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}')
-    return text, stop
-
-
-def _messages(
-    conversation: Conversation,
-    situations: Sequence[Situation],
-    turns: Sequence[Turn],
-    completions: Sequence[_Completion],
-) -> list[dict[str, Any]]:
-    """The chat in the API's form, where calls and their results are not part of a message's text."""
-    oldest = conversation.oldest_turn(len(turns))
-    first_messages = conversation.first_messages(situations, turns, oldest)
-    chat: list[dict[str, Any]] = [{"role": role, "content": text} for role, text in first_messages]
-    for index, turn in enumerate(turns[oldest:], start=oldest):
-        tool_calls = (
-            _tool_calls(turn, index, completions[index]) if conversation.call_format else []
-        )
-        if tool_calls:
-            content = turn.text.partition(calls.OPEN)[0]
-            reply = {"role": "assistant", "content": content, "tool_calls": tool_calls}
-            chat.append(reply | completions[index].get("returned", {}))
-            for call, result in zip(tool_calls, turn.outcome.results, strict=True):
-                chat.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-        else:
-            observations = conversation.observation_messages(situations, turns, index + 1)
-            chat.append({"role": "assistant", "content": turn.text})
-            chat.append({"role": "user", "content": "\n".join(text for _, text in observations)})
-    return chat
-
-
-def _tool_calls(turn: Turn, index: int, completion: _Completion) -> list[dict[str, Any]]:
-    """The turn's calls; none at all if one is malformed, since a server would refuse it."""
-    tool_calls = []
-    for number, action in enumerate(turn.outcome.executed):
-        try:
-            name, arguments = calls.read_call(action)
-        except CallError:
-            return []
-        call_id = f"c{index:04d}{number:04d}"
-        function = {"name": name, "arguments": json.dumps(arguments)}
-        tool_calls.append({"id": call_id, "type": "function", "function": function})
-    for call, extra in zip(tool_calls, completion.get("call_extras", ()), strict=False):
-        if extra:
-            call["extra_content"] = extra
-    return tool_calls

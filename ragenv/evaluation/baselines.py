@@ -87,6 +87,8 @@ class _TrainingPlans:
 class Baselines:
     def __init__(self, settings: PlaySettings, lookup_tasks: int | None = None) -> None:
         self._context = settings.context
+        judge_decides = settings.judge is not None and settings.judge.success_at is not None
+        self._apply = not (settings.has_own_agent or judge_decides)
         self._training = {
             tag: _TrainingPlans(tag, env, lookup_tasks) for tag, env in settings.envs.items()
         }
@@ -106,9 +108,12 @@ class Baselines:
         return TextAgent(scripts[policy], self._context)
 
     def play(self, make_instances: Callable[[], list[Instance]]) -> dict[str, list[Episode]]:
-        """Each policy's episodes. A policy that makes no valid action is left out."""
+        """Each policy's episodes. A policy that makes no valid action is left out.
+
+        None is played if it would run the user's own agent, or need a judge's verdicts.
+        """
         played = {}
-        for policy in POLICIES:
+        for policy in POLICIES if self._apply else ():
             agent = self.agent(policy)
             if policy == "lookup" and not any(each.table.plans for each in self._training.values()):
                 continue  # With no oracle, it is random play again.

@@ -6,14 +6,14 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ragenv.config.loader import Layer
-from ragenv.config.presets import path_argument, python_settings
+from ragenv.config.loader import Layer, merge
+from ragenv.config.presets import path_argument, python_settings, task_arguments
 from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
@@ -63,6 +63,9 @@ def evaluate(
     *,
     model: PathLike | None = None,
     env: str | type | None = None,
+    agent: str | Callable[..., Any] | None = None,
+    agent_command: str | Sequence[str] | None = None,
+    dataset: PathLike | Mapping[str, Any] | None = None,
     api_base: str | None = None,
     policy: str | None = None,
     episodes: int = 256,
@@ -102,8 +105,9 @@ def evaluate(
     player = _player(model, api_base, policy, temperature, {"engine": engine, "dtype": dtype})
     config_file = Path(path_argument("config", config)) if config else None
     with UserCode().active() as user_code, outside_event_loop():
+        env, task = task_arguments(env, agent, agent_command, dataset)
         env_name = None if env is None else str(user_code.as_data(env, "env"))
-        given = python_settings(settings)
+        given = merge([task, python_settings(settings)])
         evaluation = Evaluation(
             settings=settings_for(player, env_name, given, config_file, profile),
             player=player,
@@ -197,8 +201,9 @@ def _default_out(evaluation: Evaluation) -> Path | None:
     if evaluation.player.policy:
         return None
     plan = json.dumps(evaluation.plan())
-    # Nothing shows whether an object's code has changed, so its episodes are never reused.
+    # Nothing shows whether an object's or an agent's code has changed, so its episodes are not reused.
     has_objects = current_user_code().objects or '"__main__:' in plan
-    digest = uuid.uuid4().hex if has_objects else task_id(plan)
+    may_have_changed = has_objects or evaluation.settings.has_own_agent
+    digest = uuid.uuid4().hex if may_have_changed else task_id(plan)
     words = ("+".join(evaluation.settings.envs), Path(evaluation.player.name).name, digest[:6])
     return Path("runs", "eval-" + "-".join(re.sub(r"[^\w.+-]", "_", word) for word in words))

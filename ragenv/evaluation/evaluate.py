@@ -18,6 +18,7 @@ from ragenv.evaluation.api import ApiAgent
 from ragenv.evaluation.baselines import Baselines
 from ragenv.evaluation.results import ResultFolder
 from ragenv.evaluation.seen import Seen
+from ragenv.judge import Judge
 from ragenv.progress import progress_bar
 from ragenv.rollout import Ending, EnvStateManager, Episode
 from ragenv.rollout.agents import Agent
@@ -80,8 +81,9 @@ class Evaluation:
             for file in sorted(each.glob("*.safetensors"))
         ]
         settings = self.settings.model_dump(mode="json")
-        if not settings["custom"]:
-            del settings["custom"]  # Plans of format 1 may lack it.
+        for key in ("custom", "judge"):
+            if not settings[key]:
+                del settings[key]  # Plans of format 1 may lack it.
         if self.player.policy == "lookup":
             settings["lookup_tasks"] = self.lookup_tasks
         return {
@@ -156,10 +158,13 @@ class Evaluation:
 
         async def worker(agent: Agent) -> None:
             for slot in waiting:
-                folder.add(await play_one(manager.instance(slot), agent))
+                episode = await play_one(manager.instance(slot), agent)
+                if judge:
+                    [episode] = await judge.score([episode])
+                folder.add(episode)
                 bar.update()
 
-        async with self._agent(folder, baselines) as agent:
+        async with self._judge() as judge, self._agent(folder, baselines) as agent:
             count = 2 * self.api["concurrency"] if self.player.api_base else _EPISODES_AT_ONCE
             try:
                 with progress_bar(None, len(slots), "episode", len(slots) - len(missing)) as bar:
@@ -169,6 +174,10 @@ class Evaluation:
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             return agent.tokens if isinstance(agent, ApiAgent) else None
+
+    def _judge(self) -> contextlib.AbstractAsyncContextManager[Judge | None]:
+        settings = self.settings.judge
+        return contextlib.aclosing(Judge(settings)) if settings else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
     async def _agent(self, folder: ResultFolder, baselines: Baselines) -> AsyncIterator[Agent]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ragenv.config.files import with_paths
 from ragenv.config.loader import Layer, escape, flatten, merge
-from ragenv.config.presets import PlaySettings, env_layer, play_settings, profile_chain
+from ragenv.config.presets import AGENT_ENV, PlaySettings, env_layer, play_settings, profile_chain
 from ragenv.errors import UsageError
 from ragenv.evaluation.evaluate import Contestant, local_models
 from ragenv.runs import PROMPT_FORMAT_FILE
@@ -15,7 +15,9 @@ from ragenv.runs import PROMPT_FORMAT_FILE
 logger = logging.getLogger(__name__)
 
 _FORMAT_OF_ENV = ("instructions", "extra_instructions", "turn", "context")
-_CAN_RUN_CODE = {"tools", "reward_function", "tool_server", "sandbox", "games"}
+_CAN_RUN_CODE = {
+    "tools", "reward_function", "rewards", "tool_server", "sandbox", "games", "agent", "command",
+}  # fmt: skip
 
 
 def settings_for(
@@ -47,13 +49,13 @@ def settings_for(
     for each in trained["envs"].values():
         if env and ":" in env and _registered(each["id"]) == _registered(env):
             each["id"] = env  # Its file may have moved, or be seen from another folder.
-    risky = next(_risky(trained["envs"], env, given or {}), None)
+    risky = next(_risky(trained, env, given or {}), None)
     if risky and not _in_run(str(player.model)):
         if config is None:
             raise UsageError(
-                f"{player.model} was trained with {risky}, which can run code here. If you trust "
-                f"it, pass its {PROMPT_FORMAT_FILE} as --config. Or name that code yourself, with "
-                "--env file.py:MyEnv or options.KEY=file.py:name."
+                f"{player.model} was trained with {risky}, which can run code or use a key here. "
+                f"If you trust it, pass its {PROMPT_FORMAT_FILE} as --config. Or name that code "
+                "yourself, with --env file.py:MyEnv or options.KEY=file.py:name."
             )
         trained["envs"] = {}
     return play_settings(None, given, config=config, profile=stored["profile"], stored=trained)
@@ -105,15 +107,21 @@ def _in_run(model: str) -> bool:
     return path.is_dir() and any((each / "checkpoints").is_dir() for each in (path, path.parent))
 
 
-def _risky(envs: Layer, typed: str | None, given: Layer) -> Iterator[str]:
+def _risky(trained: Layer, typed: str | None, given: Layer) -> Iterator[str]:
     """The settings that can run code, except the environment `typed` and those that are `given` anew."""
     replaced = {key for key, value in flatten(given).items() if value != {}}
-    for tag, env in envs.items():
-        if env["id"] != typed and not re.fullmatch(r"ragenv/\w+-v\d+", env["id"]):
+    if trained.get("judge") and "judge.url" not in replaced:
+        yield "judge.url"
+    for tag, env in trained["envs"].items():
+        if env["id"] not in (typed, AGENT_ENV) and not re.fullmatch(r"ragenv/\w+-v\d+", env["id"]):
             yield f"envs.{tag}.id={env['id']}"
         for key in sorted(env["options"].keys() & _CAN_RUN_CODE):
-            if not {f"options.{key}", f"envs.{tag}.options.{key}"} & replaced:
-                yield f"envs.{tag}.options.{key}"
+            names = [key]
+            if key == "rewards":
+                names = [f"rewards.{name}.function" for name in env["options"][key]]
+            for name in names if env["options"][key] is not None else ():
+                if not {f"options.{name}", f"envs.{tag}.options.{name}"} & replaced:
+                    yield f"envs.{tag}.options.{name}"
 
 
 def _carried(player: Contestant, own: Layer, envs: Layer) -> Layer:
@@ -125,4 +133,5 @@ def _carried(player: Contestant, own: Layer, envs: Layer) -> Layer:
         )
         return {}
     style = {key: value for key, value in trained["options"].items() if key == "observation"}
-    return {**own, "envs": {tag: {"options": style} for tag in envs}}
+    prompt_format = {key: value for key, value in own.items() if key != "judge"}
+    return {**prompt_format, "envs": {tag: {"options": style} for tag in envs}}

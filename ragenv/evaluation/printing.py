@@ -1,8 +1,10 @@
 """Formats an evaluation's result for the terminal."""
 
+import textwrap
 from collections.abc import Iterator
 
 from ragenv.evaluation.scores import Figures
+from ragenv.terminal import printable
 
 
 def lines(result: Figures) -> Iterator[str]:
@@ -24,10 +26,13 @@ def lines(result: Figures) -> Iterator[str]:
     extra = result["steps_above_optimal"]
     above = "" if extra is None else f", {extra:.2f} steps above the oracle's in wins"
     yield f"  Return {result['return']:.2f}, {result['turns']:.1f} turns{above}"
+    for name, mean in result["metrics"].items():
+        yield f"  {printable(name):<24}{mean:8.3f}"
     failures = ", ".join(f"{count} {kind}" for kind, count in result["failures"].items())
     yield f"  Failures: {failures}"
     if result["failures"]["outage"]:
         yield "  Outages are in no other figure. The same command tries them again."
+        yield textwrap.indent(printable(f"The first was: {result['first_error']}"), "  ")
     if (share := result["groups_with_spread"]) is None:
         yield "  With --samples 8, this also says whether RL can start."
     else:

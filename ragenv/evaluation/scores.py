@@ -1,5 +1,6 @@
 """Computes an evaluation's figures from its episodes."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -11,6 +12,7 @@ from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import Ending, Episode, Stop
 from ragenv.rollout.rewards import spread
+from ragenv.user_metrics import Means
 
 Figures = dict[str, Any]
 Task = tuple[str, str | None, int]
@@ -68,6 +70,8 @@ def figures(episodes: Sequence[Episode], oracle: Sequence[Episode] = ()) -> Figu
         "steps_above_optimal": fmean(extra_steps) if extra_steps else None,
         "groups_with_spread": fmean(spread(group) > 0 for group in scores) if scores else None,
         "failures": {kind: outcomes[kind] for kind in FAILURES},
+        "metrics": _mean_metrics(scored),
+        "first_error": next((episode.error for episode in episodes if episode.error), None),
     }
     tags = dict.fromkeys(episode.tag for episode in scored)
     if len(tags) > 1:
@@ -93,6 +97,15 @@ def paired(first: Sequence[Episode], second: Sequence[Episode]) -> Figures:
         "better": sum(difference > 0 for difference in differences),
         "worse": sum(difference < 0 for difference in differences),
     }
+
+
+def _mean_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The parts of the reward and the tools' metrics, each over the episodes that have it."""
+    means = Means()
+    for episode in episodes:
+        for name, value in episode.metrics.items():
+            means.add(name, value)
+    return {name: mean for name, mean in means.result().items() if math.isfinite(mean)}
 
 
 def _success_rate(episodes: Sequence[Episode]) -> float:

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from ragenv.config import ContextSettings
+from ragenv.rollout.call_formats import CallFormat
+from ragenv.rollout.chat import Answer, ChatRequest, ModelCall, read_reply
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.conversation import Conversation, make_conversation
 from ragenv.rollout.dialects import Demand, Dialect
@@ -19,6 +21,10 @@ Script = Callable[[Instance, Sequence[Turn], int], Awaitable[str | Sequence[str]
 class Agent(Protocol):
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         """The reply to `instance.situations`; None if there is no room for one."""
+        ...
+
+    async def answer(self, instance: Instance, turns: Sequence[Turn], call: ModelCall) -> Answer:
+        """The reply to a call that the user's own agent makes to the model."""
         ...
 
 
@@ -39,6 +45,11 @@ class SamplingAgent:
         reply = await self._sampler.sample(request)
         return prompter.read(prompt, reply, situations[-1], turns)
 
+    async def answer(self, instance: Instance, turns: Sequence[Turn], call: ModelCall) -> Answer:
+        prompter = self._context.prompter(call.briefing)
+        prompt, request = prompter.chat_request(call, self._sampling, instance.slot.group)
+        return prompter.chat_answer(call, prompt, await self._sampler.sample(request))
+
 
 class ScriptedTokenAgent:
     """Follows a script in the very tokens that a sampler would have seen and produced."""
@@ -57,6 +68,13 @@ class ScriptedTokenAgent:
         reply = prompter.encode_reply(content, request, len(turns))
         return prompter.read(prompt, reply, situations[-1], turns)
 
+    async def answer(self, instance: Instance, turns: Sequence[Turn], call: ModelCall) -> Answer:
+        prompter = self._context.prompter(call.briefing)
+        prompt, request = prompter.chat_request(call, Sampling())
+        content = await self._script(instance, turns, call.seed)
+        reply = prompter.encode_chat_reply(content, call.request, request)
+        return prompter.chat_answer(call, prompt, reply)
+
 
 class TextAgent:
     """Follows a script with no tokenizer, so its turns hold no ids."""
@@ -74,12 +92,26 @@ class TextAgent:
         text = content if isinstance(content, str) else dialect.write(content)
         return text_move(text, Stop.END_TOKEN, dialect, situation.demand)
 
+    async def answer(self, instance: Instance, turns: Sequence[Turn], call: ModelCall) -> Answer:
+        content = await self._script(instance, turns, call.seed)
+        dialect = self.conversation(call.briefing).dialect
+        text = content if isinstance(content, str) else dialect.write(content)
+        return text_answer(text, Stop.END_TOKEN, call.request, dialect.think)
+
 
 def text_move(text: str, stop: Stop, dialect: Dialect, demand: Demand) -> Move:
     """The move of an agent that has no tokenizer. It holds no ids, so every call starts at 0."""
     actions, call_starts = dialect.read(text, demand, cut_off=stop is Stop.LENGTH)
     prompt = Prompt((), continues=False, observed=0)
     return Move(prompt, Reply((), (), stop), text, actions, (0,) * len(call_starts))
+
+
+def text_answer(text: str, stop: Stop, request: ChatRequest, think: bool) -> Answer:
+    """As `text_move`, for a call that the user's own agent made."""
+    reply = read_reply(text, stop, request, CallFormat(), think)
+    prompt = Prompt((), continues=False, observed=0)
+    move = Move(prompt, Reply((), (), stop), text, reply.calls, (0,) * len(reply.calls))
+    return Answer(move, reply)
 
 
 async def oracle(instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:

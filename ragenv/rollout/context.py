@@ -4,8 +4,8 @@ import logging
 from collections.abc import Hashable, Iterable, Sequence
 
 from ragenv.config import ContextSettings, RewardSettings
+from ragenv.rollout.chat_prompter import ChatPrompter
 from ragenv.rollout.episode import Episode
-from ragenv.rollout.prompter import Prompter
 from ragenv.rollout.rewards import normalize
 from ragenv.rollout.rows import JoinedRows, Row, join_episodes
 from ragenv.rollout.situation import Briefing
@@ -31,15 +31,15 @@ class ContextManager:
         self._tokenizer, self._end_ids = tokenizer, tuple(end_ids)
         self._settings = settings or ContextSettings()
         self._rewards = rewards or RewardSettings()
-        self._prompters: dict[Hashable, Prompter] = {}
+        self._prompters: dict[Hashable, ChatPrompter] = {}
         self.template = ChatTemplate(tokenizer, self._settings)
 
-    def prompter(self, briefing: Briefing) -> Prompter:
+    def prompter(self, briefing: Briefing) -> ChatPrompter:
         """The prompt format of an episode, which depends on its tag's settings and its tools."""
         key = (repr(briefing.context), briefing.tools is None)
         if key not in self._prompters:
             settings = self._settings.updated(briefing.context)
-            self._prompters[key] = Prompter(self._tokenizer, settings, briefing, self._end_ids)
+            self._prompters[key] = ChatPrompter(self._tokenizer, settings, briefing, self._end_ids)
             logger.info("Chat history: %s.", self._prompters[key].history)
         return self._prompters[key]
 

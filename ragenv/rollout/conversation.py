@@ -108,6 +108,13 @@ class Conversation:
             yield Exchange(tuple(before), reply, calls_made)
             before = []
 
+    def laid_out(self, chat: Sequence[ChatMessage]) -> list[Message]:
+        """All the messages of a chat from elsewhere, with its calls and results in this layout."""
+        messages: list[Message] = []
+        for exchange in self.exchanges([*chat, ChatMessage("assistant", "")]):
+            messages += [*exchange.before, ("assistant", exchange.reply)]
+        return messages[:-1]
+
     def with_system(self, chat: Sequence[Message], addition: str = "") -> tuple[Message, ...]:
         """`chat` with the system message of the settings in place of its own, plus `addition`."""
         system = self._settings.system_message

@@ -124,8 +124,7 @@ class FunctionCalls(Dialect):
         if demand is Demand.CALL:
             return ParsedReply((_EMPTY_CALL,))
         answer = self._format.answer(reply)
-        # The prefix keeps the environment from running it as a call.
-        return ParsedReply((f"Answer: {answer}" if calls.is_call(answer) else answer,))
+        return ParsedReply((calls.ANSWER_MARK + answer if calls.is_call(answer) else answer,))
 
     def with_calls(self, text: str, actions: Sequence[str]) -> str:
         reasoning, end, text = text.rpartition(END_THINK)

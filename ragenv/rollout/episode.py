@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -110,6 +110,8 @@ class Episode:
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What the environment reported under `info["metrics"]`."""
     final_picture: str = ""
+    reference_answer: str = ""
+    """A right answer, if the environment has one. The model was not shown it."""
 
     @property
     def score(self) -> float:
@@ -136,6 +138,13 @@ class Episode:
         return (context_ids(self.turns[:turn]) if prompt.continues else ()) + prompt.ids
 
 
+def with_added(turn: Turn, *, reward: float = 0.0, penalty: float = 0.0) -> Turn:
+    """`turn`, with more reward or more penalty."""
+    outcome = turn.outcome
+    outcome = replace(outcome, reward=outcome.reward + reward, penalty=outcome.penalty + penalty)
+    return replace(turn, outcome=outcome)
+
+
 def context_ids(turns: Sequence[Turn]) -> Ids:
     """The last turn's whole prompt and its reply, joined from the parts that turns store."""
     if turns and not (last := turns[-1]).prompt.continues:
@@ -146,3 +155,10 @@ def context_ids(turns: Sequence[Turn]) -> Ids:
             ids.clear()
         ids += turn.prompt.ids + turn.reply.ids
     return tuple(ids)
+
+
+def stored_prompt(ids: Ids, previous: Ids, observed: int) -> Prompt:
+    """After the ids (1, 2), the prompt (1, 2, 3) is stored as (3,), and (1, 4, 3) whole."""
+    continues = bool(previous) and ids[: len(previous)] == previous
+    new_ids = ids[len(previous) :] if continues else ids
+    return Prompt(new_ids, continues, min(observed, len(new_ids)))

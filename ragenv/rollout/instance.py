@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ragenv.config import TurnSettings
 from ragenv.errors import Outage, UsageError
@@ -18,6 +18,9 @@ from ragenv.rollout.situation import CUT_MARK, Briefing, Situation
 from ragenv.rollout.threads import in_thread
 from ragenv.tools.calls import write_call
 from ragenv.tracebacks import with_user_frames
+
+if TYPE_CHECKING:
+    from ragenv.rollout.recording import Recording
 
 T = TypeVar("T")
 
@@ -47,7 +50,7 @@ class Instance:
     def __init__(self, slot: Slot, pool: EnvPool, turns: TurnSettings) -> None:
         self.slot = slot
         self.task_id: str | None = None
-        self.instructions = self.observation = self.picture = ""
+        self.instructions = self.observation = self.picture = self.reference_answer = ""
         self.situations: list[Situation] = []
         """One for each turn so far, and one for the coming turn."""
         self.success = False
@@ -55,7 +58,7 @@ class Instance:
         self.metrics: dict[str, float] = {}
         self.kept_characters: int | None = None
         """An agent that never shows more of a later observation than its two ends says here how much."""
-        self._pool, self._settings, self._turns = pool, pool.settings, turns
+        self._pool, self._settings, self.turn_settings = pool, pool.settings, turns
         self._actions: tuple[str, ...] | None = None
         self._actions_left, self._turns_left = pool.settings.max_actions, turns.max_turns
         self._env: Env | None = None
@@ -65,14 +68,34 @@ class Instance:
     @property
     def closing_penalty(self) -> float:
         finished = self.ending in (Ending.TERMINATED, Ending.ERROR)
-        return 0.0 if finished else self._turns.unfinished_penalty
+        return 0.0 if finished else self.turn_settings.unfinished_penalty
 
     async def reset(self) -> None:
         await self._call(self._reset)
 
-    async def act(self, actions: Sequence[str], cut_off: bool = False) -> Outcome:
-        """Play one turn: the recognised actions, in order, while the episode lasts."""
-        return await self._call(self._act, tuple(actions[: self._turns.max_actions]), cut_off)
+    @property
+    def has_own_agent(self) -> bool:
+        """Whether the user's own agent plays the episode, and calls the model when it likes."""
+        return self._attribute("run_own_agent") is not None
+
+    async def run_own_agent(self, recording: "Recording") -> float:
+        """Let it play to the end, and return its score."""
+        score = await self._attribute("run_own_agent")(recording, self._settings.seconds)
+        self.observation = ""
+        if score is None:
+            self.ending = recording.limit_reached
+            return 0.0
+        self.ending, self.success = Ending.TERMINATED, score.success
+        self.metrics |= score.parts
+        return float(score.value)
+
+    async def act(self, actions: Sequence[str], cut_off: bool = False, text: str = "") -> Outcome:
+        """Play one turn: the recognised actions of the reply `text`, while the episode lasts."""
+        if note_reply := self._attribute("note_reply"):
+            note_reply(text)
+        return await self._call(
+            self._act, tuple(actions[: self.turn_settings.max_actions]), cut_off
+        )
 
     async def solve(self) -> list[str] | None:
         return await self._call(self._attribute("solve") or (lambda: None))
@@ -121,21 +144,22 @@ class Instance:
         self._unwrapped = self._env.unwrapped
         self.task_id = None if info.get("task_id") is None else str(info["task_id"])
         self._observe(observation)
+        self.reference_answer = str(self._attribute("reference_answer") or "")
         tools, messages = self._attribute("tools"), self._attribute("messages") or ()
         instructions = "" if messages else self._text("instructions")
         if self._settings.instructions is not None:
             instructions = self._settings.instructions
         parts = (instructions, self._settings.extra_instructions)
         self.instructions = "\n".join(filter(None, parts))
-        self._briefing = Briefing(
+        self.briefing = Briefing(
             self.instructions,
             self._text("goal"),
             tuple((message["role"], message["content"]) for message in messages),
             None if tools is None else tuple(json.dumps(t, ensure_ascii=False) for t in tools),
-            min(self._turns.max_actions, self._settings.max_actions),
+            min(self.turn_settings.max_actions, self._settings.max_actions),
             self._settings.context,
         )
-        turns = self._turns
+        turns = self.turn_settings
         if tools is None and (turns.min_turns or turns.call_tool_first or turns.force_last_answer):
             raise UsageError(
                 "turn.min_turns, turn.call_tool_first and turn.force_last_answer need tools, and "
@@ -166,7 +190,7 @@ class Instance:
             reward, info = self._step(action)
             executed.append(action)
             rewards.append(reward)
-            if self._briefing.tools is not None:
+            if self.briefing.tools is not None:
                 results.append(self.observation)
             understood = bool(info.get("valid", True))
             valid += understood
@@ -179,19 +203,22 @@ class Instance:
         self._add_situation(tuple(results))
         penalty = 0.0
         if cut_off:
-            penalty = self._turns.length_penalty
+            penalty = self.turn_settings.length_penalty
         elif not proposed or valid < len(proposed):
-            penalty = self._turns.format_penalty
+            penalty = self.turn_settings.format_penalty
         fields = (proposed, tuple(executed), valid, effective, math.fsum(rewards), penalty)
         return Outcome(*fields, tuple(results)) if results else _shared_outcome(*fields)
 
     def _add_situation(self, results: tuple[str, ...]) -> None:
-        demand = Demand.CALL if len(self.situations) < self._turns.min_turns else Demand.EITHER
-        if self._turns.force_last_answer and 1 in (self._turns_left, self._actions_left):
+        demand = (
+            Demand.CALL if len(self.situations) < self.turn_settings.min_turns else Demand.EITHER
+        )
+        is_last = 1 in (self._turns_left, self._actions_left)
+        if (self.turn_settings.force_last_answer and is_last) or self._attribute("only_answers"):
             demand = Demand.ANSWER
         self.situations.append(
             Situation(
-                self._briefing, self.observation, results, self._actions, self._actions_left, demand
+                self.briefing, self.observation, results, self._actions, self._actions_left, demand
             )
         )
 

@@ -1,7 +1,6 @@
 """The episode loop: one coroutine per episode, none of which waits for another's turn."""
 
 import asyncio
-import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -9,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from ragenv.errors import Outage
 from ragenv.rollout.agents import Agent, SamplingAgent
 from ragenv.rollout.context import ContextManager
-from ragenv.rollout.episode import Ending, Episode, Stop, Turn
+from ragenv.rollout.episode import Ending, Episode, Stop, Turn, with_added
 from ragenv.rollout.instance import Instance, Slot
+from ragenv.rollout.recording import Recording
 from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.state_manager import EnvStateManager
 from ragenv.user_metrics import collect_metrics
@@ -45,16 +45,18 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
     error = None
     try:
         with collect_metrics() as logged:
-            await _play_turns(instance, agent, turns)
+            await instance.reset()
+            if instance.has_own_agent:
+                await _record_own_agent(instance, agent, turns)
+            else:
+                await _play_turns(instance, agent, turns)
     except Outage as failure:
         instance.ending = Ending.ERROR
         error = str(failure)
     finally:
         instance.release()
     if turns and instance.closing_penalty:
-        last = turns[-1].outcome
-        last = dataclasses.replace(last, penalty=last.penalty + instance.closing_penalty)
-        turns[-1] = dataclasses.replace(turns[-1], outcome=last)
+        turns[-1] = with_added(turns[-1], penalty=instance.closing_penalty)
     assert instance.ending is not None
     return Episode(
         tag=slot.tag,
@@ -70,12 +72,12 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
         error=error,
         metrics=logged.result() | instance.metrics,
         final_picture=instance.picture,
+        reference_answer=instance.reference_answer,
     )
 
 
 async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> None:
     """Play to the end. Each turn is added to `turns` at once, so that a failure loses none."""
-    await instance.reset()
     seeds = _turn_seeds(instance.slot)
     while instance.ending is None:
         observation, picture = instance.observation, instance.picture
@@ -83,12 +85,24 @@ async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> No
         if move is None:
             instance.ending = Ending.CONTEXT_LIMIT
             break
-        outcome = await instance.act(move.actions, cut_off=move.reply.stop is Stop.LENGTH)
+        outcome = await instance.act(move.actions, move.reply.stop is Stop.LENGTH, move.text)
         call_starts = move.call_starts[: len(outcome.executed)]
         turns.append(
             Turn(observation, move.prompt, move.reply, move.text, outcome, call_starts, picture)
         )
     await instance.finish()
+
+
+async def _record_own_agent(instance: Instance, model: Agent, turns: list[Turn]) -> None:
+    """Let the user's own agent play. Its calls to the model become the turns."""
+    recording = Recording(instance, model)
+    try:
+        score = await instance.run_own_agent(recording)
+    finally:
+        recording.close()
+        turns += recording.turns()
+    if turns:
+        turns[-1] = with_added(turns[-1], reward=score)
 
 
 def _turn_seeds(slot: Slot) -> Iterator[int]:

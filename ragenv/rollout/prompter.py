@@ -7,7 +7,7 @@ anew as the start of a separate row, in which the earlier replies carry no loss.
 import bisect
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
@@ -15,16 +15,15 @@ from ragenv.reasoning import END_THINK, THINK
 from ragenv.rollout.call_formats.native import ONE_CALL
 from ragenv.rollout.conversation import make_conversation
 from ragenv.rollout.dialects import Demand
-from ragenv.rollout.episode import Ids, Move, Prompt, Reply, Stop, Turn, context_ids
+from ragenv.rollout.episode import Ids, Move, Prompt, Reply, Stop, Turn, context_ids, stored_prompt
 from ragenv.rollout.sampling import ActionGrammar, Request, Sampling
 from ragenv.rollout.situation import CUT_MARK, Briefing, Message, Situation
 from ragenv.rollout.template import ChatTemplate, Tokenizer
-from ragenv.tasks.chats import ChatMessage
 from ragenv.tools import calls
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_TOKEN = 128  # In characters.
+LONGEST_TOKEN = 128  # In characters.
 
 
 class Prompter:
@@ -65,7 +64,7 @@ class Prompter:
         self._opening = functools.lru_cache(maxsize=4096)(self._encode_opening)
         self._parsed = functools.lru_cache(maxsize=1024)(self._parse)
         self.history = self._choose_history()
-        self.kept_characters = (settings.max_observation_tokens or 0) * _LONGEST_TOKEN
+        self.kept_characters = (settings.max_observation_tokens or 0) * LONGEST_TOKEN
         """How much of either end of an observation a prompt may show, or 0 if it shows all."""
 
     def request(
@@ -97,7 +96,7 @@ class Prompter:
         stops = () if situation.demand is Demand.ANSWER else self._dialect.stop_strings
         request = Request(ids, room, sampling, seed, self._end_ids, stops, grammar, affinity)
         if previous or ids is not whole.ids:
-            return _stored_prompt(ids, previous, whole.observed), request
+            return stored_prompt(ids, previous, whole.observed), request
         return whole, request
 
     def read(
@@ -135,48 +134,6 @@ class Prompter:
             ids, stop = ids[: request.max_tokens], Stop.LENGTH
         allowed = tuple(grammar.allowed(ids[:n]) for n in range(len(ids))) if grammar else None
         return Reply(ids, (0.0,) * len(ids), stop, allowed)
-
-    def transcribe(
-        self, chat: Sequence[ChatMessage], briefing: Briefing
-    ) -> Iterator[tuple[Prompt, Reply]]:
-        """The turns of a chat from elsewhere, in the ids that it would have if it were played.
-
-        It stops before a turn that does not fit in the context.
-        """
-        conversation = self._conversation
-        has_calls = any(message.calls for message in chat)
-        tools = conversation.native_tools(briefing) if has_calls else ()
-        guidance = conversation.guidance(briefing) if has_calls else ""
-        history: list[Message] = []
-        previous: Ids = ()
-        actions: tuple[str, ...] = ()
-        for between, text, calls_made in conversation.exchanges(chat):
-            prefill = self._prefill if text.startswith(self._dialect.opening) else ""
-            history += between
-            if previous and self.history == "append":
-                ids = previous + self._after_chat_reply(previous, actions, between, prefill)
-            else:
-                messages = conversation.with_system(history, guidance)
-                ids = self._template.prompt(messages, tools, prefill, self._markers)
-            room = self._settings.max_tokens - len(ids)
-            if room < 1:
-                return
-            request = Request(ids, room, Sampling(), 0, self._end_ids, self._dialect.stop_strings)
-            reply = self.encode_reply(text, request, turn=0)
-            if reply.stop is Stop.LENGTH:
-                return
-            yield _stored_prompt(ids, previous, observed=0), reply
-            previous, actions = ids + reply.ids, calls_made
-            history.append(("assistant", text))
-
-    def _after_chat_reply(
-        self, reply: Ids, actions: Sequence[str], messages: tuple[Message, ...], prefill: str
-    ) -> Ids:
-        if actions and messages:
-            return self._after_reply(reply, actions, messages, prefill)
-        bridge = self._template.bridge(messages, prefill)
-        already_ended = bridge[0] == reply[-1]
-        return bridge[1:] if already_ended else bridge
 
     def _parse(
         self, start: str, ids: Ids, stop: Stop, demand: Demand, tools: tuple[str, ...]
@@ -335,13 +292,6 @@ class Prompter:
         first = tuple(map(self._template.encode, actions))
         later = tuple(map(self._after_separator, actions))
         return ActionGrammar(first, later, limit, self._end_id)
-
-
-def _stored_prompt(ids: Ids, previous: Ids, observed: int) -> Prompt:
-    """After the ids (1, 2), the prompt (1, 2, 3) is stored as (3,), and (1, 4, 3) whole."""
-    continues = bool(previous) and ids[: len(previous)] == previous
-    new_ids = ids[len(previous) :] if continues else ids
-    return Prompt(new_ids, continues, min(observed, len(new_ids)))
 
 
 @functools.cache

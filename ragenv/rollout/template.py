@@ -124,12 +124,14 @@ class ChatTemplate:
         """Encode a whole conversation, ready for the next reply. Replies may hold the `markers`."""
         if self._native and not self._native.renderer.shows_results_alone:
             messages = _with_results_from_user(messages)
-        escaped = [
+        schemas = [json.loads(self._escape(tool)) for tool in tools]
+        return self._encode(self._render(self._escaped(messages, markers), schemas) + prefill)
+
+    def _escaped(self, messages: Sequence[Message], markers: frozenset[str]) -> list[Message]:
+        return [
             (role, self._escape(text, markers if role == "assistant" else frozenset()))
             for role, text in messages
         ]
-        schemas = [json.loads(self._escape(tool)) for tool in tools]
-        return self._encode(self._render(escaped, schemas) + prefill)
 
     def _bridge(
         self, messages: tuple[Message, ...], prefill: str, called: tuple[str, ...] = ()
@@ -138,7 +140,9 @@ class ChatTemplate:
 
         If the messages are results in the role `tool`, then `called` names the tool of each.
         """
-        escaped = [(role, self._escape(text)) for role, text in messages]
+        if not called and self._native and not self._native.renderer.shows_results_alone:
+            messages = _with_results_from_user(messages)
+        escaped = self._escaped(messages, self.call_format.markers)
         if called and self._native:
             names = list(map(self._escape, called))
             results = [text for _, text in escaped]

@@ -14,6 +14,7 @@ from ragenv.tools.fences import find_code, wrap_output
 from ragenv.tools.protocol import CallError, Tool
 from ragenv.tools.remote import CALL_NUMBER
 from ragenv.tools.toolbox import Toolbox
+from ragenv.user_metrics import numbers_in
 
 MAX_EPISODES = 4096
 
@@ -114,8 +115,9 @@ def _act(toolbox: Toolbox, action: str, extra: Mapping[str, Any]) -> Answer:
         refusal = {"obs": "", "invalid_reason": reason, "available_tools": list(toolbox.tools)}
         return Answer(refusal, valid=False)
     text = _CONTROL.sub("", text)
-    if result.reward or result.failed:
-        return Answer({"obs": text, "reward": result.reward, "metrics": {"failed": result.failed}})
+    if result.reward or result.failed or result.metrics:
+        metrics = numbers_in(result.metrics) | {"failed": result.failed}
+        return Answer({"obs": text, "reward": result.reward, "metrics": metrics})
     return Answer(text)
 
 

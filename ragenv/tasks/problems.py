@@ -22,7 +22,7 @@ _USUAL_COLUMNS = {
     "question": ("question", "problem", "prompt", "messages", "instruction", "query", "text", "input"),
     "answer": (
         "reward_model.ground_truth", "answer", "final_answer", "ground_truth", "expected_answer",
-        "target", "label", "solution", "output",
+        "target", "label", "solution", "output", "answers", "golden_answers",
     ),
     "solution": ("canonical_solution", "solution", "code", "extra_info.solution", "extra_info.answer"),
     "tests": (
@@ -77,6 +77,8 @@ class Problem:
     place: str = ""
     other_answers: tuple[str, ...] = ()
     """These are accepted as well as `answer`."""
+    row: Mapping[str, Any] = field(default_factory=dict)
+    """All the columns of the dataset's row."""
 
     @property
     def accepted(self) -> tuple[str, ...]:
@@ -100,7 +102,7 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
     """`needs` is what every row must have besides a question: `answer`, `tests` or nothing."""
     rows = table.rows[:max_rows]
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
-    chosen = {role: column or _guess_column(role, rows) for role, column in columns}
+    chosen = {role: column or guess_column(role, rows) for role, column in columns}
     parsed = [_problem(row, chosen, needs) for row in rows]
     if _TOTAL.fullmatch(parsed[-1].question):
         raise UsageError(f"{parsed[-1].place} is a spreadsheet's total, and no task. Remove it.")
@@ -108,7 +110,7 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
     return Problems(parsed, list(by_tools.values())[::-1])
 
 
-def _guess_column(role: str, rows: Sequence[TableRow]) -> str | None:
+def guess_column(role: str, rows: Sequence[TableRow]) -> str | None:
     for column in _USUAL_COLUMNS[role]:
         if any(row.find(column) is not None for row in rows[:_ROWS_TO_GUESS_FROM]):
             return column
@@ -159,6 +161,7 @@ def _problem(row: TableRow, columns: Mapping[str, str | None], needs: str | None
         ground_truth=truth,
         place=row.place,
         other_answers=tuple(answers[1:]),
+        row=row.values,
     )
 
 

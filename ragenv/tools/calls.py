@@ -9,6 +9,8 @@ from ragenv.tools.protocol import CallError
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 FORM = '{"name": NAME, "arguments": {...}}'
+ANSWER_MARK = "Answer: "
+"""Goes before a final answer that looks like a call, which keeps an environment from running it."""
 
 TAGGED = re.compile(rf"{OPEN}(.*?)(?:{CLOSE}|(?={OPEN})|\Z)", re.DOTALL)
 

@@ -13,9 +13,12 @@ from ragenv.imports import load_object
 from ragenv.sandbox import SandboxSettings
 from ragenv.tools import python
 from ragenv.tools.calculator import AnswerChecker, Calculator
+from ragenv.tools.mcp import McpSettings, mcp_tools
 from ragenv.tools.protocol import Tool, ToolResult, finish, function_tool
 from ragenv.tools.remote import RemoteTool, ToolServerSettings, connect
+from ragenv.tools.search import Search, SearchSettings
 from ragenv.user_code import UserCode, current_user_code
+from ragenv.user_metrics import numbers_in
 
 _BUILT_IN: dict[str, Callable[[SandboxSettings], Tool]] = {
     "calculator": lambda _: Calculator(),
@@ -28,7 +31,8 @@ _VERL_CLASSES = {"CalculatorTool": "calculator", "Gsm8kTool": "calc_gsm8k_reward
 def load_tools(
     entries: Sequence[Any], sandbox: SandboxSettings, server: ToolServerSettings | None = None
 ) -> list[Tool]:
-    """An entry is a built-in name, an import path, a YAML file, a `Tool` or a typed function.
+    """An entry is a built-in name, an import path, a YAML file, a `Tool`, a typed function, or a
+    mapping that describes an MCP server or a search tool.
 
     With a `server`, each tool but those that see the answer runs there, and a name may be one that
     only the server knows.
@@ -42,8 +46,7 @@ def load_tools(
         if client and isinstance(entry, str) and entry in schemas.keys() - {"calc_gsm8k_reward"}:
             tools.append(RemoteTool(schemas[entry], client))
             continue
-        found = _named(entry, sandbox) if isinstance(entry, str) else [_as_tool(entry)]
-        for tool in found:
+        for tool in _tools_of(entry, sandbox):
             tools.append(
                 RemoteTool(tool.schema, client) if client and not tool.sees_answer else tool
             )
@@ -51,6 +54,23 @@ def load_tools(
     if len(set(names)) < len(names):
         raise UsageError(f"Two tools have the name '{max(names, key=names.count)}'.")
     return tools
+
+
+def _tools_of(entry: Any, sandbox: SandboxSettings) -> Sequence[Tool]:
+    if isinstance(entry, str):
+        return _named(entry, sandbox)
+    if not isinstance(entry, Mapping):
+        return [_as_tool(entry)]
+    if "mcp" in entry:
+        return mcp_tools(McpSettings.parse(entry))
+    if "search" in entry:
+        return [_search(SearchSettings.parse(entry), current_user_code())]
+    raise UsageError(f"The tool {dict(entry)} must have the key 'mcp' or 'search'.")
+
+
+@functools.lru_cache(maxsize=4)
+def _search(settings: SearchSettings, _call: UserCode) -> Tool:
+    return Search(settings)
 
 
 def _named(entry: str, sandbox: SandboxSettings) -> list[Tool]:
@@ -171,8 +191,9 @@ class _VerlTool(Tool):
         return created[0] if isinstance(created, tuple) else created
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
-        response, reward, _ = finish(self._inner.execute(state, arguments, **kwargs))
-        return ToolResult(str(getattr(response, "text", response) or ""), float(reward or 0))
+        response, reward, metrics = finish(self._inner.execute(state, arguments, **kwargs))
+        text = str(getattr(response, "text", response) or "")
+        return ToolResult(text, float(reward or 0), metrics=numbers_in(metrics or {}))
 
     def release(self, state: Any, **kwargs: Any) -> None:
         finish(self._inner.release(state, **kwargs))

@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
@@ -21,6 +21,8 @@ class ToolResult:
     """Added to the reward of the step."""
     failed: bool = False
     """The call was understood, but did not work."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Numbers to report. The episode's metric `TOOL/NAME` is their mean over its calls."""
 
 
 class Tool:

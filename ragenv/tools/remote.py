@@ -24,6 +24,7 @@ from ragenv.errors import Outage, UsageError, first_line
 from ragenv.tools.calls import CLOSE, OPEN, write_call
 from ragenv.tools.fences import unwrap_output
 from ragenv.tools.protocol import CallError, Tool, ToolResult
+from ragenv.user_metrics import numbers_in
 from ragenv.validation import Settings
 
 ROUTE = "/get_observation"
@@ -175,8 +176,9 @@ class RemoteTool(Tool):
         text = str(fields.get("obs", ""))
         if as_code:
             text = unwrap_output(text)
-        failed = (fields.get("metrics") or {}).get("failed", as_code and _FAILURE.search(text))
-        return ToolResult(text, float(fields.get("reward") or 0), bool(failed))
+        metrics = numbers_in(fields.get("metrics") or {})
+        failed = metrics.pop("failed", as_code and _FAILURE.search(text))
+        return ToolResult(text, float(fields.get("reward") or 0), bool(failed), metrics)
 
     def release(self, state: Any, **kwargs: Any) -> None:
         if state.calls:

@@ -8,14 +8,18 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from ragenv.endpoint.env import AgentOptions
 from ragenv.envs.bandit import BanditOptions
 from ragenv.envs.calculator.env import CalculatorOptions
 from ragenv.envs.code.env import CodeSandboxOptions
 from ragenv.envs.countdown import CountdownOptions
 from ragenv.envs.frozen_lake import FrozenLakeOptions
+from ragenv.envs.qa import QAOptions
 from ragenv.envs.sokoban.env import SokobanOptions
 from ragenv.envs.textworld.env import TextWorldOptions
 from ragenv.envs.tool_env import ToolOptions
+from ragenv.tools.mcp import McpSettings
+from ragenv.tools.search import SearchSettings
 from ragenv_train.config.settings import RunSettings
 
 _INTRODUCTION = """\
@@ -34,9 +38,13 @@ _GROUPS: dict[str, type[BaseModel]] = {
     "Bandit options": BanditOptions,
     "Countdown options": CountdownOptions,
     "TextWorld options": TextWorldOptions,
-    "Options of Calculator and CodeSandbox": ToolOptions,
+    "Options of QA, Calculator and CodeSandbox": ToolOptions,
+    "QA options": QAOptions,
     "Calculator options": CalculatorOptions,
     "CodeSandbox options": CodeSandboxOptions,
+    "Agent options": AgentOptions,
+    "An MCP server": McpSettings,
+    "A search tool": SearchSettings,
 }
 
 
@@ -55,7 +63,7 @@ def _sections(title: str, settings: type[BaseModel], prefix: str = "") -> Iterat
         if isinstance(kind, types.UnionType) and _is_settings(typing.get_args(kind)[0]):
             kind = typing.get_args(kind)[0]
         if typing.get_origin(kind) is dict and _is_settings(typing.get_args(kind)[1]):
-            kind, key = typing.get_args(kind)[1], f"{key}.TAG"
+            kind, key = typing.get_args(kind)[1], f"{key}.{'TAG' if name == 'envs' else 'NAME'}"
         if _is_settings(kind):
             below += _sections(key, kind, f"{key}.")
         else:

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from ragenv.config import ContextSettings, EnvSettings, RewardSettings, StreamSettings, TurnSettings
+from ragenv.config.settings import JudgeSettings
 from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import SEEDS_PER_RUN, groups_per_tag
 from ragenv.validation import Settings
@@ -155,6 +156,7 @@ class RunSettings(Settings):
     turn: TurnSettings = TurnSettings()
     context: ContextSettings = ContextSettings()
     reward: RewardSettings = RewardSettings()
+    judge: JudgeSettings | None = None
     curriculum: CurriculumSettings = CurriculumSettings()
     overlong: OverlongSettings = OverlongSettings()
     refill: RefillSettings = RefillSettings()

@@ -69,6 +69,7 @@ def _check_available(settings: RunSettings) -> None:
     for package, extra, is_needed in (
         ("ray", "ray", settings.uses_ray),
         ("wandb", "wandb", settings.wandb.project),
+        ("openai", "api", settings.judge),
         ("peft", "train", settings.lora.rank),
     ):
         if is_needed and importlib.util.find_spec(package) is None:

@@ -93,6 +93,8 @@ def prompt_format_of(settings: RunSettings, step: int, paths: dict[str, str]) ->
         stored["turn"]["max_turns"] = max_turns
         for env in stored["envs"].values():
             env["turn"].pop("max_turns", None)
+    if settings.judge:
+        stored["judge"] = settings.judge.model_dump(mode="json")
     model = settings.model
     return stored | {
         "envs": {tag: stored["envs"][tag] for tag in settings.val_stream.tags or settings.envs},

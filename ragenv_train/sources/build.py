@@ -5,12 +5,15 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.sources import Source
 from ragenv_train.sources.curricula import ByLevel, BySuccess
 from ragenv_train.sources.environments import Environments
+from ragenv_train.sources.judged import Judged
 from ragenv_train.sources.overlong import OverlongPenalised
 from ragenv_train.sources.tasks import NewTasks, Player, SameTasks, TaskOrder, TaskSource
 from ragenv_train.sources.wrappers import Checked, PlayedAhead, Refilled
 
 
 def training_source(settings: RunSettings, envs: Environments, player: Player) -> Source:
+    if settings.judge:
+        player = Judged(player, settings.judge, in_groups=settings.judge.mode == "group")
     if settings.overlong.buffer:
         player = OverlongPenalised(player, settings.overlong, settings.reply_limits)
     tasks = TaskSource(_task_order(settings, envs), player)
@@ -23,6 +26,8 @@ def training_source(settings: RunSettings, envs: Environments, player: Player) -
 
 
 def validation_source(settings: RunSettings, envs: Environments, player: Player) -> Source:
+    if settings.judge:  # A rank within a group could not be compared from step to step.
+        player = Judged(player, settings.judge, in_groups=False)
     tasks = SameTasks(envs.validation.manager.tasks(0))
     return Checked(TaskSource(tasks, player), settings.context.max_tokens)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ragenv.config import ContextSettings, EnvSettings, RewardSettings, TurnSettings
 from ragenv.config.presets import PlaySettings
+from ragenv.config.settings import JudgeSettings
 from ragenv.errors import UsageError
 from ragenv.evaluation.baselines import Baselines
 from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler, Sampling
@@ -29,6 +30,7 @@ class EnvironmentSettings:
     turn: TurnSettings
     context: ContextSettings
     reward: RewardSettings
+    judge: JudgeSettings | None
     model: ModelSettings
     seed: int
     longest_context: int
@@ -77,7 +79,11 @@ class Environments:
         """The success of each baseline on the validation tasks."""
         settings, tasks = self.settings, self.validation.manager
         envs = {tag: self._val_envs[tag] for tag in tasks.pools}
-        baselines = Baselines(PlaySettings(envs=envs, turn=settings.turn, context=settings.context))
+        baselines = Baselines(
+            PlaySettings(
+                envs=envs, turn=settings.turn, context=settings.context, judge=settings.judge
+            )
+        )
         return baselines.figures(baselines.play(lambda: tasks.instances(VALIDATION_ROUND)))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ragenv.rollout import Episode, Sampler, Turn
+from ragenv.rollout.episode import with_added
 from ragenv.rollout.state_manager import Task
 from ragenv_train.config.sources import OverlongSettings
 from ragenv_train.sources.tasks import Player
@@ -27,5 +28,4 @@ class OverlongPenalised(Player):
         excess = len(turn.reply.ids) - (self.limits[tag] - buffer)
         if excess <= 0:
             return turn
-        penalty = turn.outcome.penalty - self.settings.penalty * excess / buffer
-        return replace(turn, outcome=replace(turn.outcome, penalty=penalty))
+        return with_added(turn, penalty=-self.settings.penalty * excess / buffer)

@@ -224,8 +224,9 @@ class Demonstrations:
 
 
 def _with_tools(briefing: Briefing, chat: Sequence[ChatMessage], row: TableRow) -> Briefing:
-    """A chat with tool calls is shown the tools in its row's `tools`, or else the environment's."""
-    if not any(message.calls for message in chat):
+    """A chat is shown the tools in its row's `tools`, or the environment's if it calls any."""
+    has_calls = any(message.calls for message in chat)
+    if briefing.tools is None and not has_calls:
         return briefing
     listed = without_nulls(structured(row.find("tools")) or [])
     if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
@@ -234,7 +235,9 @@ def _with_tools(briefing: Briefing, chat: Sequence[ChatMessage], row: TableRow) 
         tool if "function" in tool else {"type": "function", "function": tool} for tool in listed
     ]
     tools = tuple(json.dumps(schema, ensure_ascii=False) for schema in schemas)
-    return dataclasses.replace(briefing, tools=tools or briefing.tools or ())
+    if has_calls and not tools:
+        tools = briefing.tools or ()
+    return dataclasses.replace(briefing, tools=tools)
 
 
 def _whole_number(cell: object) -> object:

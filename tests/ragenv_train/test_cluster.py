@@ -18,6 +18,7 @@ from ragenv.rollout import read_episodes
 from ragenv_train.models.tiny import tiny_model
 from ragenv_train.workers.ray import connection
 from tests.models import save_model
+from tests.own_agents import write_rows
 from tests.processes import train_in_a_process
 from tests.runs import arguments, command, metrics, train
 
@@ -82,6 +83,15 @@ def test_two_workers_match_one_process_and_their_checkpoint_resumes_on_one(tmp_p
     assert train(one, *alone, steps=3) == train(two, *alone, steps=3) == 0
     torch.testing.assert_close(model(two), model(one), atol=1e-5, rtol=0)
     assert max((before[name] - weight).abs().max() for name, weight in model(one).items()) > 1e-4
+
+
+def test_the_users_own_agent_plays_in_an_environment_worker(tmp_path):
+    agent = f"{Path(__file__).with_name('test_agents.py')}:branching"
+    own = ["--agent", agent, "--dataset", write_rows(tmp_path / "rows.jsonl")]
+    own += ["context.max_reply_tokens=6", "val.before_training=false", "cluster.env_workers=1"]
+    on_ray(tmp_path / "run", "--workers", "2", *own, env="agent", steps=1)
+    row = metrics(tmp_path / "run")[1]
+    assert row["logprob_gap"] < 1e-4 and row["policy/grad_norm"] > 0 and row["train/turns"] == 4
 
 
 def descendants(pid):

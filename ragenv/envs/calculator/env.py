@@ -40,7 +40,7 @@ class CalculatorEnv(ToolEnv):
     ) -> None:
         settings = CalculatorOptions.parse(options)
         draw = functools.partial(generate, settings.style, settings.steps, settings.digits)
-        super().__init__(split, render_mode, settings, "calculator", "answer", draw)
+        super().__init__(split, render_mode, settings, ("calculator",), "answer", draw)
 
     def grade(self, reply: str) -> Grade:
         answer = final_answer(reply)

@@ -60,12 +60,12 @@ class CodeSandboxEnv(ToolEnv):
         generate = math_tasks.generate if self._is_math else code_tasks.generate
         draw = functools.partial(generate, settings.kinds, settings.level)
         needs = "answer" if self._is_math else "tests"
-        super().__init__(split, render_mode, settings, "python", needs, draw)
+        super().__init__(split, render_mode, settings, ("python",), needs, draw)
         self.instructions = _INSTRUCTIONS[settings.task]
         self.blocking = True
-        if self._is_math and not settings.reward_function:
+        if self._is_math and settings.grades_by_itself:
             self._grader = symbolic_grader(settings.sandbox.isolation)
-        elif not settings.reward_function:
+        elif settings.grades_by_itself:
             self._sandbox = Sandbox(settings.sandbox)
 
     def grade(self, reply: str) -> Grade:

@@ -4,7 +4,6 @@ import functools
 import importlib.metadata
 import json
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from random import Random
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ragenv.config.files import cache_root
 from ragenv.envs.textworld.workers import worker_for
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.splits import Split, task_id
@@ -61,9 +61,7 @@ class LazyGames:
 
 
 def cache_folder(task: str) -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ragenv"
-    root = Path(os.environ.get("RAGENV_CACHE") or base).expanduser().resolve()
-    return root / f"textworld-{importlib.metadata.version('textworld')}" / task
+    return cache_root() / f"textworld-{importlib.metadata.version('textworld')}" / task
 
 
 def generated(

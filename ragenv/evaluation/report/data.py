@@ -40,7 +40,7 @@ _CURVES = (
     "logprob_gap", "train/reply_tokens", "time/sample", "time/learn", "time/validate",
     "value/explained_variance", "imitation/loss", "distill/kl",
 )  # fmt: skip
-_OWN_METRICS = ("custom/", "train/env/")
+_OWN_METRICS = ("custom/", "train/env/", "val/env/")
 _KINDS = {
     "val": "validation",
     "warm": "after the warm start",
@@ -172,6 +172,8 @@ def _episode(episode: Episode, vocabulary: Sequence[str]) -> dict[str, Any]:
         "score": round(episode.score, 3),
         "ending": episode.ending,
         "error": episode.error,
+        "metrics": {name: f"{value:.4g}" for name, value in episode.metrics.items()},
+        "reference": _clipped(episode.reference_answer),
         "instructions": _clipped(episode.instructions),
         "turns": [_turn(turn, vocabulary) for turn in episode.turns],
         "last": {

@@ -66,7 +66,7 @@ function episodeBrowser(folders) {
     const turn = episode.turns[state.turn], shown = turn ?? episode.last, names = Object.keys(COLOURINGS);
     const lacks = names[state.colouring] === "advantage" && !turn?.advantages.length;
     return el("div", { class: "turn" }, shown.picture && board(shown.picture), el("div", { class: "stack" },
-      labelled("Observation", el("pre", { class: "observation" }, shown.observation)),
+      shown.observation && labelled("Observation", el("pre", { class: "observation" }, shown.observation)),
       turn && labelled(`Reply · reward ${turn.reward}${turn.penalty ? `, penalty ${turn.penalty}` : ""}`,
         turn.tokens.length ? tokens(turn, names[state.colouring]) : el("pre", { class: "reply" }, turn.text)),
       turn?.results.map((result, n) => turn.actions[n].startsWith("{") && [
@@ -74,7 +74,8 @@ function episodeBrowser(folders) {
       turn?.tokens.length > 0 && el("div", { class: "row" },
         choice("Colour tokens by", names, state.colouring, (colouring) => set({ colouring })),
         lacks && el("span", { class: "soft" }, "Only training episodes have advantages.")),
-      !turn && el("div", { class: "soft" }, `Ended: ${episode.ending.replace("_", " ")}. ${episode.error ?? ""}`)));
+      !turn && el("div", { class: "soft" }, `Ended: ${episode.ending.replace("_", " ")}.`),
+      !turn && episode.error && el("pre", { class: "error" }, episode.error)));
   }
 
   function detail(episode, batch) {
@@ -82,12 +83,14 @@ function episodeBrowser(folders) {
     const count = episode.turns.length, go = (turn) => () => set({ turn });
     return el("div", { class: "card stack detail" },
       el("div", { class: "row" }, el("h3", {}, `${episode.tag} · ${episode.task}`), outcome(episode),
-        el("span", { class: "soft" }, `score ${episode.score}`)),
+        el("span", { class: "soft" }, `score ${episode.score}`),
+        Object.entries(episode.metrics).map(([name, value]) => el("span", { class: "soft part" }, `${name} ${value}`))),
       el("div", { class: "row" },
         el("button", { name: "back", disabled: !state.turn && "", onclick: go(state.turn - 1) }, "← Back"),
         el("button", { name: "next", disabled: state.turn === count && "", onclick: go(state.turn + 1) }, "Next →"),
         el("span", { class: "soft place" }, state.turn < count ? `Turn ${state.turn + 1} of ${count}` : "The end")),
       turnView(episode),
+      episode.reference && labelled("Reference answer", el("pre", {}, episode.reference)),
       episode.instructions && el("details", {}, el("summary", { class: "soft" }, "Instructions"), el("pre", {}, episode.instructions)),
       members.length > 1 && el("details", { class: "group", open: state.groupOpen && "", ontoggle: (event) => { state.groupOpen = event.target.open; } },
         el("summary", { class: "soft" }, `Compare the ${members.length} episodes of this task`),

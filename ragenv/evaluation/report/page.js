@@ -34,7 +34,8 @@ function evaluationSummary({ result, tint }) {
       figure(result.unfinished ? "Success so far" : `Success, ${result.split}`, percent(result.success), interval(result.ci_low, result.ci_high)),
       memoryFigures(result.seen, result.baselines),
       k > 1 && figure(`pass@${k}`, percent(passed)), figure("Episodes", String(result.episodes), `${result.tasks} tasks`),
-      figure("Return", number(result.return)), figure("Turns", number(result.turns))),
+      figure("Return", number(result.return)), figure("Turns", number(result.turns)),
+      Object.entries(result.metrics ?? {}).map(([name, mean]) => figure(name, number(mean)))),
     intervalBars([["this", result, tint], ...Object.entries({ ...result.tags, ...result.baselines }).map(([name, each]) => [name, each, "var(--soft)"])]),
     shares([["won", wins, "var(--good)"], ...Object.entries(result.failures).map(([kind, count], n) =>
       [kind, count, ["var(--warn)", "var(--c3)", "var(--bad)", "var(--soft)"][n]])], String),

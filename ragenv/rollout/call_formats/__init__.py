@@ -6,6 +6,7 @@ Whatever the format, the environment gets each call as the same JSON action.
 from collections.abc import Sequence
 
 from ragenv.reasoning import END_THINK, THINK, in_reasoning
+from ragenv.rollout.call_formats.pieces import common_start
 from ragenv.tools import calls
 
 
@@ -28,6 +29,13 @@ class CallFormat:
     def write(self, actions: Sequence[str], text: str = "") -> str:
         """The reply that says `text` and makes these calls."""
         return "\n".join(filter(None, [text, *map(calls.in_tags, actions)]))
+
+    def opening(self, tool: str | None = None) -> str:
+        """The text that every call starts with, or every call of `tool`."""
+        one = self.write([calls.write_call(tool or "a", {})])
+        other = self.write([calls.write_call(tool or "b", {"key": "value"})])
+        # A quote or a brace is usually one token with what follows it, so the model writes it.
+        return common_start(one, other).rstrip(' "{')
 
     def read(self, reply: str, tools: Sequence[str], cut_off: bool) -> dict[int, str]:
         """The calls outside the reasoning, by their offsets. `tools` holds each schema as JSON."""

@@ -1,5 +1,7 @@
 """What every registered environment must do."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import pytest
 from gymnasium.error import ResetNeeded
@@ -9,9 +11,12 @@ from ragenv.authoring.checks import check
 from ragenv.config import EnvSettings
 
 IDS = [name for name in gym.registry if name.startswith("ragenv/")]
-FEW_GAMES = {"ragenv/TextWorld-v0": {"instance_ids": (1, 12)}}
+NEEDED = {
+    "ragenv/TextWorld-v0": {"instance_ids": (1, 12)},
+    "ragenv/QA-v0": {"dataset": str(Path(__file__).parents[3] / "examples/capitals.jsonl")},
+}
 VARIANTS = [
-    *((name, FEW_GAMES.get(name, {})) for name in IDS),
+    *((name, NEEDED.get(name, {})) for name in IDS),
     ("ragenv/CodeSandbox-v0", {"task": "math"}),
     ("ragenv/FrozenLake-v0", {"slippery": False}),
 ]
@@ -63,4 +68,4 @@ def test_a_finished_episode_pays_nothing_more(variant):
 )
 def test_bad_options(name, options, cause):
     with pytest.raises(UsageError, match=cause):
-        gym.make(name, **options)
+        gym.make(name, **NEEDED.get(name, {}), **options)

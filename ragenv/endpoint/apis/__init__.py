@@ -1,0 +1,178 @@
+"""What the three APIs share. Each turns its request into a `ChatRequest`, and the reply back.
+
+A field that a request's class does not list is refused, so none can be ignored by mistake.
+"""
+
+import functools
+import json
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
+from ragenv.tasks.chats import ChatMessage
+from ragenv.tools.calls import write_call
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_RUNS_CHOICE = (
+    "temperature", "top_p", "top_k", "seed", "reasoning_effort", "reasoning", "thinking", "verbosity",
+)  # fmt: skip
+
+
+def text_of(content: Any) -> str:
+    """A message's content, which is text or a list of parts that are."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+            raise ValueError(f"the model reads only text, and this is of the type {kind}")
+        texts.append(part["text"])
+    return "\n".join(filter(None, texts))
+
+
+def _plain_format(given: Any) -> Any:
+    if given != {"type": "text"}:
+        raise ValueError(
+            "the model's text cannot be held to a format. Ask for the format in the prompt, or "
+            "require a call of a tool that has the schema"
+        )
+    return given
+
+
+Text = Annotated[str, BeforeValidator(text_of)]
+PlainFormat = Annotated[Any, BeforeValidator(_plain_format)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    Field(max_length=16),
+]
+
+
+class Part(BaseModel):
+    """A part of a request. Clients add ids, cache marks and the like, which mean nothing here."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Function(Part):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+    def as_schema(self) -> str:
+        function = self.model_dump(include=set(Function.model_fields), exclude_none=True)
+        return json.dumps({"type": "function", "function": function}, ensure_ascii=False)
+
+
+class History:
+    """Builds the messages of a chat from any API's items."""
+
+    def __init__(self) -> None:
+        self._messages: list[ChatMessage] = []
+        self._call_ids: list[str] = []
+        self._results: list[tuple[int, str]] = []
+
+    def add(self, role: str, text: str) -> None:
+        self._messages = [*self.messages(), ChatMessage(role.replace("developer", "system"), text)]
+        self._call_ids, self._results = [], []
+
+    def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        try:
+            given = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            given = None
+        if not isinstance(given, dict):
+            raise Refusal(f"The arguments of the tool call {call_id} are not a JSON object.")
+        if self._results or not self._messages or self._messages[-1].role != "assistant":
+            self.add("assistant", "")
+        reply = self._messages[-1]
+        self._messages[-1] = reply._replace(calls=(*reply.calls, write_call(name, given)))
+        self._call_ids.append(call_id)
+
+    def add_result(self, call_id: str | None, text: str) -> None:
+        if call_id not in self._call_ids:
+            raise Refusal(f"The result for {call_id} does not follow a tool call with that id.")
+        self._results.append((self._call_ids.index(call_id), text))
+
+    def messages(self) -> tuple[ChatMessage, ...]:
+        """A prompt has no ids, so results stand in the order of their calls."""
+        ordered = sorted(self._results, key=lambda result: result[0])
+        return (*self._messages, *(ChatMessage("tool", text) for _, text in ordered))
+
+
+class ApiRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    bookkeeping: ClassVar[tuple[str, ...]] = (
+        "metadata", "user", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+        "prompt_cache_retention", "prompt_cache_options", "cache_control",
+    )  # fmt: skip
+    """Fields that ask nothing of the reply."""
+
+    model: str = "policy"
+    stream: bool = False
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = dict(json.loads(body).items())
+        except (ValueError, AttributeError, RecursionError):
+            raise Refusal("The request is not a JSON object.") from None
+        given = {key: value for key, value in fields.items() if value is not None}
+        for key in _RUNS_CHOICE:
+            if given.pop(key, None) is not None:
+                _warn_of_replaced(key)
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if k not in cls.bookkeeping})
+        except ValidationError as error:
+            mistake = error.errors()[-1]
+            where = ".".join(map(str, mistake["loc"]))
+            cause = mistake["msg"].removeprefix("Value error, ")
+            if mistake["type"] == "extra_forbidden":
+                cause = "this endpoint does not support it"
+            raise Refusal(f"{where}: {cause}.", param=str(mistake["loc"][0])) from None
+
+    @classmethod
+    def error(cls, refusal: Refusal) -> Json:
+        """The body of an error, in OpenAI's form."""
+        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+        details = {"type": kind, "param": refusal.param, "code": refusal.code}
+        return {"error": {"message": str(refusal), **details}}
+
+    @property
+    def reply_count(self) -> int:
+        return 1
+
+    def chat(self, stored: dict[str, History]) -> ChatRequest:
+        """`stored` holds the episode's earlier conversations, for an API that can refer to them."""
+        raise NotImplementedError
+
+    def answer(self, replies: Sequence[ChatReply], stored: dict[str, History]) -> Json:
+        raise NotImplementedError
+
+    def events(self, answer: Json) -> Iterator[str]:
+        """`answer` as a stream of server-sent events."""
+        raise NotImplementedError
+
+
+def event(data: Json, named: bool = True) -> str:
+    name = f"event: {data['type']}\n" if named else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+@functools.cache
+def _warn_of_replaced(key: str) -> None:
+    logger.warning("The agent sets %s. The run's own settings for sampling apply instead.", key)

@@ -1,0 +1,170 @@
+"""Anthropic's Messages."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from ragenv.endpoint.apis import (
+    ApiRequest,
+    Function,
+    History,
+    Json,
+    Part,
+    PlainFormat,
+    StopStrings,
+    Text,
+    event,
+    new_id,
+)
+from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
+from ragenv.tools.calls import read_call
+
+_STOP_REASONS = {
+    "end": "end_turn",
+    "calls": "tool_use",
+    "stop_string": "stop_sequence",
+    "length": "max_tokens",
+}
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
+
+
+class _Text(Part):
+    type: Literal["text"]
+    text: str
+
+
+class _Call(Part):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class _Result(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Text = ""
+    is_error: bool | None = None
+
+
+def _as_blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Message(Part):
+    role: Literal["system", "user", "assistant"]
+    content: Annotated[
+        list[Annotated[_Text | _Call | _Result, Field(discriminator="type")]],
+        BeforeValidator(_as_blocks),
+    ]
+
+
+class _Tool(Function):
+    type: Literal["custom"] | None = None
+    parameters: Json = Field(validation_alias="input_schema")
+
+
+class _ToolChoice(Part):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class _OutputOptions(Part):
+    format: PlainFormat | None = None
+
+
+class MessagesRequest(ApiRequest):
+    messages: list[_Message] = Field(min_length=1)
+    system: Text = ""
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice()
+    max_tokens: PositiveInt | None = None
+    stop_sequences: StopStrings = Field(default_factory=list)
+    output_config: _OutputOptions = _OutputOptions()
+
+    @classmethod
+    def error(cls, refusal: Refusal) -> Json:
+        kind = _ERROR_TYPES.get(refusal.status, "api_error")
+        return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+    def chat(self, stored: dict[str, History]) -> ChatRequest:
+        history = History()
+        if self.system:
+            history.add("system", self.system)
+        for message in self.messages:
+            _add(history, message)
+        messages, prefill = history.messages(), ""
+        if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls:
+            messages, prefill = messages[:-1], messages[-1].text
+        choice = self.tool_choice
+        return ChatRequest(
+            messages,
+            tools=tuple(tool.as_schema() for tool in self.tools),
+            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
+            required_tool=choice.name,
+            one_call=choice.disable_parallel_tool_use,
+            max_tokens=self.max_tokens,
+            stop_strings=tuple(self.stop_sequences),
+            prefill=prefill,
+        )
+
+    def answer(self, replies: Sequence[ChatReply], stored: dict[str, History]) -> Json:
+        [reply] = replies
+        content: list[Json] = []
+        if reply.text or not reply.calls:
+            content.append({"type": "text", "text": reply.text})
+        for name, arguments in map(read_call, reply.calls):
+            call = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": arguments}
+            content.append(call)
+        return {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": content,
+            "stop_reason": _STOP_REASONS[reply.finish],
+            "stop_sequence": reply.stop_string,
+            "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.reply_tokens},
+        }
+
+    def events(self, answer: Json) -> Iterator[str]:
+        ending = {key: answer[key] for key in ("stop_reason", "stop_sequence")}
+        usage = answer["usage"]
+        begun: Json = (
+            answer | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        )
+        yield event({"type": "message_start", "message": begun})
+        for index, block in enumerate(answer["content"]):
+            if block["type"] == "text":
+                empty = block | {"text": ""}
+                delta = {"type": "text_delta", "text": block["text"]}
+            else:
+                empty = block | {"input": {}}
+                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+            yield event({"type": "content_block_start", "index": index, "content_block": empty})
+            yield event({"type": "content_block_delta", "index": index, "delta": delta})
+            yield event({"type": "content_block_stop", "index": index})
+        yield event({"type": "message_delta", "delta": ending, "usage": usage})
+        yield event({"type": "message_stop"})
+
+
+def _add(history: History, message: _Message) -> None:
+    """One message may hold tools' results, then text, and then calls."""
+    results = [block for block in message.content if isinstance(block, _Result)]
+    for result in results:
+        text = f"error: {result.content}" if result.is_error else result.content
+        history.add_result(result.tool_use_id, text)
+    texts = [block.text for block in message.content if isinstance(block, _Text) and block.text]
+    if texts or not results:
+        history.add(message.role, "\n".join(texts))
+    for block in message.content:
+        if isinstance(block, _Call):
+            history.add_call(block.id, block.name, block.input)

@@ -1,0 +1,218 @@
+"""The environment in which the user's own agent plays a dataset's rows."""
+
+import asyncio
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+from weakref import WeakKeyDictionary
+
+from pydantic import PositiveInt, model_validator
+
+from ragenv.commands import Command
+from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.reward_functions import Score, read_score
+from ragenv.errors import Outage, UsageError, require
+from ragenv.rollout.recording import Recording
+from ragenv.splits import Split, task_id
+from ragenv.tasks.problems import Columns, guess_column
+from ragenv.tasks.sources import Files, from_files
+from ragenv.tasks.tables import Table, TableRow, read_table, structured
+from ragenv.validation import Settings
+
+_TICK_SECONDS = 0.2
+_FUNCTIONS_AT_ONCE, _PROGRAMS_AT_ONCE = 256, 32
+
+_slots: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, asyncio.Semaphore]] = (
+    WeakKeyDictionary()
+)
+
+
+class AgentColumns(Settings):
+    question: str | None = None
+    """This column names a task, and so decides its split. By default it is `question`, `prompt` or a
+    similar name, and without one the whole row does."""
+    solution: str | None = None
+    """This column holds a winning reply, or a list with one for each call. The oracle gives them."""
+
+
+class AgentOptions(Settings):
+    agent: str | Callable[..., Any] | None = None
+    """A plain or async function of a task and a client, or its name as `file.py:name`."""
+    command: Command | None = None
+    """A program that reads the task from standard input, and prints its score last."""
+    dataset: Files | None = None
+    """The tasks: one dataset, or one for each split."""
+    columns: AgentColumns = AgentColumns()
+    max_rows: PositiveInt | None = None
+    """Use only this many rows, from the top of each dataset."""
+    concurrency: PositiveInt | None = None
+    """How many episodes a process plays at once. By default, 256 functions or 32 programs."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if (self.agent is None) == (self.command is None):
+            raise ValueError("Give either --agent file.py:name or --agent-command.")
+        if not self.dataset:
+            raise ValueError("An agent needs its tasks: give --dataset FILE.")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class AgentTask:
+    id: str
+    question: str
+    row: TableRow
+
+
+class Running(Protocol):
+    """The user's agent while it plays one episode."""
+
+    @property
+    def result(self) -> asyncio.Future[Any]:
+        """What it returns, or an `Outage` that says how it failed."""
+
+    async def explain_hang(self, message: str) -> str | None:
+        """`message`, and where it hangs. None if it may be held up by another, and should start again."""
+
+    def stop(self) -> None:
+        """End it, and the processes that it has started."""
+
+
+class AgentEnv(TaskEnv[AgentTask]):
+    """`options` are the fields of `AgentOptions`. It has no `step`: the agent plays by itself."""
+
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(split, render_mode)
+        self._options = settings = AgentOptions.parse(options)
+        assert settings.dataset is not None
+        self._start: Callable[[Mapping[str, Any], str, str], Running]
+        self._server = require("ragenv.endpoint.server", "agent")
+        if settings.command:
+            self._start = (
+                require("ragenv.endpoint.programs", "agent").Program(settings.command).start
+            )
+        else:
+            self._start = (
+                require("ragenv.endpoint.functions", "agent").Function(settings.agent).start
+            )
+        names = Columns(question=settings.columns.question).names()
+        self.tasks = from_files(
+            settings.dataset,
+            split,
+            lambda name: _tasks(read_table(name, names), settings.columns, settings.max_rows),
+        )
+        self._recording: Recording | None = None
+
+    def begin(self, task: AgentTask) -> str:
+        column = guess_column("answer", [task.row])
+        self.reference_answer = _as_text(task.row.find(column)) if column else ""
+        return task.question
+
+    def step(self, action: str) -> Step:
+        raise UsageError(
+            "An agent plays its tasks by itself, so it needs a model or --policy oracle, in "
+            "ragenv eval or in training."
+        )
+
+    def solve(self) -> list[str] | None:
+        """The replies in the row's solution that have not yet been given."""
+        column = self._options.columns.solution
+        if column is None:
+            raise UsageError("An agent's oracle needs its replies: set options.columns.solution.")
+        solution = self.task.row.find(column)
+        listed = structured(solution)
+        replies = listed if isinstance(listed, list) else [solution]
+        given = self._recording.call_count if self._recording else 0
+        return [_as_text(reply) for reply in replies[given:] if reply is not None]
+
+    async def run_own_agent(self, recording: Recording, seconds: float) -> Score | None:
+        """The agent's score, or None if it gave up because the episode had reached a limit."""
+        usual = _PROGRAMS_AT_ONCE if self._options.command else _FUNCTIONS_AT_ONCE
+        limit = self._options.concurrency or usual
+        slots = _slots.setdefault(asyncio.get_running_loop(), {})
+        self._recording = recording
+        try:
+            async with slots.setdefault(limit, asyncio.Semaphore(limit)):
+                result = await self._play(recording, seconds)
+        finally:
+            self._recording = None
+        if isinstance(result, Outage):
+            if recording.limit_reached:
+                return None
+            raise result
+        score = None if isinstance(result, str | bytes) else read_score(result)
+        if score is None or not math.isfinite(score.value):
+            raise Outage(
+                f"The agent must give a number or a dict with 'score', not {result!r:.200}."
+            )
+        if not recording.call_count:
+            if recording.limit_reached:
+                return None
+            raise Outage(
+                "The agent made no call to the model. It must use the client that it is given, or "
+                "as a program the variables OPENAI_BASE_URL and OPENAI_API_KEY."
+            )
+        return score
+
+    async def _play(self, recording: Recording, seconds: float) -> Any:
+        server = self._server.shared_server()
+        while True:
+            with server.session(recording) as key:
+                running = self._start(self.task.row.values, server.url, key)
+                try:
+                    if await _ends_in_time(running, recording, seconds):
+                        return running.result.result()
+                    message = (
+                        f"The agent hung: it made no call for {seconds:g} s (envs.TAG.seconds)."
+                    )
+                    if explained := await running.explain_hang(message):
+                        raise Outage(explained)
+                finally:
+                    running.stop()
+            recording.clear()
+
+
+async def _ends_in_time(running: Running, recording: Recording, seconds: float) -> bool:
+    """Only the agent's own time counts, from its last call on.
+
+    Ticks are counted, and no clock is read, since the event loop stands still during an update.
+    """
+    idle_seconds, call_count = 0.0, 0
+    while idle_seconds < seconds:
+        await asyncio.wait(
+            [running.result, recording.failure],
+            timeout=_TICK_SECONDS,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+        if recording.failure.done():
+            raise recording.failure.result()
+        if running.result.done():
+            return True
+        idle_seconds += _TICK_SECONDS
+        if recording.is_answering or recording.call_count > call_count:
+            idle_seconds, call_count = 0.0, recording.call_count
+    return False
+
+
+@functools.lru_cache(maxsize=8)
+def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequence[AgentTask]:
+    rows = table.rows[:max_rows]
+    if columns.solution and all(row.find(columns.solution) is None for row in rows):
+        raise rows[0].missing(columns.solution)
+    column = columns.question or guess_column("question", rows)
+    tasks = []
+    for row in rows:
+        if (question := row.find(column) if column else row.values) is None:
+            raise row.missing(str(column))
+        text = _as_text(question)
+        tasks.append(AgentTask(task_id(" ".join(text.split())), text, row))
+    return tasks
+
+
+def _as_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)

@@ -1,0 +1,117 @@
+"""Runs an agent that is a program, once for each episode."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ragenv.endpoint.processes import kill_tree
+from ragenv.errors import Outage, UsageError
+
+_KEPT_BYTES = 1 << 16
+_SHOWN_LINES = 12
+_SECONDS_FOR_LAST_OUTPUT = 1
+_STDOUT, _STDERR = 1, 2
+
+
+class Program:
+    def __init__(self, words: Sequence[str]) -> None:
+        if shutil.which(words[0]) is None:
+            raise UsageError(
+                f"The agent's command starts with {words[0]}, which is no program here."
+            )
+        self._words = words
+
+    def start(self, task: Mapping[str, Any], url: str, key: str) -> "_Run":
+        line = json.dumps(task, default=str) + "\n"
+        return _Run(self._words, line.encode(), _variables(url, key))
+
+
+class _Run(asyncio.SubprocessProtocol):
+    """Only the end of the program's output is kept, however much it prints."""
+
+    def __init__(self, words: Sequence[str], stdin: bytes, variables: Mapping[str, str]) -> None:
+        self._output = {_STDOUT: b"", _STDERR: b""}
+        self._exited, self._closed = asyncio.Event(), asyncio.Event()
+        self._transport: Any = None
+        self.result = asyncio.create_task(self._run(words, stdin, variables))
+
+    async def explain_hang(self, message: str) -> str:
+        return self._with_errors(message)
+
+    def stop(self) -> None:
+        self._kill()
+        self.result.cancel()
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        assert isinstance(data, bytes)
+        self._output[fd] = (self._output[fd] + data)[-_KEPT_BYTES:]
+
+    def process_exited(self) -> None:
+        self._exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed.set()
+
+    async def _run(self, words: Sequence[str], stdin: bytes, variables: Mapping[str, str]) -> Any:
+        try:
+            transport, _ = await asyncio.get_running_loop().subprocess_exec(
+                lambda: self, *words, env=variables, start_new_session=True
+            )
+        except OSError as error:
+            return Outage(f"The agent's program did not start: {error}")
+        self._transport = transport
+        with contextlib.closing(transport):
+            pipe: Any = transport.get_pipe_transport(0)
+            pipe.write(stdin)
+            pipe.close()
+            await self._exited.wait()
+            self._kill()  # Its children would hold the pipes open.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closed.wait(), _SECONDS_FOR_LAST_OUTPUT)
+        return self._read_result(transport.get_returncode())
+
+    def _read_result(self, status: int | None) -> Any:
+        if status:
+            return Outage(self._with_errors(f"The agent's program ended with status {status}."))
+        last_line = "".join(self._lines(_STDOUT)[-1:])
+        try:
+            return json.loads(last_line)
+        except ValueError:
+            message = f"The agent's program must print its score last, and not {last_line!r:.200}."
+            return Outage(self._with_errors(message))
+
+    def _kill(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport is None:
+            return
+        if transport.get_returncode() is None:
+            kill_tree(transport.get_pid())
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(transport.get_pid(), signal.SIGKILL)
+
+    def _with_errors(self, message: str) -> str:
+        return "\n  ".join([message, *self._lines(_STDERR)[-_SHOWN_LINES:]])
+
+    def _lines(self, fd: int) -> list[str]:
+        return self._output[fd].decode(errors="replace").strip().splitlines()
+
+
+def _variables(url: str, key: str) -> dict[str, str]:
+    """This process's environment, with each common client pointed at the endpoint."""
+    variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}
+    variables.pop("ANTHROPIC_AUTH_TOKEN", None)
+    for name in ("no_proxy", "NO_PROXY"):
+        before = variables.get(name) or os.environ.get(name.swapcase())
+        variables[name] = f"{before},127.0.0.1" if before else "127.0.0.1"
+    return variables | {
+        "OPENAI_BASE_URL": f"{url}/v1",
+        "OPENAI_API_BASE": f"{url}/v1",
+        "OPENAI_API_KEY": key,
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": key,
+    }

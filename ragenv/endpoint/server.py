@@ -1,0 +1,134 @@
+"""The endpoint: an HTTP server on loopback, at which each episode has a key of its own.
+
+A process has one, on a thread of its own, so that it keeps up while the model computes.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ragenv.endpoint.apis import ApiRequest, Json
+from ragenv.endpoint.apis.chat_completions import ChatCompletionsRequest
+from ragenv.endpoint.apis.messages import MessagesRequest
+from ragenv.endpoint.apis.responses import ResponsesRequest
+from ragenv.endpoint.sessions import Session
+from ragenv.rollout.chat import Refusal
+from ragenv.rollout.recording import Recording
+
+MAX_REQUEST_BYTES = 8 << 20
+ROUTES: dict[str, type[ApiRequest]] = {
+    "/v1/chat/completions": ChatCompletionsRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+}
+
+_MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "owned_by": "ragenv"}]}
+
+
+class Server:
+    def __init__(self) -> None:
+        self._sessions: dict[str, Session] = {}
+        listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        # Otherwise each answer's body waits 40 ms for the client to acknowledge its headers.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        methods = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+        config = uvicorn.Config(
+            Starlette(routes=[Route("/{path:path}", self._handle, methods=methods)]),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            backlog=4096,
+            timeout_keep_alive=3600,  # A client must never send on a connection that is being closed.
+        )
+        serve = functools.partial(uvicorn.Server(config).run, [listener])
+        threading.Thread(target=serve, name="ragenv-endpoint", daemon=True).start()
+
+    @contextlib.contextmanager
+    def session(self, recording: Recording) -> Iterator[str]:
+        """A new key, whose calls go to `recording` until the block ends."""
+        key = f"sk-ragenv-{secrets.token_hex(16)}"
+        self._sessions[key] = Session(recording)
+        try:
+            yield key
+        finally:
+            del self._sessions[key]
+
+    async def _handle(self, request: Request) -> Response:
+        # Anthropic's client adds /v1 to an address, also to one that was meant for OpenAI's.
+        path = request.url.path.replace("/v1/v1/", "/v1/")
+        is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
+        try:
+            return await self._respond(request, path)
+        except Refusal as refusal:
+            api = MessagesRequest if is_anthropic else ApiRequest
+            return _json(api.error(refusal), refusal.status, {"x-should-retry": "false"})
+        except ClientDisconnect:
+            return Response(status_code=499)
+
+    async def _respond(self, request: Request, path: str) -> Response:
+        session = self._session_of(request)
+        if (request.method, path) == ("GET", "/v1/models"):
+            return _json(_MODELS)
+        if request.method != "POST" or path not in ROUTES:
+            routes = ", ".join(ROUTES)
+            raise Refusal(f"This endpoint serves only POST to {routes}.", status=404)
+        body = await _read(request)
+        asked = ROUTES[path].parse(body)
+        headers = request.headers
+        is_retry = headers.get("x-stainless-retry-count", "0") != "0"
+        sent = session.send(asked, body, headers.get("idempotency-key"), is_retry)
+        hung_up = asyncio.ensure_future(request.receive())
+        await asyncio.wait([sent.answer, hung_up], return_when=asyncio.FIRST_COMPLETED)
+        hung_up.cancel()
+        if not sent.answer.done():
+            sent.is_abandoned = True
+            raise ClientDisconnect
+        answer = sent.answer.result()
+        if isinstance(answer, Refusal):
+            raise answer
+        if asked.stream:  # The reply is sampled whole, so that its ids are kept.
+            return Response("".join(asked.events(answer)), media_type="text/event-stream")
+        return _json(answer)
+
+    def _session_of(self, request: Request) -> Session:
+        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+        for key in (bearer, request.headers.get("x-api-key", "")):
+            if session := self._sessions.get(key):
+                return session
+        raise Refusal(
+            "This key is unknown, or its episode is over.", status=401, code="invalid_api_key"
+        )
+
+
+@functools.cache
+def shared_server() -> Server:
+    return Server()
+
+
+async def _read(request: Request) -> bytes:
+    too_large = Refusal(f"A request may have {MAX_REQUEST_BYTES >> 20} MiB at most.", status=413)
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_REQUEST_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")

@@ -1,0 +1,61 @@
+"""One episode's requests. It hands them to the episode's event loop, and answers a retry only once."""
+
+import asyncio
+import hashlib
+from dataclasses import dataclass
+
+from ragenv.endpoint.apis import ApiRequest, History, Json
+from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
+from ragenv.rollout.recording import Recording
+
+
+@dataclass
+class Sent:
+    digest: tuple[type, bytes, str | None]
+    answer: asyncio.Task[Json | Refusal]
+    is_abandoned: bool = False
+    """Whether the client hung up before it had the answer."""
+
+
+class Session:
+    """It is made on the episode's event loop, and then used on the server's."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._episode_loop = asyncio.get_running_loop()
+        self._sent: list[Sent] = []
+        self._stored: dict[str, History] = {}
+
+    def send(
+        self, request: ApiRequest, body: bytes, idempotency_key: str | None, is_retry: bool
+    ) -> Sent:
+        """Ask the model, unless this repeats a request whose answer the client never got."""
+        digest = (type(request), hashlib.blake2b(body).digest(), idempotency_key)
+        self._sent = [sent for sent in self._sent if not _was_refused(sent)]
+        same = [sent for sent in self._sent if sent.digest == digest]
+        for sent in same:
+            if sent.is_abandoned:
+                sent.is_abandoned = False
+                return sent
+        if same and (is_retry or idempotency_key):
+            return same[-1]
+        self._sent.append(Sent(digest, asyncio.create_task(self._answer(request))))
+        return self._sent[-1]
+
+    async def _answer(self, request: ApiRequest) -> Json | Refusal:
+        try:
+            chat = request.chat(self._stored)
+            replies = await asyncio.gather(*(self._ask(chat) for _ in range(request.reply_count)))
+        except Refusal as refusal:
+            return refusal
+        except asyncio.CancelledError:
+            return Refusal("This key's episode is over.", status=401, code="invalid_api_key")
+        return request.answer(replies, self._stored)
+
+    async def _ask(self, chat: ChatRequest) -> ChatReply:
+        asked = asyncio.run_coroutine_threadsafe(self._recording.answer(chat), self._episode_loop)
+        return await asyncio.wrap_future(asked)
+
+
+def _was_refused(sent: Sent) -> bool:
+    return sent.answer.done() and isinstance(sent.answer.result(), Refusal)

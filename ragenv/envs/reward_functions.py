@@ -1,0 +1,94 @@
+"""The user's own reward functions, and the scores that they and the user's agents return."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ragenv.errors import UsageError
+from ragenv.imports import load_object
+from ragenv.tasks.problems import Problem
+from ragenv.tools.protocol import finish
+from ragenv.user_code import custom_argument
+from ragenv.user_metrics import numbers_in
+from ragenv.validation import Settings
+
+BUILT_IN = "builtin"
+
+_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+class WeightedReward(Settings):
+    function: str | Callable[..., Any]
+    """A reward function, its name as `file.py:name`, or `builtin` for the environment's own grading."""
+    weight: float = 1.0
+    """What its score is multiplied by."""
+
+
+class Score(NamedTuple):
+    value: float
+    success: bool
+    parts: dict[str, float]
+    """The other numbers that were returned with it."""
+
+
+def read_score(result: Any) -> Score | None:
+    """The score in a number, or in a dict with `score`. None if `result` is neither."""
+    fields = dict(result) if isinstance(result, Mapping) else {"score": result}
+    try:
+        value = float(fields.pop("score"))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    parts = numbers_in(fields)
+    verdict = parts.get("acc", parts.get("success"))
+    return Score(value, value > 0 if verdict is None else verdict >= 1, parts)
+
+
+def weighted_sum(scores: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
+    """Each score becomes a part, under its name. The first decides whether the episode is a success."""
+    parts = {}
+    for name, score in scores.items():
+        parts[name] = score.value
+        parts |= {f"{name}/{part}": value for part, value in score.parts.items()}
+    total = math.fsum(weights[name] * score.value for name, score in scores.items())
+    return Score(total, next(iter(scores.values())).success, parts)
+
+
+class RewardFunction:
+    """A function with verl's four arguments. It may also ask for `messages` and for `custom`."""
+
+    def __init__(self, given: str | Callable[..., Any], setting: str) -> None:
+        self._setting = setting
+        self._function: Callable[..., Any] = load_object(given) if isinstance(given, str) else given
+        try:
+            signature = inspect.signature(self._function)
+            self._custom = custom_argument(self._function)
+            self._takes_messages = "messages" in signature.parameters
+            signature.bind(**dict.fromkeys(_KEYWORDS), **self._optional_arguments([]))
+        except TypeError as error:
+            name = getattr(given, "__name__", given)
+            raise UsageError(f"{name} must take {', '.join(_KEYWORDS)}: {error}.") from None
+
+    def __call__(self, task: Problem, reply: str, messages: Sequence[Mapping[str, Any]]) -> Score:
+        replies = sum(each["role"] == "assistant" for each in messages[len(task.messages or ()) :])
+        columns = {name: value for name, value in task.row.items() if name != "extra_info"}
+        result = finish(
+            self._function(
+                data_source=task.data_source,
+                solution_str=reply,
+                ground_truth=task.answer if task.ground_truth is None else task.ground_truth,
+                extra_info=copy.deepcopy({**columns, **task.extra_info}) | {"num_turns": replies},
+                **self._optional_arguments(messages),
+            )
+        )
+        if (score := read_score(result)) is None:
+            raise UsageError(
+                f"{self._setting} must return a number or a dict with 'score', not {result!r}."
+            )
+        return score
+
+    def _optional_arguments(self, messages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not self._takes_messages:
+            return dict(self._custom)
+        return {**self._custom, "messages": copy.deepcopy(list(messages))}

@@ -1,0 +1,241 @@
+"""Functions and programs as agents, good and bad."""
+
+import asyncio
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+import ragenv
+from ragenv import UsageError
+from ragenv.cli import main
+from ragenv.rollout import Ending
+from tests.own_agents import TOOLS, ask, user, write_rows
+from tests.ragenv.evaluation.test_api import completion
+from tests.servers import stand_in
+
+PROGRAM = """
+import json, os, subprocess, sys, time, urllib.request
+task = json.load(sys.stdin)
+def ask():
+    body = json.dumps({"messages": [{"role": "user", "content": task["question"]}]}).encode()
+    key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, key)
+    return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
+"""
+
+
+def program(code):
+    return [sys.executable, "-S", "-c", PROGRAM + code]
+
+
+def has_ended(pid):
+    for _ in range(200):
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def test_a_function_gets_its_own_copy_of_the_row_and_reports_parts(play):
+    async def agent(task, client):
+        await ask(client, task.pop("question"))
+        ragenv.log_metric("n", task["n"])
+        return {"score": 0.3, "success": False, "brief": 1, "note": "text"}
+
+    episodes, _, _ = play(agent, group_size=2)
+    for episode in episodes:
+        n = episode.metrics["n"]
+        assert episode.turns[0].observation == f"user: What is {n:g} + 1?"
+        assert (episode.score, episode.success, episode.reference_answer) == (
+            0.3,
+            False,
+            f"{n + 1:g}",
+        )
+        assert episode.metrics == {"n": n, "success": 0, "brief": 1}
+
+
+def test_async_agents_may_share_a_lock_and_concurrency_is_bounded(play):
+    lock, playing, counts = asyncio.Lock(), set(), []
+
+    async def agent(task, client):
+        playing.add(client)
+        async with lock:
+            await ask(client)
+            counts.append(len(playing))
+        playing.remove(client)
+        return 1
+
+    play(agent, group_size=6, options={"concurrency": 3})
+    assert max(counts) == 3
+
+
+def test_a_program_reads_its_task_and_prints_its_score_last(play):
+    code = 'print("x" * 10**6); print(json.dumps({"score": len(ask()), "n": task["n"]})); print()'
+    [episode], _, _ = play(program(code))
+    assert episode.score == 3 and f"{episode.metrics['n']:g} + 1" in episode.turns[0].observation
+
+
+def raises(task, client):
+    ask(client)
+    return task["no such column"]
+
+
+async def exits(task, client):
+    await ask(client)
+    sys.exit(3)
+
+
+def sleeps(task, client):
+    ask(client)
+    threading.Event().wait(30)
+
+
+async def waits(task, client):
+    await ask(client)
+    await asyncio.sleep(30)
+
+
+def returning(value):
+    return lambda task, client: ask(client) and value
+
+
+@pytest.mark.parametrize(
+    ("agent", "cause"),
+    [
+        (raises, "(?s)raised KeyError.*test_agents.py.*in raises.*return task"),
+        (exits, r"(?s)raised SystemExit.*sys.exit\(3\)"),
+        (sleeps, r"(?s)hung.*in sleeps.*wait\(30\)"),
+        (waits, r"(?s)hung.*in waits.*asyncio.sleep\(30\)"),
+        (lambda task, client: 1.0, "made no call"),
+        (returning(None), "must give a number.*None"),
+        (returning("42"), "must give a number.*'42'"),
+        (returning(float("nan")), "must give a number.*nan"),
+        (returning({"reward": 1}), "dict with 'score'"),
+        (program("ask(); 1 / 0"), "(?s)status 1.*Traceback.*ZeroDivisionError"),
+        (program("ask(); print('Done.')"), "print its score last, and not 'Done.'"),
+        (program("print(1)"), "made no call"),
+    ],
+)
+def test_a_bad_agent_is_an_error_and_is_not_scored(play, agent, cause):
+    [episode], rows, _ = play(agent, ok=False, seconds=1 if "hung" in cause else 60)
+    assert (episode.ending, rows) == (Ending.ERROR, [])
+    assert re.search(cause, episode.error)
+
+
+def test_an_async_agent_that_blocks_its_loop_costs_only_its_own_episode(play, caplog):
+    async def agent(task, client):
+        await ask(client)
+        if task["n"] == blocker.setdefault("n", task["n"]):
+            time.sleep(20)
+        await ask(client)
+        return 1
+
+    blocker = {}
+    episodes, _, _ = play(agent, ok=False, seconds=1, groups=3)
+    [error] = [episode.error for episode in episodes if episode.error]
+    assert "time.sleep(20)" in error and "blocked the event loop" in caplog.text
+    assert [len(episode.turns) for episode in episodes if episode.success] == [2, 2]
+
+
+def test_a_busy_agent_is_stopped(play):
+    def agent(task, client):
+        threads.append(threading.current_thread())
+        while True:
+            time.sleep(0.01)
+
+    threads = []
+    play(agent, ok=False, seconds=0.4)
+    threads[0].join(10)
+    assert not threads[0].is_alive()
+
+
+@pytest.mark.parametrize("kind", ["plain", "async", "program", "program that hangs"])
+def test_child_processes_end_with_their_agent(play, tmp_path, kind):
+    shell = f"sleep 100 & echo $! > {tmp_path}/pid; echo; wait"
+
+    def plain(task, client):
+        subprocess.Popen(shell, shell=True, stdout=subprocess.PIPE).stdout.readline()
+        raise ValueError
+
+    async def concurrent(task, client):
+        child = await asyncio.create_subprocess_shell(shell, stdout=subprocess.PIPE)
+        await child.stdout.readline()
+
+    agents = {"plain": plain, "async": concurrent}
+    agents["program"] = ["sh", "-c", shell.removesuffix("; wait")]
+    agents["program that hangs"] = ["sh", "-c", f"setsid {shell}"]
+    [episode], _, _ = play(agents[kind], ok=False, seconds=1 if "hangs" in kind else 60)
+    assert episode.error and has_ended(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"agent": raises, "dataset": None}, "needs its tasks"),
+        ({"agent": lambda task: 1}, "must take a task and a client"),
+        ({"agent": raises, "agent_command": "ls"}, "either --agent"),
+        ({"agent": raises, "env": "sokoban"}, "takes no --env"),
+        ({"agent_command": "no-such-program x"}, "no-such-program, which is no program"),
+        ({"agent_command": "ls | wc"}, "needs sh -c"),
+        ({"agent": raises}, "set options.columns.solution"),
+        (
+            {"agent": raises, "policy": "blind"},
+            "options.columns.solution|plays its tasks by itself",
+        ),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, given, cause):
+    with pytest.raises(UsageError, match=cause):
+        ragenv.evaluate(
+            **{"policy": "oracle", "dataset": write_rows(tmp_path / "rows.jsonl")} | given
+        )
+
+
+def adder(task, client):
+    chat = [user(task["question"])]
+    message = ask(client, chat, tools=TOOLS, tool_choice="required").choices[0].message
+    [made] = message.tool_calls
+    total = sum(json.loads(made.function.arguments).values())
+    chat += [message, {"role": "tool", "tool_call_id": made.id, "content": str(total)}]
+    right = ask(client, chat, tools=TOOLS).choices[0].message.content == task["answer"]
+    return {"score": right, "calls": 2}
+
+
+def test_an_api_model_plays_the_agent(tmp_path, capsys, monkeypatch):
+    def answer(method, path, headers, body):
+        request = json.loads(body)
+        assert (headers["Authorization"], request["model"]) == ("Bearer sk-the-real-key", "big")
+        first, *later = request["messages"]
+        if later:
+            assert later[0]["reasoning_content"] == "Hm."
+            assert later[1]["tool_call_id"] == later[0]["tool_calls"][0]["id"]
+            return completion(later[1]["content"])
+        assert (request["tools"], request["tool_choice"]) == (TOOLS, "required")
+        function = {
+            "name": "add",
+            "arguments": json.dumps({"a": int(first["content"].split()[2]), "b": 1}),
+        }
+        return completion(
+            None,
+            "tool_calls",
+            reasoning_content="Hm.",
+            tool_calls=[{"id": "x", "type": "function", "function": function}],
+        )
+
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-the-real-key")
+    flags = ["--agent", f"{__name__}:adder", "--dataset", write_rows(tmp_path / "rows.jsonl")]
+    with stand_in(answer) as url:
+        flags += ["--api-base", url, "--model", "big", "--out", str(tmp_path / "out")]
+        assert main(["eval", *flags, "--episodes", "2", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["success"], result["metrics"], result["baselines"]) == (1, {"calls": 2}, {})
+    assert result["tokens"] == {"prompt": 40, "completion": 8}

@@ -1,0 +1,134 @@
+"""Training the user's own agent."""
+
+import asyncio
+import json
+import shlex
+import sys
+
+import pytest
+
+import ragenv
+from ragenv import UsageError
+from ragenv.rollout import read_episodes
+from ragenv_train.cli import main
+from ragenv_train.config.algorithm import ESTIMATOR_NAMES
+from tests import fake_vllm
+from tests.own_agents import ask, user, write_rows
+from tests.ragenv.endpoint.test_agents import PROGRAM
+from tests.ragenv.test_judge import ByLength
+from tests.runs import call_train, metrics
+from tests.servers import stand_in
+
+SHORT = {"context.max_reply_tokens": 6, "filter.ratio": 1, "val.before_training": False}
+
+
+async def branching(task, client):
+    """It goes on from its first call after two parallel ones."""
+    chat = [user(task["question"])]
+    texts = [(await ask(client, chat)).choices[0].message.content]
+    helpers = await asyncio.gather(ask(client, "Left?"), ask(client, "Right?"))
+    chat += [{"role": "assistant", "content": texts[0]}, user("Sure?")]
+    texts += [each.choices[0].message.content for each in (*helpers, await ask(client, chat))]
+    return {"score": len("".join(texts)) % 5, "letters": len(texts[0])}
+
+
+def train_agent(tmp_path, settings=None, **keywords):
+    keywords = {"env": None, "agent": branching, "steps": 1} | keywords
+    rows = write_rows(tmp_path / "rows.jsonl")
+    return call_train(tmp_path / "run", SHORT | (settings or {}), dataset=rows, **keywords)
+
+
+def assert_trained(row):
+    assert row["logprob_gap"] < 1e-4 and row["policy/grad_norm"] > 0 and row["train/errors"] == 0
+
+
+@pytest.mark.parametrize("estimator", [name for name in ESTIMATOR_NAMES if name != "none"])
+def test_every_estimator_trains_on_branches(tmp_path, estimator):
+    row = train_agent(tmp_path, {"advantage.estimator": estimator}).metrics[1]
+    assert_trained(row)
+    assert (
+        row["learner/trained_tokens"] == 8 * row["train/reply_tokens"] and row["train/turns"] == 4
+    )
+
+
+def test_it_trains_with_vllm(tmp_path, monkeypatch):
+    fake_vllm.install(monkeypatch)
+    train_agent(tmp_path, steps=0)
+    (tmp_path / "run").rename(tmp_path / "start")
+    result = train_agent(tmp_path, {"sampler.engine": "vllm"}, model=tmp_path / "start/model")
+    assert_trained(result.metrics[1])
+
+
+def test_a_run_resumes_and_its_model_is_evaluated_with_its_agent(tmp_path):
+    train_agent(tmp_path)
+    result = train_agent(tmp_path, steps=2)
+    assert [row["step"] for row in result.metrics] == [0, 1, 2]
+    assert "train/env/letters" in (result.out / "report.html").read_text("utf-8")
+    assert "letters" in ragenv.evaluate(model=result.out, out=tmp_path / "a").metrics["metrics"]
+    shared = result.model.rename(tmp_path / "shared")
+    with pytest.raises(UsageError, match=r"options\.agent, which can run code"):
+        ragenv.evaluate(model=shared)
+    assert ragenv.evaluate(model=shared, agent=branching, out=tmp_path / "b").metrics["turns"] == 4
+
+
+def test_a_program_trains_from_the_command_line(tmp_path):
+    (tmp_path / "my agent.py").write_text(PROGRAM + "print(len(ask()) % 3)")
+    command = shlex.join([sys.executable, "-S", str(tmp_path / "my agent.py")])
+    flags = ["--agent-command", command, "--dataset", write_rows(tmp_path / "rows.jsonl")]
+    flags += ["--model", "tiny", "--steps", "1", "--out", str(tmp_path / "run")]
+    assert (
+        main(
+            [
+                *flags,
+                "train={groups: 2, group_size: 3}",
+                "val.groups=1",
+                "context.max_reply_tokens=8",
+            ]
+        )
+        == 0
+    )
+    assert_trained(metrics(tmp_path / "run")[1])
+
+
+def test_a_warm_start_plays_the_agent_with_the_rows_replies_or_with_saved_ones(tmp_path):
+    def agent(task, client):
+        return ask(client, task["question"]).choices[0].message.content == task["answer"]
+
+    settings = {
+        "options.columns.solution": "answer",
+        "warm_start": {"source": "oracle", "episodes": 6},
+    }
+    first = train_agent(tmp_path, settings, agent=agent, steps=0).metrics[0]
+    given = {"agent": agent, "dataset": tmp_path / "rows.jsonl", "out": tmp_path / "teacher"}
+    ragenv.evaluate(
+        policy="oracle",
+        split="train",
+        episodes=5,
+        settings={"options.columns.solution": "answer"},
+        **given,
+    )
+    (tmp_path / "run").rename(tmp_path / "first")
+    saved = {"warm_start.source": f"{tmp_path}/teacher/episodes.jsonl"}
+    second = train_agent(tmp_path, saved, agent=agent, steps=0).metrics[0]
+    assert (first["warm_start/episodes"], second["warm_start/episodes"]) == (6, 5)
+
+
+def test_a_judge_ranks_training_groups_and_scores_validation_one_by_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAGENV_CACHE", str(tmp_path))
+    (tmp_path / "open.json").write_text(json.dumps([{"question": f"{n}?"} for n in range(60)]))
+    with stand_in(judge := ByLength()) as url:
+        settings = {"judge": {"url": url, "model": "j", "rubric": "Be long.", "mode": "group"}}
+        settings |= SHORT | {
+            "options.match": "none",
+            "context.max_reply_tokens": 3,
+            "val.groups": 2,
+        }
+        result = call_train(
+            tmp_path / "run", settings, env="qa", dataset=tmp_path / "open.json", steps=1
+        )
+    assert [len(json.loads(material)["attempts"]) for _, material in judge.requests] == [4, 4, 1, 1]
+    assert_trained(result.metrics[1])
+    for episode in read_episodes(result.out / "episodes/train-000001.jsonl"):
+        assert episode.score == min(len(episode.turns[0].text), 10) / 10
+    with pytest.raises(UsageError, match=r"judge\.url"):
+        ragenv.evaluate(model=result.model.rename(tmp_path / "shared"))
