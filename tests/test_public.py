@@ -16,7 +16,8 @@ import gymnasium
 
 from ragenv import cli, splits
 from ragenv.config.loader import PRESETS, names_in
-from ragenv.config.presets import PROFILES, standard_tags
+from ragenv.config.presets import AGENT_ENV, PROFILES, standard_tags
+from ragenv.endpoint.server import ROUTES
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.sampling import ActionGrammar
 from ragenv.server.app import ObservationRequest, make_app
@@ -128,6 +129,8 @@ def surface():
     yield from (
         f"route {route.path}" for route in make_app(EpisodeStore([], 1), None, False).routes
     )
+    yield from (f"agent route {route}" for route in ROUTES)
+    yield f"id {AGENT_ENV}"
     yield from (f"request field {name}" for name in ObservationRequest.model_fields)
     yield from (f"setting {heading}: {name}" for heading, name in documented("settings.md"))
     yield from (f"metric {name}" for _, name in documented("metrics.md"))

@@ -32,17 +32,17 @@ def _summarize(episodes: Sequence[Episode], group_size: int) -> dict[str, float]
     groups = members_by_group([episode.group for episode in scored])
     passed = fmean(any(scored[index].success for index in members) for members in groups)
     values: dict[str, list[float]] = {}
+    with_tools = {each.tag for each in scored if any(t.outcome.results for t in each.turns)}
     for episode in scored:
-        for name, value in _measure(episode).items():
+        for name, value in _measure(episode, episode.tag in with_tools).items():
             values.setdefault(name, []).append(value)
     means = {name: fmean(values[name]) for name in values}
     return {**means, f"pass@{group_size}": passed, **counts}
 
 
-def _measure(episode: Episode) -> dict[str, float]:
+def _measure(episode: Episode, has_tools: bool) -> dict[str, float]:
     actions = effective = invalid = reply_tokens = cut_replies = 0
     valid_shares = []
-    has_results = False
     for turn in episode.turns:
         outcome = turn.outcome
         actions += len(outcome.executed)
@@ -51,10 +51,9 @@ def _measure(episode: Episode) -> dict[str, float]:
         valid_shares.append(outcome.valid / (len(outcome.proposed) or 1))
         reply_tokens += len(turn.reply.ids)
         cut_replies += turn.reply.stop is Stop.LENGTH
-        has_results |= bool(outcome.results)
     turns = max(len(episode.turns), 1)  # A divisor.
     measures = {f"env/{name}": value for name, value in episode.metrics.items()}
-    if has_results:
+    if has_tools:
         calls = sum(len(turn.call_starts) for turn in episode.turns)
         measures |= {"tool_calls": calls, "tool_use": calls > 0}
         if (first_call := episode.first_call) is not None:
