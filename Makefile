@@ -10,10 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 train: .venv/train.installed
 	$(BIN)/python -m ragenv_train --env sokoban_imitation $(ARGS)
 
-test: .venv/all,dev.installed
+test: .venv/all,dev.installed .venv/openenv/installed
 	$(MAKE) --jobs 2 lint pytest
 
-pytest: .venv/all,dev.installed
+pytest: .venv/all,dev.installed .venv/openenv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/all,dev.installed
@@ -21,6 +21,16 @@ lint: .venv/all,dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# OpenEnv needs mcp 1, and the extra `mcp` needs mcp 2. So its tests get a second environment, which
+# sees the first one's packages too. They need none of OpenEnv's web interface.
+.venv/openenv/installed: .venv/all,dev.installed
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/first.pth"
+	$(@D)/bin/python -m pip install --no-compile fastmcp==3.4.17
+	$(@D)/bin/python -m pip install --no-compile --no-deps openenv==0.10.0
+	touch $@
 
 # The stem is the list of extras.
 .PRECIOUS: .venv/%.installed

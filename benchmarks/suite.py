@@ -2,14 +2,18 @@
 
 python benchmarks/suite.py --out results --policy oracle
 python benchmarks/suite.py --out results --model runs/my-run --only sokoban
+python benchmarks/suite.py --out results --model runs/my-run --family reasoning_gym
 python benchmarks/suite.py --out results --api-base URL --model NAME --gsm8k openai/gsm8k:main@test
 """
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
+from ragenv.config.families import FAMILIES, plain_members
 from ragenv.config.loader import parse_overrides
+from ragenv.errors import RunError, UsageError, first_line
 from ragenv.evaluation.api import public_url
 from ragenv.evaluation.baselines import POLICIES
 from ragenv.evaluation.evaluate import Contestant, Evaluation
@@ -19,6 +23,8 @@ from ragenv.terminal import run_command
 
 VERSION = 1
 """Raised whenever a set's tasks change. A test pins them."""
+
+FAMILY_TASKS = 50
 
 # Name: the preset, how many tasks, and what differs from the preset.
 SETS: dict[str, tuple[str, int, list[str]]] = {
@@ -51,6 +57,11 @@ PUBLIC = {
 }
 
 
+def family_sets(family: str) -> dict[str, tuple[str, int, list[str]]]:
+    """A set for each member. Their tasks depend on the version of their library."""
+    return {name: (f"{family}/{name}", FAMILY_TASKS, []) for name in plain_members(family)}
+
+
 def table(player: str, results: dict[str, Figures]) -> str:
     lines = [
         f"Suite version {VERSION}, test split: {player}\n",
@@ -79,10 +90,11 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", default=[""], help="the sets whose names start so")
     parser.add_argument("--most", type=int, help="fewer tasks per set, for a quick look")
+    parser.add_argument("--family", choices=FAMILIES, help="all its members, in place of the suite")
     for name in PUBLIC:
         parser.add_argument(f"--{name}", metavar="NAME", help="a path or a hub name")
     args = parser.parse_args()
-    sets = dict(SETS)
+    sets = family_sets(args.family) if args.family else dict(SETS)
     for name, (env, count, overrides, option) in PUBLIC.items():
         if path := getattr(args, name):
             sets[name] = (
@@ -97,10 +109,14 @@ def main() -> int:
     for name, (env, count, overrides) in sets.items():
         if name.startswith(tuple(args.only)):
             settings = settings_for(player, env, parse_overrides(overrides))
-            evaluation = Evaluation(
-                settings, player, tasks=min(count, args.most or count), baselines=name not in PUBLIC
-            )
-            results[name] = evaluation.run(args.out / name)[0]
+            tasks = min(count, args.most or count)
+            evaluation = Evaluation(settings, player, tasks=tasks, baselines=name in SETS)
+            try:
+                results[name] = evaluation.run(args.out / name)[0]
+            except (RunError, UsageError) as error:
+                if not (args.family and str(error).startswith(("envs.", "Every episode"))):
+                    raise
+                print(f"{name} is left out. {first_line(error)}", file=sys.stderr)
             (args.out / "results.md").write_text(table(player.name, results), encoding="utf-8")
     print(table(player.name, results), end="")
     return 0

@@ -13,6 +13,7 @@ from ragenv.user_metrics import log_metric
 
 if TYPE_CHECKING:
     from ragenv.evaluation.entry import EvaluationResult, evaluate
+    from ragenv.for_trl import trl_factory
 
 __all__ = [
     "Custom",
@@ -24,24 +25,35 @@ __all__ = [
     "UsageError",
     "evaluate",
     "log_metric",
+    "trl_factory",
 ]
+
+_LAZY = {
+    "EvaluationResult": "ragenv.evaluation.entry",
+    "evaluate": "ragenv.evaluation.entry",
+    "trl_factory": "ragenv.for_trl",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Evaluation is imported on first use, so that making an environment stays quick."""
-    if name not in ("EvaluationResult", "evaluate"):
+    """These are imported on first use, so that making an environment stays quick."""
+    if name not in _LAZY:
         raise AttributeError(f"module 'ragenv' has no attribute '{name}'")
-    return getattr(importlib.import_module("ragenv.evaluation.entry"), name)
+    return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 for _name, _module in {
+    "BabyAI": "babyai.env",
     "Bandit": "bandit",
     "Calculator": "calculator.env",
     "CodeSandbox": "code.env",
     "Countdown": "countdown",
     "FrozenLake": "frozen_lake",
+    "OpenEnv": "openenv",
     "QA": "qa",
+    "ReasoningGym": "reasoning_gym.env",
     "Sokoban": "sokoban.env",
+    "TextArena": "textarena.env",
     "TextWorld": "textworld.env",
 }.items():
     # Gymnasium's two default wrappers would cost more than a step does; the tests run `check_env`.

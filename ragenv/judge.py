@@ -107,7 +107,8 @@ class Judge:
             steps.append(("agent", turn.text))
             is_grade = number == len(later) and len(turn.outcome.results) > len(turn.call_starts)
             if not is_grade:  # What follows a final answer is the environment's own verdict.
-                steps.append(("shown", "\n".join(turn.outcome.results) or observation))
+                unshown = [result for result in turn.outcome.results if result not in observation]
+                steps.append(("shown", "\n".join([*unshown, observation])))
         most = self._settings.max_characters
         is_too_long = sum(len(text) for _, text in steps) > most
         limit = most // len(steps) if is_too_long else most
@@ -159,7 +160,7 @@ class Judge:
                 write_text(path, reply)
                 return scores
         raise Outage(
-            f"The judge did not end with one score from 0 to 1 for each of {count} attempts. Its "
+            f"The judge did not end with a list of {count} scores from 0 to 1. Its "
             f"reply ended in: {reply[-200:]!r}"
         )
 

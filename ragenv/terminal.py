@@ -1,11 +1,13 @@
 """What both commands do around their work."""
 
+import contextlib
 import io
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 from ragenv.errors import Outage, RunError, UsageError
 from ragenv.tracebacks import with_user_frames
@@ -47,6 +49,23 @@ def run_command(work: Callable[[], int]) -> int:
         message = with_user_frames("error: sys.exit() was called before the work was done.", stop)
         print(printable(message), file=sys.stderr)
         return 1
+
+
+@contextlib.contextmanager
+def interrupted_by_sigterm() -> Iterator[None]:
+    """Within the block, SIGTERM acts as Ctrl-C, so that the processes which it started are ended."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(number)
 
 
 def printable(text: str) -> str:

@@ -6,7 +6,7 @@ import anthropic
 import pytest
 
 from ragenv.config import EnvSettings
-from ragenv.config.presets import AGENT_ENV
+from ragenv.config.own_tasks import AGENT_ENV
 from ragenv.user_code import UserCode
 from tests.scripted import run
 

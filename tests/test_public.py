@@ -16,7 +16,8 @@ import gymnasium
 
 from ragenv import cli, splits
 from ragenv.config.loader import PRESETS, names_in
-from ragenv.config.presets import AGENT_ENV, PROFILES, standard_tags
+from ragenv.config.own_tasks import AGENT_ENV
+from ragenv.config.presets import PROFILES, standard_tags
 from ragenv.endpoint.server import ROUTES
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.sampling import ActionGrammar

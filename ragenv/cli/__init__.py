@@ -9,14 +9,14 @@ from ragenv.terminal import run_command
 from ragenv.user_code import UserCode
 
 _COMMANDS = {
-    "list": ("listing", "show the presets, tags and environment ids"),
+    "list": ("listing", "show or search the presets, environments, tasks, games and levels"),
     "play": ("play", "play an environment in the terminal"),
     "check": ("check", "test whether an environment is fit to train on"),
     "eval": ("evaluate", "score a model or a baseline on held-out tasks"),
     "export": ("export", "write one of a run's checkpoints as a model"),
     "report": ("report", "write one HTML file about runs and evaluations"),
     "data": ("data", "write tasks and demonstrations to files"),
-    "serve": ("serve", "offer tools over HTTP"),
+    "serve": ("serve", "offer tools, or an environment, over HTTP"),
 }
 
 

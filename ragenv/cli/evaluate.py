@@ -13,6 +13,7 @@ from ragenv.evaluation import printing, scores
 from ragenv.evaluation.baselines import POLICIES
 from ragenv.evaluation.entry import UNTRAINED, evaluate
 from ragenv.evaluation.results import read_played
+from ragenv.terminal import interrupted_by_sigterm
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +80,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with contextlib.redirect_stdout(sys.stderr):  # An environment or an engine may print.
+    with (
+        interrupted_by_sigterm(),
+        contextlib.redirect_stdout(sys.stderr),
+    ):  # An environment or an engine may print.
         figures, text = _compare(*args.compare) if args.compare else _evaluate(args)
     print(json.dumps(figures) if args.json else text)
     return 0

@@ -1,32 +1,79 @@
 """`ragenv list`"""
 
 import argparse
+import contextlib
 import json
+import textwrap
+from typing import Any
 
 import gymnasium
 
+from ragenv.config.families import FAMILIES, Family
 from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.presets import standard_tags
+from ragenv.errors import UsageError
+
+_EXTRAS = {family.id: family.extra for family in FAMILIES.values()} | {
+    "ragenv/OpenEnv-v0": "openenv"
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("word", nargs="?", default="", metavar="WORD", help="show only what has it")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
-    presets = {name: _summary(name) for name in names_in(PRESETS)}
-    tags = {tag: settings["id"] for tag, settings in standard_tags().items()}
-    ids = [name for name in gymnasium.registry if name.startswith("ragenv/")]
+    def matches(*texts: str) -> bool:
+        return any(_folded(args.word) in _folded(text) for text in texts)
+
+    presets = {name: _summary(name) for name in names_in(PRESETS) if matches(name, _summary(name))}
+    tags = {tag: each["id"] for tag, each in standard_tags().items() if matches(tag, each["id"])}
+    ids = [name for name in gymnasium.registry if name.startswith("ragenv/") and matches(name)]
+    extras = {name: _EXTRAS[name] for name in ids if name in _EXTRAS}
+    families = {}
+    for name, family in FAMILIES.items():
+        members = _members(family)
+        found = members and [each for each in members if matches(f"{name}/{each}")]
+        if found != []:
+            families[name] = {"id": family.id, "extra": family.extra, "members": found}
     if args.json:
-        print(json.dumps({"presets": presets, "tags": tags, "ids": ids}))
+        listed = {"presets": presets, "tags": tags, "ids": ids}
+        print(json.dumps(listed | {"extras": extras, "families": families}))
         return 0
-    sections = {"Presets": presets, "Tags": tags, "Gymnasium ids": dict.fromkeys(ids, "")}
-    for title, entries in sections.items():
+    _print_table("Presets", presets)
+    _print_table("Tags", tags)
+    _print_table("Gymnasium ids", {n: f"extra: {extras[n]}" if n in extras else "" for n in ids})
+    for name, entry in families.items():
+        _print_family(name, entry)
+    if not (presets or tags or ids or families):
+        print(f"Nothing has '{args.word}'.")
+    return 0
+
+
+def _members(family: Family) -> list[str] | None:
+    """None if the library is not installed."""
+    with contextlib.suppress(UsageError):
+        return family.members()
+    return None
+
+
+def _print_table(title: str, entries: dict[str, str]) -> None:
+    if entries:
         width = max(map(len, entries))
         print(title)
         for name, description in entries.items():
             print(f"  {name:<{width}}  {description}".rstrip())
-    return 0
+
+
+def _print_family(name: str, entry: dict[str, Any]) -> None:
+    print(f"{name}/NAME (extra: {entry['extra']})")
+    text = ", ".join(entry["members"] or ["Install the extra to see the names."])
+    print(textwrap.indent(textwrap.fill(text, 98, break_on_hyphens=False), "  "))
+
+
+def _folded(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
 
 
 def _summary(preset: str) -> str:

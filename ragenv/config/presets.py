@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ragenv.commands import as_words
+from ragenv.config.families import FAMILIES
 from ragenv.config.loader import (
     PRESETS,
     Layer,
@@ -18,13 +19,13 @@ from ragenv.config.loader import (
     nest,
     read_layer,
 )
+from ragenv.config.own_tasks import AGENT_ENV, AGENT_PRESET, check_own_tasks
 from ragenv.config.settings import ContextSettings, EnvSettings, JudgeSettings, TurnSettings
 from ragenv.errors import UsageError, suggest
 from ragenv.user_code import current_user_code
 from ragenv.validation import Settings
 
 PROFILES = PRESETS / "profiles"
-AGENT_PRESET, AGENT_ENV = "agent", "ragenv.endpoint:AgentEnv"
 
 _GYMNASIUM_ID = re.compile(r"(?:.*[:/])?(.+)-v\d+|.*[:/](.+)")
 
@@ -39,6 +40,11 @@ class PlaySettings(Settings):
     @property
     def has_own_agent(self) -> bool:
         return any(env.id == AGENT_ENV for env in self.envs.values())
+
+    @model_validator(mode="after")
+    def _own_tasks_work(self) -> Self:
+        check_own_tasks(self.envs, self.context, self.judge)
+        return self
 
     def only_tag(self) -> str:
         if len(self.envs) > 1:
@@ -81,11 +87,16 @@ def standard_tags() -> Layer:
 
 
 def env_layer(env: str, profiles: Sequence[str]) -> Layer:
-    """The settings of a preset, a standard tag, a Gymnasium id or an environment class."""
+    """The settings of a preset, `FAMILY/MEMBER`, a standard tag, a Gymnasium id or a class."""
     if env in names_in(PRESETS):
         return read_layer(PRESETS / f"{env}.yaml", profiles)
     if env in (tags := standard_tags()):
         return {"envs": {env: tags[env]}}
+    family, _, member = env.partition("/")
+    if family in FAMILIES and member and ":" not in member:
+        chosen = {"envs": {family: {"options": {FAMILIES[family].option: member}}}}
+        preset = "parts/textworld_challenge" if family == "textworld" else family
+        return merge([read_layer(PRESETS / f"{preset}.yaml", profiles), chosen])
     if env.endswith(".py"):
         raise UsageError(f"Add the class or the id that the file defines, as in {env}:MyEnv-v0.")
     if gymnasium_id := _GYMNASIUM_ID.fullmatch(env):

@@ -31,6 +31,11 @@ class EnvSettings(Settings):
     context: dict[str, Any] = Field(default_factory=dict)
     """Settings from the `context` section, except `train_on`, for this environment only."""
 
+    def instructions_for(self, own: str) -> str:
+        """What the prompt says, given the environment's `own` instructions."""
+        chosen = own if self.instructions is None else self.instructions
+        return "\n".join(filter(None, [chosen, self.extra_instructions]))
+
 
 class StreamSettings(Settings):
     groups: PositiveInt = 8

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ from ragenv.commands import Command
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.reward_functions import Score, read_score
 from ragenv.errors import Outage, UsageError, require
+from ragenv.rollout import Ending
 from ragenv.rollout.recording import Recording
 from ragenv.splits import Split, task_id
 from ragenv.tasks.problems import Columns, guess_column
 from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, read_table, structured
+from ragenv.user_code import UserCode, current_user_code
 from ragenv.validation import Settings
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 _FUNCTIONS_AT_ONCE, _PROGRAMS_AT_ONCE = 256, 32
@@ -28,6 +33,7 @@ _FUNCTIONS_AT_ONCE, _PROGRAMS_AT_ONCE = 256, 32
 _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, asyncio.Semaphore]] = (
     WeakKeyDictionary()
 )
+_reported_limits: WeakKeyDictionary[UserCode, set[Ending]] = WeakKeyDictionary()
 
 
 class AgentColumns(Settings):
@@ -125,7 +131,7 @@ class AgentEnv(TaskEnv[AgentTask]):
         if column is None:
             raise UsageError("An agent's oracle needs its replies: set options.columns.solution.")
         solution = self.task.row.find(column)
-        listed = structured(solution)
+        listed = structured(solution) if self.task.row.delimiter else solution  # CSV has no lists.
         replies = listed if isinstance(listed, list) else [solution]
         given = self._recording.call_count if self._recording else 0
         return [_as_text(reply) for reply in replies[given:] if reply is not None]
@@ -142,9 +148,10 @@ class AgentEnv(TaskEnv[AgentTask]):
         finally:
             self._recording = None
         if isinstance(result, Outage):
-            if recording.limit_reached:
-                return None
-            raise result
+            if recording.limit_reached is None:
+                raise result
+            _warn_of_limit(recording.limit_reached, result)
+            return None
         score = None if isinstance(result, str | bytes) else read_score(result)
         if score is None or not math.isfinite(score.value):
             raise Outage(
@@ -168,7 +175,7 @@ class AgentEnv(TaskEnv[AgentTask]):
                     if await _ends_in_time(running, recording, seconds):
                         return running.result.result()
                     message = (
-                        f"The agent hung: it made no call for {seconds:g} s (envs.TAG.seconds)."
+                        f"The agent hung: it made no call for {seconds:g} s (envs.agent.seconds)."
                     )
                     if explained := await running.explain_hang(message):
                         raise Outage(explained)
@@ -197,6 +204,13 @@ async def _ends_in_time(running: Running, recording: Recording, seconds: float) 
         if recording.is_answering or recording.call_count > call_count:
             idle_seconds, call_count = 0.0, recording.call_count
     return False
+
+
+def _warn_of_limit(ending: Ending, failure: Outage) -> None:
+    """Each limit is reported once in a run."""
+    if ending not in (reported := _reported_limits.setdefault(current_user_code(), set())):
+        reported.add(ending)
+        logger.warning("An episode met its %s, and scores 0. %s", ending.replace("_", " "), failure)
 
 
 @functools.lru_cache(maxsize=8)

@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import dataclass
 
 from ragenv.endpoint.apis import ApiRequest, History, Json
-from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
+from ragenv.rollout.chat import Refusal
 from ragenv.rollout.recording import Recording
 
 
@@ -44,17 +44,15 @@ class Session:
 
     async def _answer(self, request: ApiRequest) -> Json | Refusal:
         try:
-            chat = request.chat(self._stored)
-            replies = await asyncio.gather(*(self._ask(chat) for _ in range(request.reply_count)))
+            asking = self._recording.answer(request.chat(self._stored), request.reply_count)
+            replies = await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(asking, self._episode_loop)
+            )
         except Refusal as refusal:
             return refusal
         except asyncio.CancelledError:
             return Refusal("This key's episode is over.", status=401, code="invalid_api_key")
         return request.answer(replies, self._stored)
-
-    async def _ask(self, chat: ChatRequest) -> ChatReply:
-        asked = asyncio.run_coroutine_threadsafe(self._recording.answer(chat), self._episode_loop)
-        return await asyncio.wrap_future(asked)
 
 
 def _was_refused(sent: Sent) -> bool:

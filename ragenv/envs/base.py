@@ -14,6 +14,12 @@ T = TypeVar("T", bound=HasId)
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
+def check_split(split: Split | None) -> Split | None:
+    if split not in (None, *get_args(Split)):
+        raise UsageError(f"split={split!r}: choose train, val or test.")
+    return split
+
+
 class TaskEnv(TextEnv, Generic[T]):
     """Plays one task from `tasks` per episode. Without a split, generated tasks are training tasks."""
 
@@ -22,8 +28,7 @@ class TaskEnv(TextEnv, Generic[T]):
 
     def __init__(self, split: Split | None, render_mode: str | None) -> None:
         super().__init__()
-        if split not in (None, *get_args(Split)):
-            raise UsageError(f"split={split!r}: choose train, val or test.")
+        check_split(split)
         modes = self.metadata["render_modes"]
         if render_mode not in (None, *modes):
             raise UsageError(f"render_mode={render_mode!r}: choose {' or '.join(modes)}.")

@@ -6,13 +6,17 @@ from typing import Any, Literal
 
 from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
 from ragenv.splits import Split
-from ragenv.tasks.answers import as_number, final_answer, same_answer
+from ragenv.tasks.answers import as_number, final_answer, same_answer, tagged_answer
 
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-# A number keeps its sign, its point and its slash. Other marks only part words, but C++ is not C.
-_WORD = re.compile(r"(?<!\w)-?\d+(?:[./]\d+)*(?!\w)|[^\W_]+[+#]*")
+# A number keeps its sign, its point and its slash. C++ is not C, and O- is not O. Operators count
+# too, but a hyphen between letters only parts words, as other marks do.
+_WORD = re.compile(
+    r"(?<!\w)-?\d+(?:[./]\d+)*(?!\w)|[^\W_]+(?:[+#]+|-(?!\w))?|[<>=^+]|(?<=\d)\s*[-*](?=\s*\d)"
+)
+_ARTICLE = re.compile(
+    r"^\W*(?:a|an|the)\s+(?!(?:and|or)\b)(?=\w\w)"
+)  # "A, C" and "A or C" have none.
 _WITHIN_A_WORD = re.compile(r"(?<=\d),(?=\d{3}(?!\d))|['\u2019]|(?<=[^\W\d])\.(?=[^\W\d]\b)")
-_ARTICLES = ("a", "an", "the")
 
 
 class QAOptions(ToolOptions):
@@ -35,8 +39,7 @@ class QAEnv(ToolEnv):
         self.only_answers = not self.tools
 
     def grade(self, reply: str) -> Grade:
-        tagged = _TAGGED.findall(reply)
-        given = tagged[-1] if tagged else reply
+        given = tagged_answer(reply)
         answer = final_answer(given) or given
         right = self._matches and any(exact_match(answer, truth) for truth in self.task.accepted)
         return Grade(float(right), well_formed=bool(answer.strip()))
@@ -59,5 +62,5 @@ def _words(text: str) -> list[str]:
     plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
     # A combining mark, such as a vowel sign in Hindi, is part of its word.
     plain = "".join(f"u{ord(c)}" if unicodedata.category(c)[0] == "M" else c for c in plain)
-    words = _WORD.findall(_WITHIN_A_WORD.sub("", plain))
-    return words[1:] if len(words) > 1 and words[0] in _ARTICLES else words
+    words = _WORD.findall(_ARTICLE.sub("", _WITHIN_A_WORD.sub("", plain)))
+    return [word.strip() for word in words]

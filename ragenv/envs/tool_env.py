@@ -23,7 +23,7 @@ from ragenv.splits import Split
 from ragenv.tasks.problems import Columns, Problem, problems
 from ragenv.tasks.sources import Files, Generated, from_files
 from ragenv.tasks.tables import read_table
-from ragenv.tools.calls import ANSWER_MARK, is_call, read_call
+from ragenv.tools.calls import is_call, read_call, without_answer_mark
 from ragenv.tools.loading import load_tools
 from ragenv.tools.protocol import CallError
 from ragenv.tools.remote import ToolServerSettings
@@ -154,7 +154,7 @@ class ToolEnv(TaskEnv[Problem]):
             return self.show("The episode is over."), 0.0, True, False, {"success": self._won}
         self._steps += 1
         if self.only_answers or not is_call(action):
-            return self._answer(task, action)
+            return self._answer(task, without_answer_mark(action))
         info: dict[str, Any] = {"success": False, "valid": True, "effective": True}
         try:
             name, arguments = read_call(action)
@@ -212,8 +212,6 @@ class ToolEnv(TaskEnv[Problem]):
 
     def _answer(self, task: Problem, reply: str) -> Step:
         self.end_episode()
-        if is_call(unmarked := reply.removeprefix(ANSWER_MARK)):
-            reply = unmarked
         (reward, self._won, parts), well_formed = self._score(task, reply)
         faults = {
             "think_format": reply.count(END_THINK) != 1,

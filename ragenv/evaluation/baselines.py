@@ -61,7 +61,7 @@ class _TrainingPlans:
             plans = [plan[:budget] for plan, _ in commonest]
             env.reset(seed=seeds[0])
             actions = getattr(env.unwrapped, "actions", None)
-            if actions and not pool.threaded:
+            if actions and not pool.is_slow:
                 plans.append(beam_search(env, _FIRST_SEED, tuple(actions), budget))
             wins = {plan: sum(bool(outcome(env, seed, plan)) for seed in seeds) for plan in plans}
             pool.release(env)
@@ -70,7 +70,7 @@ class _TrainingPlans:
     @functools.cached_property
     def table(self) -> LookupTable:
         with closing(EnvPool(self._tag, self._settings, "train")) as pool:
-            count = self._lookup_tasks or (_SLOW_TASKS if pool.threaded else _LOOKUP_TASKS)
+            count = self._lookup_tasks or (_SLOW_TASKS if pool.is_slow else _LOOKUP_TASKS)
             seeds = self._seeds(pool, min(count, pool.task_count or count))
             env = pool.acquire()
             table = LookupTable(env, seeds, self._settings.max_actions)
@@ -78,7 +78,7 @@ class _TrainingPlans:
         return table
 
     def _seeds(self, pool: EnvPool, count: int | None = None) -> range:
-        count = count or (_SLOW_TASKS if pool.threaded else _TASKS)
+        count = count or (_SLOW_TASKS if pool.is_slow else _TASKS)
         seeds = range(_FIRST_SEED, _FIRST_SEED + count)
         pool.prepare(seeds)
         return seeds

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ragenv.commands import as_words
 from ragenv.config import StreamSettings
 from ragenv.config.files import named_files
 from ragenv.config.presets import PlaySettings
@@ -206,11 +207,18 @@ def _stamp(file: Path) -> tuple[int, int]:
     return file.stat().st_size, file.stat().st_mtime_ns
 
 
-def _files_in(value: object) -> Iterator[Path]:
+def _files_in(value: object, key: str = "") -> Iterator[Path]:
     """The files that settings name, such as a dataset or the `file.py` of `file.py:name`."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _files_in(item, name)
+    elif isinstance(value, list):
+        for item in value:
             yield from _files_in(item)
+    elif key == "search" and Path(str(value)).expanduser().is_dir():
+        yield from filter(Path.is_file, sorted(Path(str(value)).expanduser().rglob("*")))
+    elif key == "mcp":
+        yield from _files_in(as_words(value))
     else:
         yield from filter(Path.is_file, map(Path, named_files(value).values()))
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ragenv.config.files import with_paths
 from ragenv.config.loader import Layer, escape, flatten, merge
-from ragenv.config.presets import AGENT_ENV, PlaySettings, env_layer, play_settings, profile_chain
+from ragenv.config.own_tasks import AGENT_ENV
+from ragenv.config.presets import PlaySettings, env_layer, play_settings, profile_chain
 from ragenv.errors import UsageError
 from ragenv.evaluation.evaluate import Contestant, local_models
 from ragenv.runs import PROMPT_FORMAT_FILE
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 _FORMAT_OF_ENV = ("instructions", "extra_instructions", "turn", "context")
 _CAN_RUN_CODE = {
     "tools", "reward_function", "rewards", "tool_server", "sandbox", "games", "agent", "command",
+    "opponent", "fixed_opponent", "url",
 }  # fmt: skip
 
 
@@ -119,7 +121,8 @@ def _risky(trained: Layer, typed: str | None, given: Layer) -> Iterator[str]:
             names = [key]
             if key == "rewards":
                 names = [f"rewards.{name}.function" for name in env["options"][key]]
-            for name in names if env["options"][key] is not None else ():
+            is_harmless = env["options"][key] in (None, "random", "self")
+            for name in () if is_harmless else names:
                 if not {f"options.{name}", f"envs.{tag}.options.{name}"} & replaced:
                     yield f"envs.{tag}.options.{name}"
 

@@ -25,13 +25,15 @@ def lines(result: Figures) -> Iterator[str]:
         yield "  " + ", ".join(f"pass@{k} {rate:.1%}" for k, rate in result["pass_at_k"].items())
     extra = result["steps_above_optimal"]
     above = "" if extra is None else f", {extra:.2f} steps above the oracle's in wins"
-    yield f"  Return {result['return']:.2f}, {result['turns']:.1f} turns{above}"
+    yield f"  Return {result['return']:z.2f}, {result['turns']:.1f} turns{above}"
+    for seat, counts in result.get("seats", {}).items():
+        yield f"  In seat {seat}: " + ", ".join(f"{count} {name}" for name, count in counts.items())
     for name, mean in result["metrics"].items():
         yield f"  {printable(name):<24}{mean:8.3f}"
     failures = ", ".join(f"{count} {kind}" for kind, count in result["failures"].items())
     yield f"  Failures: {failures}"
     if result["failures"]["outage"]:
-        yield "  Outages are in no other figure. The same command tries them again."
+        yield "  Outages are episodes that ended in an error. They are in no other figure. The same command tries them again."
         yield textwrap.indent(printable(f"The first was: {result['first_error']}"), "  ")
     if (share := result["groups_with_spread"]) is None:
         yield "  With --samples 8, this also says whether RL can start."

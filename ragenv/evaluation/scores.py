@@ -73,6 +73,8 @@ def figures(episodes: Sequence[Episode], oracle: Sequence[Episode] = ()) -> Figu
         "metrics": _mean_metrics(scored),
         "first_error": next((episode.error for episode in episodes if episode.error), None),
     }
+    if seats := _results_by_seat(scored):
+        result["seats"] = seats
     tags = dict.fromkeys(episode.tag for episode in scored)
     if len(tags) > 1:
         result["tags"] = {tag: success([e for e in scored if e.tag == tag]) for tag in tags}
@@ -106,6 +108,16 @@ def _mean_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         for name, value in episode.metrics.items():
             means.add(name, value)
     return {name: mean for name, mean in means.result().items() if math.isfinite(mean)}
+
+
+def _results_by_seat(episodes: Sequence[Episode]) -> dict[str, dict[str, int]]:
+    seats: dict[str, dict[str, int]] = {}
+    for episode in sorted(episodes, key=lambda episode: episode.seat or 0):
+        if episode.seat is not None:
+            counts = seats.setdefault(str(episode.seat), {"wins": 0, "draws": 0, "losses": 0})
+            result = "draws" if episode.metrics.get("draw") else "losses"
+            counts["wins" if episode.success else result] += 1
+    return seats
 
 
 def _success_rate(episodes: Sequence[Episode]) -> float:

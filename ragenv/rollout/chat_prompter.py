@@ -6,7 +6,6 @@ Both go through the same steps, so a warm start teaches the very tokens that the
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
 from ragenv.reasoning import END_THINK
 from ragenv.rollout.call_formats import CallFormat
@@ -19,11 +18,6 @@ from ragenv.rollout.situation import Briefing, Message
 from ragenv.tasks.chats import ChatMessage
 from ragenv.tools import calls
 
-_DECIDED_BY_THE_AGENT = (
-    "dialect", "observations", "turn_separator", "history_window", "max_first_tokens",
-    "max_episode_tokens", "max_observation_tokens", "overflow",
-)  # fmt: skip
-
 
 class ChatPrompter(Prompter):
     def chat_request(
@@ -31,7 +25,6 @@ class ChatPrompter(Prompter):
     ) -> tuple[Prompt, Request]:
         """Ask for the reply to an agent's call. The prompt holds all the ids."""
         settings, chat = self._settings, call.request
-        _check_fit_for_agents(settings)
         characters = sum(len(each.text) + sum(map(len, each.calls)) for each in chat.messages)
         if characters + sum(map(len, chat.tools)) > settings.max_tokens * LONGEST_TOKEN:
             raise self._too_long()  # Encoding so much would hold up every other episode.
@@ -147,9 +140,3 @@ class ChatPrompter(Prompter):
             f"The prompt is too long: the maximum context length is {self._settings.max_tokens} "
             "tokens (context.max_tokens).",
         )
-
-
-def _check_fit_for_agents(settings: ContextSettings) -> None:
-    for name in _DECIDED_BY_THE_AGENT:
-        if getattr(settings, name) != ContextSettings.model_fields[name].default:
-            raise UsageError(f"context.{name} cannot be set: an agent writes its own messages.")

@@ -112,6 +112,8 @@ class Episode:
     final_picture: str = ""
     reference_answer: str = ""
     """A right answer, if the environment has one. The model was not shown it."""
+    seat: int | None = None
+    """Which player the model was, in a game of several."""
 
     @property
     def score(self) -> float:

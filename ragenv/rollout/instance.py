@@ -15,6 +15,7 @@ from ragenv.rollout.episode import Ending, Outcome
 from ragenv.rollout.pool import Env, EnvPool
 from ragenv.rollout.results import BadResult, checked_reset, checked_step
 from ragenv.rollout.situation import CUT_MARK, Briefing, Situation
+from ragenv.rollout.table import Table
 from ragenv.rollout.threads import in_thread
 from ragenv.tools.calls import write_call
 from ragenv.tracebacks import with_user_frames
@@ -49,6 +50,9 @@ class Instance:
 
     def __init__(self, slot: Slot, pool: EnvPool, turns: TurnSettings) -> None:
         self.slot = slot
+        self.seat: int | None = None
+        self.table: Table | None = None
+        """In self-play, where it meets the episodes that have the other seats."""
         self.task_id: str | None = None
         self.instructions = self.observation = self.picture = self.reference_answer = ""
         self.situations: list[Situation] = []
@@ -97,6 +101,18 @@ class Instance:
             self._act, tuple(actions[: self.turn_settings.max_actions]), cut_off
         )
 
+    async def wait_for_turn(self) -> float:
+        """In self-play, let the other seats move. Returns the reward that their moves bring."""
+        if self.table is None or not self._attribute("is_waiting"):
+            return 0.0
+        if not await self.table.wait_while(lambda: self._attribute("is_waiting")):
+            self.ending = self.ending or Ending.TRUNCATED
+            return 0.0
+        reward, _ = await self._call(lambda: self._take(self._attribute("catch_up")(), ""))
+        coming = self.situations.pop()
+        self.situations.append(coming._replace(observation=self.observation, actions=self._actions))
+        return reward
+
     async def solve(self) -> list[str] | None:
         return await self._call(self._attribute("solve") or (lambda: None))
 
@@ -106,6 +122,8 @@ class Instance:
 
     def release(self) -> None:
         """Hand the environment back. One that failed is closed, and one still in a call is left."""
+        if self.table:
+            self.table.leave()
         env, self._env = self._env, None
         if env is not None and not self._in_call:
             self._pool.release(env, reusable=self.ending not in (None, Ending.ERROR))
@@ -140,17 +158,20 @@ class Instance:
 
     def _reset(self) -> None:
         self._env = self._pool.acquire()
-        observation, info = checked_reset(self._env.reset(seed=self.slot.env_seed))
+        seating = (
+            {"options": {"seat": self.seat, "shared": self.table.shared}} if self.table else {}
+        )
+        observation, info = checked_reset(self._env.reset(seed=self.slot.env_seed, **seating))
+        if isinstance(info.get("seat"), int):
+            self.seat = info["seat"]
+            self._note_metrics(info)
         self._unwrapped = self._env.unwrapped
         self.task_id = None if info.get("task_id") is None else str(info["task_id"])
         self._observe(observation)
         self.reference_answer = str(self._attribute("reference_answer") or "")
         tools, messages = self._attribute("tools"), self._attribute("messages") or ()
-        instructions = "" if messages else self._text("instructions")
-        if self._settings.instructions is not None:
-            instructions = self._settings.instructions
-        parts = (instructions, self._settings.extra_instructions)
-        self.instructions = "\n".join(filter(None, parts))
+        own_instructions = "" if messages else self._text("instructions")
+        self.instructions = self._settings.instructions_for(own_instructions)
         self.briefing = Briefing(
             self.instructions,
             self._text("goal"),
@@ -224,17 +245,22 @@ class Instance:
 
     def _step(self, action: str) -> tuple[float, Mapping[str, Any]]:
         assert self._env is not None
-        result = self._env.step(action)
+        return self._take(self._env.step(action), action)
+
+    def _take(self, result: Any, action: str) -> tuple[float, Mapping[str, Any]]:
         observation, reward, terminated, truncated, info = checked_step(result, action)
         self._observe(observation)
         if (kept := self.kept_characters) and len(self.observation) > 2 * kept:
             self.observation = self.observation[:kept] + CUT_MARK + self.observation[-kept:]
-        if "metrics" in info:
-            self.metrics |= {str(name): float(value) for name, value in info["metrics"].items()}
+        self._note_metrics(info)
         if terminated or truncated:
             self.ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
             self.success = bool(info.get("success", False))
         return reward, info
+
+    def _note_metrics(self, info: Mapping[str, Any]) -> None:
+        if "metrics" in info:
+            self.metrics |= {str(name): float(value) for name, value in info["metrics"].items()}
 
     def _observe(self, observation: object) -> None:
         if not isinstance(observation, str):

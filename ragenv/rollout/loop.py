@@ -73,12 +73,14 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
         metrics=logged.result() | instance.metrics,
         final_picture=instance.picture,
         reference_answer=instance.reference_answer,
+        seat=instance.seat,
     )
 
 
 async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> None:
     """Play to the end. Each turn is added to `turns` at once, so that a failure loses none."""
     seeds = _turn_seeds(instance.slot)
+    await instance.wait_for_turn()
     while instance.ending is None:
         observation, picture = instance.observation, instance.picture
         move = await agent.move(instance, turns, next(seeds))
@@ -90,6 +92,8 @@ async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> No
         turns.append(
             Turn(observation, move.prompt, move.reply, move.text, outcome, call_starts, picture)
         )
+        if reward := await instance.wait_for_turn():
+            turns[-1] = with_added(turns[-1], reward=reward)
     await instance.finish()
 
 

@@ -38,8 +38,11 @@ class EnvPool:
         first = self._idle[0].unwrapped
         blocking = bool(getattr(first, "blocking", False))
         self.threaded = blocking if settings.threaded is None else settings.threaded
+        self.is_slow = self.threaded or bool(getattr(first, "is_slow", False))
+        """Whether the baselines must make do with few tasks."""
         self.has_splits = bool(getattr(first, "has_splits", True))
         self.task_count: int | None = getattr(first, "task_count", None)
+        self.self_play_seats: int = getattr(first, "self_play_seats", 1)
 
     def acquire(self) -> Env:
         try:
@@ -49,6 +52,8 @@ class EnvPool:
 
     def release(self, env: Env, reusable: bool = True) -> None:
         if reusable:
+            if on_idle := getattr(env.unwrapped, "on_idle", None):
+                on_idle()
             self._idle.append(env)
             return
         with contextlib.suppress(Exception, SystemExit):  # Its episode reports the first failure.

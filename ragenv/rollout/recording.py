@@ -54,6 +54,7 @@ class Recording:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """Is set if the model fails, which is no fault of the agent's."""
         self.limit_reached: Ending | None = None
+        """The limit for which the latest call was refused, if it was."""
 
     @property
     def call_count(self) -> int:
@@ -63,14 +64,15 @@ class Recording:
     def is_answering(self) -> bool:
         return bool(self._in_flight)
 
-    async def answer(self, request: ChatRequest) -> ChatReply:
-        """The model's reply, or else a `Refusal`."""
-        task = asyncio.current_task()
-        assert task is not None
+    async def answer(self, request: ChatRequest, count: int = 1) -> list[ChatReply]:
+        """That many replies of the model, or else a `Refusal`."""
+        tasks = []
         try:
-            self._check_room()
-            self._in_flight.add(task)
-            return await self._record(request)
+            self._check_room(count)
+            self.limit_reached = None
+            tasks = [asyncio.create_task(self._record(request)) for _ in range(count)]
+            self._in_flight.update(tasks)
+            return await asyncio.gather(*tasks)
         except LimitReached as limit:
             self.limit_reached = limit.ending
             raise
@@ -81,7 +83,7 @@ class Recording:
                 self.failure.set_result(error)
             raise Refusal("The model failed.", status=503) from error
         finally:
-            self._in_flight.discard(task)
+            self._in_flight.difference_update(tasks)
 
     def close(self) -> None:
         """Take no more calls. Those that are unanswered had no effect on the score, and are dropped."""
@@ -107,11 +109,13 @@ class Recording:
             previous = prompt.ids + reply.ids
         return turns
 
-    def _check_room(self) -> None:
+    def _check_room(self, count: int) -> None:
         if not self._is_open:
             raise Refusal("This key's episode is over.", status=401, code="invalid_api_key")
         limit = self._instance.turn_settings.max_turns
-        if len(self._calls) + len(self._in_flight) >= limit:
+        if count > limit:
+            raise Refusal(f"Each reply is a turn, and turn.max_turns is {limit}.", param="n")
+        if len(self._calls) + len(self._in_flight) + count > limit:
             message = f"The episode has made its {limit} calls to the model (turn.max_turns)."
             raise LimitReached(Ending.TURN_LIMIT, message)
 
@@ -133,6 +137,7 @@ class Recording:
         )
         turn = self._turn(new_messages, answer)
         self._calls.append(_Call(request.tools, history, turn, arrival))
+        self._in_flight.discard(asyncio.current_task())
         return reply
 
     def _parent(self, history: list[_Comparable], tools: tuple[str, ...]) -> _Call | None:

@@ -1,5 +1,6 @@
 """Decides which tasks are played: groups of identical seeded instances, step by step."""
 
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import Self
@@ -8,6 +9,7 @@ from ragenv.config import EnvSettings, StreamSettings, TurnSettings
 from ragenv.errors import UsageError, suggest
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.pool import EnvPool
+from ragenv.rollout.table import Table
 from ragenv.splits import Split
 
 logger = logging.getLogger(__name__)
@@ -57,16 +59,27 @@ class EnvStateManager:
         starts = first_seeds(self._shares, self._stream, self._seed, round_index)
         return [(tag, starts[tag] + n) for tag, count in self._shares.items() for n in range(count)]
 
-    def instances(self, round_index: int, only: Mapping[int, Task] | None = None) -> list[Instance]:
-        """One instance per episode, group by group. `only` gives the groups' tasks by number."""
+    def instances(
+        self, round_index: int, only: Mapping[int, Task] | None = None, self_play: bool = False
+    ) -> list[Instance]:
+        """One instance per episode, group by group. `only` gives the groups' tasks by number.
+
+        With `self_play`, a game that plays itself gives a group for each seat, numbered on from its own.
+        """
         tasks = list(enumerate(self.tasks(round_index)) if only is None else only.items())
         for tag, pool in self.pools.items():
             pool.prepare([env_seed for _, (owner, env_seed) in tasks if owner == tag])
-        return [
-            self.instance(Slot(tag, self._seed, round_index, group, member, env_seed))
-            for group, (tag, env_seed) in tasks
-            for member in range(self._stream.group_size)
-        ]
+        instances = []
+        members = range(self._stream.group_size)
+        for group, (tag, env_seed) in tasks:
+            seats = self.pools[tag].self_play_seats if self_play else 1
+            tables = [Table() for _ in members] if seats > 1 else []
+            for seat, member in itertools.product(range(seats), members):
+                slot = Slot(tag, self._seed, round_index, group + seat, member, env_seed)
+                instances.append(instance := self.instance(slot))
+                if tables:
+                    instance.seat, instance.table = seat, tables[member]
+        return instances
 
     def instance(self, slot: Slot) -> Instance:
         return Instance(slot, self.pools[slot.tag], self._turns[slot.tag])

@@ -5,7 +5,7 @@ import hmac
 import ipaddress
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, Self
@@ -13,6 +13,7 @@ from typing import Any, Self
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Request
 from pydantic import BaseModel, Field, ValidationError, model_validator
+from starlette.types import ASGIApp
 
 from ragenv.errors import UsageError
 from ragenv.sandbox.session import SLOTS
@@ -53,11 +54,8 @@ def make_app(episodes: EpisodeStore, token: str | None, persistent: bool) -> Fas
         episodes.expire(0)
 
     async def guard(request: Request) -> None:
-        authorization = request.headers.get("authorization", "").encode()
-        if token and not hmac.compare_digest(authorization, f"Bearer {token}".encode()):
-            raise HTTPException(401, "A bearer token is required.")
-        if not token and "origin" in request.headers:  # Any web page can post to loopback.
-            raise HTTPException(403, "Requests from a browser need a token.")
+        if refusal := refusal_of(request.headers, token):
+            raise refusal
 
     app = FastAPI(lifespan=lifespan, dependencies=[Depends(guard)], openapi_url=None)
 
@@ -94,6 +92,16 @@ def make_app(episodes: EpisodeStore, token: str | None, persistent: bool) -> Fas
     return app
 
 
+def refusal_of(headers: Mapping[str, str], token: str | None) -> HTTPException | None:
+    """Why a request with these headers may not use the server, if it may not."""
+    authorization = headers.get("authorization", "").encode()
+    if token and not hmac.compare_digest(authorization, f"Bearer {token}".encode()):
+        return HTTPException(401, "A bearer token is required.")
+    if not token and "origin" in headers:  # Any web page can post to loopback.
+        return HTTPException(403, "Requests from a browser need a token.")
+    return None
+
+
 def listen(host: str, port: int, token: str | None) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0]
@@ -108,7 +116,7 @@ def listen(host: str, port: int, token: str | None) -> socket.socket:
         raise UsageError(f"Cannot listen on {host}:{port}: {cause}.") from error
 
 
-def serve(app: FastAPI, listener: socket.socket) -> None:
+def serve(app: ASGIApp, listener: socket.socket) -> None:
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=15)
     uvicorn.Server(config).run([listener])
 

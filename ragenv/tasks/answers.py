@@ -42,6 +42,12 @@ def final_answer(reply: str) -> str | None:
     return box[1] if box else None
 
 
+def tagged_answer(reply: str) -> str:
+    """What the last pair of `<answer>` tags holds, or else the whole reply."""
+    _, opened, answer = reply.rpartition("</answer>")[0].rpartition("<answer>")
+    return answer if opened else reply
+
+
 def _line_text(line: re.Match[str]) -> str:
     return line[1].strip().removesuffix("</answer>").strip()
 

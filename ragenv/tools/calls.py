@@ -24,6 +24,11 @@ def is_call(action: str) -> bool:
     return bool(_ATTEMPT.match(action))
 
 
+def without_answer_mark(answer: str) -> str:
+    unmarked = answer.removeprefix(ANSWER_MARK)
+    return unmarked if is_call(unmarked) else answer
+
+
 def is_well_formed(action: str) -> bool:
     return called_tool(action) is not None
 

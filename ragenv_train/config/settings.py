@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from ragenv.config import ContextSettings, EnvSettings, RewardSettings, StreamSettings, TurnSettings
+from ragenv.config.own_tasks import check_own_tasks
 from ragenv.config.settings import JudgeSettings
 from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import SEEDS_PER_RUN, groups_per_tag
@@ -40,7 +41,12 @@ from ragenv_train.config.models import (
     ModelSettings,
     SamplerSettings,
 )
-from ragenv_train.config.sources import CurriculumSettings, OverlongSettings, RefillSettings
+from ragenv_train.config.sources import (
+    CurriculumSettings,
+    OverlongSettings,
+    RefillSettings,
+    SelfPlaySettings,
+)
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -160,6 +166,7 @@ class RunSettings(Settings):
     curriculum: CurriculumSettings = CurriculumSettings()
     overlong: OverlongSettings = OverlongSettings()
     refill: RefillSettings = RefillSettings()
+    self_play: SelfPlaySettings = SelfPlaySettings()
     filter: FilterSettings = FilterSettings()
     advantage: AdvantageSettings = AdvantageSettings()
     aspo: AspoSettings = AspoSettings()
@@ -236,6 +243,7 @@ class RunSettings(Settings):
                 raise ValueError(f"envs.{tag}, under turn or context: {error}") from None
             if "train_on" in env.context:
                 raise ValueError(f"envs.{tag}: context.train_on must be the same for all tags.")
+        check_own_tasks(self.envs, self.context, self.judge)
         return self
 
     @model_validator(mode="after")

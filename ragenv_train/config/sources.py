@@ -34,3 +34,9 @@ class OverlongSettings(Settings):
     """A training reply is penalised once it is within this many tokens of `context.max_reply_tokens`."""
     penalty: PositiveFloat = 1.0
     """What is taken off the reward at the limit. It grows evenly from 0 across the buffer."""
+
+
+class SelfPlaySettings(Settings):
+    baseline_decay: float = Field(default=0.95, ge=0, le=1)
+    """In self-play, each seat's running mean score is taken off its scores. After each game, the mean
+    keeps this share of its old value. At 1 it stays 0, and only the estimator's baseline applies."""

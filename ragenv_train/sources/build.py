@@ -7,11 +7,16 @@ from ragenv_train.sources.curricula import ByLevel, BySuccess
 from ragenv_train.sources.environments import Environments
 from ragenv_train.sources.judged import Judged
 from ragenv_train.sources.overlong import OverlongPenalised
+from ragenv_train.sources.self_play import SeatBaselines, Seated
 from ragenv_train.sources.tasks import NewTasks, Player, SameTasks, TaskOrder, TaskSource
 from ragenv_train.sources.wrappers import Checked, PlayedAhead, Refilled
 
 
 def training_source(settings: RunSettings, envs: Environments, player: Player) -> Source:
+    seats = {tag: pool.self_play_seats for tag, pool in envs.training.manager.pools.items()}
+    plays_itself = max(seats.values()) > 1
+    if plays_itself:
+        player = Seated(player, seats)
     if settings.judge:
         player = Judged(player, settings.judge, in_groups=settings.judge.mode == "group")
     if settings.overlong.buffer:
@@ -20,6 +25,8 @@ def training_source(settings: RunSettings, envs: Environments, player: Player) -
     source: Source = tasks
     if settings.refill.rounds:
         source = Refilled(tasks, settings.refill, settings.train.groups)
+    if plays_itself and settings.self_play.baseline_decay < 1:
+        source = SeatBaselines(source, seats, settings.self_play.baseline_decay)
     if settings.sampler.staleness:
         source = PlayedAhead(source, settings.sampler.staleness, settings.steps)
     return Checked(source, settings.context.max_tokens, max_failed_steps=3)

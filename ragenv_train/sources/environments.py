@@ -46,7 +46,8 @@ class EnvPlayer(Player):
     async def play(self, sampler: Sampler, step: int, tasks: Mapping[int, Task]) -> list[Episode]:
         round_index = VALIDATION_ROUND if self.is_validation else step - 1
         agent = SamplingAgent(self.context, sampler, self.sampling)
-        return await play_all(self.manager.instances(round_index, tasks), agent)
+        instances = self.manager.instances(round_index, tasks, self_play=not self.is_validation)
+        return await play_all(instances, agent)
 
 
 class Environments:

@@ -117,7 +117,15 @@ def test_a_judge_ranks_training_groups_and_scores_validation_one_by_one(tmp_path
     monkeypatch.setenv("RAGENV_CACHE", str(tmp_path))
     (tmp_path / "open.json").write_text(json.dumps([{"question": f"{n}?"} for n in range(60)]))
     with stand_in(judge := ByLength()) as url:
-        settings = {"judge": {"url": url, "model": "j", "rubric": "Be long.", "mode": "group"}}
+        settings = {
+            "judge": {
+                "url": url,
+                "model": "j",
+                "rubric": "Be long.",
+                "mode": "group",
+                "success_at": 0.5,
+            }
+        }
         settings |= SHORT | {
             "options.match": "none",
             "context.max_reply_tokens": 3,

@@ -21,6 +21,7 @@ import textworld
 import textworld.challenges
 from textworld.envs.wrappers.tw_inform7 import Inform7Data
 
+from ragenv.envs.textworld.challenges import read_task_name
 from ragenv.envs.textworld.workers import CUSTOM_TASK, State
 
 _MAX_OPEN_GAMES = 128
@@ -59,8 +60,8 @@ def _design(task: str, instance: int) -> Any:
     options.seeds = instance
     custom = CUSTOM_TASK.fullmatch(task)
     if custom is None:
-        settings = {"rewards": "dense", "goal": "detailed", "test": False}
-        return textworld.challenges.CHALLENGES["tw-simple"][1](settings, options)
+        challenge, settings = read_task_name(task)
+        return textworld.challenges.CHALLENGES[challenge][1](settings, options)
     options.nb_rooms, options.nb_objects, length = map(int, custom.groups())
     chaining = options.chaining
     chaining.min_breadth = chaining.min_depth = 1

@@ -10,7 +10,7 @@ from gymnasium.utils.seeding import np_random
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from ragenv.envs.base import Step, TaskEnv
-from ragenv.envs.textworld import games
+from ragenv.envs.textworld import challenges, games
 from ragenv.envs.textworld.commands import Refusal, clean
 from ragenv.envs.textworld.games import Game
 from ragenv.envs.textworld.workers import CUSTOM_TASK, State, worker_for, workers
@@ -28,6 +28,12 @@ class TextWorldOptions(Settings):
     task: str = "w2-o3-q4"
     """`w2-o3-q4` generates games with 2 rooms, 3 objects and a quest of 4 steps, and other numbers
     work too. `tw-simple` generates TextWorld's simple games, which score each step of the quest."""
+    challenge: challenges.Challenge | None = None
+    """One of TextWorld's challenges, in place of `task`: `cooking`, `coin_collector` or
+    `treasure_hunter`."""
+    level: PositiveInt = 5
+    """The difficulty of `coin_collector`, up to 300, or of `treasure_hunter`, up to 30."""
+    cooking: challenges.CookingSettings = challenges.CookingSettings()
     instance_ids: tuple[_Id, _Id] | dict[Split, tuple[_Id, _Id]] | None = None
     """Games are generated from the seeds in this range, given as its first and last. Each split
     may have its own range. By default it is 1 to 100,000."""
@@ -48,7 +54,12 @@ class TextWorldOptions(Settings):
     def _consistent(self) -> Self:
         if self.task != "tw-simple" and not CUSTOM_TASK.fullmatch(self.task):
             raise ValueError(f"task must look like w2-o3-q4 or be tw-simple, not '{self.task}'.")
-        self.refuse_unused({"task"} if self.games else {"lists"}, "games")
+        self.refuse_unused({"task", "challenge"} if self.games else {"lists"}, "games")
+        self.refuse_unused({"task"} if self.challenge else {"level", "cooking"}, "challenge")
+        if self.challenge:
+            self.refuse_unused({"level" if self.challenge == "cooking" else "cooking"}, "challenge")
+        if self.level > (last := challenges.LAST_LEVELS.get(str(self.challenge), self.level)):
+            raise ValueError(f"{self.challenge} has the levels 1 to {last}.")
         ids = self.instance_ids
         ranges = sorted(ids.values() if isinstance(ids, dict) else filter(None, [ids]))
         if any(first > last for first, last in ranges):
@@ -74,7 +85,10 @@ class TextWorldEnv(TaskEnv[Game]):
         if settings.games:
             self.tasks = games.stored(settings.games, settings.lists, split)
         else:
-            self.tasks = games.generated(settings.task, settings.instance_ids, split)
+            task = settings.task
+            if settings.challenge:
+                task = challenges.task_name(settings.challenge, settings.level, settings.cooking)
+            self.tasks = games.generated(task, settings.instance_ids, split)
 
     def prepare(self, seeds: Sequence[int]) -> None:
         def build(seed: int) -> None:
@@ -135,6 +149,10 @@ class TextWorldEnv(TaskEnv[Game]):
         """None if the quest can no longer be finished, or the game has no `.json`."""
         if not self.task.path.with_suffix(".json").exists():
             return None
+        # The game's own plan knows the recipe without reading the cookbook, as no player could.
+        walkthrough = games.cooking_walkthrough(self.task.path)
+        if walkthrough and walkthrough[: len(self._history)] == self._history:
+            return list(walkthrough[len(self._history) :])
         commands = self._play(self._history, "policy_commands").commands
         return list(commands) if commands or self._state.won else None
 

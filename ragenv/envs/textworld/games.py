@@ -119,6 +119,15 @@ def _generated_game(folder: Path, task: str, instance: int) -> Game:
     return Game(_content_id(path), path, (task, instance))
 
 
+@functools.lru_cache(maxsize=1024)
+def cooking_walkthrough(path: Path) -> tuple[str, ...]:
+    """The commands with which a cooking game was made to be won; none for another kind of game."""
+    metadata = json.loads(path.with_suffix(".json").read_bytes())["metadata"]
+    if "recipe" not in metadata:
+        return ()
+    return tuple(command.lower() for command in metadata.get("walkthrough", ()))
+
+
 @functools.lru_cache(maxsize=8)
 def _game_names(table: Table) -> tuple[str, ...]:
     names = []

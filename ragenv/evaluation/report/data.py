@@ -167,6 +167,7 @@ def _episode(episode: Episode, vocabulary: Sequence[str]) -> dict[str, Any]:
         "tag": episode.tag,
         "task": episode.task_id or f"seed {episode.env_seed}",
         "group": episode.group,
+        "seat": episode.seat,
         "member": episode.member,
         "outcome": scores.outcome_of(episode),
         "score": round(episode.score, 3),

@@ -82,7 +82,7 @@ function episodeBrowser(folders) {
     const members = batch.episodes.filter((other) => other.group === episode.group && other.tag === episode.tag);
     const count = episode.turns.length, go = (turn) => () => set({ turn });
     return el("div", { class: "card stack detail" },
-      el("div", { class: "row" }, el("h3", {}, `${episode.tag} · ${episode.task}`), outcome(episode),
+      el("div", { class: "row" }, el("h3", {}, `${episode.tag} · ${episode.task}${episode.seat === null ? "" : ` · seat ${episode.seat}`}`), outcome(episode),
         el("span", { class: "soft" }, `score ${episode.score}`),
         Object.entries(episode.metrics).map(([name, value]) => el("span", { class: "soft part" }, `${name} ${value}`))),
       el("div", { class: "row" },

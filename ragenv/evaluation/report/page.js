@@ -37,6 +37,9 @@ function evaluationSummary({ result, tint }) {
       figure("Return", number(result.return)), figure("Turns", number(result.turns)),
       Object.entries(result.metrics ?? {}).map(([name, mean]) => figure(name, number(mean)))),
     intervalBars([["this", result, tint], ...Object.entries({ ...result.tags, ...result.baselines }).map(([name, each]) => [name, each, "var(--soft)"])]),
+    Object.entries(result.seats ?? {}).map(([seat, { wins, draws, losses }]) => el("div", { class: "seat" },
+      el("span", { class: "soft" }, `In seat ${seat}`),
+      shares([["wins", wins, "var(--good)"], ["draws", draws, "var(--soft)"], ["losses", losses, "var(--bad)"]], String))),
     shares([["won", wins, "var(--good)"], ...Object.entries(result.failures).map(([kind, count], n) =>
       [kind, count, ["var(--warn)", "var(--c3)", "var(--bad)", "var(--soft)"][n]])], String),
   ];

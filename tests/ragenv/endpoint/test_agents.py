@@ -186,6 +186,18 @@ def test_child_processes_end_with_their_agent(play, tmp_path, kind):
         ({"agent": raises, "env": "sokoban"}, "takes no --env"),
         ({"agent_command": "no-such-program x"}, "no-such-program, which is no program"),
         ({"agent_command": "ls | wc"}, "needs sh -c"),
+        (
+            {"agent": raises, "settings": {"context.history_window": 2}},
+            "history_window cannot be set",
+        ),
+        (
+            {"agent": raises, "settings": {"envs.agent.instructions": "a"}},
+            "instructions cannot be set",
+        ),
+        (
+            {"env": "qa", "settings": {"options.match": "none"}},
+            "nothing says which answers are good",
+        ),
         ({"agent": raises}, "set options.columns.solution"),
         (
             {"agent": raises, "policy": "blind"},

@@ -9,7 +9,6 @@ import openai
 import pytest
 
 from benchmarks.chat_templates import tokenizer_for
-from ragenv import UsageError
 from ragenv.rollout import Ending
 from tests.own_agents import END, TOOLS, ask, call, user
 from tests.ragenv.rollout.test_call_formats import TEMPLATES
@@ -247,8 +246,19 @@ def test_a_failure_of_the_model_is_not_the_agents(play):
 
     with pytest.raises(FloatingPointError):
         play(forgiving, Broken())
-    with pytest.raises(UsageError, match="history_window cannot be set"):
-        play(forgiving, context={"history_window": 2})
+
+
+def test_a_bug_after_a_limit_that_the_agent_got_round_is_an_error(play):
+    def agent(task, client):
+        with pytest.raises(openai.BadRequestError, match="context length"):
+            ask(client, "a " * 500)
+        with pytest.raises(openai.BadRequestError, match="Each reply is a turn"):
+            ask(client, n=64)
+        ask(client)
+        return task["typo"]
+
+    [episode], _, _ = play(agent, ok=False, context={"max_tokens": 200})
+    assert "KeyError" in episode.error and len(episode.turns) == 1
 
 
 @pytest.mark.parametrize("is_async", [True, False])

@@ -32,6 +32,8 @@ def make(tmp_path, row, **options):
         ("Paris", "Paris or Rome", False), ("Paris", "", False), ("A", "the", False),
         ("3.5", "35", False), ("-5", "5", False), ("C++", "C", False), ("+", "-", False),
         ("Vitamin A", "Vitamin", False), ("route 3.5", "route 35", False), ("कि", "का", False),
+        ("C", "A, C", False), ("B", "A B", False), ("or C", "A or C", False), ("x<5", "x>5", False),
+        ("1-2", "1+2", False), ("2*3", "2^3", False), ("O", "O-", False), ("Jean-Luc", "**jean luc**", True),
         ("Paris", "<think>Paris", False), ("-5 and 2", "5 and 2", False),
     ],
 )  # fmt: skip

@@ -1,0 +1,8 @@
+# A reasoning-gym task. Choose one with --env reasoning_gym/TASK, or a mix with options.task.
+defaults: [parts/neutral]
+envs:
+  reasoning_gym:
+    id: ragenv/ReasoningGym-v0
+    max_actions: 1
+advantage:
+  estimator: grpo

@@ -1,0 +1,41 @@
+"""The libraries whose environments ragenv wraps. `--env FAMILY/MEMBER` names one of them."""
+
+import importlib
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    id: str
+    option: str
+    """The option that names a member."""
+    extra: str
+    lister: str
+    """The function that lists the members, as `module:name`."""
+
+    def members(self) -> list[str]:
+        """Raises `UsageError` if that needs an extra which is not installed."""
+        module, _, name = self.lister.partition(":")
+        return sorted(getattr(importlib.import_module(module), name)())
+
+
+FAMILIES = {
+    "babyai": Family("ragenv/BabyAI-v0", "level", "babyai", "ragenv.envs.babyai.env:levels"),
+    "reasoning_gym": Family(
+        "ragenv/ReasoningGym-v0", "task", "reasoning-gym", "ragenv.envs.reasoning_gym.library:names"
+    ),
+    "textarena": Family(
+        "ragenv/TextArena-v0", "game", "textarena", "ragenv.envs.textarena.games:names"
+    ),
+    "textworld": Family(
+        "ragenv/TextWorld-v0", "challenge", "textworld", "ragenv.envs.textworld.challenges:names"
+    ),
+}
+"""Each key is also the name of a preset."""
+
+
+def plain_members(family: str) -> list[str]:
+    """The members without TextArena's variants of a game, such as `Nim-v0-large` beside `Nim-v0`."""
+    by_game: dict[str, str] = {}
+    for name in sorted(FAMILIES[family].members(), key=len):
+        by_game.setdefault(name.partition("-v")[0], name)
+    return sorted(by_game.values())

@@ -1,0 +1,112 @@
+"""`ragenv/BabyAI-v0`."""
+
+import functools
+from collections.abc import Iterator
+from random import Random
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from ragenv.envs.babyai.view import describe
+from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.own_globals import OwnGlobals
+from ragenv.errors import UsageError, require, suggest
+from ragenv.splits import Split, task_id
+from ragenv.tasks.sources import Generated
+from ragenv.validation import Settings
+
+ACTIONS = ("left", "right", "forward", "pick up", "drop", "toggle")
+"""In the order of minigrid's numbers for them."""
+
+
+class BabyAIOptions(Settings):
+    level: str = "GoToLocal"
+    """The level's name, which is minigrid's id without `BabyAI-` and the version."""
+
+
+class Mission(NamedTuple):
+    id: str
+    seed: int
+
+
+class BabyAIEnv(TaskEnv[Mission]):
+    """Carry out an instruction in a grid world. `options` are the fields of `BabyAIOptions`."""
+
+    instructions = (
+        "You are in a grid of rooms, and see only what is in front of you. Left and right turn you "
+        "on the spot. You pick up, drop and toggle in the cell that you face, and toggling opens or "
+        "closes a door or a box. A locked door needs the key of its colour. To go to a thing, stand "
+        "next to it and face it."
+    )
+    actions = ACTIONS
+    is_slow = True
+
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(split, render_mode)
+        self._level = BabyAIOptions.parse(options).level
+        if self._level not in (known := levels()):
+            hint = suggest(self._level, known, list_all=False)
+            raise UsageError(f"BabyAI has no level '{self._level}'. {hint}")
+        self.tasks = _missions(self._level, split)
+
+    def begin(self, task: Mission) -> str:
+        self._world, seen = _start(self._level, task.seed)
+        self._view = describe(seen)
+        self._is_over = self._won = False
+        self._plan: list[int] | None = None
+        return self._view
+
+    def step(self, action: str) -> Step:
+        self.task  # noqa: B018 - Raises before the first reset.
+        name = " ".join(str(action).lower().split())
+        if self._is_over or name not in ACTIONS:
+            info = {"success": self._won, "valid": name in ACTIONS, "effective": False}
+            return self.show(self._view), 0.0, self._is_over, False, info
+        number, place = ACTIONS.index(name), self._place()
+        seen, reward, terminated, truncated, _ = self._world.step(number)
+        self._plan = self._plan[1:] if self._plan and self._plan[0] == number else None
+        self._is_over, self._won = terminated or truncated, terminated and reward > 0
+        before, self._view = self._view, describe(seen)
+        changed = self._view != before or self._place() != place
+        info = {"success": self._won, "valid": True, "effective": changed}
+        return self.show(self._view), float(reward), terminated, truncated and not terminated, info
+
+    def solve(self) -> list[str] | None:
+        """The play of BabyAI's own bot, which explores as a player must. None if it fails."""
+        if self._plan is None and not self._is_over:
+            self._plan = require("ragenv.envs.babyai.oracle", "babyai").plan(self._world)
+        return [ACTIONS[number] for number in self._plan] if self._plan else None
+
+    def _place(self) -> tuple[int, ...]:
+        return (*self._world.agent_pos, self._world.agent_dir)
+
+
+@functools.cache
+def levels() -> dict[str, str]:
+    """The latest Gymnasium id of each level, by the level's name."""
+    with OwnGlobals(0).in_place():  # pygame prints a greeting.
+        require("minigrid", "babyai")
+    ids = sorted(name for name in gymnasium.registry if name.startswith("BabyAI-"))
+    return {name.removeprefix("BabyAI-").rpartition("-v")[0]: name for name in ids}
+
+
+def _start(level: str, seed: int) -> tuple[Any, dict[str, Any]]:
+    """A new world and its first observation. Some levels would remember an earlier episode."""
+    spec = gymnasium.spec(levels()[level])
+    with OwnGlobals(seed).in_place():  # The generator prints each layout that it rejects.
+        world = load_env_creator(str(spec.entry_point))(**spec.kwargs)
+        return world, world.reset(seed=seed)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _missions(level: str, split: Split | None) -> Generated[Mission]:
+    def candidates(rng: Random) -> Iterator[Mission]:
+        while True:
+            seed = rng.getrandbits(32)
+            world, _ = _start(level, seed)
+            yield Mission(task_id(f"{world.mission}\n{world.hash()}"), seed)
+
+    return Generated(candidates, split, f"in {level}.")

@@ -1,0 +1,38 @@
+"""Keeps another library from using the process's global random generators, and from printing."""
+
+import contextlib
+import io
+import random
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_lock = threading.RLock()
+
+
+class OwnGlobals:
+    """One episode's own states of Python's and numpy's global generators."""
+
+    def __init__(self, seed: int) -> None:
+        self._python_state = random.Random(seed).getstate()
+        self._numpy_generator: Any = np.random.PCG64(seed)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Within the block, the global generators are these. Afterwards they are as they were."""
+        with _lock, contextlib.redirect_stdout(io.StringIO()):
+            python_state = random.getstate()
+            # Changing numpy's generator drops the spare normal value that it may be holding.
+            numpy_state = np.random.get_state(legacy=False)  # noqa: NPY002
+            numpy_generator = np.random.get_bit_generator()
+            random.setstate(self._python_state)
+            np.random.set_bit_generator(self._numpy_generator)
+            try:
+                yield
+            finally:
+                self._python_state = random.getstate()
+                random.setstate(python_state)
+                np.random.set_bit_generator(numpy_generator)
+                np.random.set_state(numpy_state)  # noqa: NPY002

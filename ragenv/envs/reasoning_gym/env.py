@@ -1,0 +1,102 @@
+"""`ragenv/ReasoningGym-v0`."""
+
+import functools
+import json
+from collections.abc import Iterator
+from random import Random
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field, NonNegativeInt
+
+from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.reasoning_gym.library import Entry, Task, names
+from ragenv.reasoning import after_reasoning
+from ragenv.splits import Split, task_id
+from ragenv.tasks.answers import tagged_answer
+from ragenv.tasks.sources import Generated
+from ragenv.tools.calls import without_answer_mark
+from ragenv.validation import Settings
+
+_Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+]
+
+
+class ReasoningGymOptions(Settings):
+    task: _Names = Field(default=("leg_counting",), min_length=1)
+    """One of reasoning-gym's tasks, a list of them to mix, or `all`."""
+    level: NonNegativeInt | None = None
+    """The level of the task's curriculum, from 0. A task with fewer levels takes its hardest. By
+    default the task has the library's own settings."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """The task's own settings, such as `max_terms`. They win over those of `level`."""
+    partial_credit: bool = False
+    """If true, the reward is the library's score, which often pays for a wrong answer too. Otherwise
+    it is 1 for a full score, and else 0."""
+
+
+class Question(NamedTuple):
+    id: str
+    task: Task
+    entry: Entry
+
+
+class ReasoningGymEnv(TaskEnv[Question]):
+    """Answer one question. `options` are the fields of `ReasoningGymOptions`."""
+
+    instructions = "Give your final answer between <answer> and </answer>."
+    tools = ()
+    only_answers = True
+    is_slow = True
+
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(split, render_mode)
+        self._options = settings = ReasoningGymOptions.parse(options)
+        chosen = tuple(names()) if settings.task == ("all",) else settings.task
+        tasks = tuple(_task(name, settings.level, json.dumps(settings.config)) for name in chosen)
+        self.tasks = _questions(tasks, split)
+        self.blocking = any(task.runs_replies for task in tasks)
+
+    def begin(self, task: Question) -> str:
+        self._score: float | None = None
+        self.reference_answer = str(task.entry["answer"] or "")
+        return str(task.entry["question"])
+
+    def step(self, action: str) -> Step:
+        question = self.task
+        if self._score is not None:
+            return (
+                self.show("The episode is over."),
+                0.0,
+                True,
+                False,
+                {"success": self._score >= 1},
+            )
+        reply = after_reasoning(without_answer_mark(str(action)))
+        answer = tagged_answer(reply).strip()
+        self._score = score = question.task.score(answer, question.entry)
+        won = score >= 1
+        reward = score if self._options.partial_credit else float(won)
+        metrics = {"score": score, question.task.name: float(won)}
+        info = {"success": won, "valid": bool(answer), "effective": True, "metrics": metrics}
+        return self.show("Right." if won else "Wrong."), reward, True, False, info
+
+    def solve(self) -> list[str] | None:
+        answer = self.task.task.solution(self.task.entry)
+        return None if answer is None else [f"<answer>{answer}</answer>"]
+
+
+_task = functools.lru_cache(maxsize=1024)(Task)
+
+
+@functools.lru_cache(maxsize=256)
+def _questions(tasks: tuple[Task, ...], split: Split | None) -> Generated[Question]:
+    def candidates(rng: Random) -> Iterator[Question]:
+        task = rng.choice(tasks)  # Once, so that each task has its share in every split.
+        while True:
+            entry = task.generate(rng.getrandbits(31))
+            yield Question(task_id(entry["question"]), task, entry)
+
+    return Generated(candidates, split, "at this level. Raise it.")

@@ -1,0 +1,208 @@
+"""`ragenv/TextArena-v0`: a game as one of its seats sees it."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.textarena.games import Game, find_game
+from ragenv.envs.textarena.match import MOVE_LIST, Match
+from ragenv.envs.textarena.opponents import ModelOpponent, make_opponent
+from ragenv.errors import Outage, UsageError
+from ragenv.splits import Split, task_id
+from ragenv.tasks.sources import Generated, Source
+from ragenv.validation import Settings
+
+_PROBES, _MOST_REPEATS = 12, 1
+_MOST_MOVES_OF_OTHERS = 500
+
+
+class TextArenaOptions(Settings):
+    game: str = "TicTacToe-v0"
+    """The game's id in TextArena."""
+    game_options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the game, such as the size of its board."""
+    players: PositiveInt | None = None
+    """How many seats there are. By default there are two, or else as few as the game allows."""
+    opponent: str | ModelOpponent | Callable[..., Any] = "random"
+    """Who plays the other seats: `random`, your function as `file.py:name`, a model as
+    `{url: URL, model: NAME}`, or `self`."""
+    fixed_opponent: str | ModelOpponent | Callable[..., Any] = "random"
+    """With `opponent=self`, who plays the other seats outside training."""
+    seat: NonNegativeInt | None = None
+    """The model's seat, from 0. By default the seeds take turns."""
+    view: Literal["messages", "board"] = "messages"
+    """Whether an observation is all the new `messages`, or only the latest `board`."""
+    list_moves: bool = False
+    """If true, the moves that the game lists become the listed actions."""
+
+
+class Deal(NamedTuple):
+    id: str
+    seed: int
+
+
+class TextArenaEnv(TaskEnv[Deal]):
+    """Play one seat of a game. `options` are the fields of `TextArenaOptions`."""
+
+    is_slow = True
+
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(split, render_mode)
+        self._options = settings = TextArenaOptions.parse(options)
+        self._game = find_game(settings.game, settings.players, json.dumps(settings.game_options))
+        _check(settings, self._game)
+        plays_itself = settings.opponent == "self"
+        fixed = settings.fixed_opponent if plays_itself else settings.opponent
+        self._opponent = make_opponent(fixed)
+        self.blocking = isinstance(fixed, ModelOpponent)
+        self.self_play_seats = self._game.players if plays_itself else 1
+        """In training, this many episodes share each game."""
+        self.has_splits = _deals_differ(self._game)
+        self.tasks = _deals(self._game, split if self.has_splits else None, self.has_splits)
+        self._split = split or "train"
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        """In self-play, `options` hold this episode's `seat`, and a dict that all the seats share."""
+        given = options or {}
+        self._shared: dict[str, Match] | None = given.get("shared")
+        self._seed = seed
+        self._given_seat = given.get("seat", self._options.seat)
+        observation, info = super().reset(seed=seed, options=options)
+        if self._game.players > 1:
+            info |= {"seat": self._seat, "metrics": self._results()}
+        return observation, info
+
+    def begin(self, task: Deal) -> str:
+        # Where all deals are alike, only chance can set the splits apart.
+        self._rng = Random(f"{self._split} {self.np_random.integers(1 << 62)}")
+        turn = self._rng.randrange(1 << 30) if self._seed is None else self._seed
+        self._seat = turn % self._game.players if self._given_seat is None else self._given_seat
+        shared = {} if self._shared is None else self._shared
+        if "match" not in shared:
+            seed = task.seed if self.has_splits else self._rng.getrandbits(32)
+            shared["match"] = Match(self._game, seed)
+        self._match = shared["match"]
+        self._shown, self._is_paid = 0, False
+        told = self._match.told(self._seat)
+        rules = "\n".join(str(message) for message in told if message.kind == "PROMPT")
+        if self._options.view == "board":
+            self.instructions = rules
+        else:
+            self.instructions, self.goal = "Play this game to win.", rules
+        self._let_others_play()
+        return self._observe()
+
+    def step(self, action: str) -> Step:
+        self.task  # noqa: B018 - Raises before the first reset.
+        is_valid = self._match.rewards is not None or self._match.play(str(action))
+        self._let_others_play()
+        observation, reward, terminated, truncated, info = self.catch_up()
+        return observation, reward, terminated, truncated, info | {"valid": is_valid}
+
+    @property
+    def is_waiting(self) -> bool:
+        """In self-play, whether it is another episode's turn."""
+        return self._match.rewards is None and self._match.seat != self._seat
+
+    def catch_up(self) -> Step:
+        """What has happened since this seat was last told anything."""
+        rewards = self._match.rewards
+        reward = 0.0 if rewards is None or self._is_paid else rewards[self._seat]
+        self._is_paid = rewards is not None
+        results = self._results()
+        info: dict[str, Any] = {"success": bool(results["win"])}
+        if self._game.players > 1:
+            info["metrics"] = results
+        return self.show(self._observe()), reward, rewards is not None, False, info
+
+    def _let_others_play(self) -> None:
+        for _ in range(_MOST_MOVES_OF_OTHERS):
+            if self._shared is not None or not self.is_waiting:
+                return
+            self._match.play(self._opponent(self._match, self._rng))
+        raise Outage(f"The other seats made {_MOST_MOVES_OF_OTHERS} moves in a row.")
+
+    def _results(self) -> dict[str, float]:
+        """A game counts as lost until it is over, so that stalling is no way out."""
+        rewards = self._match.rewards
+        if rewards is None:
+            return {"win": 0.0, "draw": 0.0, "loss": 1.0}
+        own, best = rewards[self._seat], max(rewards.values())
+        is_draw = len(rewards) > 1 and min(rewards.values()) == best and own <= 0
+        is_win = own >= 1 if len(rewards) == 1 else own == best and not is_draw
+        return {
+            "win": float(is_win),
+            "draw": float(is_draw),
+            "loss": float(not (is_win or is_draw)),
+        }
+
+    def _observe(self) -> str:
+        match = self._match
+        self.actions = None
+        if self.is_waiting:
+            return ""
+        told = match.told(self._seat)
+        new, self._shown = told[self._shown :], len(told)
+        boards = [str(message) for message in told if message.kind == "GAME_BOARD"]
+        if match.rewards is not None:
+            return "\n".join([f"The game is over. {match.reason}", *map(str, match.moves)])
+        if self._options.list_moves:
+            self.actions = match.listed_moves() or None
+        if self._options.view == "messages":
+            own_moves = [m for m in new if (m.sender, m.kind) == (self._seat, "PLAYER_ACTION")]
+            text = "\n".join(str(message) for message in new if message not in own_moves)
+        elif boards:
+            text = f"You are Player {self._seat}.\n{boards[-1]}"
+        else:
+            raise UsageError(f"{self._game.id} shows no board. Set view=messages.")
+        if self.actions:  # The prompt lists them.
+            text = MOVE_LIST.sub("", text).rstrip("\n")
+        return text or "It is your turn."
+
+
+def _check(settings: TextArenaOptions, game: Game) -> None:
+    if game.players == 1 and settings.opponent != "random":
+        raise UsageError(f"{game.id} has one player, and so no opponent.")
+    if settings.seat is not None and (settings.seat >= game.players or settings.opponent == "self"):
+        raise UsageError(f"seat must be below {game.players}, and cannot go with opponent=self.")
+    if settings.fixed_opponent != "random" and settings.opponent != "self":
+        raise UsageError("fixed_opponent has no effect without opponent=self.")
+
+
+@functools.lru_cache(maxsize=256)
+def _deals_differ(game: Game) -> bool:
+    """Whether the game starts in enough different ways to hold some out."""
+    contents = {Match(game, seed).content() for seed in range(_PROBES)}
+    return len(contents) >= _PROBES - _MOST_REPEATS
+
+
+@functools.lru_cache(maxsize=256)
+def _deals(game: Game, split: Split | None, differ: bool) -> Source[Deal]:
+    def candidates(rng: Random) -> Iterator[Deal]:
+        while True:
+            seed = rng.getrandbits(32)
+            yield Deal(task_id(game.id + Match(game, seed).content()), seed)
+
+    return Generated(candidates, split, f"in {game.id}.") if differ else _OneDeal(game)
+
+
+class _OneDeal:
+    """For a game whose start is always the same, or one of a few. Its episodes go by their seeds."""
+
+    count: int | None = None
+
+    def __init__(self, game: Game) -> None:
+        self._deal = Deal(task_id(game.id), 0)
+
+    def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> Deal:
+        return self._deal

@@ -1,0 +1,52 @@
+"""One environment, for a caller that brings its own prompts and model, such as another trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ragenv.rollout.pool import EnvPool
+from ragenv.rollout.results import checked_reset, checked_step
+
+
+class DirectPlay:
+    """It keeps to the tag's `max_actions` and `instructions`. After the end, an action does nothing."""
+
+    def __init__(self, pool: EnvPool) -> None:
+        self._pool, self._env = pool, pool.acquire()
+        self._actions_left = 0
+        self._success = False
+
+    @property
+    def instructions(self) -> str:
+        return self._pool.settings.instructions_for(self._attribute("instructions") or "")
+
+    @property
+    def actions(self) -> list[str] | None:
+        listed = self._attribute("actions")
+        return None if listed is None else list(listed)
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        tools = self._attribute("tools")
+        return None if tools is None else list(map(dict, tools))
+
+    def reset(self, seed: int | None) -> tuple[str, Mapping[str, Any]]:
+        self._actions_left, self._success = self._pool.settings.max_actions, False
+        observation, info = checked_reset(self._env.reset(seed=seed))
+        if messages := self._attribute("messages"):
+            observation = "\n\n".join(message["content"] for message in messages)
+        return observation, info
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
+        if not self._actions_left:
+            return "The episode is over.", 0.0, True, False, {"success": self._success}
+        result = checked_step(self._env.step(action), action)
+        observation, reward, terminated, truncated, info = result
+        self._actions_left = 0 if terminated or truncated else self._actions_left - 1
+        self._success = bool(info.get("success"))
+        return observation, reward, bool(terminated), not (terminated or self._actions_left), info
+
+    def close(self) -> None:
+        self._pool.release(self._env, reusable=False)
+
+    def _attribute(self, name: str) -> Any:
+        return getattr(self._env.unwrapped, name, None)
