@@ -9,10 +9,10 @@ envs:
 
 profiles:
   tiny:
-    steps: 100
+    steps: 200
     train: {groups: 16, group_size: 4}
-    val: {groups: 200, every: 25}
+    val: {groups: 200, every: 50}
     turn: {max_turns: 12}
-    advantage: {estimator: gae, gamma: 0.85, lam: 0.6}
+    advantage: {estimator: turn_gae, turn_gamma: 0.85, lam: 0.6}
     update: {mini_batch_episodes: 8}
-    loss: {entropy: 0.03}
+    loss: {policy: turn_ppo, entropy: 0.1}

@@ -4,7 +4,7 @@ envs:
   tictactoe:
     id: ragenv/TextArena-v0
     instructions: ""  # A model with random weights cannot read the rules, so omit them.
-    options: {game: TicTacToe-v0, opponent: self, view: board, list_moves: true}
+    options: {game: TicTacToe-v0, opponent: self, view: cells, list_moves: true}
 saved_groups: 2
 
 profiles:

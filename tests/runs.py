@@ -16,9 +16,10 @@ SMALL = [
     "filter.ratio=0.5",
 ]
 CPU_ONLY = "sokoban_imitation sokoban_methods sokoban_ppo sokoban_think textworld_ppo"
+CPU_ONLY += " babyai_ppo reasoning_gym_aiw tictactoe"
 """These presets have no recipe of their own for a GPU."""
-OWN_TASKS = ("agent", "qa")
-"""These presets need the user's dataset."""
+OWN_TASKS = ("agent", "openenv", "qa")
+"""These presets need the user's dataset or server."""
 GPU_PRESETS = [name for name in names_in(PRESETS) if name not in (*CPU_ONLY.split(), *OWN_TASKS)]
 
 

@@ -35,7 +35,7 @@ from ragenv_train.config.settings import RunSettings
 ROOT = Path(__file__).parent.parent
 MODULES = ("ragenv", "ragenv.config", "ragenv.rollout", "ragenv.tools", "ragenv_train")
 # What the package's own parts call on one another, and the docs do not present.
-INTERNAL = {"instances", "instance", "prompter", "tasks", "only", "fixed"}
+INTERNAL = {"instances", "instance", "prompter", "tasks", "only", "fixed", "self_play"}
 
 
 def parameters(name, function):

@@ -80,10 +80,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with (
-        interrupted_by_sigterm(),
-        contextlib.redirect_stdout(sys.stderr),
-    ):  # An environment or an engine may print.
+    # An environment or an engine may print.
+    with interrupted_by_sigterm(), contextlib.redirect_stdout(sys.stderr):
         figures, text = _compare(*args.compare) if args.compare else _evaluate(args)
     print(json.dumps(figures) if args.json else text)
     return 0

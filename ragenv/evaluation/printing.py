@@ -33,7 +33,7 @@ def lines(result: Figures) -> Iterator[str]:
     failures = ", ".join(f"{count} {kind}" for kind, count in result["failures"].items())
     yield f"  Failures: {failures}"
     if result["failures"]["outage"]:
-        yield "  Outages are episodes that ended in an error. They are in no other figure. The same command tries them again."
+        yield "  Outages ended in an error, and are in no other figure. The same command tries them again."
         yield textwrap.indent(printable(f"The first was: {result['first_error']}"), "  ")
     if (share := result["groups_with_spread"]) is None:
         yield "  With --samples 8, this also says whether RL can start."

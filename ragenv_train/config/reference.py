@@ -9,13 +9,18 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ragenv.endpoint.env import AgentOptions
+from ragenv.envs.babyai.env import BabyAIOptions
 from ragenv.envs.bandit import BanditOptions
 from ragenv.envs.calculator.env import CalculatorOptions
 from ragenv.envs.code.env import CodeSandboxOptions
 from ragenv.envs.countdown import CountdownOptions
 from ragenv.envs.frozen_lake import FrozenLakeOptions
+from ragenv.envs.openenv import OpenEnvOptions
 from ragenv.envs.qa import QAOptions
+from ragenv.envs.reasoning_gym.env import ReasoningGymOptions
 from ragenv.envs.sokoban.env import SokobanOptions
+from ragenv.envs.textarena.env import TextArenaOptions
+from ragenv.envs.textarena.opponents import ModelOpponent
 from ragenv.envs.textworld.env import TextWorldOptions
 from ragenv.envs.tool_env import ToolOptions
 from ragenv.tools.mcp import McpSettings
@@ -43,6 +48,11 @@ _GROUPS: dict[str, type[BaseModel]] = {
     "QA options": QAOptions,
     "Calculator options": CalculatorOptions,
     "CodeSandbox options": CodeSandboxOptions,
+    "ReasoningGym options": ReasoningGymOptions,
+    "TextArena options": TextArenaOptions,
+    "A model as opponent": ModelOpponent,
+    "BabyAI options": BabyAIOptions,
+    "OpenEnv options": OpenEnvOptions,
     "Agent options": AgentOptions,
     "An MCP server": McpSettings,
     "A search tool": SearchSettings,

@@ -21,6 +21,9 @@ EXTRA = {
     "textworld_ppo": [FEW_GAMES, CLIPPED, "val.max_turns=2", "warm_start.episodes=2"],
     "textworld_warm": [FEW_GAMES, CLIPPED, "turn.max_turns=4", "warm_start.episodes=2"],
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
+    "reasoning_gym_aiw": ["warm_start.episodes=2"],
+    "reasoning_gym_levels": ["train.groups=4", "val.groups=4", *BRIEF],
+    "tictactoe": ["train.groups=2"],
     "sokoban_grid": ["warm_start.episodes=4"],
     "sokoban_imitation": [
         "envs.sokoban.options.solution_length=[1,1]",

@@ -27,6 +27,8 @@ _DEPEND_ON_HASHES = (
     "polynomial_multiplication",
     "ransom_note",
 )
+# The library's scorer takes any text for `True`.
+_SCORED_BY_TEXT = ("game_of_life_halting",)
 
 # The sandbox protects the host. These rules keep a reply from forging its own score in there.
 _MATH_FUNCTIONS = "sin|cos|tan|sec|csc|cot|asin|acos|atan|sinh|cosh|tanh|exp|log|ln|sqrt|abs|Abs|pi"
@@ -83,6 +85,8 @@ class Task:
         """From 0 to 1. An answer on which the scorer fails is wrong."""
         if entry["answer"] is not None and answer == str(entry["answer"]).strip():
             return 1.0
+        if self.name in _SCORED_BY_TEXT:
+            return float(answer.lower() == entry["answer"].lower())
         if not answer or len(answer) > _LONGEST_ANSWER:
             return 0.0
         try:

@@ -36,8 +36,9 @@ class TextArenaOptions(Settings):
     """With `opponent=self`, who plays the other seats outside training."""
     seat: NonNegativeInt | None = None
     """The model's seat, from 0. By default the seeds take turns."""
-    view: Literal["messages", "board"] = "messages"
-    """Whether an observation is all the new `messages`, or only the latest `board`."""
+    view: Literal["messages", "board", "cells"] = "messages"
+    """Whether an observation is all the new `messages`, the latest `board`, or only that board's
+    `cells`, without its headings and ruled lines."""
     list_moves: bool = False
     """If true, the moves that the game lists become the listed actions."""
 
@@ -95,10 +96,10 @@ class TextArenaEnv(TaskEnv[Deal]):
         self._shown, self._is_paid = 0, False
         told = self._match.told(self._seat)
         rules = "\n".join(str(message) for message in told if message.kind == "PROMPT")
-        if self._options.view == "board":
-            self.instructions = rules
-        else:
+        if self._options.view == "messages":
             self.instructions, self.goal = "Play this game to win.", rules
+        else:
+            self.instructions = rules
         self._let_others_play()
         return self._observe()
 
@@ -167,7 +168,15 @@ class TextArenaEnv(TaskEnv[Deal]):
             raise UsageError(f"{self._game.id} shows no board. Set view=messages.")
         if self.actions:  # The prompt lists them.
             text = MOVE_LIST.sub("", text).rstrip("\n")
+        if self._options.view == "cells":
+            text = f"Player {self._seat}\n{_cells(MOVE_LIST.sub('', boards[-1]))}"
         return text or "It is your turn."
+
+
+def _cells(board: str) -> str:
+    """`"Board:\\n X | 1 \\n---+---\\n 2 | O"` -> `"X 1\\n2 O"`"""
+    rows = [" ".join(line.replace("|", " ").split()) for line in board.splitlines()]
+    return "\n".join(row for row in rows if row.strip("-+= ") and not row.endswith(":"))
 
 
 def _check(settings: TextArenaOptions, game: Game) -> None:

@@ -10,7 +10,8 @@ from ragenv import UsageError
 from ragenv.authoring.checks import check
 from ragenv.config import EnvSettings
 
-IDS = [name for name in gym.registry if name.startswith("ragenv/")]
+# OpenEnv-v0 needs a server, and is tested with one.
+IDS = [name for name in gym.registry if name.startswith("ragenv/") and "OpenEnv" not in name]
 NEEDED = {
     "ragenv/TextWorld-v0": {"instance_ids": (1, 12)},
     "ragenv/QA-v0": {"dataset": str(Path(__file__).parents[3] / "examples/capitals.jsonl")},
@@ -31,7 +32,8 @@ def test_it_is_fit_to_train_on(variant):
     findings = list(check("env", EnvSettings(id=variant[0], options=variant[1]), episodes=5))
     unfit = [finding for finding in findings if finding.status != "ok"]
     no_tools = not any(name in variant[0] for name in ("Calculator", "CodeSandbox"))
-    skipped = ["tools"] * no_tools + ["splits"] * ("Bandit" in variant[0])
+    skipped = ["tools"] * no_tools + ["oracle"] * ("TextArena" in variant[0])
+    skipped += ["splits"] * any(name in variant[0] for name in ("Bandit", "TextArena"))
     assert [(each.check, each.status) for each in unfit] == [(name, "skipped") for name in skipped]
 
 
@@ -41,7 +43,7 @@ def test_vector_environments(variant, mode):
     single = gym.make(variant[0], **variant[1])
     observations, _ = envs.reset(seed=3)
     assert observations[1] == single.reset(seed=4)[0]
-    action = single.unwrapped.solve()[0]
+    action = (single.unwrapped.solve() or ["4"])[0]
     observations, rewards, *_ = envs.step(("look", action))
     assert (observations[1], rewards[1]) == single.step(action)[:2]
     envs.close()

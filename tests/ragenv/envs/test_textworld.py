@@ -212,3 +212,22 @@ def test_the_goal_outlives_a_history_window(tokenizer):
 def test_bad_settings(options, cause):
     with pytest.raises(UsageError, match=cause):
         gym.make(ID, **options)
+
+
+@pytest.mark.parametrize(
+    ("challenge", "options"),
+    [
+        ("cooking", {"cooking": {"cut": True}}),
+        ("coin_collector", {"level": 3}),
+        ("treasure_hunter", {}),
+    ],
+)
+def test_a_challenge_is_generated_and_its_oracle_wins(challenge, options):
+    env, _ = game(challenge=challenge, **options)
+    commands = []
+    while plan := env.unwrapped.solve():
+        commands.append(plan[0])
+        info = env.step(plan[0])[4]
+        assert info["valid"] and len(commands) < 30
+    assert info["success"] and ("examine cookbook" in commands) == (challenge == "cooking")
+    assert challenge != "coin_collector" or len(commands) == 3

@@ -1,0 +1,138 @@
+"""OpenEnv both ways, with its real classes. `test_openenv.py` runs this where it is installed."""
+
+import contextlib
+import json
+import socket
+import threading
+
+import gymnasium as gym
+import pytest
+import uvicorn
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+from openenv.core.generic_client import GenericEnvClient
+
+import ragenv
+from ragenv import UsageError
+from tests.runs import call_train
+from tests.servers import ask, tool_server
+
+
+@pytest.fixture(scope="module")
+def sokoban():
+    with tool_server("--env", "sokoban", "--protocol", "openenv", RAGENV_TOOL_TOKEN="t") as (
+        url,
+        _,
+    ):
+        yield url
+
+
+def test_openenvs_client_plays_our_sokoban(sokoban):
+    local = gym.make("ragenv/Sokoban-v0", split="val")
+    with GenericEnvClient(sokoban, headers={"Authorization": "Bearer t"}).sync() as client:
+        result = client.reset(seed=3, split="val")
+        assert result.observation["text"] == local.reset(seed=3)[0]
+        assert result.observation["actions"] == ["Up", "Down", "Left", "Right"]
+        for action in local.unwrapped.solve():
+            result = client.step({"action": action})
+            assert (result.observation["text"], result.reward, result.done) == local.step(action)[
+                :3
+            ]
+        assert result.metadata["success"] and client.step({"action": "Up"}).reward == 0
+    with pytest.raises(ConnectionError), GenericEnvClient(sokoban).sync() as client:
+        client.reset()
+
+
+def test_our_own_server_keeps_its_tasks_splits_and_limit(sokoban, monkeypatch):
+    monkeypatch.setenv("TOKEN", "t")
+    settings = {"options": {"url": sokoban, "token_variable": "TOKEN"}}
+    given = {"policy": "random", "episodes": 4, "baselines": False}
+    remote = ragenv.evaluate(env="openenv", settings=settings, **given)
+    local = ragenv.evaluate(
+        env="sokoban", settings={"turn": {"max_turns": 20, "max_actions": 1}}, **given
+    )
+    for ours, theirs in zip(local.episodes, remote.episodes, strict=True):
+        assert (ours.task_id, ours.score, ours.instructions) == (
+            theirs.task_id,
+            theirs.score,
+            theirs.instructions,
+        )
+
+
+class Word(Action):
+    message: str
+
+
+class Pair(Action):
+    a: int
+    b: int
+
+
+class Echo(Observation):
+    echoed: str
+    length: int = 0
+
+
+class Counting(Environment):
+    """Pays for a long message, and ends after two."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def reset(self, seed=None, episode_id=None):
+        self.steps = 0
+        return Echo(echoed=f"Say {seed}")
+
+    def step(self, action, timeout_s=None):
+        self.steps += 1
+        text = getattr(action, "message", None) or str(getattr(action, "a", ""))
+        return Echo(echoed=text[:9], length=len(text), reward=len(text) / 10, done=self.steps == 2)
+
+
+@contextlib.contextmanager
+def serving(action, sessions):
+    app = create_fastapi_app(Counting, action, Echo, max_concurrent_envs=sessions)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def test_we_train_on_their_server_although_it_has_few_sessions(tmp_path):
+    with serving(Word, sessions=3) as url:
+        settings = {
+            "options.url": url,
+            "context": {"dialect": "bare", "max_reply_tokens": 400},
+            "turn.max_turns": 3,
+        }
+        result = call_train(
+            tmp_path,
+            settings | {"val.groups": 1, "context.stop_strings": ["e"]},
+            env="openenv",
+            model="micro",
+            steps=1,
+        )
+        assert ask(url, route="/health")[0] == 200
+    row = result.metrics[1]
+    assert (row["train/episodes"], row["train/errors"]) == (8, 0)
+    assert row["logprob_gap"] < 1e-4 and row["policy/grad_norm"] > 0 and row["train/score"] > 0
+
+
+def test_an_action_with_several_fields_is_json():
+    with serving(Pair, sessions=1) as url:
+        env = gym.make("ragenv/OpenEnv-v0", url=url)
+        assert (
+            env.reset(seed=5)[0] == "echoed: Say 5\nlength: 0"
+            and '"a"' in env.unwrapped.instructions
+        )
+        assert [env.step(bad)[4]["valid"] for bad in ("seven", '{"a": 1}')] == [False, False]
+        assert env.step(json.dumps({"a": 123, "b": 0}))[:2] == ("echoed: 123\nlength: 3", 0.3)
+        env.close()
+        with pytest.raises(UsageError, match="Did you mean 'echoed'"):
+            gym.make("ragenv/OpenEnv-v0", url=url, observation_field="echo")
+    with pytest.raises(UsageError, match="is no OpenEnv server"):
+        gym.make("ragenv/OpenEnv-v0", url=f"{url}/gone")

@@ -1,0 +1,65 @@
+"""Real TRL, on our Sokoban."""
+
+import json
+from importlib import resources
+
+import pytest
+import torch
+from datasets import Dataset
+
+import ragenv
+from ragenv import UsageError
+from ragenv_train.models.tiny import tiny_model
+
+
+def test_the_adapter_ignores_actions_after_the_end(level):
+    env = ragenv.trl_factory("ragenv/Sokoban-v0", **level)()
+    assert "Actions: Up, Down, Left, Right." in env.reset(seed=0, prompt=[])
+    results = [env.act(action) for action in ("Left", "Up", "Up", "Down")]
+    assert env.get_reward() == pytest.approx(10.7) and "Take no more actions" in results[2]
+    with pytest.raises(UsageError, match="a seed"):
+        env.reset(prompt=[])
+
+
+def test_grpo_trains_two_steps(tmp_path, tokenizer, monkeypatch):
+    """A random model calls no tool, so its first reply in each episode is replaced by a call."""
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    import trl
+
+    tokenizer.chat_template = (resources.files(trl) / "chat_templates/qwen2_5.jinja").read_text()
+    model = tiny_model(0, "micro")
+    generate, moves = model.generate, ["Up", "Down", "Left", "Right"]
+
+    def with_calls(input_ids, **options):
+        if "<tool_response>" in tokenizer.decode(input_ids[0]):
+            return generate(input_ids=input_ids, **options | {"max_new_tokens": 2})
+        calls = [
+            json.dumps({"name": "act", "arguments": {"action": moves[n % 4]}})
+            for n in range(len(input_ids))
+        ]
+        texts = [
+            f"<tool_call>\n{call}\n</tool_call>" * (n + 1) + "<|im_end|>"
+            for n, call in enumerate(calls)
+        ]
+        replies = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
+        return torch.cat([input_ids, replies["input_ids"]], dim=1)
+
+    model.generate = with_calls
+    before = model.lm_head.weight.detach().clone()
+    settings = trl.GRPOConfig(
+        tmp_path, max_steps=2, per_device_train_batch_size=2, num_generations=2, max_completion_length=600,
+        learning_rate=1e-3, use_cpu=True, bf16=False, report_to="none", save_strategy="no", logging_steps=1,
+        gradient_checkpointing=False,
+    )  # fmt: skip
+    rows = Dataset.from_list(
+        [{"prompt": [{"role": "user", "content": ""}], "seed": n} for n in range(2)]
+    )
+    trainer = trl.GRPOTrainer(
+        model, args=settings, train_dataset=rows, processing_class=tokenizer,
+        environment_factory=ragenv.trl_factory("ragenv/Sokoban-v0"),
+    )  # fmt: skip
+    trainer.train()
+    logs = trainer.state.log_history[:2]
+    assert [log["tools/call_frequency"] for log in logs] == [1.5, 1.5]
+    assert all(log["reward"] != 0 and log["tools/failure_frequency"] == 0 for log in logs)
+    assert not torch.equal(model.lm_head.weight, before)

@@ -1,0 +1,63 @@
+"""One policy in both seats of a game."""
+
+import itertools
+
+import pytest
+
+from ragenv.rollout import Ending
+from tests.runs import call_train, weights
+
+SMALL = {"train": {"groups": 4, "group_size": 6}, "val.groups": 2, "filter.ratio": 1}
+
+
+def played(tmp_path, settings=None, steps=1):
+    seen = []
+    result = call_train(
+        tmp_path,
+        SMALL | (settings or {}),
+        env="tictactoe",
+        model="micro",
+        steps=steps,
+        on_step=seen.append,
+    )
+    return result, [step.episodes for step in seen]
+
+
+def test_each_seat_is_a_group_and_the_two_tell_of_one_game(tmp_path):
+    result, [episodes] = played(tmp_path)
+    assert [(e.group, e.seat) for e in episodes] == [(g, g % 2) for g in range(4) for _ in range(6)]
+    for first, second in zip(
+        episodes[:6] + episodes[12:18], episodes[6:12] + episodes[18:], strict=True
+    ):
+        both = filter(None, itertools.chain(*itertools.zip_longest(first.turns, second.turns)))
+        log = [f"Player {n % 2}: [{turn.outcome.executed[0]}]" for n, turn in enumerate(both)]
+        assert first.final_observation.splitlines()[1:] == log
+        assert first.final_observation == second.final_observation and first.score == -second.score
+        assert (first.success, second.success) == (first.score == 1, second.score == 1)
+    row = result.metrics[1]
+    assert row["logprob_gap"] < 1e-4 and row["train/env/win"] == row["train/env/loss"] > 0
+    assert row["val/episodes"] == 2
+
+
+def test_each_seat_has_its_own_running_baseline_which_is_resumed(tmp_path):
+    _, [first, second] = played(tmp_path / "whole", steps=2)
+    for seat in (0, 1):
+        mean = 0.0
+        for episode in first:
+            if episode.seat == seat:
+                mean = 0.95 * mean + 0.05 * episode.score
+        penalties = [e.turns[-1].outcome.penalty for e in second if e.seat == seat]
+        assert mean != 0 and penalties == pytest.approx([-mean] * 12)
+    call_train(
+        tmp_path / "parts", SMALL, env="tictactoe", model="micro", on_step=lambda step: step.stop()
+    )
+    played(tmp_path / "parts", steps=2)
+    assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
+
+
+def test_a_seat_that_runs_out_of_turns_leaves_nobody_waiting(tmp_path):
+    _, [episodes] = played(tmp_path, {"turn.max_turns": 2, "context.restrict_actions": False})
+    assert {(e.seat, e.ending, len(e.turns)) for e in episodes} == {
+        (0, Ending.TURN_LIMIT, 2),
+        (1, Ending.TRUNCATED, 0),
+    }
