@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,6 +44,13 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise missing_extra(error.name or module, extra) from error
+
+
+def required_variable(name: str) -> str:
+    """The value of an environment variable that a setting names."""
+    if name not in os.environ:
+        raise UsageError(f"The environment variable {name} is not set.")
+    return os.environ[name]
 
 
 def missing_extra(module: str, extra: str) -> UsageError:

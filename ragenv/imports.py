@@ -16,6 +16,11 @@ _loaded: dict[Path, tuple[bytes, ModuleType]] = {}
 """The latest module made from each file, with its source."""
 
 
+def as_object(given: Any) -> Any:
+    """A setting that holds either an object or its name, as the object."""
+    return load_object(given) if isinstance(given, str) else given
+
+
 def load_object(name: str) -> Any:
     """The object named `package.module:name`, `package.module.name` or `path/to/file.py:name`.
 

@@ -7,13 +7,12 @@ label that is a hash of those episodes, so none of them can hold a verdict that 
 import asyncio
 import dataclasses
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from ragenv.config.files import cache_root
 from ragenv.config.settings import JudgeSettings
-from ragenv.errors import Outage, first_line, require
+from ragenv.errors import Outage, require
 from ragenv.rollout import Ending, Episode
 from ragenv.rollout.episode import with_added
 from ragenv.rollout.rewards import members_by_group
@@ -43,14 +42,7 @@ class Judge:
 
     def __init__(self, settings: JudgeSettings) -> None:
         self._settings = settings
-        self._openai = require("openai", "api")
-        self._key = os.environ.get(settings.key_variable, "")
-        self._client = self._openai.AsyncOpenAI(
-            base_url=settings.url,
-            api_key=self._key or "none",
-            timeout=settings.seconds,
-            max_retries=settings.retries,
-        )
+        self._client = require("openai", "api").AsyncOpenAI(**settings.client_options())
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._asked: dict[str, asyncio.Task[list[float]]] = {}
 
@@ -166,21 +158,13 @@ class Judge:
 
     async def _complete(self, messages: list[Any]) -> str:
         settings = self._settings
-        try:
+        with settings.failing_as_outage("judge"):
             async with self._slots:
                 response = await self._client.chat.completions.create(
                     model=settings.model, messages=messages, extra_body=settings.request
                 )
             reply = response.choices[0].message.content or ""
-            return self._without_key(reply.encode(errors="replace").decode())
-        except self._openai.OpenAIError as error:
-            cause = self._without_key(first_line(error))[:400]
-        except (AttributeError, LookupError, TypeError, ValueError):
-            cause = "its answer is not a chat completion"
-        raise Outage(f"The judge at {settings.url} failed: {cause}")
-
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+            return settings.without_key(reply.encode(errors="replace").decode())
 
 
 def _scores_in(reply: str, label: str, count: int) -> list[float] | None:

@@ -4,14 +4,22 @@ import itertools
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ragenv.errors import UsageError, suggest
 
 UNKNOWN = "Unknown setting"
 MAX_MISTAKES = 60
+
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+]
+"""One name, or a list of them."""
+
+Url = Annotated[str, Field(pattern=r"^https?://[^/@\s?]+(/[^\s?]*)?$")]
+"""Settings are stored, so an address may hold no password and no query."""
 
 
 class Mistakes(UsageError):

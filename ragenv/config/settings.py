@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from ragenv.api_models import ApiModel
 from ragenv.validation import Settings
 
 MAX_EPISODES = 2_000_000
@@ -179,11 +180,7 @@ class RewardSettings(Settings):
         return self
 
 
-class JudgeSettings(Settings):
-    url: str = Field(pattern=r"^https?://[^/@\s?]+(/[^\s?]*)?$")
-    """An OpenAI-compatible endpoint, such as `http://localhost:8000/v1`."""
-    model: str
-    """The name of the model there."""
+class JudgeSettings(ApiModel):
     rubric: str = Field(pattern=r"\S")
     """What makes an episode good, in your own words."""
     mode: Literal["episode", "group"] = "episode"
@@ -193,8 +190,6 @@ class JudgeSettings(Settings):
     """The judge's score, from 0 to 1, is multiplied by this and added to the episode's reward."""
     success_at: float | None = Field(default=None, gt=0, le=1)
     """An episode is a success if the judge gives it this much. By default the environment decides."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The environment variable that holds the endpoint's key."""
     request: dict[str, Any] = Field(default_factory=dict)
     """Further fields for each request, such as `temperature`."""
     max_characters: int = Field(default=20_000, ge=100)
@@ -202,7 +197,3 @@ class JudgeSettings(Settings):
     its middle."""
     concurrency: PositiveInt = 8
     """How many requests are sent at once."""
-    seconds: PositiveFloat = 120.0
-    """How many seconds a request may take."""
-    retries: NonNegativeInt = 5
-    """How many times a failed request is sent again."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +20,7 @@ from ragenv.rollout.recording import Recording
 from ragenv.splits import Split, task_id
 from ragenv.tasks.problems import Columns, guess_column
 from ragenv.tasks.sources import Files, from_files
-from ragenv.tasks.tables import Table, TableRow, read_table, structured
+from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
 from ragenv.user_code import UserCode, current_user_code
 from ragenv.validation import Settings
 
@@ -116,7 +115,7 @@ class AgentEnv(TaskEnv[AgentTask]):
 
     def begin(self, task: AgentTask) -> str:
         column = guess_column("answer", [task.row])
-        self.reference_answer = _as_text(task.row.find(column)) if column else ""
+        self.reference_answer = as_text(task.row.find(column)) if column else ""
         return task.question
 
     def step(self, action: str) -> Step:
@@ -134,7 +133,7 @@ class AgentEnv(TaskEnv[AgentTask]):
         listed = structured(solution) if self.task.row.delimiter else solution  # CSV has no lists.
         replies = listed if isinstance(listed, list) else [solution]
         given = self._recording.call_count if self._recording else 0
-        return [_as_text(reply) for reply in replies[given:] if reply is not None]
+        return [as_text(reply) for reply in replies[given:] if reply is not None]
 
     async def run_own_agent(self, recording: Recording, seconds: float) -> Score | None:
         """The agent's score, or None if it gave up because the episode had reached a limit."""
@@ -223,10 +222,6 @@ def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequenc
     for row in rows:
         if (question := row.find(column) if column else row.values) is None:
             raise row.missing(str(column))
-        text = _as_text(question)
+        text = as_text(question)
         tasks.append(AgentTask(task_id(" ".join(text.split())), text, row))
     return tasks
-
-
-def _as_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)

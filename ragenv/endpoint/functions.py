@@ -28,7 +28,7 @@ import openai
 
 from ragenv.endpoint.processes import kill_tree, noting_processes
 from ragenv.errors import Outage, UsageError
-from ragenv.imports import load_object
+from ragenv.imports import as_object
 from ragenv.tracebacks import with_frames, with_user_frames
 from ragenv.user_code import UserCode, current_user_code, custom_argument
 
@@ -44,7 +44,7 @@ class Function:
     def __init__(self, given: str | Callable[..., Any]) -> None:
         # The Agents SDK would send each episode to OpenAI.
         os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
-        function = load_object(given) if isinstance(given, str) else given
+        function = as_object(given)
         try:
             custom = custom_argument(function)
             inspect.signature(function).bind("task", "client", **custom)

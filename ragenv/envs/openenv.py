@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import threading
 import time
 import urllib.request
@@ -11,14 +10,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gymnasium.error import ResetNeeded
-from pydantic import Field, PositiveFloat
+from pydantic import PositiveFloat
 
 from ragenv.core import TextEnv
 from ragenv.envs.base import Step, check_split
-from ragenv.errors import Outage, UsageError, first_line, require, suggest
+from ragenv.errors import Outage, UsageError, first_line, require, required_variable, suggest
 from ragenv.splits import Split, task_id
+from ragenv.tasks.tables import as_text
 from ragenv.user_metrics import numbers_in
-from ragenv.validation import Settings
+from ragenv.validation import Settings, Url
 
 _TEST_SEEDS = 1 << 30
 _NOT_SHOWN = ("metadata", "done", "reward")
@@ -28,7 +28,7 @@ _session_ended = threading.Condition()
 
 
 class OpenEnvOptions(Settings):
-    url: str = Field(pattern=r"^https?://[^/@\s?]+(/[^\s?]*)?$")
+    url: Url
     """The address of the server."""
     action_field: str | None = None
     """The field of the server's action that takes the model's text. By default it is the only
@@ -159,13 +159,13 @@ class OpenEnvEnv(TextEnv):
             self.instructions = observation["instructions"]
             self.actions, self.tools = observation["actions"], observation["tools"]
         if self._shown_field:
-            return _as_text(observation.get(self._shown_field))
+            return as_text(observation.get(self._shown_field))
         shown = {
             k: v for k, v in observation.items() if k not in _NOT_SHOWN and v not in (None, "")
         }
         if len(shown) == 1:
-            return _as_text(*shown.values())
-        return "\n".join(f"{name}: {_as_text(value)}" for name, value in shown.items())
+            return as_text(*shown.values())
+        return "\n".join(f"{name}: {as_text(value)}" for name, value in shown.items())
 
 
 @functools.lru_cache(maxsize=16)
@@ -182,9 +182,7 @@ def _schemas(settings: OpenEnvOptions) -> dict[str, Any]:
 def _headers(settings: OpenEnvOptions) -> dict[str, str]:
     if settings.token_variable is None:
         return {}
-    if settings.token_variable not in os.environ:
-        raise UsageError(f"The environment variable {settings.token_variable} is not set.")
-    return {"Authorization": f"Bearer {os.environ[settings.token_variable]}"}
+    return {"Authorization": f"Bearer {required_variable(settings.token_variable)}"}
 
 
 def _text_field(schema: Mapping[str, Any], given: str | None) -> str | None:
@@ -203,7 +201,3 @@ def _without_metadata(schema: Mapping[str, Any]) -> dict[str, Any]:
     return {key: schema[key] for key in ("required", "$defs") if key in schema} | {
         "properties": fields
     }
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+_NUMPY: Any = np.random  # Its type stubs lack the functions that swap the generator.
 _lock = threading.RLock()
 
 
@@ -25,14 +26,14 @@ class OwnGlobals:
         with _lock, contextlib.redirect_stdout(io.StringIO()):
             python_state = random.getstate()
             # Changing numpy's generator drops the spare normal value that it may be holding.
-            numpy_state = np.random.get_state(legacy=False)  # noqa: NPY002
-            numpy_generator = np.random.get_bit_generator()
+            numpy_state = _NUMPY.get_state(legacy=False)
+            numpy_generator = _NUMPY.get_bit_generator()
             random.setstate(self._python_state)
-            np.random.set_bit_generator(self._numpy_generator)
+            _NUMPY.set_bit_generator(self._numpy_generator)
             try:
                 yield
             finally:
                 self._python_state = random.getstate()
                 random.setstate(python_state)
-                np.random.set_bit_generator(numpy_generator)
-                np.random.set_state(numpy_state)  # noqa: NPY002
+                _NUMPY.set_bit_generator(numpy_generator)
+                _NUMPY.set_state(numpy_state)

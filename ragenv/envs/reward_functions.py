@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ragenv.errors import UsageError
-from ragenv.imports import load_object
+from ragenv.imports import as_object
 from ragenv.tasks.problems import Problem
 from ragenv.tools.protocol import finish
 from ragenv.user_code import custom_argument
@@ -60,7 +60,7 @@ class RewardFunction:
 
     def __init__(self, given: str | Callable[..., Any], setting: str) -> None:
         self._setting = setting
-        self._function: Callable[..., Any] = load_object(given) if isinstance(given, str) else given
+        self._function: Callable[..., Any] = as_object(given)
         try:
             signature = inspect.signature(self._function)
             self._custom = custom_argument(self._function)

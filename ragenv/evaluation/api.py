@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 import logging
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
+from ragenv.api_models import MALFORMED_RESPONSE, ApiModel
 from ragenv.config import ContextSettings
 from ragenv.errors import Outage, UsageError, require
 from ragenv.evaluation import api_messages
@@ -35,7 +35,6 @@ _API_CALLS = CallFormat(shows_tools=True, shows_results=True)
 # Some servers refuse the turn after a call unless these fields of the reply come back.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _MAX_FAILURES = 20
-_MALFORMED_RESPONSE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 def public_url(url: str) -> str:
@@ -65,11 +64,10 @@ class ApiAgent:
         retries: int,
     ) -> None:
         self._openai = require("openai", "api")
-        self._key = os.environ.get(KEY_VARIABLE, "")
+        endpoint = ApiModel.model_construct(url=url, model=model, seconds=seconds, retries=retries)
+        self._without_key = endpoint.without_key
         # The client backs off between tries, and follows a Retry-After of up to two minutes.
-        self._client = self._openai.AsyncOpenAI(
-            base_url=url, api_key=self._key or "none", timeout=seconds, max_retries=retries
-        )
+        self._client = self._openai.AsyncOpenAI(**endpoint.client_options())
         self._url = url
         self._model = model
         self._settings = settings
@@ -165,7 +163,7 @@ class ApiAgent:
                 "prompt": getattr(usage, "prompt_tokens", None) or 0,
                 "completion": getattr(usage, "completion_tokens", None) or 0,
             }
-        except (self._openai.OpenAIError, *_MALFORMED_RESPONSE) as error:
+        except (self._openai.OpenAIError, *MALFORMED_RESPONSE) as error:
             status = getattr(error, "status_code", None)
             cause = self._without_key(str(error))[:400]
             if status == 400:
@@ -215,9 +213,6 @@ class ApiAgent:
         if self._failures_in_a_row < _MAX_FAILURES:
             return Outage(message)
         return ConnectionError(message)
-
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
 def _text_of(content: Any) -> str:

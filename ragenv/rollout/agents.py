@@ -11,6 +11,7 @@ from ragenv.rollout.conversation import Conversation, make_conversation
 from ragenv.rollout.dialects import Demand, Dialect
 from ragenv.rollout.episode import Move, Prompt, Reply, Stop, Turn
 from ragenv.rollout.instance import Instance
+from ragenv.rollout.prompter import Prompter
 from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.situation import Briefing
 
@@ -36,8 +37,7 @@ class SamplingAgent:
 
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
-        prompter = self._context.prompter(situations[0].briefing)
-        instance.kept_characters = prompter.kept_characters
+        prompter = _prompter_for(instance, self._context)
         prepared = prompter.request(situations, turns, self._sampling, seed, instance.slot.group)
         if prepared is None:
             return None
@@ -59,8 +59,7 @@ class ScriptedTokenAgent:
 
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situations = instance.situations
-        prompter = self._context.prompter(situations[0].briefing)
-        instance.kept_characters = prompter.kept_characters
+        prompter = _prompter_for(instance, self._context)
         if (prepared := prompter.request(situations, turns, Sampling(), seed)) is None:
             return None
         prompt, request = prepared
@@ -97,6 +96,13 @@ class TextAgent:
         dialect = self.conversation(call.briefing).dialect
         text = content if isinstance(content, str) else dialect.write(content)
         return text_answer(text, Stop.END_TOKEN, call.request, dialect.think)
+
+
+def _prompter_for(instance: Instance, context: ContextManager) -> Prompter:
+    """The instance is told how much of an observation the prompter will ever show."""
+    prompter = context.prompter(instance.briefing)
+    instance.kept_characters = prompter.kept_characters
+    return prompter
 
 
 def text_move(text: str, stop: Stop, dialect: Dialect, demand: Demand) -> Move:

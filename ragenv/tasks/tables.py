@@ -63,6 +63,11 @@ def structured(value: Any) -> Any:
     return value
 
 
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def read_table(name: str, columns: Iterable[str] = ()) -> Table:
     """A file, an `hf://` file, or `owner/name[:config][@split]` on the hub. Readings are cached.
 

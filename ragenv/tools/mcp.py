@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 import sys
 import threading
 import weakref
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import Field, PositiveFloat
 
 from ragenv.commands import Command
-from ragenv.errors import Outage, UsageError, first_line, require, suggest
+from ragenv.errors import Outage, UsageError, first_line, require, required_variable, suggest
 from ragenv.tools.protocol import CallError, Tool, ToolResult
 from ragenv.validation import Settings
 
@@ -48,7 +47,7 @@ class _Server:
     """One connection, which all episodes share. It is made anew after a failure."""
 
     def __init__(self, settings: McpSettings) -> None:
-        self._mcp = require("mcp", "mcp")
+        require("mcp", "mcp")
         self._settings = settings
         self._name = f"The MCP server {' '.join(settings.mcp)}"
         self._lock = threading.Lock()
@@ -141,14 +140,14 @@ async def _client(settings: McpSettings) -> AsyncIterator[Any]:
         if settings.url:
             headers = {}
             if settings.token_variable:
-                headers["Authorization"] = f"Bearer {_variable(settings.token_variable)}"
+                headers["Authorization"] = f"Bearer {required_variable(settings.token_variable)}"
             http = require("httpx2", "mcp").AsyncClient(headers=headers, timeout=settings.seconds)
             await stack.enter_async_context(http)
             connect = require("mcp.client.streamable_http", "mcp").streamable_http_client
             transport = connect(settings.url, http_client=http)
         else:
             program, *arguments = settings.mcp
-            variables = {name: _variable(name) for name in settings.variables}
+            variables = {name: required_variable(name) for name in settings.variables}
             start = mcp.StdioServerParameters(command=program, args=arguments, env=variables)
             # A notebook's `sys.stderr` is no file that a process could write to.
             transport = mcp.stdio_client(start, errlog=sys.__stderr__)
@@ -161,12 +160,6 @@ async def _client(settings: McpSettings) -> AsyncIterator[Any]:
 def _close(stack: contextlib.ExitStack) -> None:
     with contextlib.suppress(Exception):  # The call that met a broken connection has reported it.
         stack.close()
-
-
-def _variable(name: str) -> str:
-    if name not in os.environ:
-        raise UsageError(f"the environment variable {name} is not set")
-    return os.environ[name]
 
 
 def _as_text(part: Any) -> str:

@@ -1,10 +1,9 @@
 """Every setting of a training run."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -18,7 +17,7 @@ from ragenv.config.own_tasks import check_own_tasks
 from ragenv.config.settings import JudgeSettings
 from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import SEEDS_PER_RUN, groups_per_tag
-from ragenv.validation import Settings
+from ragenv.validation import Names, Settings
 from ragenv_train.config.algorithm import (
     FIXED_SHARE_FILTERS,
     GROUP_ESTIMATORS,
@@ -52,10 +51,6 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Part = TypeVar("Part", bound="DataclassInstance")
-
-_Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
-]
 
 
 class TrainSettings(StreamSettings):
@@ -93,7 +88,7 @@ class ValSettings(TrainSettings):
 
 
 class WarmStartSettings(OptimizerSettings):
-    source: _Names = ()
+    source: Names = ()
     """What to imitate before RL: `oracle`, or files of episodes, demonstrations, chats or
     meow-tea-taro's JSONL."""
     tags: tuple[str, ...] | None = Field(default=None, min_length=1)

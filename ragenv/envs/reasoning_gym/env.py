@@ -4,9 +4,9 @@ import functools
 import json
 from collections.abc import Iterator
 from random import Random
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.reasoning_gym.library import Entry, Task, names
@@ -15,15 +15,11 @@ from ragenv.splits import Split, task_id
 from ragenv.tasks.answers import tagged_answer
 from ragenv.tasks.sources import Generated
 from ragenv.tools.calls import without_answer_mark
-from ragenv.validation import Settings
-
-_Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
-]
+from ragenv.validation import Names, Settings
 
 
 class ReasoningGymOptions(Settings):
-    task: _Names = Field(default=("leg_counting",), min_length=1)
+    task: Names = Field(default=("leg_counting",), min_length=1)
     """One of reasoning-gym's tasks, a list of them to mix, or `all`."""
     level: NonNegativeInt | None = None
     """The level of the task's curriculum, from 0. A task with fewer levels takes its hardest. By

@@ -2,20 +2,19 @@
 
 import functools
 import inspect
-import os
 import re
 import string
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat
 
+from ragenv.api_models import ApiModel
 from ragenv.envs.textarena.match import BRACKETED, Match
-from ragenv.errors import Outage, UsageError, first_line, require
-from ragenv.imports import load_object
+from ragenv.errors import Outage, UsageError, require
+from ragenv.imports import as_object
 from ragenv.reasoning import after_reasoning
-from ragenv.validation import Settings
 
 Opponent = Callable[[Match, Random], str]
 
@@ -25,17 +24,9 @@ _TWO_SQUARES = re.compile(r"[a-h]\d(?P<gap> ?)[a-h]\d")
 _BLANK = re.compile(r"\d+|<\w+>|(?<![A-Za-z])[A-Za-z](?![A-Za-z])")
 
 
-class ModelOpponent(Settings):
-    url: str = Field(pattern=r"^https?://[^/@\s?]+(/[^\s?]*)?$")
-    """An OpenAI-compatible endpoint."""
-    model: str
-    """The name of the model there."""
+class ModelOpponent(ApiModel):
     temperature: NonNegativeFloat = 0.7
     """The temperature at which it plays."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The environment variable that holds the endpoint's key."""
-    seconds: PositiveFloat = 120.0
-    """How many seconds a request may take."""
 
 
 def make_opponent(given: str | ModelOpponent | Callable[..., Any]) -> Opponent:
@@ -47,7 +38,7 @@ def make_opponent(given: str | ModelOpponent | Callable[..., Any]) -> Opponent:
         raise UsageError(
             f"opponent={given}: choose random, self, file.py:name or {{url: URL, model: NAME}}."
         )
-    function = load_object(given) if isinstance(given, str) else given
+    function = as_object(given)
     takes_moves = "moves" in inspect.signature(function).parameters
 
     def scripted_move(match: Match, rng: Random) -> str:
@@ -104,23 +95,18 @@ def _varied(blank: str, numbers: Sequence[str], rng: Random) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _client(settings: ModelOpponent) -> Any:
-    key = os.environ.get(settings.key_variable) or "none"
-    openai = require("openai", "api")
-    return openai.OpenAI(base_url=settings.url, api_key=key, timeout=settings.seconds)
+    return require("openai", "api").OpenAI(**settings.client_options())
 
 
 def _model_move(settings: ModelOpponent, client: Any, match: Match, rng: Random) -> str:
-    try:
+    with settings.failing_as_outage("opponent"):
         response = client.chat.completions.create(
             model=settings.model,
             messages=[{"role": "user", "content": f"{_view(match)}\n\nReply with your move only."}],
             temperature=settings.temperature,
             seed=rng.getrandbits(31),
         )
-    except require("openai", "api").OpenAIError as error:
-        cause = first_line(error).replace(client.api_key, "[key]")
-        raise Outage(f"The opponent at {settings.url} failed: {cause}") from None
-    return after_reasoning(response.choices[0].message.content or "").strip()
+        return after_reasoning(response.choices[0].message.content or "").strip()
 
 
 def _view(match: Match) -> str:
