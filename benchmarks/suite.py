@@ -102,6 +102,8 @@ def main() -> int:
                 count,
                 [*overrides, f"options.{option}={{train: null, test: {json.dumps(path)}}}"],
             )
+    if not any(name.startswith(tuple(args.only)) for name in sets):
+        parser.error(f"no set's name starts with {' or '.join(args.only)}")
     player, results = (
         Contestant(args.policy, args.model, args.api_base and public_url(args.api_base)),
         {},

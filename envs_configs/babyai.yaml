@@ -6,6 +6,7 @@ envs:
     max_actions: 64
 turn:
   max_turns: 64
+  max_actions: 1
 context:
   history_window: 8
 

@@ -6,6 +6,9 @@ envs:
     max_actions: 12
     instructions: ""  # A model with random weights cannot read the rules, so omit them.
     options: {level: GoToObj}
+turn:
+  max_turns: 12
+  max_actions: 1
 
 profiles:
   tiny:

@@ -5,6 +5,9 @@ envs:
     id: ragenv/TextArena-v0
     instructions: ""  # A model with random weights cannot read the rules, so omit them.
     options: {game: TicTacToe-v0, opponent: self, view: cells, list_moves: true}
+turn:
+  max_actions: 1
+  unfinished_penalty: -1
 saved_groups: 2
 
 profiles:

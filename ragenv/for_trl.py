@@ -21,7 +21,7 @@ def trl_factory(env: str, *, split: Split = "train", **options: Any) -> Callable
     tag = settings.only_tag()
     own = settings.envs[tag]
     pool = EnvPool(tag, own.model_copy(update={"options": own.options | options}), split)
-    return lambda: RagenvEnvironment(DirectPlay(pool))
+    return lambda: RagenvEnvironment(DirectPlay(pool, settings.turn))
 
 
 class RagenvEnvironment:
@@ -57,7 +57,7 @@ class RagenvEnvironment:
         return self._with_actions(observation)
 
     def get_reward(self) -> float:
-        return self._reward
+        return self._reward + self._play.closing_penalty
 
     def _with_actions(self, observation: str) -> str:
         actions = self._play.actions

@@ -54,9 +54,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _environment(args: argparse.Namespace, token: str | None) -> tuple[str, str, Any]:
     settings = settings_of(args)
-    tag = settings.only_tag()
     openenv = require("ragenv.server.openenv_app", "openenv")
-    return tag, "", openenv.make_app(tag, settings.envs[tag], args.sessions, token)
+    return settings.only_tag(), "", openenv.make_app(settings, args.sessions, token)
 
 
 def _tools(args: argparse.Namespace, token: str | None, server: Any) -> tuple[str, str, Any]:

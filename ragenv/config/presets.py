@@ -93,6 +93,7 @@ def env_layer(env: str, profiles: Sequence[str]) -> Layer:
     if env in (tags := standard_tags()):
         return {"envs": {env: tags[env]}}
     family, _, member = env.partition("/")
+    family = family.replace("-", "_")  # As the library and its extra are spelt.
     if family in FAMILIES and member and ":" not in member:
         chosen = {"envs": {family: {"options": {FAMILIES[family].option: member}}}}
         preset = "parts/textworld_challenge" if family == "textworld" else family

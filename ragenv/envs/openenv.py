@@ -7,7 +7,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from gymnasium.error import ResetNeeded
 from pydantic import PositiveFloat
@@ -35,6 +35,9 @@ class OpenEnvOptions(Settings):
     required field, if that holds text. Without one, the model writes the whole action as JSON."""
     observation_field: str | None = None
     """The field of the observation that the model is shown. By default it is shown all of them."""
+    on_error: Literal["outage", "invalid"] = "outage"
+    """Whether an action on which the server raises ends the episode as an `outage`, or is the model's
+    own `invalid` action."""
     token_variable: str | None = None
     """The environment variable that holds a bearer token for the server."""
     seconds: PositiveFloat = 60.0
@@ -143,6 +146,8 @@ class OpenEnvEnv(TextEnv):
             if args and "VALIDATION_ERROR" in str(error):
                 raise ValueError("the action does not fit the schema") from None
             cause = first_line(error)
+            if args and "EXECUTION_ERROR" in str(error) and self._options.on_error == "invalid":
+                raise ValueError(cause) from None
             raise Outage(f"The OpenEnv server at {self._options.url} failed: {cause}") from error
 
     def _as_fields(self, action: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -21,9 +22,9 @@ class OwnGlobals:
         self._numpy_generator: Any = np.random.PCG64(seed)
 
     @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
+    def in_place(self, quiet: bool = True) -> Iterator[None]:
         """Within the block, the global generators are these. Afterwards they are as they were."""
-        with _lock, contextlib.redirect_stdout(io.StringIO()):
+        with _lock, contextlib.redirect_stdout(io.StringIO() if quiet else sys.stdout):
             python_state = random.getstate()
             # Changing numpy's generator drops the spare normal value that it may be holding.
             numpy_state = _NUMPY.get_state(legacy=False)

@@ -3,21 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ragenv.config import TurnSettings
+from ragenv.errors import UsageError
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.results import checked_reset, checked_step
 
 
 class DirectPlay:
-    """It keeps to the tag's `max_actions` and `instructions`. After the end, an action does nothing."""
+    """It keeps to the tag's instructions, its limit on actions and its penalty for not finishing."""
 
-    def __init__(self, pool: EnvPool) -> None:
+    def __init__(self, pool: EnvPool, turns: TurnSettings) -> None:
+        if pool.self_play_seats > 1:
+            raise UsageError("Only ragenv's own trainer does self-play. Choose another opponent.")
         self._pool, self._env = pool, pool.acquire()
+        self._unfinished_penalty = turns.updated(pool.settings.turn).unfinished_penalty
         self._actions_left = 0
         self._success = False
 
     @property
     def instructions(self) -> str:
         return self._pool.settings.instructions_for(self._attribute("instructions") or "")
+
+    @property
+    def closing_penalty(self) -> float:
+        """What it costs to leave the episode now."""
+        return self._unfinished_penalty if self._actions_left else 0.0
 
     @property
     def actions(self) -> list[str] | None:
@@ -43,7 +53,10 @@ class DirectPlay:
         observation, reward, terminated, truncated, info = result
         self._actions_left = 0 if terminated or truncated else self._actions_left - 1
         self._success = bool(info.get("success"))
-        return observation, reward, bool(terminated), not (terminated or self._actions_left), info
+        truncated = not (terminated or self._actions_left)
+        if truncated:
+            reward += self._unfinished_penalty
+        return observation, reward, bool(terminated), truncated, info
 
     def close(self) -> None:
         self._pool.release(self._env, reusable=False)

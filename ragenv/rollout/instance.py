@@ -106,8 +106,9 @@ class Instance:
         if self.table is None or not self._attribute("is_waiting"):
             return 0.0
         if not await self.table.wait_while(lambda: self._attribute("is_waiting")):
-            self.ending = self.ending or Ending.TRUNCATED
-            return 0.0
+            if self.table.has_failed:
+                raise Outage("The episode of another seat ended in an error.")
+            self._attribute("forfeit")()  # The seat whose turn it is has reached one of its limits.
         reward, _ = await self._call(lambda: self._take(self._attribute("catch_up")(), ""))
         coming = self.situations.pop()
         self.situations.append(coming._replace(observation=self.observation, actions=self._actions))
@@ -123,7 +124,7 @@ class Instance:
     def release(self) -> None:
         """Hand the environment back. One that failed is closed, and one still in a call is left."""
         if self.table:
-            self.table.leave()
+            self.table.leave(failed=self.ending in (None, Ending.ERROR))
         env, self._env = self._env, None
         if env is not None and not self._in_call:
             self._pool.release(env, reusable=self.ending not in (None, Ending.ERROR))
@@ -203,7 +204,8 @@ class Instance:
         first_list = self._actions
         for written in proposed:
             action = _recognise(written, self._actions)
-            if self.ending or len(executed) == self._actions_left:  # Its moment never comes.
+            is_over = self.ending or len(executed) == self._actions_left
+            if is_over or (self.table and self._attribute("is_waiting")):  # Its moment never comes.
                 valid += action is not None or _recognise(written, first_list) is not None
                 continue
             if action is None:

@@ -11,12 +11,12 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ragenv.config import EnvSettings
+from ragenv.config.presets import PlaySettings
 from ragenv.rollout.direct import DirectPlay
 from ragenv.rollout.pool import EnvPool
 from ragenv.server.app import refusal_of
 from ragenv.splits import Split
-from ragenv.user_code import current_user_code
+from ragenv.user_code import UserCode, current_user_code
 
 
 class RagenvAction(Action):  # type: ignore[misc]
@@ -35,9 +35,9 @@ class _Served(Environment):  # type: ignore[misc]
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, pool_of: Callable[[Split], EnvPool], user_code: Any) -> None:
+    def __init__(self, start: Callable[[Split], DirectPlay], user_code: UserCode) -> None:
         super().__init__()
-        self._pool_of, self._user_code = pool_of, user_code
+        self._start, self._user_code = start, user_code
         self._play: DirectPlay | None = None
         self._state = State()
 
@@ -52,7 +52,7 @@ class _Served(Environment):  # type: ignore[misc]
             raise ValueError("split must be train, val or test.")
         self.close()
         with self._user_code.active():
-            self._play = DirectPlay(self._pool_of(split))
+            self._play = self._start(split)
             text, info = self._play.reset(seed)
         self._state = State(episode_id=episode_id or uuid.uuid4().hex)
         return self._observation(self._play, text, metadata={"task_id": info.get("task_id")})
@@ -89,10 +89,15 @@ class _Served(Environment):  # type: ignore[misc]
         )
 
 
-def make_app(tag: str, settings: EnvSettings, sessions: int, token: str | None) -> ASGIApp:
-    pool_of = functools.cache(functools.partial(EnvPool, tag, settings))
-    pool_of("train")  # A bad setting is an error now, and not for the first client.
-    factory = functools.partial(_Served, pool_of, current_user_code())
+def make_app(settings: PlaySettings, sessions: int, token: str | None) -> ASGIApp:
+    tag = settings.only_tag()
+    pool_of = functools.cache(functools.partial(EnvPool, tag, settings.envs[tag]))
+
+    def start(split: Split) -> DirectPlay:
+        return DirectPlay(pool_of(split), settings.turn)
+
+    start("train").close()  # A bad setting is an error now, and not for the first client.
+    factory = functools.partial(_Served, start, current_user_code())
     app = create_fastapi_app(factory, RagenvAction, RagenvObservation, max_concurrent_envs=sessions)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

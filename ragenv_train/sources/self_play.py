@@ -3,6 +3,7 @@
 Each seat's episodes are a group of their own. Taken together, the seats' rewards would cancel out.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,17 +18,20 @@ from ragenv_train.sources.wrappers import Wrapper
 
 @dataclass(frozen=True)
 class Seated(Player):
-    """A task with two seats gives two groups, and so takes the place of the task after it."""
+    """A task with two seats gives two groups, so only every second task of its tag is played."""
 
     inner: Player
     seats: Mapping[str, int]
 
     async def play(self, sampler: Sampler, step: int, tasks: Mapping[int, Task]) -> list[Episode]:
-        kept, next_group = {}, 0
-        for group, (tag, env_seed) in tasks.items():
-            if group >= next_group:
+        kept: dict[int, Task] = {}
+        offered: Counter[str] = Counter()
+        group = min(tasks)
+        for tag, env_seed in tasks.values():
+            if offered[tag] % self.seats[tag] == 0:
                 kept[group] = (tag, env_seed)
-                next_group = group + self.seats[tag]
+                group += self.seats[tag]
+            offered[tag] += 1
         return await self.inner.play(sampler, step, kept)
 
 

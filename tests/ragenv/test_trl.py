@@ -21,6 +21,14 @@ def test_the_adapter_ignores_actions_after_the_end(level):
         env.reset(prompt=[])
 
 
+def test_not_playing_is_no_better_than_losing():
+    env = ragenv.trl_factory("textarena/TicTacToe-v0")()
+    env.reset(seed=0)
+    assert env.get_reward() == -1
+    with pytest.raises(UsageError, match="own trainer does self-play"):
+        ragenv.trl_factory("tictactoe")()
+
+
 def test_grpo_trains_two_steps(tmp_path, tokenizer, monkeypatch):
     """A random model calls no tool, so its first reply in each episode is replaced by a call."""
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")

@@ -55,9 +55,21 @@ def test_each_seat_has_its_own_running_baseline_which_is_resumed(tmp_path):
     assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
 
 
-def test_a_seat_that_runs_out_of_turns_leaves_nobody_waiting(tmp_path):
-    _, [episodes] = played(tmp_path, {"turn.max_turns": 2, "context.restrict_actions": False})
-    assert {(e.seat, e.ending, len(e.turns)) for e in episodes} == {
-        (0, Ending.TURN_LIMIT, 2),
-        (1, Ending.TRUNCATED, 0),
-    }
+def test_a_seat_that_runs_out_of_turns_forfeits(tmp_path):
+    _, [episodes] = played(tmp_path, {"turn.max_turns": 2, "turn.max_actions": 3})
+    for episode in episodes:
+        assert [len(turn.outcome.executed) for turn in episode.turns] == [1, 1]
+        assert (episode.ending, episode.success, episode.score) == [
+            (Ending.TURN_LIMIT, False, -1),
+            (Ending.TERMINATED, True, 1),
+        ][episode.seat]
+
+
+def test_another_tag_keeps_its_groups(tmp_path):
+    other = {"envs.Bandit": {"id": "ragenv/Bandit-v0"}, "train.groups": 2}
+    _, [episodes] = played(tmp_path, other)
+    assert sorted({(e.group, e.tag) for e in episodes}) == [
+        (0, "tictactoe"),
+        (1, "tictactoe"),
+        (2, "Bandit"),
+    ]

@@ -1,5 +1,6 @@
 """Generates and scores reasoning-gym's questions, and keeps the library's hazards from the host."""
 
+import ast
 import base64
 import dataclasses
 import functools
@@ -9,6 +10,7 @@ import math
 import pickle
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from ragenv.envs.own_globals import OwnGlobals
@@ -30,12 +32,8 @@ _DEPEND_ON_HASHES = (
 # The library's scorer takes any text for `True`.
 _SCORED_BY_TEXT = ("game_of_life_halting",)
 
-# The sandbox protects the host. These rules keep a reply from forging its own score in there.
 _MATH_FUNCTIONS = "sin|cos|tan|sec|csc|cot|asin|acos|atan|sinh|cosh|tanh|exp|log|ln|sqrt|abs|Abs|pi"
-_HARMLESS = {
-    "parse_expr(": re.compile(rf"(?:[\d\s+\-*/^().]|\b(?:{_MATH_FUNCTIONS}|[A-Za-z])\b)*+"),
-    "eval(": re.compile(r"[^(]*"),
-}
+_MATHEMATICS = re.compile(rf"(?:[\d\s+\-*/^().]|\b(?:{_MATH_FUNCTIONS}|[A-Za-z])\b)*+")
 
 _LOAD = """
 import base64, pickle, random, sys
@@ -46,6 +44,24 @@ _SCORE = _LOAD + "print(); print(float(dataset.score_answer(*arguments)))"
 _GENERATE = (
     _LOAD + "random.seed(config.seed); print(base64.b64encode(pickle.dumps(dataset[0])).decode())"
 )
+
+
+def _is_no_code(answer: str) -> bool:
+    """Whether `eval` would find a plain value in it, or no Python at all."""
+    try:
+        ast.literal_eval(answer)
+    except SyntaxError:
+        return True
+    except (ValueError, TypeError, MemoryError, RecursionError):
+        return False
+    return True
+
+
+# The sandbox protects the host. These tests keep a reply from forging its own score in there.
+_IS_HARMLESS: dict[str, Callable[[str], object]] = {
+    "parse_expr(": _MATHEMATICS.fullmatch,
+    "eval(": _is_no_code,
+}
 
 
 def names() -> list[str]:
@@ -63,12 +79,14 @@ class Task:
         self._kind, config_class = _factory().DATASETS[name]
         self._config = _configured(name, config_class, level, json.loads(config))
         source = inspect.getsource(self._kind.score_answer)
-        self._harmless = next((rule for call, rule in _HARMLESS.items() if call in source), None)
+        self._is_harmless = next(
+            (rule for call, rule in _IS_HARMLESS.items() if call in source), None
+        )
 
     @property
     def runs_replies(self) -> bool:
         """Whether its scorer executes the answer as Python."""
-        return self._harmless is not None
+        return self._is_harmless is not None
 
     def generate(self, seed: int) -> Entry:
         config = dataclasses.replace(self._config, seed=seed, size=1)
@@ -78,7 +96,7 @@ class Task:
             return dict(
                 pickle.loads(base64.b64decode(printed))
             )  # No reply has been in that session.
-        with OwnGlobals(seed).in_place():
+        with OwnGlobals(seed).in_place(), _without_syntax_warnings():
             return dict(self._kind(config=config)[0])
 
     def score(self, answer: str, entry: Entry) -> float:
@@ -90,10 +108,10 @@ class Task:
         if not answer or len(answer) > _LONGEST_ANSWER:
             return 0.0
         try:
-            if self._harmless is None:
+            if self._is_harmless is None:
                 with OwnGlobals(0).in_place():
                     score = float(self._scorer.score_answer(answer, entry))
-            elif self._harmless.fullmatch(answer):
+            elif self._is_harmless(answer):
                 score = float(self._in_sandbox(_SCORE, self._config, answer, entry) or 0)
             else:
                 score = 0.0
@@ -142,9 +160,14 @@ def _configured(name: str, config_class: Any, level: int | None, changes: dict[s
     return config
 
 
+def _without_syntax_warnings() -> Any:
+    """The library compiles other people's code, which is none of the user's concern."""
+    return warnings.catch_warnings(action="ignore", category=SyntaxWarning)
+
+
 @functools.cache
 def _factory() -> Any:
-    with OwnGlobals(0).in_place(), warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+    with OwnGlobals(0).in_place(), _without_syntax_warnings():
         return require("reasoning_gym.factory", "reasoning-gym")
 
 

@@ -4,10 +4,10 @@ import functools
 import json
 from collections.abc import Callable, Iterator
 from random import Random
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.textarena.games import Game, find_game
@@ -20,6 +20,12 @@ from ragenv.validation import Settings
 
 _PROBES, _MOST_REPEATS = 12, 1
 _MOST_MOVES_OF_OTHERS = 500
+_MOST_STARTS = 5
+
+_Opponent = Annotated[
+    str | ModelOpponent | Callable[..., Any],
+    BeforeValidator(lambda given: ModelOpponent.parse(given) if isinstance(given, dict) else given),
+]
 
 
 class TextArenaOptions(Settings):
@@ -29,13 +35,13 @@ class TextArenaOptions(Settings):
     """Keyword arguments for the game, such as the size of its board."""
     players: PositiveInt | None = None
     """How many seats there are. By default there are two, or else as few as the game allows."""
-    opponent: str | ModelOpponent | Callable[..., Any] = "random"
+    opponent: _Opponent = "random"
     """Who plays the other seats: `random`, your function as `file.py:name`, a model as
     `{url: URL, model: NAME}`, or `self`."""
-    fixed_opponent: str | ModelOpponent | Callable[..., Any] = "random"
+    fixed_opponent: _Opponent = "random"
     """With `opponent=self`, who plays the other seats outside training."""
     seat: NonNegativeInt | None = None
-    """The model's seat, from 0. By default the seeds take turns."""
+    """The model's seat, from 0. By default, seed n plays seat n modulo the number of players."""
     view: Literal["messages", "board", "cells"] = "messages"
     """Whether an observation is all the new `messages`, the latest `board`, or only that board's
     `cells`, without its headings and ruled lines."""
@@ -88,11 +94,11 @@ class TextArenaEnv(TaskEnv[Deal]):
         self._rng = Random(f"{self._split} {self.np_random.integers(1 << 62)}")
         turn = self._rng.randrange(1 << 30) if self._seed is None else self._seed
         self._seat = turn % self._game.players if self._given_seat is None else self._given_seat
-        shared = {} if self._shared is None else self._shared
-        if "match" not in shared:
-            seed = task.seed if self.has_splits else self._rng.getrandbits(32)
-            shared["match"] = Match(self._game, seed)
-        self._match = shared["match"]
+        seed = task.seed if self.has_splits else self._rng.getrandbits(32)
+        if self._shared is None:
+            self._start_alone(seed)
+        else:
+            self._match = self._shared.setdefault("match", Match(self._game, seed))
         self._shown, self._is_paid = 0, False
         told = self._match.told(self._seat)
         rules = "\n".join(str(message) for message in told if message.kind == "PROMPT")
@@ -100,11 +106,12 @@ class TextArenaEnv(TaskEnv[Deal]):
             self.instructions, self.goal = "Play this game to win.", rules
         else:
             self.instructions = rules
-        self._let_others_play()
         return self._observe()
 
     def step(self, action: str) -> Step:
         self.task  # noqa: B018 - Raises before the first reset.
+        if self.is_waiting:
+            raise Outage("It is another seat's turn.")
         is_valid = self._match.rewards is not None or self._match.play(str(action))
         self._let_others_play()
         observation, reward, terminated, truncated, info = self.catch_up()
@@ -123,8 +130,23 @@ class TextArenaEnv(TaskEnv[Deal]):
         results = self._results()
         info: dict[str, Any] = {"success": bool(results["win"])}
         if self._game.players > 1:
-            info["metrics"] = results
+            invalid = self._match.invalid_moves
+            info["metrics"] = results | {"others_invalid": sum(invalid) - invalid[self._seat]}
         return self.show(self._observe()), reward, rewards is not None, False, info
+
+    def forfeit(self) -> None:
+        """In self-play, end the game because the seat whose turn it is has left."""
+        self._match.forfeit()
+
+    def _start_alone(self, seed: int) -> None:
+        """A game that is over before the model's first move says nothing of it, and starts again."""
+        for _ in range(_MOST_STARTS):
+            self._match = Match(self._game, seed)
+            self._let_others_play()
+            if self._match.rewards is None:
+                return
+        moves = "; ".join(map(str, self._match.moves[-2:]))
+        raise Outage(f"The game ends before the model's turn. {self._match.reason} {moves:.300}")
 
     def _let_others_play(self) -> None:
         for _ in range(_MOST_MOVES_OF_OTHERS):

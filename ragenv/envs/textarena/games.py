@@ -55,7 +55,8 @@ def need_of_network(name: str) -> str | None:
 def find_game(name: str, players: int | None, options: str) -> Game:
     """The game, for `players` or else for as few as it takes."""
     known = names()
-    name = name if name in known or f"{name}-v0" not in known else f"{name}-v0"
+    spellings = {each.lower(): each for each in known}
+    name = spellings.get(name.lower()) or spellings.get(f"{name.lower()}-v0") or name
     if name not in known:
         raise UsageError(f"TextArena has no game '{name}'. {suggest(name, known, list_all=False)}")
     if need := need_of_network(name):

@@ -39,6 +39,7 @@ class Match:
         self.rewards: dict[int, float] | None = None
         """Each seat's reward, once the game is over."""
         self.reason = ""
+        self.invalid_moves = [0] * game.players
         self._told: list[list[Message]] = [[] for _ in range(game.players)]
         with self.globals.in_place():
             self._env = game.start(seed)
@@ -64,13 +65,25 @@ class Match:
                 is_over, is_valid = _step(self._env, seat, move)
             except Exception:  # Some games raise on a move that they cannot read.
                 self._told[seat].append(Message(_GAME, "That move cannot be read.", "GAME_ADMIN"))
+                self.invalid_moves[seat] += 1
                 return False
+            earlier = self._latest
             self._collect()
+            if not is_valid:  # The moves that were listed for this turn still stand.
+                self._latest = earlier + self._latest
             if is_over:
                 rewards, details = self._env.close()
-                self.rewards = {n: float((rewards or {}).get(n, 0)) for n in range(len(self._told))}
+                self.rewards = {
+                    n: _as_reward((rewards or {}).get(n, 0)) for n in range(len(self._told))
+                }
                 self.reason = str(details[0].get("reason") or "")
+        self.invalid_moves[seat] += not is_valid
         return is_valid
+
+    def forfeit(self) -> None:
+        """End the game as a loss for the seat whose turn it is."""
+        self.rewards = {n: -1.0 if n == self.seat else 1.0 for n in range(len(self._told))}
+        self.reason = f"Player {self.seat} made no move."
 
     def is_legal(self, move: str) -> bool:
         """Try the move on a copy of the game."""
@@ -103,6 +116,11 @@ def _step(env: Any, seat: int, move: str) -> tuple[bool, bool]:
     has_forfeited = is_over and state.game_info[seat].get("invalid_move")
     must_try_again = not is_over and state.current_player_id == seat and _errors(state, seat)
     return bool(is_over), not (has_forfeited or must_try_again)
+
+
+def _as_reward(given: Any) -> float:
+    """A few games give their complaint about a second invalid move where its reward should be."""
+    return -1.0 if isinstance(given, str) else float(given)
 
 
 def _errors(state: Any, seat: int) -> int:

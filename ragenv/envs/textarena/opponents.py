@@ -15,6 +15,7 @@ from ragenv.envs.textarena.match import BRACKETED, Match
 from ragenv.errors import Outage, UsageError, require
 from ragenv.imports import as_object
 from ragenv.reasoning import after_reasoning
+from ragenv.tasks.answers import tagged_answer
 
 Opponent = Callable[[Match, Random], str]
 
@@ -43,7 +44,9 @@ def make_opponent(given: str | ModelOpponent | Callable[..., Any]) -> Opponent:
 
     def scripted_move(match: Match, rng: Random) -> str:
         moves = {"moves": match.listed_moves()} if takes_moves else {}
-        with match.globals.in_place():  # Its own use of `random` then follows the seed too.
+        with match.globals.in_place(
+            quiet=False
+        ):  # Its own use of `random` then follows the seed too.
             return str(function(_view(match), **moves))
 
     return scripted_move
@@ -106,7 +109,7 @@ def _model_move(settings: ModelOpponent, client: Any, match: Match, rng: Random)
             temperature=settings.temperature,
             seed=rng.getrandbits(31),
         )
-        return after_reasoning(response.choices[0].message.content or "").strip()
+        return tagged_answer(after_reasoning(response.choices[0].message.content or "")).strip()
 
 
 def _view(match: Match) -> str:

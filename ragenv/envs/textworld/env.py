@@ -56,8 +56,10 @@ class TextWorldOptions(Settings):
             raise ValueError(f"task must look like w2-o3-q4 or be tw-simple, not '{self.task}'.")
         self.refuse_unused({"task", "challenge"} if self.games else {"lists"}, "games")
         self.refuse_unused({"task"} if self.challenge else {"level", "cooking"}, "challenge")
-        if self.challenge:
-            self.refuse_unused({"level" if self.challenge == "cooking" else "cooking"}, "challenge")
+        if self.challenge == "cooking" and self.level != type(self).model_fields["level"].default:
+            raise ValueError("level has no effect in cooking. Set its skills under cooking.")
+        if self.challenge != "cooking" and self.cooking != challenges.CookingSettings():
+            raise ValueError("cooking has no effect without challenge=cooking.")
         if self.level > (last := challenges.LAST_LEVELS.get(str(self.challenge), self.level)):
             raise ValueError(f"{self.challenge} has the levels 1 to {last}.")
         ids = self.instance_ids

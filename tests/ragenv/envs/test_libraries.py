@@ -119,6 +119,7 @@ def test_the_sandbox_alone_would_stop_such_a_reply(tmp_path, name):
 def test_a_right_answer_in_another_form_is_scored_in_the_sandbox_and_none_is_forged():
     env, _ = reasoning("countdown")
     assert env.step(f"<answer>( {env.unwrapped.reference_answer} )</answer>")[1] == 1
+    assert reasoning("spiral_matrix", partial_credit=True)[0].step("[oracle_answer]")[1] == 0
     for reply in ("print(1.0) or exit()", "9**9**9**9"):
         assert reasoning("n_queens" if "print" in reply else "puzzle24")[0].step(reply)[1] == 0
 
@@ -172,6 +173,20 @@ def test_the_random_opponent_makes_only_legal_moves(name):
         assert "invalid" not in observation.lower().replace("invalid moves", "")
         replies.add(env.unwrapped._match.moves[0])
     assert len(replies) > 2
+
+
+def test_an_opponent_that_cannot_play_gives_no_free_wins_before_the_first_move():
+    with pytest.raises(Outage, match="ends before the model's turn"):
+        game(seat=1, opponent=lambda text: None)
+    env, _, _ = game(opponent=lambda text: None)
+    assert env.step("4")[4]["metrics"] == {"win": 1, "draw": 0, "loss": 0, "others_invalid": 2}
+
+
+def test_the_listed_moves_stand_after_an_invalid_one():
+    env, _, _ = game("kuhnpoker", list_moves=True)
+    listed = env.unwrapped.actions
+    env.step("junk")
+    assert listed and env.unwrapped.actions == listed
 
 
 def test_a_model_as_opponent():
