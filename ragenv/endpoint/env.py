@@ -18,7 +18,7 @@ from ragenv.errors import Outage, UsageError, require
 from ragenv.rollout import Ending
 from ragenv.rollout.recording import Recording
 from ragenv.splits import Split, task_id
-from ragenv.tasks.problems import Columns, guess_column
+from ragenv.tasks.problems import Columns, guess_column, refuse_total
 from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
 from ragenv.user_code import UserCode, current_user_code
@@ -224,4 +224,5 @@ def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequenc
             raise row.missing(str(column))
         text = as_text(question)
         tasks.append(AgentTask(task_id(" ".join(text.split())), text, row))
+    refuse_total(tasks[-1].question, rows[-1].place)
     return tasks

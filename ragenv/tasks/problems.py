@@ -104,10 +104,14 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
     chosen = {role: column or guess_column(role, rows) for role, column in columns}
     parsed = [_problem(row, chosen, needs) for row in rows]
-    if _TOTAL.fullmatch(parsed[-1].question):
-        raise UsageError(f"{parsed[-1].place} is a spreadsheet's total, and no task. Remove it.")
+    refuse_total(parsed[-1].question, parsed[-1].place)
     by_tools = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(parsed)}
     return Problems(parsed, list(by_tools.values())[::-1])
+
+
+def refuse_total(last_question: str, place: str) -> None:
+    if _TOTAL.fullmatch(last_question):
+        raise UsageError(f"{place} is a spreadsheet's total, and no task. Remove it.")
 
 
 def guess_column(role: str, rows: Sequence[TableRow]) -> str | None:
