@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS = not slow
 export HF_HUB_DISABLE_TELEMETRY := 1
 # pip compiles nothing, so Python must be free to cache the modules that it really imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test pytest lint
+.PHONY: train test test-all pytest lint
 
 # Example: make train ARGS="--seed 1"
 train: .venv/train.installed
@@ -13,8 +14,11 @@ train: .venv/train.installed
 test: .venv/all,dev.installed .venv/openenv/installed
 	$(MAKE) --jobs 2 lint pytest
 
+test-all:
+	$(MAKE) test MARKS=
+
 pytest: .venv/all,dev.installed .venv/openenv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal -m "$(MARKS)" $(ARGS)
 
 lint: .venv/all,dev.installed
 	$(BIN)/ruff check .

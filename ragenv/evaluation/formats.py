@@ -55,7 +55,7 @@ def settings_for(
     if risky and not _in_run(str(player.model)):
         if config is None:
             raise UsageError(
-                f"{player.model} was trained with {risky}, which can run code or use a key here. "
+                f"{player.model} was trained with {risky}, which can run code here, or use a key. "
                 f"If you trust it, pass its {PROMPT_FORMAT_FILE} as --config. Or name that code "
                 "yourself, with --env file.py:MyEnv or options.KEY=file.py:name."
             )

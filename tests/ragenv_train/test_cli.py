@@ -61,7 +61,9 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
     assert last["val/success"] > 0.9
 
 
-@pytest.mark.parametrize(("dtype", "gap"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "gap"), [("float32", 1e-5), pytest.param("bfloat16", 2e-2, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -57,7 +57,10 @@ def replies(out, step):
     "recipe",
     [
         # One episode per mini-batch often leaves a rank with nothing; 150 tokens gives uneven shares.
-        "update.mini_batch_episodes=1 update.micro_batch_tokens=150 update.recompute_activations=true turn.max_turns=3",
+        pytest.param(
+            "update.mini_batch_episodes=1 update.micro_batch_tokens=150 update.recompute_activations=true turn.max_turns=3",
+            marks=pytest.mark.slow,
+        ),
         "lora.rank=4 critic={backbone:shared,hidden:8,policy_weight:0.5} cluster.env_workers=1 "
         "critic.sees_progress=true "
         "warm_start={source:oracle,episodes:8,eps:1e-2} imitation={weight:0.1,replay:4} "
@@ -85,6 +88,7 @@ def test_two_workers_match_one_process_and_their_checkpoint_resumes_on_one(tmp_p
     assert max((before[name] - weight).abs().max() for name, weight in model(one).items()) > 1e-4
 
 
+@pytest.mark.slow
 def test_the_users_own_agent_plays_in_an_environment_worker(tmp_path):
     agent = f"{Path(__file__).with_name('test_agents.py')}:branching"
     own = ["--agent", agent, "--dataset", write_rows(tmp_path / "rows.jsonl")]
@@ -124,6 +128,7 @@ def listening(pids):
     }
 
 
+@pytest.mark.slow
 def test_a_killed_worker_costs_no_more_than_the_steps_since_the_checkpoint(tmp_path):
     settings = [
         "--workers",
@@ -175,6 +180,7 @@ with private_environment(Needs(2, 1, 2, 0, 0, 2, 0)):
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap for a network of its own")
+@pytest.mark.slow
 def test_a_run_spans_two_nodes(tmp_path):
     loopback_only = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
     given = arguments(tmp_path, "cluster.workers_per_node=1")

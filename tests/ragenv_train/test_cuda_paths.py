@@ -84,7 +84,7 @@ def test_the_learner_of_every_gpu_preset(on_device):
 @pytest.mark.parametrize(
     "recipe",
     [
-        "lora.rank=2 critic.backbone=shared kl.loss_coef=0.1 loss.importance_cap=2 train.top_p=0.9",
+        "lora.rank=2 critic.backbone=shared critic.hidden=0 kl.loss_coef=0.1 loss.importance_cap=2 train.top_p=0.9",
         "advantage.estimator=grpo loss.policy=gspo update.mini_batch_episodes=3 train.top_k=50",
         "advantage.estimator=turn_gae loss.policy=turn_ppo critic.backbone=shared critic.hidden=8 "
         "critic.policy_weight=0.1 critic.sees_progress=true",

@@ -23,6 +23,7 @@ EXTRA = {
     "calculator_warm": ["warm_start.episodes=4", "context.max_reply_tokens=160", "filter.rank=std"],
     "reasoning_gym_aiw": ["warm_start.episodes=2"],
     "reasoning_gym_levels": ["train.groups=4", "val.groups=4", *BRIEF],
+    "textarena": ["options.view=cells", "envs.textarena.instructions=Play.", *BRIEF],
     "tictactoe": ["train.groups=2"],
     "sokoban_grid": ["warm_start.episodes=4"],
     "sokoban_imitation": [

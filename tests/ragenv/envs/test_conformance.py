@@ -29,8 +29,12 @@ def variant(request):
 
 
 def test_it_is_fit_to_train_on(variant):
-    findings = list(check("env", EnvSettings(id=variant[0], options=variant[1]), episodes=5))
+    findings = list(
+        check("env", EnvSettings(id=variant[0], options=variant[1], max_actions=20), episodes=5)
+    )
     unfit = [finding for finding in findings if finding.status != "ok"]
+    if "QA" in variant[0]:
+        assert unfit.pop(0).detail == "there is no instructions"
     no_tools = not any(name in variant[0] for name in ("Calculator", "CodeSandbox"))
     skipped = ["tools"] * no_tools + ["oracle"] * ("TextArena" in variant[0])
     skipped += ["splits"] * any(name in variant[0] for name in ("Bandit", "TextArena"))

@@ -182,6 +182,7 @@ def test_a_server_that_stays_down_stops_the_evaluation(evaluate, good, most):
     assert len(asked) <= most
 
 
+@pytest.mark.slow
 def test_a_real_model_through_a_real_server(evaluate, smol, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -330,7 +330,10 @@ def test_what_stands_at_a_masked_position_never_reaches_the_loss():
 @pytest.mark.parametrize("weight", [0, 0.5])
 def test_a_shared_critic_trains_the_policy_with_its_weight(weight):
     rows = random_rows(1, count=3)
-    own = ("loss={entropy: 0, value_clip: 99}", f"critic={{hidden: 8, policy_weight: {weight}}}")
+    own = (
+        "loss={entropy: 0, value_clip: 99}",
+        f"critic={{hidden: 8, sees_progress: false, policy_weight: {weight}}}",
+    )
     learner = make_learner(*own, critic="shared")
     critic, model = copy.deepcopy(learner.networks.critic), small_model()
     _, gradients = update(learner, rows, lambda _, __, values: (0 * values, 0 * values + 2))

@@ -42,8 +42,11 @@ def saved(out):
     "recipe",
     [
         "critic.backbone=own kl.reward_coef=0.1 kl.target=0.01 kl.horizon=10 update.mini_batch_episodes=2",
-        "advantage.estimator=grpo warm_start.source=oracle warm_start.episodes=16 model.dtype=bfloat16",
-        "lora.rank=4 critic.backbone=own kl.loss_coef=0.1",
+        pytest.param(
+            "advantage.estimator=grpo warm_start.source=oracle warm_start.episodes=16 model.dtype=bfloat16",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("lora.rank=4 critic.backbone=own kl.loss_coef=0.1", marks=pytest.mark.slow),
     ],
     ids=["ppo", "grpo", "lora"],
 )

@@ -37,6 +37,7 @@ EXTRA = {
         "turn.max_turns=3",
     ],
     "mix": [FEW_GAMES, "envs.textworld={turn: {max_turns: 1}, context: {max_reply_tokens: 3}}"],
+    "reasoning_gym_levels": ["train.groups=4", "val.groups=4"],
     "sokoban_grid": ["warm_start.episodes=2", "context.max_reply_tokens=96"],
     "textworld": [FEW_GAMES],
     "textworld_warm": [
