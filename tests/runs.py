@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 import ragenv_train
 from ragenv.config.loader import PRESETS, merge, names_in, nest, parse_overrides
 from ragenv.rollout import read_episodes
@@ -21,6 +23,12 @@ CPU_ONLY += " babyai_ppo reasoning_gym_aiw tictactoe"
 OWN_TASKS = ("agent", "openenv", "qa")
 """These presets need the user's dataset or server."""
 GPU_PRESETS = [name for name in names_in(PRESETS) if name not in (*CPU_ONLY.split(), *OWN_TASKS)]
+
+
+def with_slow_marks(presets):
+    """These presets repeat what others test, and first have to build TextWorld's games."""
+    slow = ("mix", "textworld_ppo", "textworld_warm")
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in presets]
 
 
 def arguments(out, *overrides, env="sokoban", model="tiny", steps=2):

@@ -96,12 +96,9 @@ class _PlainRun(_Run):
         self._thread = _start_thread(contextvars.copy_context().run, self._play, call, options)
 
     async def explain_hang(self, message: str) -> str:
-        return with_frames(message, _stack_of(self._thread))
-
-    def stop(self) -> None:
-        if not self._outcome.done():
-            _interrupt(self._thread)
-        super().stop()
+        stack = _stack_of(self._thread)
+        _interrupt(self._thread)
+        return with_frames(message, stack)
 
     def _play(self, call: Callable[[Any], Any], options: Mapping[str, Any]) -> None:
         with self._reporting_failure():

@@ -46,7 +46,7 @@ def test_the_command_runs_offline_and_writes_its_folder(tmp_path):
     assert logprobs == pytest.approx([row.logprobs[-1] for row in rows], abs=1e-4)
 
 
-@pytest.mark.parametrize("estimator", ["gae", "grpo"])
+@pytest.mark.parametrize("estimator", ["gae", pytest.param("grpo", marks=pytest.mark.slow)])
 def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
     # Each board takes one move, so no policy that ignores the board wins much more than a quarter.
     arguments = [

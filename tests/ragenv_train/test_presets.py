@@ -6,7 +6,7 @@ import pytest
 
 from ragenv.config.loader import PRESETS, names_in
 from ragenv_train.cli import main
-from tests.runs import GPU_PRESETS, OWN_TASKS
+from tests.runs import GPU_PRESETS, OWN_TASKS, with_slow_marks
 from tests.servers import ask, tool_server
 
 SMALL = ["train.groups=3", "train.group_size=2", "val.groups=3", "filter.ratio=1"]
@@ -46,7 +46,7 @@ def train(out, env, *arguments, steps=2):
 @pytest.mark.parametrize(
     "env",
     [
-        *sorted({*names_in(PRESETS)} - {*OWN_TASKS}),
+        *with_slow_marks(sorted({*names_in(PRESETS)} - {*OWN_TASKS})),
         "LargerSokoban",
         "examples/guess_number.py:GuessNumber-v0",
     ],

@@ -40,6 +40,8 @@ class Match:
         """Each seat's reward, once the game is over."""
         self.reason = ""
         self.invalid_moves = [0] * game.players
+        self._latest: list[Message] = []
+        """What the seat whose turn it is was last told."""
         self._told: list[list[Message]] = [[] for _ in range(game.players)]
         with self.globals.in_place():
             self._env = game.start(seed)

@@ -93,6 +93,7 @@ def test_the_oracle_wins_every_deterministic_environment(evaluate, env):
     assert (result["success"], result["ci_high"]) == (1, 1) and 0.4 < result["ci_low"] < 0.9
 
 
+@pytest.mark.slow
 def test_the_blind_search_finds_the_best_of_all_move_strings():
     env = gym.make("ragenv/Sokoban-v0", solution_length=(1, 4))
     env.reset(seed=0)

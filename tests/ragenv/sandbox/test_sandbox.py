@@ -223,6 +223,7 @@ def test_without_isolation_it_refuses_and_names_the_remedies(monkeypatch):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="the tests above already ran as an ordinary user")
+@pytest.mark.slow
 def test_all_this_holds_for_an_ordinary_user_too():
     with tempfile.TemporaryDirectory() as home:
         os.chown(home, NOBODY, NOBODY)

@@ -64,6 +64,7 @@ def test_base_weights_never_change_and_are_the_reference(device, kind):
     )
 
 
+@pytest.mark.slow
 def test_the_export_gives_the_trained_log_probs_in_a_fresh_process(tmp_path, tokenizer):
     load_model("tiny").save_pretrained(base := tmp_path / "base")
     tokenizer.save_pretrained(base)

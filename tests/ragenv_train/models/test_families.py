@@ -84,7 +84,7 @@ def largest_gap(model, episodes):
     return max(gaps)
 
 
-@pytest.mark.parametrize("rank", [0, 2], ids=["full", "lora"])
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)], ids=["full", "lora"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_matches_eager_transformers(tmp_path, tokenizer, family, rank):
     family_model(family).save_pretrained(tmp_path / "start")

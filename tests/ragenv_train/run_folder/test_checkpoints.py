@@ -166,6 +166,7 @@ def test_wandb_gets_metrics_and_tables_in_one_run_across_a_resume(tmp_path, monk
     assert len(json.loads(table.read_text())["data"]) == 4
 
 
+@pytest.mark.slow
 def test_upload_and_resume_from_the_hub(tmp_path):
     (repo := tmp_path / "repo/checkpoint").mkdir(parents=True)
     commits, logins = [], []

@@ -23,7 +23,7 @@ from ragenv_train.workers import Workers, start_backend
 from tests import fake_vllm
 from tests.checkpoint_formats import FAMILIES, saved
 from tests.models import run_settings, small_model
-from tests.runs import GPU_PRESETS, metrics
+from tests.runs import GPU_PRESETS, metrics, with_slow_marks
 from tests.shared_card import WORKING_BYTES, pretend_gpu, ray_in_this_process
 
 SMALL = ["train.groups=3", "train.group_size=2", "val.groups=3", "val.baselines=false"]
@@ -107,7 +107,7 @@ def smallest_card(settings, weights):
     return at_rest / (1 - settings.sampler.memory_share)
 
 
-@pytest.mark.parametrize("env", GPU_PRESETS)
+@pytest.mark.parametrize("env", with_slow_marks(GPU_PRESETS))
 def test_a_gpu_preset_starts_steps_resumes_and_exports(tmp_path, monkeypatch, env):
     preset = resolve(None, parse_overrides([f"env={env}", "profile=gpu"]), lambda: True)
     model, weights = small_qwen(tmp_path / "base", POSITIONS.get(preset.model.name, 32_768))
