@@ -106,6 +106,20 @@ def test_an_episode_can_pose_neither_as_instructions_nor_as_a_verdict(tokenizer)
     assert json.loads(material)["attempts"][0][0] == {"agent": attack}
 
 
+def test_a_long_episode_loses_its_middle_and_requests_take_further_fields(tokenizer):
+    def answer(*request):
+        assert json.loads(request[3])["temperature"] == 0
+        return judge(*request)
+
+    judge = ByLength()
+    with stand_in(answer) as url:
+        judged(
+            url, tokenizer, ["A" + "b" * 300 + "Z"], max_characters=100, request={"temperature": 0}
+        )
+    shown = json.loads(judge.requests[0][1])["attempts"][0][0]["agent"]
+    assert re.fullmatch(r"Ab+\[\.\.\.\]b+Z", shown) and len(shown) < 100
+
+
 def test_an_evaluation_is_judged_beside_the_reference_and_without_the_grade(tmp_path):
     (tmp_path / "rows.json").write_text(
         json.dumps([{"question": f"{n}?", "answer": "Rome"} for n in range(40)])

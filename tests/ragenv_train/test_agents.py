@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -140,3 +142,14 @@ def test_a_judge_ranks_training_groups_and_scores_validation_one_by_one(tmp_path
         assert episode.score == min(len(episode.turns[0].text), 10) / 10
     with pytest.raises(UsageError, match=r"judge\.url"):
         ragenv.evaluate(model=result.model.rename(tmp_path / "shared"))
+
+
+def test_the_sql_example_gives_its_reference_queries_the_full_reward(tmp_path, monkeypatch):
+    example = Path(__file__).parents[2] / "examples/text_to_sql"
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(example / "make_data.py"))
+    given = {"agent": f"{example}/agent.py:agent", "dataset": "questions.jsonl", "episodes": 4}
+    for column, score in (("sql", 1.2), ("question", 0)):
+        settings = {"options.columns.solution": column}
+        result = ragenv.evaluate(policy="oracle", settings=settings, **given)
+        assert result.metrics["return"] == pytest.approx(score)

@@ -182,6 +182,11 @@ def test_an_opponent_that_cannot_play_gives_no_free_wins_before_the_first_move()
     assert env.step("4")[4]["metrics"] == {"win": 1, "draw": 0, "loss": 0, "others_invalid": 2}
 
 
+def test_a_games_own_options_and_its_board():
+    _, observation, _ = game("Nim", view="board", game_options={"piles": [7, 9]})
+    assert observation.startswith("You are Player 0.") and "pile 1: 9" in observation
+
+
 def test_the_listed_moves_stand_after_an_invalid_one():
     env, _, _ = game("kuhnpoker", list_moves=True)
     listed = env.unwrapped.actions

@@ -141,6 +141,16 @@ def test_an_evaluation_with_tools_beside_a_run(show, trained, tmp_path):
     assert page.locator(".board").count() == 1
 
 
+def test_a_game_shows_each_seat_and_the_moves_of_both_sides(show, tmp_path):
+    flags = ["--env", "tictactoe", "--policy", "random", "--episodes", "6", "--no-baselines"]
+    assert main(["eval", *flags, "--out", str(tmp_path)]) == 0
+    page = show(tmp_path / "report.html")
+    assert page.locator(".seat").count() == 2 and page.locator(".part").count() == 4
+    while page.is_enabled("[name=next]"):
+        page.click("[name=next]")
+    assert all(f"Player {seat}: [" in page.inner_text(".observation") for seat in (0, 1))
+
+
 def test_another_folder_is_refused(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "neither a run" in capsys.readouterr().err

@@ -83,6 +83,8 @@ class Counting(Environment):
         return Echo(echoed=f"Say {seed}")
 
     def step(self, action, timeout_s=None):
+        if getattr(action, "b", 0) < 0:
+            raise ValueError("b must not be negative")
         self.steps += 1
         text = getattr(action, "message", None) or str(getattr(action, "a", ""))
         return Echo(echoed=text[:9], length=len(text), reward=len(text) / 10, done=self.steps == 2)
@@ -131,6 +133,11 @@ def test_an_action_with_several_fields_is_json():
         )
         assert [env.step(bad)[4]["valid"] for bad in ("seven", '{"a": 1}')] == [False, False]
         assert env.step(json.dumps({"a": 123, "b": 0}))[:2] == ("echoed: 123\nlength: 3", 0.3)
+        with pytest.raises(ragenv.Outage, match="must not be negative"):
+            env.step('{"a": 1, "b": -1}')
+        env.close()
+        env = gym.make("ragenv/OpenEnv-v0", url=url, on_error="invalid", observation_field="echoed")
+        assert env.reset(seed=5)[0] == "Say 5" and not env.step('{"a": 1, "b": -1}')[4]["valid"]
         env.close()
         with pytest.raises(UsageError, match="Did you mean 'echoed'"):
             gym.make("ragenv/OpenEnv-v0", url=url, observation_field="echo")

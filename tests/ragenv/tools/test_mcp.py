@@ -79,6 +79,8 @@ def test_over_http(tmp_path):
     try:
         env = make(tmp_path, mcp=url, only=["divide"])
         assert use(env, "divide", a=6, b=3) == "2" and len(env.unwrapped.tools) == 1
+        with pytest.raises(UsageError, match="NO_SUCH_TOKEN is not set"):
+            make(tmp_path, mcp=url, token_variable="NO_SUCH_TOKEN")
         with pytest.raises(UsageError, match="Did you mean 'divide'"):
             make(tmp_path, mcp=url, only=["divid"])
     finally:
