@@ -38,14 +38,15 @@ class _Run(asyncio.SubprocessProtocol):
         self._output = {_STDOUT: b"", _STDERR: b""}
         self._exited, self._closed = asyncio.Event(), asyncio.Event()
         self._transport: Any = None
+        self._is_stopped = False
         self.result = asyncio.create_task(self._run(words, stdin, variables))
 
     async def explain_hang(self, message: str) -> str:
         return self._with_errors(message)
 
     def stop(self) -> None:
+        self._is_stopped = True
         self._kill()
-        self.result.cancel()
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
@@ -69,8 +70,12 @@ class _Run(asyncio.SubprocessProtocol):
             pipe: Any = transport.get_pipe_transport(0)
             pipe.write(stdin)
             pipe.close()
-            await self._exited.wait()
-            self._kill()  # Its children would hold the pipes open.
+            try:
+                if not self._is_stopped:
+                    await self._exited.wait()
+            finally:
+                self._kill()  # Even after it has ended, its children would hold the pipes open.
+                await self._exited.wait()  # asyncio warns of a process that outlives its loop.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), _SECONDS_FOR_LAST_OUTPUT)
         return self._read_result(transport.get_returncode())

@@ -14,6 +14,7 @@ import pytest
 import ragenv
 from ragenv import UsageError
 from ragenv.cli import main
+from ragenv.endpoint.programs import Program
 from ragenv.rollout import Ending
 from tests.own_agents import TOOLS, ask, user, write_rows
 from tests.ragenv.evaluation.test_api import completion
@@ -251,3 +252,15 @@ def test_an_api_model_plays_the_agent(tmp_path, capsys, monkeypatch):
     result = json.loads(capsys.readouterr().out)
     assert (result["success"], result["metrics"], result["baselines"]) == (1, {"calls": 2}, {})
     assert result["tokens"] == {"prompt": 40, "completion": 8}
+
+
+@pytest.mark.parametrize("seconds", [None, 0.2])
+def test_a_program_that_is_stopped_is_waited_for(seconds, caplog):
+    async def interrupt():
+        running = Program(["sleep", "50"]).start({}, "http://127.0.0.1", "key")
+        if seconds:
+            await asyncio.sleep(seconds)
+        running.stop()
+        return await asyncio.wait_for(running.result, 20)
+
+    assert "status -9" in str(asyncio.run(interrupt())) and not caplog.records
