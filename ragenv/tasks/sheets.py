@@ -15,6 +15,7 @@ from ragenv.errors import UsageError, first_line, require
 from ragenv.textfiles import read_text, too_large
 
 _ROWS_TO_SEARCH, _CHARACTERS_TO_SEARCH = 20, 1 << 16
+_MARKDOWN_FENCE = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)
 
 _Line = tuple[str, Sequence[Any]]
 """A place, such as "line 3", and the cells there."""
@@ -46,6 +47,8 @@ def read_csv(path: Path, known: Collection[str], max_bytes: int) -> Iterator[Rec
     """The delimiter and the header are those that show the most of the `known` column names."""
     text = read_text(path, max_bytes)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    if fenced := _MARKDOWN_FENCE.fullmatch(text):  # As copied from a chat.
+        text = fenced[1]
     delimiters = ",;\t|"
     if declared := re.match(r"sep=(.)\n", text):  # Excel's way to name the delimiter.
         delimiters = declared[1]

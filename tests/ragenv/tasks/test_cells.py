@@ -65,6 +65,11 @@ def test_a_row_of_known_words_is_not_the_header(saved):
     assert tasks(saved("a.csv", f"{text}\ufeff{text}")) == [("A?", "1"), ("B?", "label")] * 2
 
 
+def test_a_markdown_fence_around_a_table_is_no_row(saved):
+    text = 'question,answer\n"Run:\n```\n1+1\n```\n",2\n'
+    assert tasks(saved("a.csv", f"```csv\n{text}```\n")) == tasks(saved("b.csv", text))
+
+
 def test_numbers_in_a_tsv_file(saved):
     assert reward(saved("a.tsv", "question\tanswer\nQ?\t3,5"), "3.5") == 1
     path = saved("b.tsv", "question\tanswer\nQ?\t1,250")
