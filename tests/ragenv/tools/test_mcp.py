@@ -34,7 +34,15 @@ def crash() -> str:
 
 if sys.argv[1:]:
     import uvicorn
-    config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+    from starlette.responses import Response
+    app = server.streamable_http_app()
+
+    async def guarded(scope, receive, send):
+        is_let_in = dict(scope.get("headers", ())).get(b"authorization") == b"Bearer right"
+        answer = app if is_let_in or scope["type"] != "http" else Response(status_code=401)
+        await answer(scope, receive, send)
+
+    config = uvicorn.Config(guarded, log_level="critical")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 else:
     server.run()
@@ -71,18 +79,21 @@ def test_over_stdio(tmp_path, monkeypatch):
     assert pid != int(about.split()[0]) and has_ended(pid)
 
 
-def test_over_http(tmp_path):
+def test_over_http(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "right")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
         command = [sys.executable, "-c", SERVER, str(listener.fileno())]
         server = subprocess.Popen(command, pass_fds=[listener.fileno()])
     try:
-        env = make(tmp_path, mcp=url, only=["divide"])
+        env = make(tmp_path, mcp=url, only=["divide"], token_variable="TOKEN")
         assert use(env, "divide", a=6, b=3) == "2" and len(env.unwrapped.tools) == 1
         with pytest.raises(UsageError, match="NO_SUCH_TOKEN is not set"):
             make(tmp_path, mcp=url, token_variable="NO_SUCH_TOKEN")
         with pytest.raises(UsageError, match="Did you mean 'divide'"):
-            make(tmp_path, mcp=url, only=["divid"])
+            make(tmp_path, mcp=url, only=["divid"], token_variable="TOKEN")
+        with pytest.raises(UsageError, match="cannot be used"):
+            make(tmp_path, mcp=url)
     finally:
         server.kill()
         server.wait()
