@@ -41,7 +41,8 @@ class Progress:
             seconds_per_step = (time.monotonic() - self._start) / (step - self._first)
             left = self._bar.format_interval(seconds_per_step * (self._steps - step))
             parts = [*parts, f"{left} left"]
-        print(f"step {step}/{self._steps}:", ", ".join(parts), file=sys.stderr)
+        if parts:
+            print(f"step {step}/{self._steps}:", ", ".join(parts), file=sys.stderr)
 
 
 def summary(folder: Path, validation: Sequence[Episode] = ()) -> str:
