@@ -15,7 +15,7 @@ from ragenv.config.families import FAMILIES, plain_members
 from ragenv.config.loader import parse_overrides
 from ragenv.errors import RunError, UsageError, first_line
 from ragenv.evaluation.api import public_url
-from ragenv.evaluation.baselines import POLICIES
+from ragenv.evaluation.baselines import POLICIES, has_valid_action
 from ragenv.evaluation.evaluate import Contestant, Evaluation
 from ragenv.evaluation.formats import settings_for
 from ragenv.evaluation.scores import Figures
@@ -114,11 +114,16 @@ def main() -> int:
             tasks = min(count, args.most or count)
             evaluation = Evaluation(settings, player, tasks=tasks, baselines=name in SETS)
             try:
-                results[name] = evaluation.run(args.out / name)[0]
+                figures, episodes = evaluation.run(args.out / name)
             except (RunError, UsageError) as error:
                 if not (args.family and str(error).startswith(("envs.", "Every episode"))):
                     raise
                 print(f"{name} is left out. {first_line(error)}", file=sys.stderr)
+            else:
+                if args.policy and not has_valid_action(episodes):
+                    print(f"{name} is left out. {args.policy} has no move in it.", file=sys.stderr)
+                else:
+                    results[name] = figures
             (args.out / "results.md").write_text(table(player.name, results), encoding="utf-8")
     print(table(player.name, results), end="")
     return 0

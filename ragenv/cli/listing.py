@@ -36,7 +36,12 @@ def run(args: argparse.Namespace) -> int:
         members = _members(family)
         found = members and [each for each in members if matches(f"{name}/{each}")]
         if found != []:
-            families[name] = {"id": family.id, "extra": family.extra, "members": found}
+            families[name] = {
+                "id": family.id,
+                "extra": family.extra,
+                "members": found,
+                "refused": list(filter(family.needs_network, found or ())),
+            }
     if args.json:
         listed = {"presets": presets, "tags": tags, "ids": ids}
         print(json.dumps(listed | {"extras": extras, "families": families}))
@@ -68,7 +73,15 @@ def _print_table(title: str, entries: dict[str, str]) -> None:
 
 def _print_family(name: str, entry: dict[str, Any]) -> None:
     print(f"{name}/NAME (extra: {entry['extra']})")
-    text = ", ".join(entry["members"] or ["Install the extra to see the names."])
+    if entry["members"] is None:
+        _print_paragraph("Install the extra to see the names.")
+    elif playable := [each for each in entry["members"] if each not in entry["refused"]]:
+        _print_paragraph(", ".join(playable))
+    if entry["refused"]:
+        _print_paragraph(f"Refused, as they need the network: {', '.join(entry['refused'])}")
+
+
+def _print_paragraph(text: str) -> None:
     print(textwrap.indent(textwrap.fill(text, 98, break_on_hyphens=False), "  "))
 
 

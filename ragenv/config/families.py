@@ -1,6 +1,6 @@
 """The libraries whose environments ragenv wraps. `--env FAMILY/MEMBER` names one of them."""
 
-import importlib
+import pkgutil
 from typing import NamedTuple
 
 
@@ -11,11 +11,15 @@ class Family(NamedTuple):
     extra: str
     lister: str
     """The function that lists the members, as `module:name`."""
+    network_test: str | None = None
+    """The function that says whether a member needs the network, if any does."""
 
     def members(self) -> list[str]:
         """Raises `UsageError` if that needs an extra which is not installed."""
-        module, _, name = self.lister.partition(":")
-        return sorted(getattr(importlib.import_module(module), name)())
+        return sorted(pkgutil.resolve_name(self.lister)())
+
+    def needs_network(self, member: str) -> bool:
+        return bool(self.network_test and pkgutil.resolve_name(self.network_test)(member))
 
 
 FAMILIES = {
@@ -24,7 +28,11 @@ FAMILIES = {
         "ragenv/ReasoningGym-v0", "task", "reasoning-gym", "ragenv.envs.reasoning_gym.library:names"
     ),
     "textarena": Family(
-        "ragenv/TextArena-v0", "game", "textarena", "ragenv.envs.textarena.games:names"
+        "ragenv/TextArena-v0",
+        "game",
+        "textarena",
+        "ragenv.envs.textarena.games:names",
+        "ragenv.envs.textarena.games:need_of_network",
     ),
     "textworld": Family(
         "ragenv/TextWorld-v0", "challenge", "textworld", "ragenv.envs.textworld.challenges:names"

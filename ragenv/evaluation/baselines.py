@@ -31,6 +31,11 @@ _COMMON_PLANS = 12
 _EPISODES_AT_ONCE = 256
 
 
+def has_valid_action(episodes: Sequence[Episode]) -> bool:
+    """Without one, the baseline that played them does not apply to their environment."""
+    return any(turn.outcome.valid for episode in episodes for turn in episode.turns)
+
+
 class _TrainingPlans:
     """What the baselines learn from one tag's training tasks."""
 
@@ -122,7 +127,7 @@ class Baselines:
             for start in range(0, len(instances), _EPISODES_AT_ONCE):
                 batch = instances[start : start + _EPISODES_AT_ONCE]
                 episodes += asyncio.run(play_all(batch, agent))
-            if any(turn.outcome.valid for episode in episodes for turn in episode.turns):
+            if has_valid_action(episodes):
                 played[policy] = episodes
         return played
 

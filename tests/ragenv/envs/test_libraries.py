@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ragenv
+from benchmarks import suite
 from ragenv import Outage, UsageError
 from ragenv.cli import main
 from ragenv.config.presets import play_settings
@@ -282,3 +283,19 @@ def test_the_list_is_searched_across_the_families(capsys):
     assert listed["ids"] == ["ragenv/Countdown-v0"] and "babyai" not in members
     assert all("count" in name.lower() for name in itertools.chain(*members.values()))
     assert listed["families"]["reasoning_gym"]["extra"] == "reasoning-gym"
+
+
+def test_the_list_sets_apart_the_games_that_need_the_network(capsys):
+    assert main(["list", "textarena/T"]) == 0
+    playable, refused = capsys.readouterr().out.split("need the network:")
+    assert "TicTacToe-v0" in playable and "TicTacToe-v0" not in refused
+    assert "TwentyQuestions-v0" in refused and "TwentyQuestions-v0" not in playable
+
+
+def test_the_suite_leaves_out_a_member_that_its_policy_cannot_play(tmp_path, monkeypatch, capsys):
+    arguments = "--policy oracle --family reasoning_gym --most 2 --only rush_hour leg_counting"
+    monkeypatch.setattr(sys, "argv", ["suite", "--out", str(tmp_path), *arguments.split()])
+    assert suite.main() == 0
+    table, notes = capsys.readouterr()
+    assert "| leg_counting | 2 | 100.0%" in table and "rush_hour" not in table
+    assert "rush_hour is left out" in notes
