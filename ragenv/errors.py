@@ -38,6 +38,13 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def first_in_group(error: BaseException) -> BaseException:
+    """The first of the errors that concurrent tasks raised together, or else `error` itself."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def require(module: str, extra: str) -> Any:
     """Import an optional dependency, or name the extra that brings it."""
     try:

@@ -27,7 +27,7 @@ from weakref import WeakKeyDictionary
 import openai
 
 from ragenv.endpoint.processes import kill_tree, noting_processes
-from ragenv.errors import Outage, UsageError
+from ragenv.errors import Outage, UsageError, first_in_group
 from ragenv.imports import as_object
 from ragenv.tracebacks import with_frames, with_user_frames
 from ragenv.user_code import UserCode, current_user_code, custom_argument
@@ -82,9 +82,8 @@ class _Run:
         try:
             with noting_processes(self._processes):
                 yield
-        except BaseException as error:  # The agent may also call `sys.exit`.
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
+        except BaseException as raised:  # The agent may also call `sys.exit`.
+            error = first_in_group(raised)
             cause = f"The agent raised {type(error).__name__}: {error}"
             if not self._outcome.done():
                 self._outcome.set_result(Outage(with_user_frames(cause, error)))

@@ -13,9 +13,8 @@ from ragenv.tasks.answers import as_number, final_answer, same_answer, tagged_an
 _WORD = re.compile(
     r"(?<!\w)-?\d+(?:[./]\d+)*(?!\w)|[^\W_]+(?:[+#]+|-(?!\w))?|[<>=^+]|(?<=\d)\s*[-*](?=\s*\d)"
 )
-_ARTICLE = re.compile(
-    r"^\W*(?:a|an|the)\s+(?!(?:and|or)\b)(?=\w\w)"
-)  # "A, C" and "A or C" have none.
+# "A, C" and "A or C" have no article.
+_ARTICLE = re.compile(r"^\W*(?:a|an|the)\s+(?!(?:and|or)\b)(?=\w\w)")
 _WITHIN_A_WORD = re.compile(r"(?<=\d),(?=\d{3}(?!\d))|['\u2019]|(?<=[^\W\d])\.(?=[^\W\d]\b)")
 
 

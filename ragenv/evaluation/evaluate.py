@@ -13,7 +13,7 @@ from ragenv.commands import as_words
 from ragenv.config import StreamSettings
 from ragenv.config.files import named_files
 from ragenv.config.presets import PlaySettings
-from ragenv.errors import UsageError, missing_extra
+from ragenv.errors import UsageError, first_in_group, missing_extra
 from ragenv.evaluation import scores
 from ragenv.evaluation.api import ApiAgent
 from ragenv.evaluation.baselines import Baselines
@@ -173,7 +173,7 @@ class Evaluation:
                         for _ in range(count):
                             workers.create_task(worker(agent))
             except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+                raise first_in_group(errors) from None
             return agent.tokens if isinstance(agent, ApiAgent) else None
 
     def _judge(self) -> contextlib.AbstractAsyncContextManager[Judge | None]:

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 from pydantic import Field, PositiveFloat
 
 from ragenv.commands import Command
-from ragenv.errors import Outage, UsageError, first_line, require, required_variable, suggest
+from ragenv.errors import (
+    Outage,
+    UsageError,
+    first_in_group,
+    first_line,
+    require,
+    required_variable,
+    suggest,
+)
 from ragenv.tools.protocol import CallError, Tool, ToolResult
 from ragenv.validation import Settings
 
@@ -168,6 +176,4 @@ def _as_text(part: Any) -> str:
 
 
 def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return first_line(error)
+    return first_line(first_in_group(error))

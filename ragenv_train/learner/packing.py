@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ragenv_train.learner.batch import Batch, Indices
-from ragenv_train.models.layout import Branch
+from ragenv_train.models.layout import Branch, shared_length
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,4 @@ class _Tree:
         self._depth = max(self._depth, len(ids))
 
     def _common(self, ids: Indices) -> int:
-        last = self.branches[-1].ids if self.branches else ids[:0]
-        length = min(len(last), len(ids))
-        differences = np.flatnonzero(last[:length] != ids[:length])
-        return int(differences[0]) if len(differences) else length
+        return shared_length(self.branches[-1].ids, ids) if self.branches else 0

@@ -109,6 +109,13 @@ class TreeLayout:
         return blocks.flatten(0, 2).index_select(0, index.flatten()).view(*index.shape, -1)
 
 
+def shared_length(one: NDArray[np.int64], other: NDArray[np.int64]) -> int:
+    """The length of their common prefix: [5, 6, 8, 9] and [5, 6, 7] share two tokens."""
+    overlap = min(len(one), len(other))
+    differences = np.flatnonzero(one[:overlap] != other[:overlap])
+    return int(differences[0]) if len(differences) else overlap
+
+
 def new_depths(branches: Sequence[Branch]) -> NDArray[np.int64]:
     """The depth of each token of the pass: [0, 1, 2, 2, 3, 1]."""
     return np.concatenate([np.arange(start, len(nodes)) for _, nodes, start in branches])

@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from ragenv_train.models.layout import shared_length
+
 
 class Cursor:
     """A growing sequence, `ids[:length]`, whose first `computed` tokens are in the cache."""
@@ -38,11 +40,7 @@ class Cursor:
         self.slot = None
 
     def shared_length(self, other: "Cursor") -> int:
-        """[5, 6, 8, 9] and [5, 6, 7] differ at [False, False, True], so they share two tokens."""
-        overlap = min(self.length, other.length)
-        differs = self.ids[:overlap] != other.ids[:overlap]
-        first = int(differs.argmax())  # It is also 0 if none differs.
-        return first if differs[first] else overlap
+        return shared_length(self.ids[: self.length], other.ids[: other.length])
 
 
 class Cache(Protocol):

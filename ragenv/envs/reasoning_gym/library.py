@@ -93,9 +93,8 @@ class Task:
         if self.name in _DEPEND_ON_HASHES:
             if (printed := self._in_sandbox(_GENERATE, config)) is None:
                 raise Outage(f"reasoning-gym's {self.name} failed to make a question.")
-            return dict(
-                pickle.loads(base64.b64decode(printed))
-            )  # No reply has been in that session.
+            # Unpickling is safe, since no reply has been in that session.
+            return dict(pickle.loads(base64.b64decode(printed)))
         with OwnGlobals(seed).in_place(), _without_syntax_warnings():
             return dict(self._kind(config=config)[0])
 

@@ -44,9 +44,8 @@ def make_opponent(given: str | ModelOpponent | Callable[..., Any]) -> Opponent:
 
     def scripted_move(match: Match, rng: Random) -> str:
         moves = {"moves": match.listed_moves()} if takes_moves else {}
-        with match.globals.in_place(
-            quiet=False
-        ):  # Its own use of `random` then follows the seed too.
+        # Its own use of `random` then follows the seed too.
+        with match.globals.in_place(quiet=False):
             return str(function(_view(match), **moves))
 
     return scripted_move

@@ -41,9 +41,8 @@ class CallFormat:
         """The calls outside the reasoning, by their offsets. `tools` holds each schema as JSON."""
         start = reply.index(END_THINK) + len(END_THINK) if END_THINK in reply else 0
         found = self._find(reply, start, tools, cut_off)
-        if (
-            not found and start and THINK not in reply[:start]
-        ):  # The tag may be part of an argument.
+        # The tag may be part of an argument.
+        if not found and start and THINK not in reply[:start]:
             everywhere = self._find(reply, 0, tools, cut_off)
             if any(
                 END_THINK in call and calls.is_well_formed(call) for call in everywhere.values()

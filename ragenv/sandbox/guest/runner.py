@@ -101,9 +101,8 @@ def _report_exit(code: object) -> bool:
 
 def _await_threads(last: bool) -> None:
     """However a program ends, Python waits for its threads."""
-    if (
-        last
-    ):  # This is what Python calls on its way out. It lets thread pools finish their work too.
+    if last:
+        # This is what Python calls on its way out. It lets thread pools finish their work too.
         vars(threading)["_shutdown"]()
         return
     while waiting := list(filter(_is_awaited, threading.enumerate())):
