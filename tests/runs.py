@@ -26,8 +26,8 @@ GPU_PRESETS = [name for name in names_in(PRESETS) if name not in (*CPU_ONLY.spli
 
 
 def with_slow_marks(presets):
-    """These presets repeat what others test, and first have to build TextWorld's games."""
-    slow = ("mix", "textworld_ppo", "textworld_warm")
+    """These presets repeat what others test, and first have to build games or run a warm start."""
+    slow = ("calculator_warm", "mix", "textworld_ppo", "textworld_warm")
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in presets]
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
@@ -42,6 +43,7 @@ def test_the_notebook_is_the_page():
     assert nbformat.read(NOTEBOOK, 4) == notebook_of_the_page()
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_in_a_real_kernel_and_its_model_learns(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))

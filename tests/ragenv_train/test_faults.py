@@ -111,6 +111,7 @@ def test_a_model_that_writes_only_junk_is_trained_on_and_the_run_says_so(tmp_pat
     assert caplog.text.count("Few replies are valid") == 1 and last_checkpoint(tmp_path) == 4
 
 
+@pytest.mark.slow
 def test_spaces_and_accents_in_paths_and_text_under_a_c_locale(tmp_path):
     (folder := tmp_path / "mes données 数").mkdir()
     (folder / "é t.csv").write_text(

@@ -121,6 +121,7 @@ def test_baselines_stand_beside_a_result_and_can_be_compared(evaluate):
     )
 
 
+@pytest.mark.slow
 def test_a_trained_model_in_its_own_format_against_the_untrained_one(evaluate, tmp_path, caplog):
     easy = [
         "options.solution_length=[1,1]",
