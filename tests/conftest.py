@@ -63,4 +63,4 @@ def level(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no core is left waiting for them at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_cluster.py", "test_tutorial.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_cluster.py", "test_openenv.py"))

@@ -53,14 +53,12 @@ def replies(out, step):
     return [[turn.reply.ids for turn in episode.turns] for episode in episodes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
         # One episode per mini-batch often leaves a rank with nothing; 150 tokens gives uneven shares.
-        pytest.param(
-            "update.mini_batch_episodes=1 update.micro_batch_tokens=150 update.recompute_activations=true turn.max_turns=3",
-            marks=pytest.mark.slow,
-        ),
+        "update.mini_batch_episodes=1 update.micro_batch_tokens=150 update.recompute_activations=true turn.max_turns=3",
         "lora.rank=4 critic={backbone:shared,hidden:8,policy_weight:0.5} cluster.env_workers=1 "
         "critic.sees_progress=true "
         "warm_start={source:oracle,episodes:8,eps:1e-2} imitation={weight:0.1,replay:4} "
