@@ -16,5 +16,5 @@ profiles:
     filter: {ratio: 1}
     aspo: {enabled: true}
     loss: {dual_clip: 10}
-    update: {mini_batch_episodes: 64, critic_warmup: 10, offload: true}
+    update: {mini_batch_episodes: 64, critic_warmup: 10}
     critic: {lr: 2e-6}

@@ -20,4 +20,4 @@ profiles:
     filter: {ratio: 1}
     advantage: {estimator: grpo}
     loss: {entropy: 0}
-    update: {mini_batch_episodes: null, offload: true}
+    update: {mini_batch_episodes: null}

@@ -23,4 +23,3 @@ profiles:
     filter: {ratio: 1}
     advantage: {estimator: grpo}
     loss: {clip_high: 0.2, entropy: 0}
-    update: {offload: true}

@@ -30,5 +30,5 @@ profiles:
     filter: {ratio: 1}
     kl: {reward_coef: 0.01}
     loss: {clip_high: 0.2, entropy: 0}
-    update: {mini_batch_episodes: 256, offload: true}
+    update: {mini_batch_episodes: 256}
     checkpoints: {every: 40}

@@ -18,6 +18,8 @@ from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import check_teacher
 from ragenv_train.learner.select import SelectSettings
 from ragenv_train.plan.automatic import count_steps, fill_in
+from ragenv_train.plan.card import fit_to_card
+from ragenv_train.plan.memory import load_configs
 from ragenv_train.run_folder.console import summary
 from ragenv_train.run_folder.folder import RunFolder
 from ragenv_train.run_folder.inputs import Inputs
@@ -78,6 +80,9 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
     earlier = checkpoint.settings() if checkpoint else None
     settings = count_steps(fill_in(settings, earlier))
     logger.info("%s", settings.headline)
+    if settings.model.device == "cuda":
+        load_configs(settings)
+    settings = fit_to_card(settings, earlier)
     inputs = Inputs.of(settings)
     if checkpoint:
         check_changes(checkpoint, settings, inputs)

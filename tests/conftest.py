@@ -8,7 +8,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 gc.set_threshold(10_000)
 
-pytest_plugins = ["tests.own_agents"]
+pytest_plugins = ["tests.interpreter", "tests.own_agents"]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

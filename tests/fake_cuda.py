@@ -4,9 +4,11 @@ In `process()`, tensors can be put on "cuda". torch takes them for CUDA tensors,
 rules and every `device.type == "cuda"` branch apply. Their values are in host memory, and the CPU's
 kernels compute them. As on a GPU, it is an error to mix devices, or to hand such a tensor to numpy.
 
-It shows nothing of CUDA's own kernels, streams, graphs, allocator or speed, nor of NCCL.
+Triton's kernels run under its interpreter. `Graph` stands in for a CUDA graph, and is as strict. None of
+this shows anything of CUDA's own kernels, streams, allocator or speed, nor of NCCL.
 """
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -19,7 +21,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
+from tests.cuda_operators import CUDA_ONLY
 from tests.processes import FORKS
 
 aten = torch.ops.aten
@@ -30,6 +34,9 @@ _PRODUCTS = {aten.mm, aten.addmm, aten._grouped_mm}
 
 multiplications = Counter()
 """How many the device has done in products with weight matrices, by their type."""
+launches = Counter()
+"""How many operators, kernels and graphs the host has issued, by name. Views do not count."""
+_watch = SimpleNamespace(graph=None, sync_mode="default")
 _storages = weakref.WeakSet()
 _kept = []  # What torch points to without owning it.
 
@@ -57,6 +64,7 @@ class CudaTensor(torch.Tensor):
         return self.host.data_ptr()
 
     def tolist(self):
+        _host_waits("tolist")
         return self.host.tolist()
 
     def numpy(self, *, force=False):
@@ -86,14 +94,90 @@ def _run(op, *args, **kwargs):
     host_args = _map(on_host, args)
     host_kwargs = {name: _map(on_host, value) for name, value in kwargs.items()}
     _check_devices(op, args, given.values())
+    if _involves_the_host(op, args, kwargs, given.values()):
+        _host_waits(op)
     target = kwargs.get("device") or CUDA
     if target.type == "cuda" and "device" in kwargs:
         host_kwargs["device"] = "cpu"
-    result = op(*host_args, **host_kwargs)
+    result = _launch(op, host_args, host_kwargs)
     if op.overloadpacket in _PRODUCTS:
         left = args[op.overloadpacket is aten.addmm]
         multiplications[result.dtype] += result.numel() * left.shape[-1]
     return _map(placed, result)
+
+
+def _launch(op, args, kwargs):
+    call = functools.partial(CUDA_ONLY.get(op, op), *args, **kwargs)
+    if op.is_view:
+        return call()
+    if _watch.graph is None:
+        launches[op.__name__] += 1
+        return call()
+    result = args[0] if op._schema.is_mutable else call()  # A capture changes no tensor.
+    _watch.graph.calls.append((call, result))
+    return result
+
+
+def _involves_the_host(op, args, kwargs, tensors):
+    """Whether it moves values between the devices, or its result's shape depends on values."""
+    if op.overloadpacket is aten.index:
+        return any(
+            each is not None and (each.is_cpu or each.dtype == torch.bool) for each in args[1]
+        )
+    reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
+    to_host = op is aten._to_copy.default and (kwargs.get("device") or CUDA).type == "cpu"
+    copies = op in (aten.copy_.default, aten._to_copy.default)
+    return reads_values or to_host or any(each.is_cpu and (each.ndim or copies) for each in tensors)
+
+
+def _host_waits(what):
+    if _watch.graph is not None:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {what}")
+    if _watch.sync_mode == "error":
+        raise RuntimeError(f"called a synchronizing CUDA operation: {what}")
+
+
+class Graph:
+    """A replay runs no Python of the pass. It repeats each call, on the very tensors of the capture."""
+
+    def __init__(self):
+        self.calls = []
+
+    @contextlib.contextmanager
+    def capturing(self, pool, capture_error_mode):
+        launches["capture"] += 1
+        _watch.graph = self
+        try:
+            yield
+        finally:
+            _watch.graph = None
+
+    def replay(self):
+        launches["replay"] += 1
+        for call, captured in self.calls:
+            for old, new in zip(tree_leaves(captured), tree_leaves(call()), strict=True):
+                if isinstance(old, torch.Tensor) and old is not new:
+                    old.copy_(new)
+
+
+def _interpret_kernels():
+    """The interpreter gets the host's tensors."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    def on_host(kernel, *args, **kwargs):
+        def call():
+            run(kernel, *hosts, **kwargs)
+
+        hosts = _map(lambda tensor: tensor.host, args)
+        if _watch.graph is None:
+            launches[kernel.__name__] += 1
+            call()
+        else:
+            _watch.graph.calls.append((call, None))
+
+    InterpretedFunction.run = on_host
 
 
 @functools.cache
@@ -174,11 +258,19 @@ def install():
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then builds on the host, and moves.
     torch.__future__.set_swap_module_params_on_conversion(True)  # `to` keeps each Parameter.
 
-    torch.cuda._lazy_init = torch.cuda.empty_cache = lambda: None
+    torch.cuda._lazy_init = lambda: None
     torch.cuda.synchronize = torch.cuda.set_device = lambda device=None: None
     torch.cuda.is_available = lambda: True
     torch.cuda.is_bf16_supported = lambda including_emulation=True: True
     torch.cuda.device_count = lambda: 1
     torch.cuda.current_device = lambda: 0
     torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, Graph.capturing
+    torch.cuda.graph_pool_handle = torch.cuda.current_stream = lambda: None
+    torch.cuda.stream = contextlib.nullcontext
+    torch.cuda.get_sync_debug_mode = lambda: _watch.sync_mode
+    torch.cuda.set_sync_debug_mode = functools.partial(setattr, _watch, "sync_mode")
+    torch.cuda.empty_cache = lambda: launches.update(["empty_cache"])
+    _interpret_kernels()
     torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(total_memory=CARD_BYTES)

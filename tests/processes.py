@@ -15,7 +15,9 @@ from ragenv_train.cli import main
 
 # One server process imports these, and each new process is a fork of it.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["ragenv_train.run", "peft", "ragenv_train.cli", "tests.processes"])
+FORKS.set_forkserver_preload(
+    ["tests.interpreter", "ragenv_train.run", "peft", "ragenv_train.cli", "tests.processes"]
+)
 
 
 def train_in_a_process(arguments, variables=None, prepare=None, seconds=400):

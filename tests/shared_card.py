@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
+from ragenv_train import kernels
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.plan import hardware
@@ -64,6 +65,7 @@ def pretend_gpu(monkeypatch, card):
     after(Learner, "move", moved)
     for module in (local, actors):
         monkeypatch.setattr(module, "Ranks", lambda _, *place: Ranks(CpuCalledCuda("cpu"), *place))
+    monkeypatch.setattr(kernels, "run_on", lambda _: False)
     monkeypatch.setattr(hardware, "has_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: card.hold("learner", needed(False)))

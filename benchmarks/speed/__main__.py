@@ -20,6 +20,7 @@ RACES = {
     "grpo": ("ragenv", "trl"),
     "ppo": ("ragenv", "plain"),
     "sampling": ("ragenv", "generate"),
+    "throughput": ("ragenv", "eager"),
     "episodes": ("ragenv", "llama_cpp", "vllm"),
     "learner": ("ragenv",),
     "overhead": ("listed_moves", "free_replies"),
@@ -53,11 +54,11 @@ def main() -> None:
                 try:
                     results.append(result := process.submit(measure, race, name, args).result())
                 except Skipped as reason:
-                    print(f"{race:<9}{name:<13}skipped: {reason}", flush=True)
+                    print(f"{race:<11}{name:<13}skipped: {reason}", flush=True)
                     continue
             ratio = f"{result.seconds / results[0].seconds:.2f}x"
             figures = f"{result.seconds:>10.4g} s{result.peak_gib:>7.2f} GiB{ratio:>9}"
-            print(f"{race:<9}{name:<13}{figures}  {result.remark}", flush=True)
+            print(f"{race:<11}{name:<13}{figures}  {result.remark}", flush=True)
 
 
 def _program(name: str) -> Path:

@@ -11,6 +11,8 @@ from torch import nn
 
 from benchmarks.speed.models import run_settings
 from benchmarks.speed.work import Done
+from ragenv_train import kernels
+from ragenv_train.learner import fast_paths
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.models.layout import Branch
 
@@ -22,7 +24,12 @@ _SQUARE = {"cpu": 2048, "cuda": 8192}
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args)
     device = settings.model.device
-    backbone = load_policy(settings.model, settings.seed).backbone.to(device)
+    backbone = load_policy(settings.model, settings.seed).backbone
+    if kernels.run_on(device):
+        fast_paths.switch_on(
+            backbone, "model", torch.device(device), settings.update.tokens_per_pass
+        )
+    backbone.to(device)
     rate, branches = _product_rate(device, backbone.dtype), _group(_REPLIES[device])
     config = backbone.model.config
     depths = np.concatenate([np.arange(each.start, len(each.ids)) + 1 for each in branches])

@@ -9,12 +9,16 @@ import tempfile
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
+from benchmarks.speed.work import Skipped
 from ragenv.config.loader import Layer, merge
 from ragenv_train.config.resolve import resolve
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.tiny import tiny_tokenizer
 from ragenv_train.plan import hardware
 from ragenv_train.plan.automatic import fill_in
+from ragenv_train.plan.card import fit_to_card
+from ragenv_train.plan.memory import load_configs
+from ragenv_train.self_test.speed import QWEN_SHAPE
 
 PLAIN_SAMPLING = {
     "do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0
@@ -31,24 +35,22 @@ def run_settings(args: argparse.Namespace, changes: Layer | None = None) -> RunS
         "profile": "gpu",
         "model": {"name": name, "dtype": args.dtype},
         "sampler": {"engine": "torch"},
-        "update": {"recompute_activations": False},
     }
-    return fill_in(resolve(None, merge([given, changes or {}]), hardware.has_gpu))
+    settings = fill_in(resolve(None, merge([given, changes or {}]), hardware.has_gpu))
+    load_configs(settings)
+    return fit_to_card(settings)
+
+
+def require_gpu() -> None:
+    if not hardware.has_gpu():
+        raise Skipped("there is no GPU")
 
 
 @functools.cache
 def _qwen_shape() -> str:
     folder = tempfile.mkdtemp(prefix="ragenv-model-")
     atexit.register(shutil.rmtree, folder)
-    config = Qwen2Config(
-        vocab_size=151_936,
-        hidden_size=896,
-        intermediate_size=4864,
-        num_hidden_layers=24,
-        num_attention_heads=14,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
+    config = Qwen2Config.from_dict(QWEN_SHAPE)
     torch.manual_seed(0)
     with torch.device("cuda" if hardware.has_gpu() else "cpu"):
         Qwen2ForCausalLM(config).save_pretrained(folder)

@@ -1,5 +1,6 @@
-"""One PPO step with a critic of its own, on Sokoban: 8 groups of 16 episodes, 5 turns of 24 tokens.
+"""One PPO step with a critic of its own, on Sokoban: 8 groups of 16 episodes, 5 turns each.
 
+A reply has up to 100 tokens on a GPU, and 24 on a CPU. On a GPU, the first step is a warm-up.
 Both sides play through ragenv's episode loop, keep the top quarter of the groups, and make the same
 passes: the critic's without a gradient, and then the policy's and the critic's with one. The
 plain side calls `generate` once per turn, pads its rows, and computes logits at every position.
@@ -31,7 +32,10 @@ from ragenv_train.run import open_trainer
 from ragenv_train.samplers.engine import Decode, StopRule
 from ragenv_train.sources.environments import Environments, EnvironmentSettings
 
-_CHANGES = {"context": {"max_reply_tokens": 24}, "val": {"groups": 1}}
+_CHANGES = {
+    "context": {"max_reply_tokens": 100 if hardware.has_gpu() else 24},
+    "val": {"groups": 1},
+}
 _ROWS_PER_PASS = {"cpu": 4, "cuda": 16}  # For the plain side.
 _CPU_PASSES = {"update": {"micro_batch_tokens": 1536}}  # For ragenv.
 
@@ -39,7 +43,8 @@ _CPU_PASSES = {"update": {"micro_batch_tokens": 1536}}  # For ragenv.
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     changes = _CHANGES if hardware.has_gpu() else _CHANGES | _CPU_PASSES
     with open_trainer(run_settings(args, changes)) as (trainer, _):
-        yield Done()
+        if not hardware.has_gpu():
+            yield Done()
         for step in itertools.count(1):
             episodes = trainer.workers.play(trainer.source, step)
             metrics = learn(trainer, step, episodes).metrics
@@ -51,7 +56,8 @@ def plain(args: argparse.Namespace) -> Iterator[Done]:
     envs, learner = Environments(settings.part(EnvironmentSettings)), _PaddedLearner(settings)
     sampling_model = copy.deepcopy(learner.policy).to(getattr(torch, settings.model.dtype))
     sampler = _Lockstep(sampling_model, envs.tokenizer.decode)
-    yield Done()
+    if not hardware.has_gpu():
+        yield Done()
     for step in itertools.count(1):
         tasks = dict(enumerate(envs.training.manager.tasks(step - 1)))
         episodes = asyncio.run(envs.training.play(sampler, step, tasks))

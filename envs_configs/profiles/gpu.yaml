@@ -2,5 +2,3 @@
 # defaults already follow RAGEN's StarPO-S recipe.
 model:
   name: Qwen/Qwen2.5-0.5B-Instruct
-update:
-  recompute_activations: true

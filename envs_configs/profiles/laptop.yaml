@@ -21,7 +21,6 @@ filter:
   ratio: 0.5
 update:
   mini_batch_episodes: null
-  micro_batch_tokens: 2048
 actor:
   lr: 5e-5
   betas: [0.9, 0.99]

@@ -189,14 +189,24 @@ class UpdateSettings(Settings):
     """How many passes are made over each step's batch."""
     mini_batch_episodes: PositiveInt | None = 32
     """The most episodes in one optimiser step. With `null`, it takes the whole batch."""
-    micro_batch_tokens: PositiveInt = 4096
-    """The tokens in one forward pass. This sets memory use, and changes results only by rounding."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The tokens in one forward pass. This sets memory use, and changes results only by rounding. By
+    default it is 2,048 on a CPU, and on a GPU as many as fit, up to 16,384."""
     critic_warmup: NonNegativeInt = 0
     """For this many steps at the start of the run, only the critic is trained."""
-    recompute_activations: bool = False
-    """Use activation checkpointing, which takes a third more computing and much less memory."""
-    offload: bool = False
-    """Keep the learner's weights and optimiser state off the GPU while the sampler runs."""
+    recompute_activations: bool | None = None
+    """Use activation checkpointing, which takes a third more computing and much less memory. By
+    default it is used where the GPU's memory calls for it."""
+    offload: bool | None = None
+    """Keep the learner's weights and optimiser state off the GPU while the sampler runs. By default
+    this is done where they do not fit beside the sampler."""
+    eager: bool = False
+    """Train on a GPU without FlashAttention, compiled layers and the fused output layer. It starts
+    sooner but is slower."""
+
+    @property
+    def tokens_per_pass(self) -> int:
+        return self.micro_batch_tokens or 2048
 
 
 class OptimizerSettings(Settings):

@@ -50,7 +50,7 @@ _FILTER_READERS = {
 _POLICY_GRADIENT_ONLY = (
     "advantage. aspo. critic. filter. kl. loss. distill. update.epochs update.mini"
 )
-_VLLM_ONLY = "sampler.tensor_parallel sampler.eager sampler.free_cache"
+_VLLM_ONLY = "sampler.tensor_parallel sampler.free_cache"
 
 
 def idle_settings(settings: RunSettings, given: Iterable[str]) -> Iterator[str]:

@@ -106,14 +106,15 @@ class SamplerSettings(Settings):
     """The most tokens in one forward pass of a sampler."""
     cache_tokens: PositiveInt | None = None
     """For how many tokens the torch sampler keeps keys and values. By default they take up to 2.5 GiB
-    on a CPU, and `memory_share` of a GPU. It is raised if one request needs more. In a model with
-    recurrent layers, each reply's state comes on top."""
+    on a CPU. On a GPU they take `memory_share`, or what the learner leaves if that is less. It is
+    raised if one request needs more. In a model with recurrent layers, each reply's state comes on
+    top."""
     tensor_parallel: PositiveInt = 1
     """With vLLM, how many GPUs each sampler spans."""
     memory_share: float = Field(default=0.5, gt=0, le=1)
     """The share of a GPU's memory that vLLM takes, or that the torch sampler's cache may take."""
     eager: bool = False
-    """Run vLLM without compiling and without CUDA graphs. It starts sooner but samples slower."""
+    """Sample on a GPU without CUDA graphs and compiled kernels. It starts sooner but is slower."""
     free_cache: bool = True
     """Make vLLM sleep during updates and give back its memory, if it shares the learner's GPU."""
     seconds: PositiveFloat = 600.0
@@ -128,6 +129,11 @@ class EngineSettings:
     sampler: SamplerSettings
     seed: int
     longest_context: int
+
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether the sampler and a learner are on the same GPU."""
+        return self.model.device == "cuda" and not (self.sampler.replicas or self.sampler.url)
 
 
 class ClusterSettings(Settings):

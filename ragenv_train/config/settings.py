@@ -18,6 +18,7 @@ from ragenv.config.settings import JudgeSettings
 from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import SEEDS_PER_RUN, groups_per_tag
 from ragenv.validation import Names, Settings
+from ragenv_train import kernels
 from ragenv_train.config.algorithm import (
     FIXED_SHARE_FILTERS,
     GROUP_ESTIMATORS,
@@ -36,6 +37,7 @@ from ragenv_train.config.models import (
     ActorSettings,
     ClusterSettings,
     CriticSettings,
+    EngineSettings,
     LoraSettings,
     ModelSettings,
     SamplerSettings,
@@ -206,11 +208,16 @@ class RunSettings(Settings):
         return bool(spread or cluster.address)
 
     @property
+    def sampler_shares_gpu(self) -> bool:
+        return self.part(EngineSettings).shares_gpu
+
+    @property
     def sampler_shares_weights(self) -> bool:
         """Whether the sampler reads the learner's own tensors, and so needs no copy of them."""
         is_alike = self.sampler.engine == "torch" and self.model.dtype == "float32"
         is_apart = self.uses_ray or self.sampler.staleness or self.update.offload
-        return is_alike and not (is_apart or self.lora.rank)
+        is_paged = kernels.run_on(self.model.device) and not self.sampler.eager
+        return is_alike and not (is_apart or is_paged or self.lora.rank)
 
     @property
     def longest_context(self) -> int:

@@ -31,7 +31,7 @@ class Learner:
         self.sampling = settings.train.sampling
         self.ranks = ranks
         self.networks = build_networks(policy, settings, ranks)
-        self.passes = Passes(self.networks, ranks, settings.update.micro_batch_tokens)
+        self.passes = Passes(self.networks, ranks, settings.update.tokens_per_pass)
         self.optimizers = {"policy": Optimizer(policy, settings.actor)}
         if self.networks.critic:
             self.optimizers["value"] = Optimizer(self.networks.critic, settings.critic)

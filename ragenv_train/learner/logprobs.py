@@ -1,7 +1,8 @@
 """Log-probs and entropies from hidden states.
 
 The output layer runs once per node that has a loss, in chunks. Only one chunk's logits exist at a
-time: the backward pass starts with those of the last chunk, and computes the others again.
+time: the backward pass starts with those of the last chunk, and computes the others again. On a
+GPU, tokens that were drawn from the whole vocabulary go through `fused_output.py`.
 """
 
 import functools
@@ -28,13 +29,16 @@ def token_logprobs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each of `micro.tokens`, its log-prob and its distribution's entropy; and `hidden`."""
     size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // policy.output_layer.out_features)
-    chunks = list(_chunks(batch, micro, sampling, size))
+    fused_size = len(micro.tokens) if policy.fused_output else size
+    chunks = list(_chunks(batch, micro, sampling, size, fused_size))
     last_large = max((n for n, chunk in enumerate(chunks) if chunk.allowed is None), default=0)
 
     logprobs, entropies = [], []
     for number, chunk in enumerate(chunks):
         run: Callable[..., tuple[Tensor, Tensor]] = _chunk_logprobs
-        if number < last_large and torch.is_grad_enabled():
+        if policy.fused_output and chunk.allowed is None and not chunk.sampling.truncates:
+            run = _fused_chunk_logprobs
+        elif number < last_large and torch.is_grad_enabled():
             run = functools.partial(checkpoint, _chunk_logprobs, use_reentrant=False)
         targets = batch.ids_N[micro.tokens[chunk.places]]
         chunk_logprobs, chunk_entropies = run(
@@ -60,7 +64,9 @@ class _Chunk(NamedTuple):
     states: Indices  # [T] each token's distribution
 
 
-def _chunks(batch: Batch, micro: MicroBatch, sampling: Sampling, size: int) -> Iterator[_Chunk]:
+def _chunks(
+    batch: Batch, micro: MicroBatch, sampling: Sampling, size: int, untruncated_size: int
+) -> Iterator[_Chunk]:
     """Tokens share a distribution if they follow one node, under one rule, with the same choices."""
     untruncated = Sampling(sampling.temperature)  # An observation may hold any token.
     choices = batch.choices_N[micro.tokens]
@@ -68,7 +74,7 @@ def _chunks(batch: Batch, micro: MicroBatch, sampling: Sampling, size: int) -> I
     truncated = batch.sampled_N[micro.tokens] & (sampling != untruncated)
     for rule, wanted, limit in (
         (sampling, ~restricted & truncated, size),
-        (untruncated, ~restricted & ~truncated, size),
+        (untruncated, ~restricted & ~truncated, untruncated_size),
         (sampling, restricted, len(choices)),  # They need only a few logits each.
     ):
         places = np.flatnonzero(wanted)
@@ -83,6 +89,28 @@ def _chunks(batch: Batch, micro: MicroBatch, sampling: Sampling, size: int) -> I
             allowed = [batch.choices[n] for n in choices[leaders]] if wanted is restricted else None
             span = slice(*np.searchsorted(states, [start, start + limit]))
             yield _Chunk(rule, micro.nodes[leaders], allowed, places[span], states[span] - start)
+
+
+def _fused_chunk_logprobs(
+    policy: Policy,
+    hidden: Tensor,
+    sampling: Sampling,
+    allowed: None,
+    states: NDArray[np.int64],
+    targets: NDArray[np.int64],
+) -> tuple[Tensor, Tensor]:
+    """What `_chunk_logprobs` gives. The kernels take one target for each row of logits."""
+    from ragenv_train.learner.fused_output import fused_logprobs
+
+    vocabulary = policy.output_layer.out_features
+    pairs, places = np.unique(states * vocabulary + targets, return_inverse=True)
+    rows, columns = torch.from_numpy(np.stack(np.divmod(pairs, vocabulary))).to(hidden.device)
+    most_logits = LOGITS_PER_CHUNK[hidden.device.type]
+    logprobs, entropies = fused_logprobs(
+        policy, hidden.index_select(0, rows), columns, sampling.temperature, most_logits
+    )
+    order = torch.from_numpy(places).to(hidden.device)
+    return logprobs.index_select(0, order), entropies.index_select(0, order)
 
 
 def _chunk_logprobs(

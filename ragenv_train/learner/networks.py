@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ragenv.errors import UsageError, first_line
+from ragenv_train import kernels
 from ragenv_train.algorithms.estimators import uses_critic
 from ragenv_train.config.algorithm import (
     AdvantageSettings,
@@ -19,6 +20,7 @@ from ragenv_train.config.algorithm import (
     UpdateSettings,
 )
 from ragenv_train.config.models import ActorSettings, CriticSettings, LoraSettings, ModelSettings
+from ragenv_train.learner import fast_paths
 from ragenv_train.learner.critic import Critic
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone
@@ -115,6 +117,9 @@ def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> N
         networks.adapter = add_adapter(policy.model, settings.lora, settings.seed)
         if critic_backbone:
             add_adapter(critic_backbone.model, settings.lora, settings.seed)
+    if kernels.run_on(ranks.device.type) and not settings.update.eager:
+        for name, module in networks.named().items():
+            fast_paths.switch_on(module, name, ranks.device, settings.update.tokens_per_pass)
     policy.freeze(settings.actor.freeze_embeddings, settings.actor.frozen_layers)
     if settings.update.recompute_activations:
         policy.backbone.recompute_activations()

@@ -2,17 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ragenv_train.models.fallback import Unsuitable
+from ragenv_train.models.flash_tree import Run, attend_by_runs, find_runs
 from ragenv_train.models.layout import Branch, TreeLayout, lay_out, new_depths
-from ragenv_train.models.segments import attend_by_segments, find_segments
+from ragenv_train.models.segments import Segment, attend_by_segments, find_segments
 
 TREE_ATTENTION = "ragenv_tree"
 
+_MIN_FAST_TOKENS = (
+    32  # Shorter passes stay plain. Among them are the probes, which check the others.
+)
 _MIN_SEGMENT_TOKENS = 64  # On average. Shorter segments cost more in calls than they save.
 _POSITION_ARGUMENTS = {"position_ids", "cache_position"}  # The queries and keys already have these.
 
@@ -21,21 +26,6 @@ _POSITION_ARGUMENTS = {"position_ids", "cache_position"}  # The queries and keys
 _MAX_UNFUSED_KEYS = 1280
 _MAX_UNFUSED_SCORE = 32
 _HAS_SMALL_SCORES = "ragenv_has_small_scores"  # An attribute of each attention layer.
-
-
-class WholeTree:
-    """A pass that holds its whole tree, depth first. It is planned when a layer first needs that."""
-
-    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
-        self._branches = branches
-        self.positions = torch.from_numpy(new_depths(branches)).to(device)
-        self.segments = find_segments(branches)
-        self.window_applied = False
-        """Whether any layer has asked for a sliding window."""
-
-    @functools.cached_property
-    def blocks(self) -> TreeLayout:
-        return lay_out(self._branches, self.positions.device)
 
 
 class Scoring(NamedTuple):
@@ -49,6 +39,56 @@ class Scoring(NamedTuple):
     """One more score per head, which takes weight and has no value, as in gpt-oss."""
 
 
+class FastPaths(NamedTuple):
+    """How the learner's layers run. `learner/fast_paths.py` chooses."""
+
+    flash: bool = False
+    compiled: bool = False
+
+
+class WholeTree:
+    """A pass that holds its whole tree, depth first. It is planned when a layer first needs that."""
+
+    def __init__(self, branches: Sequence[Branch], device: torch.device, fast: FastPaths) -> None:
+        self._branches = branches
+        self.positions = torch.from_numpy(new_depths(branches)).to(device)
+        self.fast = fast if len(self.positions) >= _MIN_FAST_TOKENS else FastPaths()
+        self.window_applied = False
+        """Whether any layer has asked for a sliding window."""
+
+    @functools.cached_property
+    def segments(self) -> list[Segment]:
+        return find_segments(self._branches)
+
+    @functools.cached_property
+    def blocks(self) -> TreeLayout:
+        return lay_out(self._branches, self.positions.device)
+
+    @functools.cached_property
+    def _runs(self) -> list[Run]:
+        return find_runs(self._branches, self.positions.device)
+
+    def attend(
+        self, layer: nn.Module, queries: Tensor, keys_and_values: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """The attention of a fast pass. The shapes are those of `attend_by_runs`."""
+        self.window_applied |= bool(scoring.window)
+        if not self.fast.flash:
+            keys, values = keys_and_values.chunk(2, dim=1)
+            return attend_by_blocks(layer, queries, keys, values, self.blocks, scoring)
+        if scoring.cap or scoring.sinks is not None:
+            raise Unsuitable("FlashAttention has no cap on scores and no sinks")
+        return attend_by_runs(queries, keys_and_values, self._runs, scoring.scaling, scoring.window)
+
+
+class PagedLayout(Protocol):
+    """A pass of the paged sampler, which has an attention kernel of its own."""
+
+    def attend(self, layer: nn.Module, heads: Tensor, key_heads: int, scoring: Scoring) -> Tensor:
+        """`heads` [tokens, heads + 2 * key heads, D] has the queries, the keys and the values."""
+        ...
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -56,7 +96,7 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_layout: TreeLayout | WholeTree,
+    tree_layout: TreeLayout | WholeTree | PagedLayout,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -68,19 +108,29 @@ def _attend(
         if isinstance(given, Tensor) and name not in _POSITION_ARGUMENTS:
             raise ValueError(f"Tree attention cannot apply the model's {name}.")
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
-    if isinstance(tree_layout, WholeTree):
+    if isinstance(tree_layout, WholeTree) and not tree_layout.fast.flash:
         tree_layout.window_applied |= bool(sliding_window)
-        segments = tree_layout.segments
         is_plain = not (sliding_window or softcap or s_aux is not None)
         has_kernel = query.is_cpu and value.dtype == torch.float32 and value.shape == key.shape
-        if is_plain and has_kernel and query.shape[2] >= _MIN_SEGMENT_TOKENS * len(segments):
+        segments = tree_layout.segments if is_plain and has_kernel else None
+        if segments and query.shape[2] >= _MIN_SEGMENT_TOKENS * len(segments):
             output = attend_by_segments(query, key, value, segments, scoring.scaling)
             return output.transpose(1, 2), None
         tree_layout = tree_layout.blocks
 
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    return attend_by_blocks(module, query, key, value, tree_layout, scoring)[None], None
+    if isinstance(tree_layout, TreeLayout):
+        output = attend_by_blocks(module, query, key, value, tree_layout, scoring)
+    elif value.shape != key.shape:
+        raise Unsuitable("the model's keys and values differ in size")
+    elif isinstance(tree_layout, WholeTree):
+        output = tree_layout.attend(module, query.contiguous(), torch.cat([key, value], 1), scoring)
+    else:
+        output = tree_layout.attend(
+            module, torch.cat([query, key, value], 1), key.shape[1], scoring
+        )
+    return output[None], None
 
 
 def attend_by_blocks(

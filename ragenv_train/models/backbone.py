@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 
 from ragenv_train.models import llama
 from ragenv_train.models.activations import keep_fewer_activations
-from ragenv_train.models.attention import TREE_ATTENTION, WholeTree
+from ragenv_train.models.attention import TREE_ATTENTION, FastPaths, WholeTree
+from ragenv_train.models.compiled import add_compiled_layers
 from ragenv_train.models.layout import Branch, TreeLayout
 from ragenv_train.models.precision import autocast_experts
 
@@ -25,12 +26,15 @@ class Backbone(nn.Module):
         self.model = model
         self.dtype = dtype
         self.packed = packed
+        self.fast = FastPaths()
         config = model.config.get_text_config()
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
         self._has_window = "sliding_attention" in kinds and getattr(config, "sliding_window", None)
         autocast_experts(model)
         if llama.is_llama_like(model):
             keep_fewer_activations(model)
+        if packed and llama.has_usual_layers(model):
+            add_compiled_layers(model)
         if packed:
             model.set_attn_implementation(TREE_ATTENTION)
         # cuDNN's attention builds a plan for each new shape, and nearly every pass has a new one.
@@ -56,7 +60,7 @@ class Backbone(nn.Module):
         with self.autocast():
             if not self.packed:
                 return self._rows(branches)
-            return self._tree(branches, layout or WholeTree(branches, self.device))
+            return self._tree(branches, layout or WholeTree(branches, self.device, self.fast))
 
     def _tree(self, branches: Sequence[Branch], layout: TreeLayout | WholeTree) -> Tensor:
         new_ids = np.concatenate([branch.ids[branch.start :] for branch in branches])

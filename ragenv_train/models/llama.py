@@ -20,6 +20,22 @@ def is_llama_like(model: nn.Module) -> bool:
     return kind.__name__ in _CLASSES and kind.__module__.startswith("transformers.")
 
 
+def has_usual_layers(model: Any) -> bool:
+    """Whether it is Llama-like and has SwiGLU, as the fused and the compiled layers require."""
+    return is_llama_like(model) and model.config.hidden_act == "silu"
+
+
+def scoring_of(attention: Any) -> Scoring:
+    return Scoring(attention.scaling, getattr(attention, "sliding_window", None))
+
+
+def head_norms(attention: Any) -> tuple[Tensor | None, Tensor | None]:
+    """The weights with which Qwen3 normalises each query and each key."""
+    if hasattr(attention, "q_norm"):
+        return attention.q_norm.weight, attention.k_norm.weight
+    return None, None
+
+
 def hidden_states(model: Any, ids: Tensor, layout: TreeLayout) -> Tensor:
     """Ids [tokens] -> [tokens, H]. It works in place, and so gives no gradient."""
     hidden: Tensor = model.embed_tokens(ids)
@@ -51,8 +67,7 @@ def _attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, layout: Tre
     swapped = rotated.roll(layer.head_dim // 2, dims=-1)
     rotated.copy_(torch.addcmul(rotated * cos, swapped, sin))
 
-    scoring = Scoring(layer.scaling, getattr(layer, "sliding_window", None))
-    attended = attend_by_blocks(layer, queries, keys, values, layout, scoring)
+    attended = attend_by_blocks(layer, queries, keys, values, layout, scoring_of(layer))
     output: Tensor = layer.o_proj(attended.flatten(1))
     return output
 

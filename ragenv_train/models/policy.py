@@ -45,6 +45,8 @@ class Policy(nn.Module):
         """
         super().__init__()
         self.model = model.eval()
+        self.fused_output = False
+        """Whether the learner may use `learner/fused_output.py`."""
         self._config = model.config.get_text_config()
         base_model = cast(PreTrainedModel, model.base_model)
         if model.device.type == "meta":
@@ -68,6 +70,22 @@ class Policy(nn.Module):
     def output_layer(self) -> nn.Linear:
         layer: nn.Linear = self.model.get_output_embeddings()
         return layer
+
+    @property
+    def logit_factor(self) -> float:
+        """Cohere and Granite models multiply their logits by this."""
+        factor: float = getattr(self._config, "logit_scale", None) or 1.0
+        return factor / (getattr(self._config, "logits_scaling", None) or 1.0)
+
+    @property
+    def has_linear_logits(self) -> bool:
+        """Whether the logits are just `logit_factor` times the product with the output matrix."""
+        return self.output_layer.bias is None and not self._logit_cap
+
+    @property
+    def _logit_cap(self) -> float | None:
+        """Gemma models squeeze their logits into the range from -cap to cap."""
+        return getattr(self._config, "final_logit_softcapping", None)
 
     def forward(self, branches: Sequence[Branch], head: Callable[[Tensor], T]) -> T:
         """`head` of the hidden states. Under FSDP, the output layer is whole only inside this call."""
@@ -133,11 +151,9 @@ class Policy(nn.Module):
         return clone.requires_grad_(False)
 
     def _scale(self, logits: Tensor, temperature: float) -> Tensor:
-        """Apply what Cohere, Granite and Gemma models do to their logits, then the temperature."""
-        factor = getattr(self._config, "logit_scale", None) or 1.0
-        factor /= getattr(self._config, "logits_scaling", None) or 1.0
-        logits = logits.float()
-        if cap := getattr(self._config, "final_logit_softcapping", None):
+        """Apply the model's factor and cap, and then the temperature."""
+        logits, factor = logits.float(), self.logit_factor
+        if cap := self._logit_cap:
             logits = (logits * (factor / cap)).tanh()
             factor = cap
         return logits if factor == temperature else logits * (factor / temperature)

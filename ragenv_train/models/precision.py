@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 LINEAR = (nn.Linear, Conv1D)  # The second is GPT-2's, and holds its matrix transposed.
@@ -18,6 +18,13 @@ def matrices(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         elif _holds_experts(module):
             weights = module.named_parameters(recurse=False)
             yield from [(module, name) for name, weight in weights if weight.ndim == 3]
+
+
+def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """The product of two matrices of one type, whose fp32 sums are not rounded to that type."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
 
 
 def autocast_experts(model: nn.Module) -> None:

@@ -8,9 +8,14 @@ from ragenv.errors import UsageError
 from ragenv.rollout.pool import EnvPool
 from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.models.loading import load_config
 from ragenv_train.plan.automatic import fill_in
-from ragenv_train.plan.memory import count_parameters, estimate_memory, has_unknown_gpu
+from ragenv_train.plan.card import fit_to_card
+from ragenv_train.plan.memory import (
+    count_parameters,
+    estimate_memory,
+    has_unknown_gpu,
+    load_configs,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +29,14 @@ def check_and_describe(settings: RunSettings) -> str:
     for tag, env in settings.envs.items():
         if not _MAY_NEED_A_NETWORK & env.options.keys():
             EnvPool(tag, env, "train").close()  # Making one checks its options.
-    for line in (settings.headline, _step_size(settings), *_memory(settings)):
-        logger.info("%s", line)
+    logger.info("%s", settings.headline)
+    logger.info("%s", _step_size(settings))
+    if _has_configs(settings):
+        settings = fit_to_card(settings)
+        for line in _memory(settings):
+            logger.info("%s", line)
+    else:
+        logger.info("There is no memory estimate: the model's config is not on this machine.")
     return dump(settings.model_dump(mode="json")).removesuffix("\n")
 
 
@@ -54,16 +65,18 @@ def _update_size(settings: RunSettings) -> str:
     )
 
 
-def _memory(settings: RunSettings) -> list[str]:
+def _has_configs(settings: RunSettings) -> bool:
     try:
-        parameters = count_parameters(settings)
-        if settings.critic.model:
-            load_config(settings.critic.model, settings.critic.subfolder, offline=True)
-        if settings.distill.teacher:
-            load_config(settings.distill.teacher, settings.distill.subfolder, offline=True)
+        load_configs(settings, offline=True)
     except UsageError:
-        return ["There is no memory estimate: the model's config is not on this machine."]
-    lines = [f"{parameters / 1e6:,.1f}M parameters. Memory per worker in GiB, roughly:"]
+        return False
+    return True
+
+
+def _memory(settings: RunSettings) -> list[str]:
+    lines = [
+        f"{count_parameters(settings) / 1e6:,.1f}M parameters. Memory per worker in GiB, roughly:"
+    ]
     for part, memory in estimate_memory(settings)._asdict().items():
         shares = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in memory.items())
         lines.append(f"  {sum(memory.values()) / _GIB:.1f} while {part} ({shares or 'offloaded'})")

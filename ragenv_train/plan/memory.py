@@ -1,16 +1,17 @@
 """Estimates the memory that one worker needs, from networks that are built without their weights."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import nn
 
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.logprobs import LOGITS_PER_CHUNK
-from ragenv_train.learner.networks import NetworkSettings, build_networks
+from ragenv_train.learner.networks import Networks, NetworkSettings, build_networks
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone, layers_of
-from ragenv_train.models.loading import model_without_weights
+from ragenv_train.models.loading import load_config, model_without_weights
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.precision import matrices
 from ragenv_train.samplers.cache_size import bytes_per_token, cache_tokens
@@ -29,37 +30,68 @@ class Memory(NamedTuple):
     sampling: dict[str, float]
 
 
+class Shapes(NamedTuple):
+    """A run's models, on the meta device."""
+
+    networks: Networks
+    sampler: Policy
+    parameters: int
+
+    @classmethod
+    def of(cls, settings: RunSettings) -> Self:
+        """The models' configs must be on this machine."""
+        model = model_without_weights(settings.model.name, settings.model.subfolder)
+        policy = Policy(model, getattr(torch, settings.model.dtype), packed=False)
+        sampler, parameters = policy.sampling_copy(), model.num_parameters()
+        with torch.device("meta") as meta:
+            networks = build_networks(policy, settings.part(NetworkSettings), Ranks(meta))
+        return cls(networks, sampler, parameters)
+
+
+def load_configs(settings: RunSettings, offline: bool = False) -> None:
+    """See that the config of each of the run's models is on this machine."""
+    for name, subfolder in (
+        (settings.model.name, settings.model.subfolder),
+        (settings.critic.model, settings.critic.subfolder),
+        (settings.distill.teacher, settings.distill.subfolder),
+    ):
+        if name:
+            load_config(name, subfolder, offline=offline)
+
+
 def count_parameters(settings: RunSettings) -> int:
     return model_without_weights(settings.model.name, settings.model.subfolder).num_parameters()
 
 
-def estimate_memory(settings: RunSettings) -> Memory:
+def estimate_memory(settings: RunSettings, shapes: Shapes | None = None) -> Memory:
     """A sampler counts only if it shares the worker's device."""
-    model = model_without_weights(settings.model.name, settings.model.subfolder)
-    policy = Policy(model, getattr(torch, settings.model.dtype), packed=False)
+    shapes = shapes or Shapes.of(settings)
     sampler: dict[str, float] = {}
     resting: dict[str, float] = {}
     if not (settings.sampler.url or settings.sampler.replicas):
         is_torch = settings.sampler.engine == "torch"
-        sampler = (_torch_sampler if is_torch else _vllm_sampler)(policy, settings)
+        sampler = (_torch_sampler if is_torch else _vllm_sampler)(shapes, settings)
         if settings.sampler.staleness or not (is_torch or settings.sampler.free_cache):
             resting = sampler
         elif is_torch:
-            resting = {"sampler's weights": sampler["sampler's weights"]}
-    stored, passes = _learner(policy, settings)
+            kept = ["sampler's weights"]
+            if settings.model.device == "cuda" and not settings.sampler.eager:
+                kept.append("sampler's pass")  # Its CUDA graphs hold on to that memory.
+            resting = {name: sampler[name] for name in kept}
+    stored, passes = _learner(shapes.networks, settings)
     offloads = settings.update.offload and settings.model.device == "cuda"
     return Memory(stored | passes | resting, sampler if offloads else stored | sampler)
 
 
-def _learner(policy: Policy, settings: RunSettings) -> tuple[dict[str, float], dict[str, float]]:
+def _learner(
+    networks: Networks, settings: RunSettings
+) -> tuple[dict[str, float], dict[str, float]]:
     """What it always holds, and what an update adds. The networks take turns to run."""
-    with torch.device("meta") as meta:
-        networks = build_networks(policy, settings.part(NetworkSettings), Ranks(meta))
     modules, workers = networks.named().values(), settings.cluster.workers
     trained = sum(_bytes(module, only_trained=True) for module in modules) / workers
     backbones = [each for module in modules for each in module.modules() if type(each) is Backbone]
-    tokens = settings.update.micro_batch_tokens
-    logits = min(tokens * policy.output_layer.out_features, LOGITS_PER_CHUNK[settings.model.device])
+    tokens, vocabulary = settings.update.tokens_per_pass, networks.policy.output_layer.out_features
+    logits = min(tokens * vocabulary, LOGITS_PER_CHUNK[settings.model.device])
     return {"weights": sum(map(_bytes, modules)) / workers, "optimisers": 2 * trained}, {
         "gradients": trained,
         "layers in use": max(_layers_in_use(module, settings) for module in modules),
@@ -107,12 +139,12 @@ def _per_token_and_layer(backbone: Backbone, settings: RunSettings) -> float:
     return _BYTES_PER_ACTIVATION * numbers / len(layers_of(backbone))
 
 
-def _torch_sampler(policy: Policy, settings: RunSettings) -> dict[str, float]:
+def _torch_sampler(shapes: Shapes, settings: RunSettings) -> dict[str, float]:
     model, sampler = settings.model, settings.sampler
-    copy, config = policy.sampling_copy(), policy.model.config
+    copy, config = shapes.sampler, shapes.sampler.model.config
     weights = 0 if settings.sampler_shares_weights else _bytes(copy)
     episodes = settings.train.groups * settings.train.group_size / settings.cluster.workers
-    logits = min(episodes, sampler.max_replies) * policy.output_layer.out_features
+    logits = min(episodes, sampler.max_replies) * copy.output_layer.out_features
     activations = sampler.batched_tokens * _per_token_and_layer(copy.backbone, settings)
     memory = {
         "sampler's weights": weights,
@@ -121,13 +153,14 @@ def _torch_sampler(policy: Policy, settings: RunSettings) -> dict[str, float]:
     if model.device == "cpu":
         memory["prepacked matrices"] = sum(getattr(*matrix).nbytes for matrix in matrices(copy))
     if sampler.cache_tokens or not has_unknown_gpu(settings):
-        memory["full cache"] = cache_tokens(config, model, sampler) * bytes_per_token(config, model)
+        tokens = cache_tokens(config, settings.part(EngineSettings))
+        memory["full cache"] = tokens * bytes_per_token(config, model)
     return memory
 
 
-def _vllm_sampler(policy: Policy, settings: RunSettings) -> dict[str, float]:
+def _vllm_sampler(shapes: Shapes, settings: RunSettings) -> dict[str, float]:
     sampler = settings.sampler
-    weights = _bytes(policy) / _FP32 * policy.backbone.dtype.itemsize / sampler.tensor_parallel
+    weights = shapes.parameters * shapes.sampler.backbone.dtype.itemsize / sampler.tensor_parallel
     if settings.model.device == "cpu" or has_unknown_gpu(settings):
         return {"sampler's weights": weights}
     share = sampler.memory_share * torch.cuda.get_device_properties().total_memory

@@ -21,7 +21,10 @@ _FIXED = (
     "critic.sees_progress",
     "warm_start.",
 )  # fmt: skip
-_NO_EFFECT_ON_RESULTS = ("checkpoints.", "wandb.", "saved_groups", "cluster.max_restarts")
+_NO_EFFECT_ON_RESULTS = (
+    "checkpoints.", "wandb.", "saved_groups", "cluster.max_restarts", "update.micro_batch_tokens",
+    "update.recompute_activations", "update.offload", "sampler.cache_tokens",
+)  # fmt: skip
 
 
 def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:

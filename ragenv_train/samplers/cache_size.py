@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ragenv_train.config.models import ModelSettings, SamplerSettings
+from ragenv_train.config.models import EngineSettings, ModelSettings
 from ragenv_train.samplers.prefix_cache import PLAN_SHARE
 
 _CPU_BYTES = 2.5 * 2**30
@@ -21,10 +21,12 @@ def bytes_per_token(config: Any, model: ModelSettings) -> float:
     return float(keys_and_values * (1 + PLAN_SHARE) + config.hidden_size * torch.float32.itemsize)
 
 
-def cache_tokens(config: Any, model: ModelSettings, sampler: SamplerSettings) -> int:
+def cache_tokens(config: Any, settings: EngineSettings) -> int:
+    model, sampler = settings.model, settings.sampler
     if sampler.cache_tokens:
         return sampler.cache_tokens
-    memory = _CPU_BYTES
-    if model.device == "cuda":
-        memory = sampler.memory_share * torch.cuda.get_device_properties().total_memory
-    return int(memory / bytes_per_token(config, model))
+    if model.device != "cuda":
+        return int(_CPU_BYTES / bytes_per_token(config, model))
+    memory = sampler.memory_share * torch.cuda.get_device_properties().total_memory
+    most_needed = sampler.max_replies * settings.longest_context
+    return min(int(memory / bytes_per_token(config, model)), most_needed)

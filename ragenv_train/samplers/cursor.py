@@ -23,16 +23,16 @@ class Cursor:
         """Its place among the sequences that are being decoded together, if it has one."""
 
     def fork(self, room: int) -> "Cursor":
-        """A copy to which `room` tokens can be appended."""
+        """A copy to which `room` tokens can be added."""
         fork = copy.copy(self)
         spare = np.empty(room, dtype=np.int64)
         fork.ids = np.concatenate([self.ids, spare])
         fork.nodes = np.concatenate([self.nodes, spare])
         return fork
 
-    def append(self, id: int) -> None:
-        self.ids[self.length] = id
-        self.length += 1
+    def extend(self, ids: Sequence[int]) -> None:
+        self.ids[self.length : self.length + len(ids)] = ids
+        self.length += len(ids)
 
     def forget(self) -> None:
         """The cache no longer has any of it."""

@@ -9,13 +9,15 @@ import torch
 
 from ragenv.errors import missing_extra
 from ragenv.rollout import Reply, Request
+from ragenv_train import kernels
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.deferred import read_in
+from ragenv_train.models.fallback import Unsuitable, attempt
 from ragenv_train.models.loading import load_tokenizer
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.cache_size import cache_tokens
-from ragenv_train.samplers.engine import Engine
+from ragenv_train.samplers.engine import Decode, Engine
 from ragenv_train.samplers.torch_engine import TorchEngine
 
 
@@ -90,10 +92,28 @@ def make_engine(
     needs_copy = own_weights or settings.model.dtype != "float32"
     model = policy().sampling_copy() if needs_copy else policy()
     read_in(model.parameters())
-    return TorchEngine(
-        model.to(torch.device(settings.model.device)),
-        tokenizer.decode,
-        max_replies=sampler.max_replies,
-        cache_tokens=cache_tokens(model.model.config, settings.model, sampler),
-        tokens_per_pass=sampler.batched_tokens,
-    )
+    return _torch_engine(settings, model.to(torch.device(settings.model.device)), tokenizer.decode)
+
+
+def _torch_engine(settings: EngineSettings, policy: Policy, decode: Decode) -> Engine:
+    """The paged engine where it runs and passes its check, and otherwise the plain one."""
+    sampler = settings.sampler
+    limits = {
+        "max_replies": sampler.max_replies,
+        "cache_tokens": cache_tokens(policy.model.config, settings),
+        "tokens_per_pass": sampler.batched_tokens,
+    }
+
+    def paged() -> Engine:
+        if not policy.backbone.packed:
+            raise Unsuitable("the model cannot run on prefix trees")
+        from ragenv_train.samplers.paged.engine import PagedEngine
+
+        engine = PagedEngine(policy, decode, longest=settings.longest_context, **limits)
+        engine.check()
+        return engine
+
+    engine = None
+    if kernels.run_on(settings.model.device) and not sampler.eager:
+        engine = attempt(paged, "The sampler takes the plain path")
+    return engine or TorchEngine(policy, decode, **limits)

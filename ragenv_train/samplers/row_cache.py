@@ -135,7 +135,7 @@ def own_cache_works(backbone: Backbone, splits_prompts: bool = False) -> bool:
         replies = [prompt.fork(2) for prompt in (prompts[2], prompts[0], prompts[2])]
         for first_token in (31, 41):
             for token, reply in enumerate(replies, first_token):
-                reply.append(token)
+                reply.extend([token])
             found = cache.hidden(list(cache.advance(replies).values())).float()
     except Exception:  # Each model fails in its own way.
         logger.debug("The cache probe failed.", exc_info=True)

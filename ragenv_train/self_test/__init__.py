@@ -23,6 +23,7 @@ from ragenv.terminal import Terminated, printable
 
 CHECKS = (
     "device", "precision", "packing", "torch_sampler", "resume", "export",
+    "paged_sampler", "flash_attention", "compiled_layers", "fused_output",
     "vllm_sync", "vllm_sleep", "two_workers",
 )  # fmt: skip
 
@@ -43,7 +44,7 @@ def run_checks(
         # The name is short because Ray puts sockets in this folder, and their paths have a limit.
         with tempfile.TemporaryDirectory(prefix="ragenv-") as scratch:
             for name in names:
-                print(f"{name.replace('_', ' '):<15}", end="", flush=True)
+                print(f"{name.replace('_', ' '):<17}", end="", flush=True)
                 start, folder = time.monotonic(), Path(tempfile.mkdtemp(dir=scratch))
                 verdict, remark = _run_in_a_process(module, name, folder, seconds)
                 counts[verdict] += 1

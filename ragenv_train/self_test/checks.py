@@ -1,4 +1,4 @@
-"""The checks of `--self-test`. Each runs the tiny model on the device that a run would choose."""
+"""The checks of `--self-test`. They run on the device that a run would choose, most with the tiny model."""
 
 import importlib.util
 import os
@@ -24,7 +24,7 @@ from ragenv_train.models.probe import probe, probe_plain_model
 from ragenv_train.plan import hardware
 from ragenv_train.plan.automatic import fill_in
 from ragenv_train.run import open_trainer
-from ragenv_train.self_test import Skipped
+from ragenv_train.self_test import Skipped, speed
 
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # In nats per token, or as a share of a gradient.
 _SMALL_RUN = {
@@ -116,6 +116,26 @@ def export() -> str:
     logprobs = logits[-len(reply.ids) :].log_softmax(-1)[range(len(reply.ids)), list(reply.ids)]
     gap = (logprobs.detach() - torch.tensor(reply.logprobs)).abs().mean()
     return _within("log-prob gap", float(gap), _TOLERANCE[_dtype()])
+
+
+def paged_sampler() -> str:
+    """The GPU's sampler draws what the plain model would, from CUDA graphs."""
+    return speed.sampler()
+
+
+def flash_attention() -> str:
+    """FlashAttention on a prefix tree gives the outputs and gradients of plain attention."""
+    return speed.layers(compiled=False)
+
+
+def compiled_layers() -> str:
+    """The learner's layers compile, and give the outputs and gradients of transformers' own."""
+    return speed.layers(compiled=True)
+
+
+def fused_output() -> str:
+    """The fused output layer gives the log-probs, entropies and gradients of the plain one."""
+    return speed.output_layer()
 
 
 def vllm_sync() -> str:

@@ -23,7 +23,10 @@ T = TypeVar("T")
 class LocalBackend(Backend):
     def __init__(self, settings: RunSettings) -> None:
         self._samples_during_updates = bool(settings.sampler.staleness)
-        self._offloads = settings.update.offload
+        self._offloads = bool(settings.update.offload)
+        self._shares_gpu_with_vllm = (
+            settings.sampler_shares_gpu and settings.sampler.engine == "vllm"
+        )
         self._needs_copy = not settings.sampler_shares_weights
         policy = load_policy(settings.model, settings.seed)
         engine = make_engine(settings.part(EngineSettings), lambda: policy, self._needs_copy)
@@ -55,7 +58,7 @@ class LocalBackend(Backend):
 
     async def publish(self, version: int) -> None:
         self.learner.move(self._offloads)
-        if self.learner.ranks.device.type == "cuda":
+        if self._shares_gpu_with_vllm:
             torch.cuda.empty_cache()  # vLLM wakes into memory that torch would otherwise hold.
         await self.replica.load(plain_weights(self.learner.networks.policy.model), version)
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -226,6 +227,8 @@ def test_what_cannot_be_placed_fails_before_anything_starts(tmp_path, capsys, mo
         assert train(tmp_path, f"sampler.url=http://{address}") == 2
     assert train(tmp_path, "--workers", "2", "cluster.workers_per_node=1") == 2
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    card = SimpleNamespace(total_memory=80 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
     assert train(tmp_path, "--workers", "999", "model.device=cuda") == 2
     monkeypatch.setitem(sys.modules, "ray", None)
     assert train(tmp_path, "--workers", "2") == 2

@@ -1,4 +1,4 @@
-"""The code for CUDA, in bf16, on the stand-in device of `tests/fake_cuda.py`. It is not a GPU.
+"""The plain paths for CUDA, in bf16, on the stand-in device of `tests/fake_cuda.py`. It is not a GPU.
 
 Each `check_` function runs in the process that has that device.
 """
@@ -22,7 +22,8 @@ from tests import fake_cuda
 from tests.models import random_rows, run_settings, save_model, small_model, small_policy, update_on
 from tests.runs import GPU_PRESETS, metrics, train
 
-ON_CUDA = ["model.device=cuda", "model.dtype=bfloat16", "sampler.engine=torch"]
+PLAIN = ["update.eager=true", "sampler.eager=true", "update.recompute_activations=true"]
+ON_CUDA = ["model.device=cuda", "model.dtype=bfloat16", "sampler.engine=torch", *PLAIN]
 ONE_LAYER = {"num_hidden_layers": 1}
 
 
@@ -141,7 +142,7 @@ def test_the_torch_sampler(on_device, config):
 
 def check_run(folder):
     model = save_model(small_model(max_position_embeddings=8192, **ONE_LAYER), folder / "base")
-    recipe = ["--profile", "laptop", "--dtype", "bfloat16", "model.device=cuda"]
+    recipe = ["--profile", "laptop", "--dtype", "bfloat16", "model.device=cuda", *PLAIN]
     recipe += ["sampler.engine=torch", "update.offload=true", "critic.backbone=own"]
     recipe += ["kl.loss_coef=0.1", "warm_start={source: oracle, episodes: 1, epochs: 1}"]
     recipe += ["train.groups=1", "train.group_size=3", "filter.ratio=1"]

@@ -43,7 +43,8 @@ def saved(tmp_path_factory):
 
 
 def bf16_settings(model, *overrides):
-    return run_settings(f"model.name={model}", "model.dtype=bfloat16", *overrides)
+    passes = ["update.recompute_activations=true", "update.micro_batch_tokens=4096"]
+    return run_settings(f"model.name={model}", "model.dtype=bfloat16", *passes, *overrides)
 
 
 def on_gpu(settings):

@@ -85,9 +85,9 @@ class LearnerActor(Actor):
         """Gather the weights. Every rank takes part, and the first puts them in the `store`."""
         self._learner.move(offloaded=False)
         stored = [store(chunk) for chunk in self._chunks()]
-        self._learner.move(self._settings.update.offload)
-        if self._learner.ranks.device.type == "cuda":
-            torch.cuda.empty_cache()  # vLLM wakes into memory that torch would otherwise hold.
+        self._learner.move(bool(self._settings.update.offload))
+        if self._settings.sampler_shares_gpu:
+            torch.cuda.empty_cache()  # The sampler is another process, and cannot use torch's spare memory.
         return stored
 
     def _chunks(self) -> Iterator[Chunk]:
@@ -110,6 +110,7 @@ class SamplerActor(Actor):
         keeps_a_copy = settings.model.dtype != "float32"
         load = functools.partial(load_policy, settings.model, settings.seed, deferred=keeps_a_copy)
         self._replica = Replica(make_engine(settings, load))
+        self._hands_back_memory = settings.shares_gpu and settings.sampler.engine == "torch"
 
     async def sample(self, request: Request) -> Reply:
         return await self._replica.sample(request)
@@ -121,6 +122,8 @@ class SamplerActor(Actor):
 
     async def rest(self) -> None:
         await self._replica.rest()
+        if self._hands_back_memory:
+            torch.cuda.empty_cache()  # For the learner, which is another process.
 
     async def close(self) -> None:
         self._replica.engine.close()

@@ -1,0 +1,40 @@
+"""A fast path is tried out before it is used. If it fails, the run says so and takes the plain path."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from ragenv.errors import first_line
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Unsuitable(Exception):
+    """The fast path is not made for this model or device."""
+
+
+def attempt(check: Callable[[], T], fallback: str) -> T | None:
+    """What `check` returns. If it raises an error, log the `fallback` with the reason."""
+    try:
+        return check()
+    except Unsuitable as reason:
+        logger.warning("%s: %s.", fallback, reason)
+    except Exception as error:  # Triton, torch's compiler and the driver each have their own kinds.
+        logger.debug("A fast path failed its check.", exc_info=True)
+        logger.warning("%s, because the fast path failed its check: %s", fallback, gist(error))
+    return None
+
+
+def gist(error: BaseException) -> str:
+    """A compiler's own error starts with a place in the code, and its cause says what went wrong."""
+    cause = getattr(error, "inner_exception", None) or error.__cause__
+    return gist(cause) if cause else first_line(error)
+
+
+def require_close(what: str, error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise ArithmeticError(
+            f"Its {what} differ from the plain path's by {error:.2g}, and {tolerance:.2g} is allowed."
+        )

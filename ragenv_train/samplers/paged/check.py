@@ -1,0 +1,64 @@
+"""Compares the paged sampler with the plain model, before the sampler is used."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ragenv.rollout import Sampling
+from ragenv_train.models.fallback import require_close
+from ragenv_train.models.layout import Branch
+from ragenv_train.models.policy import Policy
+from ragenv_train.samplers.cursor import Cursor
+from ragenv_train.samplers.paged.runner import Runner
+
+_PROMPT_TOKENS = (150, 45)  # They share 40, and the first spans two tiles of the attention kernel.
+_STEPS = 4
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # Of a mean, in nats or in probability.
+
+
+@torch.inference_mode()
+def check_runner(runner: Runner, policy: Policy, tokens_per_pass: int) -> float:
+    """Return the mean gap between their log-probs, or raise an error if it is too large.
+
+    A pass runs directly the first time, and as a graph from then on. So there are two rounds.
+    """
+    rng = np.random.default_rng(0)
+    runner.try_out_graphs()
+    errors = []
+    for cache_tokens in (256, 512):
+        runner.reset(cache_tokens, tokens_per_pass)
+        prompts = [rng.integers(40, 64, length) for length in _PROMPT_TOKENS]
+        prompts[1][:40] = prompts[0][:40]
+        cursors = [Cursor(prompt.tolist()).fork(_STEPS) for prompt in prompts]
+        runner.prepare(cursors, _STEPS)
+        for sampling, steps in ((Sampling(0.7), _STEPS), (Sampling(0.0), 1)):
+            uniforms = rng.random((len(prompts), steps))
+            tokens, logprobs = runner.draw(cursors, sampling, uniforms.tolist())
+            for reply in zip(prompts, tokens, logprobs, uniforms, strict=True):
+                errors.append(_errors(policy, sampling, *reply))
+    gap, misplacement = np.abs(np.concatenate(errors, axis=1)).mean(1).tolist()
+    require_close("log-probs", gap, _TOLERANCE[policy.backbone.dtype])
+    require_close("draws", misplacement, _TOLERANCE[policy.backbone.dtype])
+    return float(gap)
+
+
+def _errors(
+    policy: Policy,
+    sampling: Sampling,
+    prompt: NDArray[np.int64],
+    tokens: NDArray[np.int64],
+    logprobs: NDArray[np.float64],
+    uniforms: NDArray[np.float64],
+) -> NDArray[np.float64]:
+    """[2, tokens]: how far each log-prob is from the plain model's, and each token from its draw."""
+    ids = np.concatenate([prompt, tokens[:-1]])
+    hidden = policy.backbone([Branch(ids, np.arange(len(ids)), 0)])[-len(tokens) :]
+    expected = policy.distribution(hidden, sampling).logprobs.cpu().double().numpy()
+    drawn = (np.arange(len(tokens)), tokens)
+    if sampling.temperature:
+        # Each uniform number must lie in its token's part of the cumulative distribution.
+        upper = np.exp(expected).cumsum(-1)[drawn]
+        misplacement = uniforms - uniforms.clip(upper - np.exp(expected[drawn]), upper)
+    else:
+        misplacement = expected.max(-1) - expected[drawn]
+    return np.stack([logprobs - expected[drawn], misplacement])
