@@ -193,7 +193,7 @@ def _map(function, value):
 
 def _check_devices(op, args, tensors):
     """CUDA takes from the host only a scalar, the indices into a CUDA tensor, or a copy's other side."""
-    if op is aten.copy_.default:
+    if op in (aten.copy_.default, aten._foreach_copy_.default):
         return
     if op.overloadpacket in _INDEXING and args[0].is_cuda:
         tensors = args[2:3]

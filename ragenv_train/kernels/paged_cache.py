@@ -27,14 +27,17 @@ class LayerCache:
 
     def __init__(self, key_heads: int, dim: int, dtype: torch.dtype, device: torch.device) -> None:
         self.key_heads = key_heads
-        self.rows = torch.empty(0, 2 * key_heads, dim, dtype=dtype, device=device)
+        self._no_rows = torch.empty(0, 2 * key_heads, dim, dtype=dtype, device=device)
+        self.rows = self._no_rows
         self.address = torch.zeros(1, dtype=torch.int64, device=device)
 
     @torch.inference_mode()
     def resize(self, pages: int) -> None:
         """Drop what it holds, and take the memory for `pages`."""
-        self.rows = self.rows.new_empty(pages * PAGE, *self.rows.shape[1:])
-        self.address.fill_(self.rows.data_ptr())
+        self.rows = self._no_rows
+        if pages:
+            self.rows = self.rows.new_empty(pages * PAGE, *self.rows.shape[1:])
+            self.address.fill_(self.rows.data_ptr())
 
 
 class Rotation(NamedTuple):

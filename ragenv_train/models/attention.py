@@ -68,24 +68,22 @@ class WholeTree:
     def _runs(self) -> list[Run]:
         return find_runs(self._branches, self.positions.device)
 
-    def attend(
-        self, layer: nn.Module, queries: Tensor, keys_and_values: Tensor, scoring: Scoring
-    ) -> Tensor:
-        """The attention of a fast pass. The shapes are those of `attend_by_runs`."""
+    def attend(self, layer: nn.Module, heads: Tensor, key_heads: int, scoring: Scoring) -> Tensor:
+        """The attention of a fast pass. See `FastLayout`."""
         self.window_applied |= bool(scoring.window)
         if not self.fast.flash:
-            keys, values = keys_and_values.chunk(2, dim=1)
+            queries, keys, values = heads.tensor_split([-2 * key_heads, -key_heads], dim=1)
             return attend_by_blocks(layer, queries, keys, values, self.blocks, scoring)
         if scoring.cap or scoring.sinks is not None:
             raise Unsuitable("FlashAttention has no cap on scores and no sinks")
-        return attend_by_runs(queries, keys_and_values, self._runs, scoring.scaling, scoring.window)
+        return attend_by_runs(heads, key_heads, self._runs, scoring.scaling, scoring.window)
 
 
-class PagedLayout(Protocol):
-    """A pass of the paged sampler, which has an attention kernel of its own."""
+class FastLayout(Protocol):
+    """A pass with an attention kernel of its own: the learner's, or the paged sampler's."""
 
     def attend(self, layer: nn.Module, heads: Tensor, key_heads: int, scoring: Scoring) -> Tensor:
-        """`heads` [tokens, heads + 2 * key heads, D] has the queries, the keys and the values."""
+        """`heads` [tokens, query heads + 2 * key heads, D] has the queries, the keys and the values."""
         ...
 
 
@@ -96,7 +94,7 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_layout: TreeLayout | WholeTree | PagedLayout,
+    tree_layout: TreeLayout | FastLayout,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -124,8 +122,6 @@ def _attend(
         output = attend_by_blocks(module, query, key, value, tree_layout, scoring)
     elif value.shape != key.shape:
         raise Unsuitable("the model's keys and values differ in size")
-    elif isinstance(tree_layout, WholeTree):
-        output = tree_layout.attend(module, query.contiguous(), torch.cat([key, value], 1), scoring)
     else:
         output = tree_layout.attend(
             module, torch.cat([query, key, value], 1), key.shape[1], scoring

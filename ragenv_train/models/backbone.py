@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -65,6 +66,8 @@ class Backbone(nn.Module):
     def _tree(self, branches: Sequence[Branch], layout: TreeLayout | WholeTree) -> Tensor:
         new_ids = np.concatenate([branch.ids[branch.start :] for branch in branches])
         ids = torch.from_numpy(new_ids).to(self.device)
+        if isinstance(layout, WholeTree) and self._suits_the_samplers_forward(layout):
+            layout = layout.blocks
         if isinstance(layout, TreeLayout) and llama.is_llama_like(self.model):
             return llama.hidden_states(self.model, ids, layout)
         output = self.model(
@@ -77,6 +80,12 @@ class Backbone(nn.Module):
             raise ValueError("The model keeps its sliding window from the attention function.")
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
+
+    def _suits_the_samplers_forward(self, tree: WholeTree) -> bool:
+        """For a pass too short to be compiled, it has half the operations. It skips FSDP's hooks."""
+        if torch.is_grad_enabled() or tree.fast.compiled or not self.fast.compiled:
+            return False
+        return not any(isinstance(module, FSDPModule) for module in self.model.modules())
 
     def _rows(self, branches: Sequence[Branch]) -> Tensor:
         # The padding is on the right, where a causal model cannot see it.

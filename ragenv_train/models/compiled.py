@@ -40,16 +40,15 @@ def _forward(layer: Any, plain: Callable[..., Tensor], hidden: Tensor, **given: 
         return plain(hidden, **given)
     attention, mlp = layer.self_attn, layer.mlp
     epsilon = attention.config.rms_norm_eps
-    queries, keys_and_values = _before_attention(
+    heads = _before_attention(
         (hidden, *given["position_embeddings"]),
         layer.input_layernorm.weight,
         _weights(attention.q_proj, attention.k_proj, attention.v_proj),
         llama.head_norms(attention),
         epsilon,
     )
-    attended = tree.attend(
-        attention, queries.squeeze(0), keys_and_values.squeeze(0), llama.scoring_of(attention)
-    )
+    key_heads = attention.config.num_key_value_heads
+    attended = tree.attend(attention, heads.squeeze(0), key_heads, llama.scoring_of(attention))
     output: Tensor = _after_attention(
         (hidden, attended[None]),
         layer.post_attention_layernorm.weight,
@@ -107,8 +106,8 @@ def _before_attention(
     projections: list[_Linear],
     head_norms: tuple[Tensor | None, Tensor | None],
     epsilon: float,
-) -> tuple[Tensor, Tensor]:
-    """Queries [1, tokens, heads, D], and keys and values [1, tokens, 2 * key heads, D]."""
+) -> Tensor:
+    """The queries, keys and values side by side: [1, tokens, query heads + 2 * key heads, D]."""
     hidden, cos, sin = per_token
     parts = _project(_normalize(hidden, norm, epsilon), projections)
     queries, keys, values = (part.unflatten(-1, (-1, cos.shape[-1])) for part in parts)
@@ -120,7 +119,7 @@ def _before_attention(
         turned = heads * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
         return turned.to(values.dtype)
 
-    return rotate(queries, head_norms[0]), torch.cat([rotate(keys, head_norms[1]), values], dim=2)
+    return torch.cat([rotate(queries, head_norms[0]), rotate(keys, head_norms[1]), values], dim=2)
 
 
 @_Compiled

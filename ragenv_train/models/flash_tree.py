@@ -64,47 +64,44 @@ def _run(branches: list[Branch], device: torch.device) -> Run:
 
 
 def attend_by_runs(
-    queries: Tensor, keys_and_values: Tensor, runs: list[Run], scaling: float, window: int | None
+    heads: Tensor, key_heads: int, runs: list[Run], scaling: float, window: int | None
 ) -> Tensor:
-    """Queries [tokens, heads, D] and keys and values [tokens, 2 * key heads, D] -> [tokens, heads, D]."""
+    """`heads` [tokens, query heads + 2 * key heads, D] has the queries, the keys and the values."""
     attention: Any = _RunAttention
-    output: Tensor = attention.apply(queries, keys_and_values, runs, (scaling, window))
+    output: Tensor = attention.apply(heads, heads.shape[1] - 2 * key_heads, runs, (scaling, window))
     return output
 
 
 class _RunAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, queries: Tensor, keys_and_values: Tensor, runs: list[Run], scoring: Any
-    ) -> Tensor:
-        results = [flash.forward(_copies(queries, keys_and_values, run, scoring)) for run in runs]
+    def forward(ctx: Any, heads: Tensor, first_key: int, runs: list[Run], scoring: Any) -> Tensor:
+        results = [flash.forward(_copies(heads, first_key, run, scoring)) for run in runs]
         output = _joined([each[0] for each in results])
-        others = [tensor for each in results for tensor in each[1:]]
-        ctx.save_for_backward(queries, keys_and_values, output, *others)
-        ctx.runs, ctx.scoring = runs, scoring
+        ctx.save_for_backward(heads, output, *(tensor for each in results for tensor in each[1:]))
+        ctx.first_key, ctx.runs, ctx.scoring = first_key, runs, scoring
         return output
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         """A shared key gets a gradient from each of its copies. They are added up in fp32."""
-        queries, keys_and_values, output, *others = ctx.saved_tensors
+        heads, output, *others = ctx.saved_tensors
         per_run = len(others) // len(ctx.runs)
         query_grads = []
-        summed = torch.zeros_like(keys_and_values, dtype=torch.float32)
+        summed = heads.new_zeros(heads[:, ctx.first_key :].shape, dtype=torch.float32)
         for number, run in enumerate(ctx.runs):
             query_grad, *of_copies = flash.backward(
-                _copies(queries, keys_and_values, run, ctx.scoring),
+                _copies(heads, ctx.first_key, run, ctx.scoring),
                 (output[run.queries], *others[number * per_run : (number + 1) * per_run]),
                 gradients[0][run.queries],
             )
             query_grads.append(query_grad)
             summed.index_add_(0, run.paths, torch.cat(of_copies, dim=1).float())
-        return _joined(query_grads), summed.to(keys_and_values.dtype), None, None
+        return torch.cat([_joined(query_grads), summed.to(heads.dtype)], dim=1), None, None, None
 
 
-def _copies(queries: Tensor, keys_and_values: Tensor, run: Run, scoring: Any) -> flash.Attention:
-    keys, values = keys_and_values.index_select(0, run.paths).chunk(2, dim=1)
-    return flash.Attention(queries[run.queries], keys, values, run.sequences, *scoring)
+def _copies(heads: Tensor, first_key: int, run: Run, scoring: Any) -> flash.Attention:
+    keys, values = heads[:, first_key:].index_select(0, run.paths).chunk(2, dim=1)
+    return flash.Attention(heads[run.queries, :first_key], keys, values, run.sequences, *scoring)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -18,9 +18,10 @@ from torch import Tensor
 from ragenv.errors import RunError
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.episode import Ids
+from ragenv.rollout.rewards import members_by_group
 from ragenv_train.models.memory import is_out_of_memory
 from ragenv_train.models.policy import Policy
-from ragenv_train.models.weights import Weights
+from ragenv_train.models.weights import Weights, by_layer
 from ragenv_train.samplers.cursor import Cursor
 from ragenv_train.samplers.engine import Decode, PartialReply, StopRule
 
@@ -107,9 +108,11 @@ class BatchingEngine(ABC):
 
     def load(self, weights: Weights) -> None:
         current = self._policy.model.state_dict()
-        for name, weight in weights:
-            if current[name].data_ptr() != weight.data_ptr():  # The learner may share the policy.
-                current[name].copy_(weight)
+        for layer in by_layer(weights):
+            pairs = [(current[name], weight) for name, weight in layer]
+            # The learner may share the policy.
+            if changed := [(old, new) for old, new in pairs if old.data_ptr() != new.data_ptr()]:
+                _copy_together(changed)
         self.rest()
 
     def rest(self) -> None:
@@ -200,6 +203,12 @@ class BatchingEngine(ABC):
         tokens = columns.tolist() if ids is None else ids[columns.tolist()].tolist()
         for job, token, logprob in zip(jobs, tokens, chosen, strict=True):
             job.extend([token], [logprob])
+
+
+def _copy_together(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copy each pair's second tensor into its first. A GPU does all those of one type in one launch."""
+    for members in members_by_group([(old.dtype, new.dtype) for old, new in pairs]):
+        torch._foreach_copy_([pairs[n][0] for n in members], [pairs[n][1] for n in members])
 
 
 def require_finite(logprobs: ArrayLike) -> None:

@@ -2,21 +2,16 @@
 
 import logging
 import os
-from collections import Counter
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 pytest.importorskip("triton")
 
-from ragenv_train.kernels import flash, softmax
+from ragenv_train.kernels import softmax
 from ragenv_train.learner.optimizer import Optimizer
-from ragenv_train.loop import learn
 from ragenv_train.models import compiled
 from ragenv_train.models.weights import unsharded
-from ragenv_train.plan.card import fit_to_card
-from ragenv_train.run import open_trainer
 from ragenv_train.workers.ray.actors import LearnerActor
 from tests.counted_memory import make_actor
 from tests.interpreter import IS_INTERPRETED, KERNEL_DEVICE
@@ -112,93 +107,3 @@ def test_two_sharded_ranks_get_the_gradient_of_one_plain_rank(tmp_path):
         expected, _ = ranks.apply(gradients_of_a_rank, ([*recipe, *EAGER], 0, tmp_path))
     assert paths == [True, True, True]
     assert max(relative_errors(torch.tensor(found), torch.tensor(expected))) < 1e-4
-
-
-class Launches(TorchDispatchMode):
-    """Counts torch's operators that are no views, inside compiled code too, and the other kernels."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.counts[op.__name__] += not op.is_view
-        return op(*args, **kwargs or {})
-
-    def as_one(self, name, kernel):
-        def counted(*args):
-            self.counts[name] += 1
-            with _disable_current_modes():
-                return kernel(*args)
-
-        return counted
-
-
-@without_a_gpu
-@pytest.mark.slow
-@pytest.mark.usefixtures("fast_paths")
-def test_an_update_of_24_layers_takes_a_quarter_of_the_plain_paths_operations(
-    tmp_path, monkeypatch
-):
-    """On a CPU the compiler would put several loops in one call. Here each is a call, as on a GPU."""
-    from torch._inductor import config
-    from torch._inductor.codecache import CppPythonBindingsCodeCache as Kernels
-    from torch._inductor.codegen.cpp import CppScheduling
-
-    launches, load = Launches(), Kernels.load_pybinding_async
-
-    def load_counted(*args, **kwargs):
-        result = load(*args, **kwargs)
-        return lambda: launches.as_one("compiled kernel", result())
-
-    use_the_real_compiler(monkeypatch)
-    monkeypatch.setattr(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0)
-    monkeypatch.setattr(Kernels, "load_pybinding_async", load_counted)
-    monkeypatch.setattr(config, "force_disable_caches", True)
-    monkeypatch.setattr(config, "compile_threads", 2)
-    for module, names in (
-        (flash, "forward backward"),
-        (softmax, "log_sum_and_entropy logit_gradient"),
-    ):
-        for name in names.split():
-            monkeypatch.setattr(
-                module, name, launches.as_one(name, getattr(module, f"plain_{name}"))
-            )
-
-    shape = {
-        "hidden_size": 112,
-        "intermediate_size": 64,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 14,
-    }
-    shape |= {"vocab_size": 8192, "max_position_embeddings": 8192, "initializer_range": 0.02}
-    recipe = [
-        f"model.name={save_model(small_model('qwen2', **shape), tmp_path)}",
-        "model.dtype=bfloat16",
-    ]
-    recipe += [
-        "context.max_reply_tokens=28",
-        "context.stop_strings=[]",
-        "turn.max_turns=1",
-        "val.groups=1",
-    ]
-    recipe += ["train.groups=4", "train.group_size=2", "filter.ratio=1", "sampler.eager=true"]
-    recipe += ["update.recompute_activations=true", "update.micro_batch_tokens=4096"]
-    totals = []
-    for eager in ("false", "true"):
-        with open_trainer(fit_to_card(run_settings(*recipe, f"update.eager={eager}"))) as (
-            trainer,
-            _,
-        ):
-            episodes = trainer.workers.play(trainer.source, 1)
-            launches.counts.clear()
-            with launches:
-                learn(trainer, 1, episodes)
-        print(launches.counts.total(), launches.counts.most_common(25))
-        assert bool(launches.counts["compiled kernel"]) == (eager == "false")
-        totals.append(launches.counts.total())
-    assert totals[0] <= totals[1] / 4

@@ -28,9 +28,8 @@ class Caches:
 
     def resize(self, pages: int) -> None:
         self.pages = 0  # If memory runs out here, the next call must start over.
-        for size in dict.fromkeys([0, pages]):
-            for cache in self._of_layer.values():
-                cache.resize(size)
+        for cache in self._of_layer.values():
+            cache.resize(pages)
         self.pages = pages
 
     def of(self, layer: nn.Module, key_heads: int, heads: Tensor) -> LayerCache:
@@ -42,7 +41,7 @@ class Caches:
 
 
 class _Pass:
-    """The attention of one forward pass. It is a `PagedLayout`."""
+    """The attention of one forward pass. It is a `FastLayout`."""
 
     def __init__(self, where: Queries, caches: Caches) -> None:
         self._where = where
