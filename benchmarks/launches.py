@@ -63,7 +63,7 @@ _KERNELS = {
 
 class _Launches(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.counts: Counter[str] = Counter()
 
     @classmethod
@@ -102,7 +102,9 @@ def _as_on_a_gpu(launches: _Launches) -> Iterator[None]:
         patch.object(CachingAutotuner, "run", launches.as_one("compiled kernel", _write_zeros)),
         patch.object(LayerTrial, "check"),  # Zeros would fail it.
         patch.object(Graphs, "run", launches.as_one("graph", Graphs.run)),
-        patch.object(torch, "rms_norm", launches.as_one("rms_norm", torch.rms_norm)),  # Fused on CUDA.
+        patch.object(
+            torch, "rms_norm", launches.as_one("rms_norm", torch.rms_norm)
+        ),  # Fused on CUDA.
     ]
     for module, names in _KERNELS.items():
         for name in names:

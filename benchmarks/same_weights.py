@@ -15,7 +15,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-_ROOT = Path(__file__).parent.parent
+from benchmarks.trees import ROOT, check_out
+
 _COMMON = (
     "--env sokoban --model tiny --steps 4 --dtype float32 model.device=cpu train.groups=4 "
     "train.group_size=4 filter.ratio=0.75 val.groups=4 val.baselines=false"
@@ -55,14 +56,12 @@ def main() -> int:
     all_same = True
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (earlier := folder / "earlier").mkdir()
-        archive = subprocess.check_output(["git", "archive", args.commit], cwd=_ROOT)
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
-        untrained = train(_ROOT, folder / "untrained", f"{_COMMON} steps=0")
+        earlier = check_out(args.commit, folder / "earlier")
+        untrained = train(ROOT, folder / "untrained", f"{_COMMON} steps=0")
         for name in args.recipes:
             arguments = f"{_COMMON} {RECIPES[name]}"
             old = train(earlier, folder / f"{name}-old", arguments)
-            new = train(_ROOT, folder / f"{name}-new", arguments)
+            new = train(ROOT, folder / f"{name}-new", arguments)
             same = old.read_bytes() == new.read_bytes()
             verdict = "identical" if same else f"DIFFERENT, by {largest_difference(old, new):.2g}"
             moved = largest_difference(untrained, new)

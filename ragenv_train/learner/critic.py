@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -53,7 +54,7 @@ class Critic(nn.Module):
 
         `progress` has a row of `Batch.progress_N2` for each node.
         """
-        states = self.backbone(given) if self.backbone else given
+        states = self.backbone(given, wanted=np.unique(nodes.cpu())) if self.backbone else given
         assert isinstance(states, Tensor)
         states = states.index_select(0, nodes).float()
         if self._normalizes:

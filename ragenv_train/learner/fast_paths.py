@@ -61,7 +61,7 @@ def _choose_for_layers(
     chosen = attempt(with_flash, f"The {name} takes plain attention") or FastPaths()
 
     def with_compiled_layers() -> FastPaths:
-        if not (backbone.packed and llama.has_usual_layers(backbone.model)):
+        if not (backbone.packed and llama.is_llama_like(backbone.model)):
             raise Unsuitable("only those of Llama, Qwen2 and Qwen3 are compiled")
         logger.info("Compiling the %s's layers. The first time, this can take a minute.", name)
         return checked(chosen._replace(compiled=True))

@@ -61,7 +61,7 @@ class Passes:
     ) -> PolicyOutput:
         policy = policy or self.networks.policy
         head = functools.partial(token_logprobs, policy, batch, micro, sampling)
-        return PolicyOutput(*policy(micro.branches, head))
+        return PolicyOutput(*policy(micro.branches, head, np.unique(micro.nodes)))
 
     def run_critic(self, batch: Batch, micro: MicroBatch, hidden: Tensor | None) -> Tensor:
         """The value before each token. A critic with no backbone reads the policy's `hidden`."""

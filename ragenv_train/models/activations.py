@@ -1,39 +1,42 @@
-"""A Llama layer's norms and MLP, keeping a quarter fewer activations for the backward pass.
+"""A Llama layer's norm and gate, which keep a quarter fewer activations for the backward pass.
 
 Autograd keeps the result of each small step. These keep their inputs, and repeat the cheap steps.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-def keep_fewer_activations(model: Any) -> None:
-    """`model` must pass `llama.is_llama_like`. Its weights and their names stay as they are."""
-    for layer in model.layers:
-        for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-            norm.forward = functools.partial(_norm, norm)
-        if model.config.hidden_act == "silu":
-            layer.mlp.forward = functools.partial(_mlp, layer.mlp)
-
-
-def _norm(norm: Any, hidden: Tensor) -> Any:
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     function: Any = _RmsNorm
-    return function.apply(hidden, norm.weight, norm.variance_epsilon)
+    if hidden.is_cuda:  # There torch has one kernel for each direction, which keeps as little.
+        return torch.rms_norm(hidden, weight.shape, weight, epsilon)
+    if not torch.is_grad_enabled():
+        return (hidden * _inverse_rms(hidden, epsilon)).mul_(weight)
+    normed: Tensor = function.apply(hidden, weight, epsilon)
+    return normed
 
 
-def _mlp(mlp: Any, hidden: Tensor) -> Any:
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Without a gradient, it overwrites `gate`."""
     function: Any = _SwiGlu
-    return mlp.down_proj(function.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+    if not torch.is_grad_enabled():
+        return nn.functional.silu(gate, inplace=True).mul_(up)
+    gated: Tensor = function.apply(gate, up)
+    return gated
+
+
+def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+    return length.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-        scale = (length.square() / len(weight) + epsilon).rsqrt()
+        scale = _inverse_rms(hidden, epsilon)
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)
 

@@ -15,9 +15,8 @@ from ragenv_train.models.segments import Segment, attend_by_segments, find_segme
 
 TREE_ATTENTION = "ragenv_tree"
 
-_MIN_FAST_TOKENS = (
-    32  # Shorter passes stay plain. Among them are the probes, which check the others.
-)
+# Shorter passes stay plain. Among them are the probes, which check the others.
+_MIN_FAST_TOKENS = 32
 _MIN_SEGMENT_TOKENS = 64  # On average. Shorter segments cost more in calls than they save.
 _POSITION_ARGUMENTS = {"position_ids", "cache_position"}  # The queries and keys already have these.
 
@@ -25,6 +24,7 @@ _POSITION_ARGUMENTS = {"position_ids", "cache_position"}  # The queries and keys
 # them to bf16, which would ruin a layer with large scores.
 _MAX_UNFUSED_KEYS = 1280
 _MAX_UNFUSED_SCORE = 32
+_MAX_UNFUSED_FP32_KEYS = 128  # In fp32 they win only in the backward pass, and with few keys.
 _HAS_SMALL_SCORES = "ragenv_has_small_scores"  # An attribute of each attention layer.
 
 
@@ -106,27 +106,52 @@ def _attend(
         if isinstance(given, Tensor) and name not in _POSITION_ARGUMENTS:
             raise ValueError(f"Tree attention cannot apply the model's {name}.")
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
-    if isinstance(tree_layout, WholeTree) and not tree_layout.fast.flash:
-        tree_layout.window_applied |= bool(sliding_window)
-        is_plain = not (sliding_window or softcap or s_aux is not None)
-        has_kernel = query.is_cpu and value.dtype == torch.float32 and value.shape == key.shape
-        segments = tree_layout.segments if is_plain and has_kernel else None
-        if segments and query.shape[2] >= _MIN_SEGMENT_TOKENS * len(segments):
-            output = attend_by_segments(query, key, value, segments, scoring.scaling)
-            return output.transpose(1, 2), None
-        tree_layout = tree_layout.blocks
-
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    if isinstance(tree_layout, TreeLayout):
-        output = attend_by_blocks(module, query, key, value, tree_layout, scoring)
+    return attend(module, query, key, value, tree_layout, scoring)[None], None
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: TreeLayout | FastLayout,
+    scoring: Scoring,
+    wanted: Tensor | None = None,
+) -> Tensor:
+    """Query [tokens, heads, D] and key, value [tokens, key heads, D] -> [tokens, heads, D].
+
+    Given the ascending `wanted` tokens, it returns only theirs.
+    """
+    segments = None
+    if isinstance(layout, WholeTree) and not layout.fast.flash:
+        layout.window_applied |= bool(scoring.window)
+        segments = _segments_if_faster(layout, key, value, scoring)
+        layout = layout if segments else layout.blocks
+    if isinstance(layout, TreeLayout):
+        if wanted is not None and not scoring.window:  # A window could leave a spare slot no key.
+            query, layout, wanted = query.index_select(0, wanted), layout.for_queries(wanted), None
+        output = attend_by_blocks(module, query, key, value, layout, scoring)
     elif value.shape != key.shape:
         raise Unsuitable("the model's keys and values differ in size")
+    elif segments:
+        by_head = [each.transpose(0, 1)[None] for each in (query, key, value)]
+        output = attend_by_segments(by_head[0], by_head[1], by_head[2], segments, scoring.scaling)
+        output = output.squeeze(0).transpose(0, 1)
     else:
-        output = tree_layout.attend(
-            module, torch.cat([query, key, value], 1), key.shape[1], scoring
-        )
-    return output[None], None
+        output = layout.attend(module, torch.cat([query, key, value], 1), key.shape[1], scoring)
+    return output if wanted is None else output.index_select(0, wanted)
+
+
+def _segments_if_faster(
+    tree: WholeTree, key: Tensor, value: Tensor, scoring: Scoring
+) -> list[Segment] | None:
+    is_plain = not (scoring.window or scoring.cap or scoring.sinks is not None)
+    has_kernel = key.is_cpu and value.dtype == torch.float32 and value.shape == key.shape
+    if is_plain and has_kernel and len(key) >= _MIN_SEGMENT_TOKENS * len(tree.segments):
+        return tree.segments
+    return None
 
 
 def attend_by_blocks(
@@ -137,7 +162,6 @@ def attend_by_blocks(
     layout: TreeLayout,
     scoring: Scoring,
 ) -> Tensor:
-    """Query [tokens, heads, D] and key, value [tokens, key heads, D] -> [tokens, heads, D]."""
     queries = layout.to_blocks(query)
     keys = layout.with_ancestors((module, "key"), key)
     values = layout.with_ancestors((module, "value"), value)
@@ -166,13 +190,12 @@ def _attend_in_blocks(
     # A layer's first fp32 pass is the probe that `Policy` runs when the model is loaded.
     if dtype == torch.float32 and _HAS_SMALL_SCORES not in attributes:
         attributes[_HAS_SMALL_SCORES] = _are_small(queries @ keys.mT * scoring.scaling)
-    unfused_is_faster = queries.is_cpu and dtype == torch.bfloat16 and width <= _MAX_UNFUSED_KEYS
     needs_scores = scoring.cap or scoring.sinks is not None
     scores = None
-    if needs_scores or (unfused_is_faster and attributes.get(_HAS_SMALL_SCORES)):
+    if needs_scores or _unfused_is_faster(module, keys):
         scores = ((queries * scoring.scaling) @ keys.mT).view(blocks, heads, size, width)
     # The probe is only a hint: real text, or training, may give larger scores than it did.
-    if scores is not None and (needs_scores or _are_small(scores)):
+    if scores is not None and (needs_scores or dtype == torch.float32 or _are_small(scores)):
         weights = _weights(scores, layout.bias(scoring.window, dtype), scoring)
         output = weights.reshape(blocks, key_heads, -1, width) @ values
     else:
@@ -181,6 +204,15 @@ def _attend_in_blocks(
             queries, keys, values, attn_mask=bias, scale=scoring.scaling
         )
     return output.reshape(blocks, heads, size, -1)
+
+
+def _unfused_is_faster(module: nn.Module, keys: Tensor) -> bool:
+    width = keys.shape[2]
+    if not keys.is_cpu:
+        return False
+    if keys.dtype == torch.float32:
+        return keys.requires_grad and width <= _MAX_UNFUSED_FP32_KEYS
+    return width <= _MAX_UNFUSED_KEYS and bool(vars(module).get(_HAS_SMALL_SCORES))
 
 
 def _are_small(scores: Tensor) -> bool:

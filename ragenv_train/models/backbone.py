@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from ragenv_train.models import llama
-from ragenv_train.models.activations import keep_fewer_activations
 from ragenv_train.models.attention import TREE_ATTENTION, FastPaths, WholeTree
-from ragenv_train.models.compiled import add_compiled_layers
 from ragenv_train.models.layout import Branch, TreeLayout
 from ragenv_train.models.precision import autocast_experts
 
@@ -32,10 +30,8 @@ class Backbone(nn.Module):
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
         self._has_window = "sliding_attention" in kinds and getattr(config, "sliding_window", None)
         autocast_experts(model)
-        if llama.is_llama_like(model):
-            keep_fewer_activations(model)
-        if packed and llama.has_usual_layers(model):
-            add_compiled_layers(model)
+        if packed and llama.is_llama_like(model):
+            llama.take_over_layers(model)
         if packed:
             model.set_attn_implementation(TREE_ATTENTION)
         # cuDNN's attention builds a plan for each new shape, and nearly every pass has a new one.
@@ -56,20 +52,33 @@ class Backbone(nn.Module):
         for layer in layers_of(self):
             layer.forward = functools.partial(_recomputed, layer.forward)
 
-    def forward(self, branches: Sequence[Branch], layout: TreeLayout | None = None) -> Tensor:
-        """Hidden states [new nodes, H]. A sampler gives the `layout`, which leads to its cache."""
+    def forward(
+        self,
+        branches: Sequence[Branch],
+        layout: TreeLayout | None = None,
+        wanted: NDArray[np.int64] | None = None,
+    ) -> Tensor:
+        """Hidden states [new nodes, H]. A sampler gives the `layout`, which leads to its cache.
+
+        If only the rows `wanted` will be read, the others may be zeros. `wanted` must ascend.
+        """
         with self.autocast():
             if not self.packed:
                 return self._rows(branches)
-            return self._tree(branches, layout or WholeTree(branches, self.device, self.fast))
+            return self._tree(
+                branches, layout or WholeTree(branches, self.device, self.fast), wanted
+            )
 
-    def _tree(self, branches: Sequence[Branch], layout: TreeLayout | WholeTree) -> Tensor:
+    def _tree(
+        self,
+        branches: Sequence[Branch],
+        layout: TreeLayout | WholeTree,
+        wanted: NDArray[np.int64] | None,
+    ) -> Tensor:
         new_ids = np.concatenate([branch.ids[branch.start :] for branch in branches])
         ids = torch.from_numpy(new_ids).to(self.device)
-        if isinstance(layout, WholeTree) and self._suits_the_samplers_forward(layout):
-            layout = layout.blocks
-        if isinstance(layout, TreeLayout) and llama.is_llama_like(self.model):
-            return llama.hidden_states(self.model, ids, layout)
+        if llama.is_llama_like(self.model):
+            return llama.hidden_states(self.model, ids, layout, wanted)
         output = self.model(
             input_ids=ids[None],
             position_ids=layout.positions[None],
@@ -80,12 +89,6 @@ class Backbone(nn.Module):
             raise ValueError("The model keeps its sliding window from the attention function.")
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
-
-    def _suits_the_samplers_forward(self, tree: WholeTree) -> bool:
-        """For a pass too short to be compiled, it has half the operations. It skips FSDP's hooks."""
-        if torch.is_grad_enabled() or tree.fast.compiled or not self.fast.compiled:
-            return False
-        return not any(isinstance(module, FSDPModule) for module in self.model.modules())
 
     def _rows(self, branches: Sequence[Branch]) -> Tensor:
         # The padding is on the right, where a causal model cannot see it.

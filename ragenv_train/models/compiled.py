@@ -1,10 +1,9 @@
-"""The learner's layer for Llama, Qwen2 and Qwen3, as two functions that `torch.compile` fuses.
+"""The layer of `llama.py` for the learner on a GPU, as two functions that `torch.compile` fuses.
 
 One comes before attention and one after it, so neither depends on the shape of the tree. They take
 weights and not modules. So one compiled version serves every layer, and FSDP's hooks stay outside it.
 """
 
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ragenv_train.models import llama
-from ragenv_train.models.attention import WholeTree
 from ragenv_train.models.fallback import Unsuitable, gist
 
 logger = logging.getLogger(__name__)
@@ -28,34 +25,35 @@ class _Linear(NamedTuple):
     """LoRA's two matrices and its scale."""
 
 
-def add_compiled_layers(model: Any) -> None:
-    """The layers of `model` will be compiled in each pass that asks for it. See `WholeTree`."""
-    for layer in model.layers:
-        layer.forward = functools.partial(_forward, layer, layer.forward)
-
-
-def _forward(layer: Any, plain: Callable[..., Tensor], hidden: Tensor, **given: Any) -> Tensor:
-    tree = given.get("tree_layout")
-    if not (isinstance(tree, WholeTree) and tree.fast.compiled):
-        return plain(hidden, **given)
-    attention, mlp = layer.self_attn, layer.mlp
-    epsilon = attention.config.rms_norm_eps
-    heads = _before_attention(
-        (hidden, *given["position_embeddings"]),
+def before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The queries, keys and values side by side: [tokens, query heads + 2 * key heads, D]."""
+    attention = layer.self_attn
+    heads: Tensor = _before_attention(
+        (hidden, cos, sin),
         layer.input_layernorm.weight,
         _weights(attention.q_proj, attention.k_proj, attention.v_proj),
-        llama.head_norms(attention),
-        epsilon,
+        head_norms(attention),
+        attention.config.rms_norm_eps,
     )
-    key_heads = attention.config.num_key_value_heads
-    attended = tree.attend(attention, heads.squeeze(0), key_heads, llama.scoring_of(attention))
+    return heads
+
+
+def after_attention(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+    attention, mlp = layer.self_attn, layer.mlp
     output: Tensor = _after_attention(
-        (hidden, attended[None]),
+        (hidden, attended),
         layer.post_attention_layernorm.weight,
         _weights(attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj),
-        epsilon,
+        attention.config.rms_norm_eps,
     )
     return output
+
+
+def head_norms(attention: Any) -> tuple[Tensor | None, Tensor | None]:
+    """The weights with which Qwen3 normalises each query and each key."""
+    if hasattr(attention, "q_norm"):
+        return attention.q_norm.weight, attention.k_norm.weight
+    return None, None
 
 
 def _weights(*layers: Any) -> list[_Linear]:
@@ -72,7 +70,7 @@ def _weights(*layers: Any) -> list[_Linear]:
 class _Compiled:
     """A function that is compiled for any number of tokens, at its first call with new kinds of input.
 
-    Its first argument has the tensors [1, tokens, ...].
+    Its first argument has the tensors [tokens, ...].
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -87,7 +85,7 @@ class _Compiled:
         if self._compiled is None:
             self._compiled = torch.compile(self._function, fullgraph=True, dynamic=False)
         for tensor in per_token:
-            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
             with torch._dynamo.config.patch(recompile_limit=_MOST_VERSIONS):
                 return self._compiled(per_token, *others)
@@ -104,10 +102,9 @@ def _before_attention(
     per_token: tuple[Tensor, ...],
     norm: Tensor,
     projections: list[_Linear],
-    head_norms: tuple[Tensor | None, Tensor | None],
+    norms_of_heads: tuple[Tensor | None, Tensor | None],
     epsilon: float,
 ) -> Tensor:
-    """The queries, keys and values side by side: [1, tokens, query heads + 2 * key heads, D]."""
     hidden, cos, sin = per_token
     parts = _project(_normalize(hidden, norm, epsilon), projections)
     queries, keys, values = (part.unflatten(-1, (-1, cos.shape[-1])) for part in parts)
@@ -115,11 +112,11 @@ def _before_attention(
     def rotate(heads: Tensor, head_norm: Tensor | None) -> Tensor:
         if head_norm is not None:
             heads = _normalize(heads.float(), head_norm, epsilon)
-        first, second = heads.chunk(2, dim=-1)
-        turned = heads * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
-        return turned.to(values.dtype)
+        return (heads * cos + heads.roll(cos.shape[-1] // 2, dims=-1) * sin).to(values.dtype)
 
-    return torch.cat([rotate(queries, head_norms[0]), rotate(keys, head_norms[1]), values], dim=2)
+    return torch.cat(
+        [rotate(queries, norms_of_heads[0]), rotate(keys, norms_of_heads[1]), values], dim=1
+    )
 
 
 @_Compiled
@@ -128,7 +125,7 @@ def _after_attention(
 ) -> Tensor:
     hidden, attended = per_token
     out, gate, up, down = projections
-    hidden = hidden + _project(attended.flatten(2), [out])[0]
+    hidden = hidden + _project(attended.flatten(1), [out])[0]
     gates, ups = _project(_normalize(hidden, norm, epsilon), [gate, up])
     return hidden + _project(nn.functional.silu(gates) * ups, [down])[0]
 

@@ -13,7 +13,7 @@ and not with the square of the row. The examples in this module share one tree o
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,9 @@ from torch import Tensor
 from ragenv_train.models.store import KeyValueStore
 
 _KEYS_PER_DEPTH = {"cpu": 1.4, "cuda": 4.0}  # A block's keys, over the depth of the deepest branch.
-KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not aligned.
+_GATHER_COST = 10  # Gathering a key costs about as much as this many queries reading it.
+_USUAL_PADDING = 1.3  # Slots for each token, in blocks that span branches.
+_KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not aligned.
 
 
 class Branch(NamedTuple):
@@ -67,6 +69,30 @@ class TreeLayout:
             bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -np.inf)[:, None]
             self._cache[name] = bias if repeats == 1 else bias.repeat(1, 1, repeats, 1)
         return self._cache[name]
+
+    def for_queries(self, tokens: Tensor) -> "TreeLayout":
+        """The same blocks of keys, with queries for the ascending `tokens` alone.
+
+        Those are numbered anew from 0. The tokens [1, 2, 5] give the `queries` [[0, 1], [2, 2], [2, 2]].
+        A block without any still computes its spare slots.
+        """
+        blocks, size = self.queries.shape
+        block, old_place = self.slots[tokens] // size, self.slots[tokens] % size
+        bounds = torch.searchsorted(block, torch.arange(blocks + 1, device=block.device))
+        new_size = int(bounds.diff().max())
+        queries = bounds[:-1, None] + torch.arange(new_size, device=block.device)
+        queries = queries.clamp(max=len(tokens) - 1)
+        place = torch.arange(len(tokens), device=block.device) - bounds[block]
+        visible = self.visible.new_ones(blocks, new_size, self.visible.shape[2])
+        visible[block, place] = self.visible[block, old_place]
+        return replace(
+            self,
+            positions=self.positions[tokens],
+            queries=queries,
+            slots=block * new_size + place,
+            visible=visible,
+            _cache={},
+        )
 
     def to_blocks(self, queries: Tensor) -> Tensor:
         """[tokens, heads, D] -> [B, heads, Q, D]."""
@@ -129,22 +155,15 @@ def lay_out(
 ) -> TreeLayout:
     """Plan one pass. Neighbouring branches should be close relatives, as in depth-first order."""
     positions = new_depths(branches)
-    counts = [len(nodes) - start for _, nodes, start in branches]
-    owners = np.arange(len(branches)).repeat(counts)  # [0, 0, 0, 1, 1, 2]
-    bounds = _balanced_bounds(branches, max_queries, _KEYS_PER_DEPTH[device.type])
-    blocks = [
-        _block_keys(branches, owners[start:stop], positions[start:stop])
-        for start, stop in itertools.pairwise(bounds)
-    ]
-    size = int(np.diff(bounds).max())
-    width = math.ceil(max(len(nodes) for nodes, _, _ in blocks) / KEY_ALIGNMENT) * KEY_ALIGNMENT
-    keys, key_depths = np.zeros((2, len(blocks), width), dtype=np.int64)
-    visible = np.zeros((len(blocks), size, width), dtype=bool)
-    for index, (nodes, depths, sees) in enumerate(blocks):
-        keys[index, : len(nodes)] = nodes
-        key_depths[index, : len(nodes)] = depths
-        visible[index, : len(sees), : len(nodes)] = sees
-        visible[index, len(sees) :, : len(nodes)] = sees[-1]  # Seeing nothing would give NaN.
+    max_queries = min(max(_deepest(branches) // 6, 48), max_queries)
+    keys_per_depth = _KEYS_PER_DEPTH[device.type]
+    size = _size_if_blocks_stay_apart(branches, max_queries, keys_per_depth)
+    if size:
+        bounds, keys, key_depths, visible = _blocks_within_branches(branches, positions, size)
+    else:
+        bounds = _balanced_bounds(branches, max_queries, keys_per_depth)
+        keys, key_depths, visible = _blocks_across_branches(branches, positions, bounds)
+    size = visible.shape[1]
     tokens = bounds[:-1, None] + np.arange(size)  # They run on past the end of a short block.
     stops = bounds[1:, None]
     return TreeLayout(
@@ -159,6 +178,68 @@ def lay_out(
     )
 
 
+def _deepest(branches: Sequence[Branch]) -> int:
+    return max(len(branch.nodes) for branch in branches)
+
+
+def aligned(keys: int) -> int:
+    return math.ceil(keys / _KEY_ALIGNMENT) * _KEY_ALIGNMENT
+
+
+def _size_if_blocks_stay_apart(
+    branches: Sequence[Branch], max_queries: int, keys_per_depth: float
+) -> int | None:
+    """The best number of queries for blocks that each lie within a branch, if those cost less.
+
+    Such a block reads no keys in vain. But a branch with few new tokens gathers its whole path for them.
+    """
+    counts = np.array([len(nodes) - start for _, nodes, start in branches])
+    sizes = np.arange(1, min(max_queries, counts.max()) + 1)
+    costs = np.ceil(counts / sizes[:, None]).sum(1) * (sizes + _GATHER_COST)
+    across = keys_per_depth * counts.sum() * (_USUAL_PADDING + _GATHER_COST / max_queries)
+    return int(sizes[costs.argmin()]) if costs.min() < across else None
+
+
+def _blocks_within_branches(
+    branches: Sequence[Branch], positions: NDArray[np.int64], size: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
+    """The bounds, keys, key depths and visibility of blocks whose keys are their branch's path."""
+    counts = np.array([len(nodes) - start for _, nodes, start in branches])
+    owners = np.arange(len(branches)).repeat(counts)  # [0, 0, 0, 1, 1, 2]
+    within_branch = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    bounds = np.append(np.flatnonzero(within_branch % size == 0), len(owners))
+    paths = np.zeros((len(branches), aligned(_deepest(branches))), dtype=np.int64)
+    for path, branch in zip(paths, branches, strict=True):
+        path[: len(branch.nodes)] = branch.nodes
+    tokens = np.minimum(bounds[:-1, None] + np.arange(size), bounds[1:, None] - 1)
+    depths = np.arange(paths.shape[1])
+    visible = depths <= positions[tokens][:, :, None]
+    keys = paths[owners[bounds[:-1]]]
+    return bounds, keys, np.tile(depths, (len(keys), 1)), visible
+
+
+def _blocks_across_branches(
+    branches: Sequence[Branch], positions: NDArray[np.int64], bounds: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
+    """The keys, key depths and visibility of blocks that each read a shared prefix once."""
+    counts = [len(nodes) - start for _, nodes, start in branches]
+    owners = np.arange(len(branches)).repeat(counts)
+    blocks = [
+        _block_keys(branches, owners[start:stop], positions[start:stop])
+        for start, stop in itertools.pairwise(bounds)
+    ]
+    size = int(np.diff(bounds).max())
+    width = aligned(max(len(nodes) for nodes, _, _ in blocks))
+    keys, key_depths = np.zeros((2, len(blocks), width), dtype=np.int64)
+    visible = np.zeros((len(blocks), size, width), dtype=bool)
+    for index, (nodes, depths, sees) in enumerate(blocks):
+        keys[index, : len(nodes)] = nodes
+        key_depths[index, : len(nodes)] = depths
+        visible[index, : len(sees), : len(nodes)] = sees
+        visible[index, len(sees) :, : len(nodes)] = sees[-1]  # Seeing nothing would give NaN.
+    return keys, key_depths, visible
+
+
 def _balanced_bounds(
     branches: Sequence[Branch], max_queries: int, keys_per_depth: float
 ) -> NDArray[np.int64]:
@@ -166,8 +247,7 @@ def _balanced_bounds(
 
     [0, 8, 9, 10] pads 10 tokens to 3 x 8, so they are cut again, at most 4 long: [0, 4, 8, 9, 10].
     """
-    deepest = max(len(branch.nodes) for branch in branches)
-    max_queries = min(max(deepest // 6, 48), max_queries)
+    deepest = _deepest(branches)
     while True:
         bounds = np.array(_block_bounds(branches, max_queries, keys_per_depth * deepest))
         sizes = np.diff(bounds)

@@ -87,9 +87,17 @@ class Policy(nn.Module):
         """Gemma models squeeze their logits into the range from -cap to cap."""
         return getattr(self._config, "final_logit_softcapping", None)
 
-    def forward(self, branches: Sequence[Branch], head: Callable[[Tensor], T]) -> T:
-        """`head` of the hidden states. Under FSDP, the output layer is whole only inside this call."""
-        return head(self.backbone(branches))
+    def forward(
+        self,
+        branches: Sequence[Branch],
+        head: Callable[[Tensor], T],
+        wanted: NDArray[np.int64] | None = None,
+    ) -> T:
+        """`head` of the hidden states, of which it may read only those `wanted`, if that is given.
+
+        Under FSDP, the output layer is whole only inside this call.
+        """
+        return head(self.backbone(branches, wanted=wanted))
 
     def distribution(
         self,

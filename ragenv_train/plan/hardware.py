@@ -10,8 +10,11 @@ from pathlib import Path
 import torch
 
 from ragenv.errors import UsageError
-from ragenv_train.config.models import ModelSettings
+from ragenv_train.config.models import RANDOM_MODELS, ModelSettings
+from ragenv_train.models.loading import load_config, source_of
 
+# In a narrower model, a CPU spends more time converting to bf16 than its products save.
+_MIN_BF16_WIDTH = 128
 _GC_THRESHOLD = 20_000
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # Options of glibc's mallopt.
 
@@ -34,16 +37,28 @@ def choose_device(settings: ModelSettings, remote: bool = False) -> str:
 
 
 def choose_dtype(settings: ModelSettings) -> str:
-    """bf16 where the hardware has instructions for it; emulated, it is slower than fp32."""
+    """bf16 where it is the faster: the hardware has instructions for it, and the model gains."""
     if settings.dtype != "auto":
         return settings.dtype
     if settings.device == "cuda" or (settings.device != "cpu" and has_gpu()):
-        native = not has_gpu() or torch.cuda.is_bf16_supported(including_emulation=False)
+        faster = not has_gpu() or torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        cpuinfo = Path("/proc/cpuinfo")
-        flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-        native = "avx512_bf16" in flags or "amx_bf16" in flags
-    return "bfloat16" if native else "float32"
+        faster = cpu_has_bf16() and not _is_narrow(settings)
+    return "bfloat16" if faster else "float32"
+
+
+def cpu_has_bf16() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
+    return "avx512_bf16" in flags or "amx_bf16" in flags
+
+
+def _is_narrow(model: ModelSettings) -> bool:
+    """A model on the hub counts as wide, so that this choice needs no download."""
+    if model.name not in RANDOM_MODELS and not Path(source_of(model.name)).is_dir():
+        return False
+    config = load_config(model.name, model.subfolder).get_text_config()
+    return getattr(config, "hidden_size", _MIN_BF16_WIDTH) < _MIN_BF16_WIDTH
 
 
 def tune_process() -> None:

@@ -9,7 +9,6 @@ block of two replies, a and b, that share the prompt P, after two steps:
     b sees    x x x . x . x
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ragenv_train.models.layout import KEY_ALIGNMENT, Branch, TreeLayout, lay_out
+from ragenv_train.models.layout import Branch, TreeLayout, aligned, lay_out
 from ragenv_train.models.store import KeyValueStore
 from ragenv_train.samplers.cursor import Cursor
 
@@ -52,7 +51,7 @@ class DecodingPlan:
         self.steps_left = steps_per_plan(cursors)
         self._store = store
         self._blocks, self._size, self._filled = layout.visible.shape
-        spare = (0, _aligned(self.steps_left * self._size))
+        spare = (0, aligned(self.steps_left * self._size))
         self._keys = nn.functional.pad(layout.keys, spare)
         self._key_depths = nn.functional.pad(layout.key_depths, spare)
         self._visible = nn.functional.pad(layout.visible, spare)
@@ -89,7 +88,7 @@ class DecodingPlan:
         if not new:
             return None
 
-        width = _aligned(self._filled)
+        width = aligned(self._filled)
         uncopied, self._copied = slice(self._copied, self._filled), self._filled
         return _StepLayout(
             positions=torch.from_numpy(depths[new_slots]).to(device),
@@ -120,7 +119,3 @@ class _StepLayout(TreeLayout):
         else:
             self.copies[name] = columns
         return self.copies[name][:, :, : self.visible.shape[-1]]
-
-
-def _aligned(columns: int) -> int:
-    return math.ceil(columns / KEY_ALIGNMENT) * KEY_ALIGNMENT

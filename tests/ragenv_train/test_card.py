@@ -6,6 +6,9 @@ import pytest
 import torch
 from transformers import Qwen2Config
 
+from ragenv_train.config.models import ModelSettings
+from ragenv_train.models.tiny import tiny_config
+from ragenv_train.plan import hardware
 from ragenv_train.plan.card import fit_to_card
 from ragenv_train.plan.memory import estimate_memory
 from ragenv_train.self_test.speed import QWEN_SHAPE
@@ -83,3 +86,12 @@ def test_a_resumed_run_plans_anew_on_a_gpu_and_keeps_its_passes_on_a_cpu(plan):
     assert (
         choices(fit_to_card(fresh, on_gpu)) == choices(fit_to_card(fresh)) == (2048, False, False)
     )
+
+
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_a_cpu_takes_bf16_only_for_a_model_that_gains_by_it(monkeypatch, tmp_path, has_bf16):
+    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: has_bf16)
+    tiny_config("micro").save_pretrained(tmp_path)
+    names = ["micro", str(tmp_path), "tiny", "on/the-hub"]
+    chosen = [hardware.choose_dtype(ModelSettings(name=name, device="cpu")) for name in names]
+    assert chosen == ["float32"] * 2 + ["bfloat16" if has_bf16 else "float32"] * 2

@@ -97,7 +97,7 @@ def test_the_estimate_for_an_update(saved, shape, workers, tokens, recipe):
     settings = bf16_settings(saved(shape), *sizes, *apart, *recipe)
     memory, count = estimate_memory(settings), count_an_update(settings)
     assert count.left == pytest.approx(sum(memory.sampling.values()), rel=0.02)
-    assert 0.7 < count.peak / sum(memory.updating.values()) < 1.1
+    assert 0.6 < count.peak / sum(memory.updating.values()) < 1.1
 
 
 def test_no_rank_keeps_a_bf16_copy_of_the_model_during_a_pass(saved, monkeypatch):

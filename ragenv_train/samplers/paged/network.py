@@ -16,6 +16,7 @@ from ragenv_train.kernels.paged_cache import PAGE, LayerCache, Rotation
 from ragenv_train.models import llama
 from ragenv_train.models.attention import Scoring
 from ragenv_train.models.backbone import Backbone, layers_of
+from ragenv_train.models.compiled import head_norms
 from ragenv_train.models.fallback import Unsuitable
 
 
@@ -80,7 +81,7 @@ class Network:
         self.caches = Caches()
         self._backbone = backbone
         self._model: Any = backbone.model
-        self.is_fused = llama.has_usual_layers(backbone.model)
+        self.is_fused = llama.is_llama_like(backbone.model)
         fused_layers: list[Any] = layers_of(backbone) if self.is_fused else []
         self._joined = [
             (
@@ -123,7 +124,7 @@ class Network:
                 heads.view(len(ids), -1, attention.head_dim),
                 model.config.num_key_value_heads,
                 llama.scoring_of(attention),
-                Rotation(cos, sin, *llama.head_norms(attention), model.config.rms_norm_eps),
+                Rotation(cos, sin, *head_norms(attention), model.config.rms_norm_eps),
             )
             added = attention.o_proj(attended.flatten(1))
             normed = add_and_norm(added, layer.post_attention_layernorm)

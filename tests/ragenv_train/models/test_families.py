@@ -119,14 +119,14 @@ def test_no_family_is_sampled_without_a_cache(family):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
         ("qwen2", {**WINDOW, "use_sliding_window": True}),
         ("qwen3", {**WINDOW, "use_sliding_window": True}),
     ],
 )
 @torch.no_grad()
-def test_the_samplers_own_layers_give_the_hidden_states_of_transformers(family, config):
+def test_our_own_layers_give_the_hidden_states_of_transformers(family, config):
     model = small_model(family, **config)
     for weight in model.parameters():  # Biases start at 0 and norms at 1, which would hide them.
         weight += 0.1 * torch.randn_like(weight)
@@ -137,6 +137,29 @@ def test_the_samplers_own_layers_give_the_hidden_states_of_transformers(family, 
     branches = [Branch(ids, np.arange(40), 0)]
     found = backbone(branches, lay_out(branches, backbone.device))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_llama_with_another_activation_is_packed_through_transformers_layers():
+    assert Policy(small_model(hidden_act="gelu"), torch.float32).backbone.packed
+
+
+@pytest.mark.parametrize("config", [{}, {**WINDOW, "use_sliding_window": True}], ids=str)
+@pytest.mark.parametrize("length", [12, 300])  # In blocks, and in segments.
+def test_the_wanted_rows_and_their_gradient_are_those_of_a_whole_pass(config, length):
+    backbone = Policy(small_model("qwen2", **config), torch.float32).backbone
+    rng = np.random.default_rng(0)
+    trunk = Branch(rng.integers(2, 300, length), np.arange(length), 0)
+    branches = [trunk]
+    for first in range(length, 4 * length, length):
+        ids = np.concatenate([trunk.ids[:5], rng.integers(2, 300, length)])
+        branches.append(Branch(ids, np.r_[:5, first : first + length], 5))
+    wanted = np.array([3, length - 1, 3 * length, 4 * length - 1])  # One branch has none.
+    whole, pruned = backbone(branches), backbone(branches, wanted=wanted)
+    assert not pruned[4].any()
+    torch.testing.assert_close(pruned[wanted], whole[wanted])
+    weights = list(backbone.parameters())
+    gradients = [torch.autograd.grad(each[wanted, 0].sum(), weights) for each in (pruned, whole)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "llama", "qwen3"])
@@ -155,14 +178,14 @@ def test_own_attention_norms_and_mlps_have_the_gradients_of_eager_transformers(f
         torch.testing.assert_close(found, weight.grad, atol=1e-3, rtol=1e-3)
 
 
-def test_the_probe_notices_a_layer_that_the_samplers_own_code_would_miss():
+def test_the_probe_notices_a_layer_that_our_own_code_would_miss():
     model = small_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1)
     assert not Policy(model, torch.float32).backbone.packed
 
 
 def test_a_model_whose_attention_takes_an_unknown_tensor_is_not_packed():
-    model = small_model()
+    model = small_model("mistral")
 
     def add_bias(_, args, kwargs):
         return args, {**kwargs, "unheard_of": torch.zeros(1)}
