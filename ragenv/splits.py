@@ -1,17 +1,37 @@
 """A task's id is a hash of its content and decides its split, so no seed can leak a task."""
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Literal
 
 Split = Literal["train", "val", "test"]
 
+SplitVersion = Literal[1, 2]
+"""Which rules split the tasks of a file. A stored run keeps those under which it was trained."""
+
 _SPLIT_BY_REMAINDER: dict[int, Split] = {0: "val", 1: "test"}
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2064\ufe0f\ufeff]")
+
+_version: ContextVar[SplitVersion] = ContextVar("split_version", default=2)
 
 
 def task_id(content: str) -> str:
     """The id of the task with this canonical text. It is the same in every process and version."""
     return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
+
+
+def text_id(text: str) -> str:
+    """The id of a task that a person wrote. Its Unicode form and its white space do not count."""
+    return task_id(" ".join(normal_form(text).split()))
+
+
+def normal_form(text: str) -> str:
+    """One spelling for texts that read alike, whichever editor or system saved them."""
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
 
 
 def split_of(task_id: str) -> Split:
@@ -25,3 +45,17 @@ def canonical_grid(rows: Sequence[str]) -> str:
     views = ["\n".join(lines) for lines in (rows, rows[::-1], columns, columns[::-1])]
     half_turns = [view[::-1] for view in views]
     return min(views + half_turns)
+
+
+def split_version() -> SplitVersion:
+    return _version.get()
+
+
+@contextlib.contextmanager
+def using_split_version(version: SplitVersion) -> Iterator[None]:
+    """Environments that are made in this block split their files by that version's rules."""
+    token = _version.set(version)
+    try:
+        yield
+    finally:
+        _version.reset(token)
