@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ragenv import migrations
 from ragenv.errors import UsageError, check_format_version
 from ragenv.textfiles import read_text, write_text, writing
 
 PROMPT_FORMAT_FILE = "ragenv_prompt.json"
-PROMPT_FORMAT_VERSION = 1
 BASELINES_FILE = "baselines.json"
 VOCABULARY_FILE = "vocabulary.json"
 TASKS_CHANGED = "tasks_changed"
@@ -76,14 +76,31 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    try:
-        stored = dict(json.loads(read_text(path)))
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} is not a JSON object: {error}") from None
+    stored = _read_object(path)
     check_format_version(stored.get("format_version"), version, path)
     return stored
 
 
 def read_prompt_format(model_folder: str) -> dict[str, Any] | None:
     path = Path(model_folder, PROMPT_FORMAT_FILE)
-    return read_versioned(path, PROMPT_FORMAT_VERSION) if path.is_file() else None
+    return read_stored_settings(path) if path.is_file() else None
+
+
+def read_stored_settings(path: Path) -> dict[str, Any]:
+    """The settings in a JSON file that this release or an earlier one wrote, in today's format."""
+    return upgraded(_read_object(path), path)
+
+
+def upgraded(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The settings that were stored in `path`, in today's format. A later format is refused."""
+    version = stored.get("format_version")
+    if version not in range(1, migrations.FORMAT_VERSION):
+        check_format_version(version, migrations.FORMAT_VERSION, path)
+    return migrations.upgrade(stored, stored["format_version"])
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is not a JSON object: {error}") from None

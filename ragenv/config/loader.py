@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ragenv.config import limits
 from ragenv.errors import UsageError, first_line, suggest
+from ragenv.runs import upgraded
 from ragenv.textfiles import read_text
 
 Layer = dict[str, Any]
@@ -45,6 +46,8 @@ def read_layer(path: Path, profiles: Sequence[str] = (), skipped: Container[str]
         if next(files_read) > limits.MAX_FILES:
             raise UsageError(f"{path}: its defaults: lists take in over {limits.MAX_FILES} files.")
         body = _parse(read_text(file, limits.MAX_BYTES), str(file))
+        if "format_version" in body:  # ragenv wrote it, perhaps in an earlier release.
+            body = upgraded(body, file)
         defaults = body.pop("defaults", None) or []
         if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
             raise UsageError(f"{file}: defaults must be a list of file or preset names.")

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ragenv import migrations
 from ragenv.errors import UsageError
 from ragenv.rollout import Episode
 from ragenv.rollout.storage import from_record, to_record
-from ragenv.runs import append_line, read_lines, read_versioned
+from ragenv.runs import append_line, read_lines, read_stored_settings
 from ragenv.textfiles import write_text
 
 FORMAT_VERSION = 1
@@ -23,12 +24,12 @@ class ResultFolder:
 
     def __init__(self, path: Path | None, plan: Mapping[str, Any]) -> None:
         self.path = path
-        self._plan = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(plan))}
+        self._plan = {"format_version": migrations.FORMAT_VERSION, **json.loads(json.dumps(plan))}
         self.episodes: dict[Key, Episode] = {}
         if path is None:
             return
         if (path / PLAN).is_file():
-            stored = read_versioned(path / PLAN, FORMAT_VERSION)
+            stored = read_stored_settings(path / PLAN)
             if changed := [
                 key for key in stored | self._plan if stored.get(key) != self._plan.get(key)
             ]:

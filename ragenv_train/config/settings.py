@@ -134,7 +134,7 @@ class WandbSettings(Settings):
 
 
 class RunSettings(Settings):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     """The version of the settings file's format."""
     env: str | None = None
     """The environment to train on, as `--env` takes it: a preset, a tag, an id or a class."""

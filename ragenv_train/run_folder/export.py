@@ -10,7 +10,7 @@ import torch
 from ragenv.config.files import with_paths
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.seen import Seen
-from ragenv.runs import PROMPT_FORMAT_FILE, PROMPT_FORMAT_VERSION
+from ragenv.runs import PROMPT_FORMAT_FILE
 from ragenv.textfiles import read_text, write_text
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import Networks, load_policy
@@ -98,7 +98,7 @@ def prompt_format_of(settings: RunSettings, step: int, paths: dict[str, str]) ->
     model = settings.model
     return stored | {
         "envs": {tag: stored["envs"][tag] for tag in settings.val_stream.tags or settings.envs},
-        "format_version": PROMPT_FORMAT_VERSION,
+        "format_version": settings.format_version,
         "step": step,
         "paths": {name: path for name, path in paths.items() if name != path},
         "env": settings.env,

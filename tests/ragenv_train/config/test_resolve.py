@@ -65,7 +65,7 @@ def test_validation_plays_the_training_tags_unless_told_otherwise():
         ("actor.lr=fast", "actor.lr='fast'"),
         ("actor.lr=.nan", "finite"),
         ("model=tiny", "model='tiny'"),
-        ("format_version=2", "format_version"),
+        ("format_version=3", "format_version"),
         ("advantage.estimator=grpo train.group_size=1", "GRPO .* train.group_size"),
         ("train.group_size=1", "filter.ratio=1"),
         ("filter.ratio=0.01", "keeps none"),
