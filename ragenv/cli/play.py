@@ -6,6 +6,7 @@ import random
 from contextlib import closing
 
 from ragenv.cli.arguments import add_env, at_least, settings_of
+from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env, EnvPool
 from ragenv.terminal import printable
 
@@ -42,7 +43,7 @@ def _play(env: Env, observation: str) -> None:
             print(printable(f"Actions: {', '.join(actions)}"))
         if (action := _ask(env)) is None:
             return
-        observation, reward, terminated, truncated, info = env.step(action)
+        observation, reward, terminated, truncated, info = step_as_listed(env, action)
         total += float(reward)
         note = "" if info.get("valid", True) else " (not understood)"
         print(f"Reward {float(reward):g}{note}")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ragenv.api_models import ApiModel
+from ragenv.splits import SplitVersion
 from ragenv.validation import Settings
 
 MAX_EPISODES = 2_000_000
@@ -31,6 +32,8 @@ class EnvSettings(Settings):
     """Settings from the `turn` section that apply to this environment only."""
     context: dict[str, Any] = Field(default_factory=dict)
     """Settings from the `context` section, except `train_on`, for this environment only."""
+    split_version: SplitVersion = 2
+    """Which rules split the tasks. A run that was stored in format 1 has 1, and so keeps its splits."""
 
     def instructions_for(self, own: str) -> str:
         """What the prompt says, given the environment's `own` instructions."""

@@ -46,11 +46,17 @@ def read_score(result: Any) -> Score | None:
 
 
 def weighted_sum(scores: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
-    """Each score becomes a part, under its name. The first decides whether the episode is a success."""
+    """The first score decides whether the episode is a success.
+
+    Each score becomes a part under its name. One that has no name only passes on its own parts.
+    """
     parts = {}
     for name, score in scores.items():
-        parts[name] = score.value
-        parts |= {f"{name}/{part}": value for part, value in score.parts.items()}
+        if name:
+            parts[name] = score.value
+            parts |= {f"{name}/{part}": value for part, value in score.parts.items()}
+        else:
+            parts |= score.parts
     total = math.fsum(weights[name] * score.value for name, score in scores.items())
     return Score(total, next(iter(scores.values())).success, parts)
 
@@ -58,8 +64,8 @@ def weighted_sum(scores: Mapping[str, Score], weights: Mapping[str, float]) -> S
 class RewardFunction:
     """A function with verl's four arguments. It may also ask for `messages` and for `custom`."""
 
-    def __init__(self, given: str | Callable[..., Any], setting: str) -> None:
-        self._setting = setting
+    def __init__(self, given: str | Callable[..., Any]) -> None:
+        self._name = getattr(given, "__name__", given)
         self._function: Callable[..., Any] = as_object(given)
         try:
             signature = inspect.signature(self._function)
@@ -67,8 +73,7 @@ class RewardFunction:
             self._takes_messages = "messages" in signature.parameters
             signature.bind(**dict.fromkeys(_KEYWORDS), **self._optional_arguments([]))
         except TypeError as error:
-            name = getattr(given, "__name__", given)
-            raise UsageError(f"{name} must take {', '.join(_KEYWORDS)}: {error}.") from None
+            raise UsageError(f"{self._name} must take {', '.join(_KEYWORDS)}: {error}.") from None
 
     def __call__(self, task: Problem, reply: str, messages: Sequence[Mapping[str, Any]]) -> Score:
         replies = sum(each["role"] == "assistant" for each in messages[len(task.messages or ()) :])
@@ -84,7 +89,7 @@ class RewardFunction:
         )
         if (score := read_score(result)) is None:
             raise UsageError(
-                f"{self._setting} must return a number or a dict with 'score', not {result!r}."
+                f"{self._name} must return a number or a dict with 'score', not {result!r}."
             )
         return score
 

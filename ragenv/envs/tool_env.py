@@ -20,8 +20,10 @@ from ragenv.errors import UsageError
 from ragenv.reasoning import END_THINK, after_reasoning
 from ragenv.sandbox import SandboxSettings
 from ragenv.splits import Split
+from ragenv.tasks.answers import final_answer, same_answer
 from ragenv.tasks.problems import Columns, Problem, problems
 from ragenv.tasks.sources import Files, Generated, from_files
+from ragenv.tasks.symbolic import symbolic_grader
 from ragenv.tasks.tables import read_table
 from ragenv.tools.calls import is_call, read_call, without_answer_mark
 from ragenv.tools.loading import load_tools
@@ -66,7 +68,8 @@ class ToolOptions(Settings):
     """The reward for a wrong answer, unless `reward_function` grades it. A right answer earns 1."""
     penalties: Penalties = Penalties()
     reward_function: str | Callable[..., Any] | None = None
-    """A function with verl's signature that grades the answer, or its name as `file.py:name`."""
+    """A function with verl's signature that grades the answer, or its name as `file.py:name`. It is
+    short for `rewards` with one entry."""
     rewards: dict[str, WeightedReward] = Field(default_factory=dict)
     max_steps: PositiveInt = 100
     """How many steps an episode may take before it is truncated."""
@@ -80,11 +83,14 @@ class ToolOptions(Settings):
         return self
 
     @property
+    def all_rewards(self) -> dict[str, WeightedReward]:
+        """The rewards that are added up. Without `rewards` there is only one, and it has no name."""
+        return self.rewards or {"": WeightedReward(function=self.reward_function or BUILT_IN)}
+
+    @property
     def grades_by_itself(self) -> bool:
         """Whether the environment's own grading is the reward, or a part of it."""
-        if self.rewards:
-            return any(each.function == BUILT_IN for each in self.rewards.values())
-        return not self.reward_function
+        return any(each.function == BUILT_IN for each in self.all_rewards.values())
 
 
 class Grade(NamedTuple):
@@ -107,6 +113,7 @@ class ToolEnv(TaskEnv[Problem]):
         own_tools: tuple[str, ...],
         needs: str | None,
         generate: Callable[[Random], Iterator[Problem]] | None,
+        mathematics: bool = False,
     ) -> None:
         super().__init__(split, render_mode)
         self._tool_options = options
@@ -114,12 +121,10 @@ class ToolEnv(TaskEnv[Problem]):
         self._tools = load_tools(entries, options.sandbox, options.tool_server)
         self.tools = [tool.schema for tool in self._tools]
         self.blocking = any(tool.blocking for tool in self._tools)
-        self._reward_function = None
-        if options.reward_function:
-            self._reward_function = RewardFunction(options.reward_function, "reward_function")
-        self._weighted = {
-            name: RewardFunction(each.function, f"rewards.{name}.function")
-            for name, each in options.rewards.items()
+        self._mathematics = mathematics
+        self._functions = {
+            name: RewardFunction(each.function)
+            for name, each in options.all_rewards.items()
             if each.function != BUILT_IN
         }
         self._toolbox: Toolbox | None = None
@@ -133,7 +138,12 @@ class ToolEnv(TaskEnv[Problem]):
 
     def grade(self, reply: str) -> Grade:
         """`reply` is the final one, without its reasoning."""
-        raise NotImplementedError
+        answer = final_answer(reply)
+        if answer is None:
+            return Grade(0.0, well_formed=False)
+        isolation = self._tool_options.sandbox.isolation
+        same = symbolic_grader(isolation).same if self._mathematics else same_answer
+        return Grade(float(any(same(answer, truth) for truth in self.task.accepted)), True)
 
     def begin(self, task: Problem) -> str:
         self.end_episode()
@@ -229,17 +239,13 @@ class ToolEnv(TaskEnv[Problem]):
         """The final reply's score, and whether it was in the form that was asked for."""
         options = self._tool_options
         messages = self._transcript.ending_in(reply)
-        if self._reward_function:
-            return self._reward_function(task, reply, messages), True
         share, well_formed = 0.0, True
         if options.grades_by_itself:
             share, well_formed = self.grade(after_reasoning(reply))
         own = Score(share or options.wrong_reward, share == 1, {})
-        if not options.rewards:
-            return own, well_formed
+        weights = {name: each.weight for name, each in options.all_rewards.items()}
         scores = {
-            name: self._weighted[name](task, reply, messages) if name in self._weighted else own
-            for name in options.rewards
+            name: self._functions[name](task, reply, messages) if name in self._functions else own
+            for name in weights
         }
-        weights = {name: each.weight for name, each in options.rewards.items()}
         return weighted_sum(scores, weights), well_formed

@@ -5,6 +5,7 @@ from typing import Any
 
 from ragenv.config import TurnSettings
 from ragenv.errors import UsageError
+from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.results import checked_reset, checked_step
 
@@ -49,7 +50,7 @@ class DirectPlay:
     def step(self, action: str) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
         if not self._actions_left:
             return "The episode is over.", 0.0, True, False, {"success": self._success}
-        result = checked_step(self._env.step(action), action)
+        result = checked_step(step_as_listed(self._env, action), action)
         observation, reward, terminated, truncated, info = result
         self._actions_left = 0 if terminated or truncated else self._actions_left - 1
         self._success = bool(info.get("success"))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ragenv.config import TurnSettings
 from ragenv.errors import Outage, UsageError
+from ragenv.rollout.actions import listed_spelling
 from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ending, Outcome
 from ragenv.rollout.pool import Env, EnvPool
@@ -61,7 +62,7 @@ class Instance:
         self.ending: Ending | None = None
         self.metrics: dict[str, float] = {}
         self.kept_characters: int | None = None
-        """An agent that never shows more of a later observation than its two ends says here how much."""
+        """If set, each later observation is cut to this many characters from each of its ends."""
         self._pool, self._settings, self.turn_settings = pool, pool.settings, turns
         self._actions: tuple[str, ...] | None = None
         self._actions_left, self._turns_left = pool.settings.max_actions, turns.max_turns
@@ -203,10 +204,11 @@ class Instance:
         valid = effective = 0
         first_list = self._actions
         for written in proposed:
-            action = _recognise(written, self._actions)
+            action = listed_spelling(written, self._actions)
             is_over = self.ending or len(executed) == self._actions_left
-            if is_over or (self.table and self._attribute("is_waiting")):  # Its moment never comes.
-                valid += action is not None or _recognise(written, first_list) is not None
+            if is_over or (self.table and self._attribute("is_waiting")):
+                # The action cannot be played any more. If it is a known one, it costs no penalty.
+                valid += action is not None or listed_spelling(written, first_list) is not None
                 continue
             if action is None:
                 continue
@@ -280,10 +282,3 @@ class Instance:
                 f"{self._settings.id}: {name} must be text, not {type(text).__name__}."
             )
         return text
-
-
-def _recognise(action: str, listed: tuple[str, ...] | None) -> str | None:
-    """The listed spelling of `action`. An environment with no list takes anything."""
-    if listed is None or action in listed:
-        return action
-    return next((name for name in listed if name.lower() == action.lower()), None)

@@ -7,9 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ragenv.envs.calculator.generator import generate
-from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
+from ragenv.envs.tool_env import ToolEnv, ToolOptions
 from ragenv.splits import Split
-from ragenv.tasks.answers import final_answer, same_answer
 from ragenv.tools.calls import write_call
 
 _STEP = re.compile(r"<<([^<>=]+)=[^<>]*>>")
@@ -41,13 +40,6 @@ class CalculatorEnv(ToolEnv):
         settings = CalculatorOptions.parse(options)
         draw = functools.partial(generate, settings.style, settings.steps, settings.digits)
         super().__init__(split, render_mode, settings, ("calculator",), "answer", draw)
-
-    def grade(self, reply: str) -> Grade:
-        answer = final_answer(reply)
-        right = answer is not None and any(
-            same_answer(answer, truth) for truth in self.task.accepted
-        )
-        return Grade(float(right), answer is not None)
 
     def solve(self) -> list[str] | None:
         """The worked solution's `<<expression=value>>` steps not yet made, then the answer."""
