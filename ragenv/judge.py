@@ -7,12 +7,16 @@ label that is a hash of those episodes, so none of them can hold a verdict that 
 import asyncio
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from ragenv.api_models.client import ApiClient
+from ragenv.api_models.replies import ApiReply, PromptTooLong
 from ragenv.config.files import cache_root
 from ragenv.config.settings import JudgeSettings
-from ragenv.errors import Outage, require
+from ragenv.errors import Outage
+from ragenv.reasoning import THINK, in_reasoning
 from ragenv.rollout import Ending, Episode
 from ragenv.rollout.episode import with_added
 from ragenv.rollout.rewards import members_by_group
@@ -21,6 +25,9 @@ from ragenv.splits import task_id
 from ragenv.textfiles import read_text, write_text
 
 _TRIES_FOR_A_VERDICT = 2
+_CACHE_VERSION = 2
+# What closes a model's reasoning, whatever it calls it: `</think>`, `[/THINK]`, or a change of channel.
+_END_OF_SECTION = re.compile(r"[<\[◁]/(?!answer>)[\w:]+[>\]▷]|<\|?channel\|>")
 _INSTRUCTIONS = """\
 You grade an AI agent's work by this rubric:
 
@@ -42,14 +49,13 @@ class Judge:
 
     def __init__(self, settings: JudgeSettings) -> None:
         self._settings = settings
-        self._client = require("openai", "api").AsyncOpenAI(**settings.client_options())
+        self._client = ApiClient(settings, "The judge", "judge.key_variable")
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._asked: dict[str, asyncio.Task[list[float]]] = {}
 
     async def aclose(self) -> None:
         for task in self._asked.values():
             task.cancel()
-        await self._client.close()
 
     async def score(self, episodes: Sequence[Episode], in_groups: bool = False) -> list[Episode]:
         """The episodes, with the judge's score added to each. If it fails, they become errors."""
@@ -133,8 +139,9 @@ class Judge:
             {"role": "system", "content": instructions},
             {"role": "user", "content": content},
         ]
+        settings = self._settings
         request = task_id(
-            json.dumps([self._settings.url, self._settings.model, self._settings.request, messages])
+            json.dumps([_CACHE_VERSION, settings.url, settings.model, settings.request, messages])
         )
         if request not in self._asked:
             self._asked[request] = asyncio.create_task(self._ask(request, messages, label, count))
@@ -147,28 +154,50 @@ class Judge:
             return scores
         for _ in range(_TRIES_FOR_A_VERDICT):
             reply = await self._complete(messages)
-            if scores := _scores_in(reply, label, count):
+            if not reply.defect and (scores := _scores_in(reply.text, label, count)):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                write_text(path, reply)
+                write_text(path, reply.text)
                 return scores
-        raise Outage(
-            f"The judge did not end with a list of {count} scores from 0 to 1. Its "
-            f"reply ended in: {reply[-200:]!r}"
-        )
+        raise Outage(f"The judge gave no verdict. {_why_no_verdict(reply, label, count)}")
 
-    async def _complete(self, messages: list[Any]) -> str:
-        settings = self._settings
-        with settings.failing_as_outage("judge"):
+    async def _complete(self, messages: list[Any]) -> ApiReply:
+        try:
             async with self._slots:
-                response = await self._client.chat.completions.create(
-                    model=settings.model, messages=messages, extra_body=settings.request
-                )
-            reply = response.choices[0].message.content or ""
-            return settings.without_key(reply.encode(errors="replace").decode())
+                return await self._client.acomplete({"messages": messages})
+        except PromptTooLong as error:
+            raise Outage(f"{error} Lower judge.max_characters.") from None
+
+
+def _why_no_verdict(reply: ApiReply, label: str, count: int) -> str:
+    if reply.defect:
+        advice = " Raise max_tokens in judge.request." if reply.is_cut_off else ""
+        return f"Its reply {reply.defect}.{advice}"
+    if _is_draft(reply.text, label) or (reply.reasoning and not reply.text.strip()):
+        return "Its reply has no scores outside its reasoning, where they are only a draft."
+    return (
+        f"It did not end with a list of {count} scores from 0 to 1. "
+        f"Its reply ended in: {reply.text[-200:]!r}"
+    )
+
+
+def _is_draft(reply: str, label: str) -> bool:
+    """Whether the last mention of `label` stands inside the judge's reasoning."""
+    before, found, rest = reply.rpartition(label)
+    if not found:
+        return False
+    if _END_OF_SECTION.search(rest):
+        return True
+    if not in_reasoning(reply, len(before)):
+        return False
+    # A judge may name the agent's tag in a sentence, and then end with its verdict.
+    opens_a_line = not before.rpartition(THINK)[0].rpartition("\n")[2].strip()
+    return opens_a_line or any(map(str.isalpha, rest))
 
 
 def _scores_in(reply: str, label: str, count: int) -> list[float] | None:
     """The list that follows the last mention of `label`, if it is `count` numbers from 0 to 1."""
+    if _is_draft(reply, label):
+        return None
     _, found, rest = reply.rpartition(label)
     try:
         scores, _ = json.JSONDecoder().raw_decode(rest.lstrip("\"': \n"))

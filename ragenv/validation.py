@@ -1,12 +1,15 @@
 """Validated settings, with errors that name the key and the nearest known one."""
 
+import contextlib
 import itertools
+import re
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from ragenv.errors import UsageError, suggest
 
@@ -18,7 +21,18 @@ Names = Annotated[
 ]
 """One name, or a list of them."""
 
-Url = Annotated[str, Field(pattern=r"^https?://[^/@\s?]+(/[^\s?]*)?$")]
+
+def plain_url(url: str) -> str:
+    """`url`, if it holds no password and no query. The error does not repeat it, as it may hold a key."""
+    with contextlib.suppress(ValueError):  # From a port that is no number.
+        if re.fullmatch(r"https?://[^/@\s?#]+(/[^\s?#]*)?", url) and url.isprintable():
+            address = urlsplit(url)
+            if address.hostname and address.port != 0:
+                return url
+    raise ValueError("it must be like http://host:port/v1, with no password and no query.")
+
+
+Url = Annotated[str, AfterValidator(plain_url)]
 """Settings are stored, so an address may hold no password and no query."""
 
 

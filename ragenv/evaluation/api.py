@@ -4,16 +4,17 @@ import asyncio
 import dataclasses
 import json
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
-from ragenv.api_models import MALFORMED_RESPONSE, ApiModel
+from ragenv.api_models import ApiModel
+from ragenv.api_models.client import ApiClient
+from ragenv.api_models.replies import ApiError, ApiReply, PromptTooLong
+from ragenv.api_models.settings import OPENAI_KEY
 from ragenv.config import ContextSettings
-from ragenv.errors import Outage, UsageError, require
+from ragenv.errors import Outage, UsageError
 from ragenv.evaluation import api_messages
 from ragenv.evaluation.api_messages import Completion
 from ragenv.rollout import Ending, Stop, Turn
@@ -26,26 +27,21 @@ from ragenv.rollout.instance import Instance
 from ragenv.runs import append_line, read_lines
 from ragenv.splits import task_id
 from ragenv.terminal import printable
+from ragenv.validation import plain_url
 
 logger = logging.getLogger(__name__)
 
-KEY_VARIABLE = "OPENAI_API_KEY"
-
 _API_CALLS = CallFormat(shows_tools=True, shows_results=True)
-# Some servers refuse the turn after a call unless these fields of the reply come back.
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _MAX_FAILURES = 20
 
 
 def public_url(url: str) -> str:
     """`url`, checked to hold no key, since it ends up in the result's files."""
-    parts = urlsplit(url)
-    may_hold_key = "@" in parts.netloc or parts.query
-    if parts.scheme not in ("http", "https") or not parts.netloc or may_hold_key:
-        raise UsageError(
-            f"--api-base must be like http://host:port/v1, with any key in {KEY_VARIABLE}."
-        )
-    return url.rstrip("/")
+    try:
+        return plain_url(url).rstrip("/")
+    except ValueError as error:
+        advice = f"Put any key in {OPENAI_KEY}, or in a variable that --key-variable names."
+        raise UsageError(f"--api-base: {error} {advice}") from None
 
 
 class ApiAgent:
@@ -62,14 +58,14 @@ class ApiAgent:
         concurrency: int,
         seconds: float,
         retries: int,
+        key_variable: str | None = OPENAI_KEY,
+        request: Mapping[str, Any] | None = None,
     ) -> None:
-        self._openai = require("openai", "api")
-        endpoint = ApiModel.model_construct(url=url, model=model, seconds=seconds, retries=retries)
-        self._without_key = endpoint.without_key
-        # The client backs off between tries, and follows a Retry-After of up to two minutes.
-        self._client = self._openai.AsyncOpenAI(**endpoint.client_options())
+        limits = {"seconds": seconds, "retries": retries}
+        sent = {"key_variable": key_variable, "request": request or {}}
+        endpoint = ApiModel.parse({"url": url, "model": model, **sent, **limits})
+        self._client = ApiClient(endpoint, "The model", "--key-variable")
         self._url = url
-        self._model = model
         self._settings = settings
         self._temperature = temperature
         self._log = log
@@ -79,7 +75,7 @@ class ApiAgent:
         self._has_answered = False
         self._failures_in_a_row = 0
         self._limit_name = "max_tokens"
-        self._refusals = 0
+        self._warned_of: set[str] = set()
         self._by_episode: WeakKeyDictionary[Instance, list[Completion]] = WeakKeyDictionary()
 
     @property
@@ -88,7 +84,7 @@ class ApiAgent:
         return {kind: sum(line[kind] for line in logged) for kind in ("prompt", "completion")}
 
     async def aclose(self) -> None:
-        await self._client.close()
+        """Nothing is held between requests."""
 
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situation = instance.situations[-1]
@@ -151,72 +147,57 @@ class ApiAgent:
 
     async def _ask(self, request: dict[str, Any], limit: int) -> Completion | None:
         """Send the request. Returns None if the prompt is too long for the model."""
-        options = {"temperature": self._temperature, **request, self._limit_name: limit}
         try:
-            response = await self._client.chat.completions.create(model=self._model, **options)
-            choice, usage = response.choices[0], response.usage
-            if choice.finish_reason in ("error", "abort"):
-                raise self._openai.OpenAIError(f"the reply ended in '{choice.finish_reason}'")
-            completion = {
-                **self._read_message(choice.message.model_dump(warnings=False)),
-                "cut": choice.finish_reason == "length",
-                "prompt": getattr(usage, "prompt_tokens", None) or 0,
-                "completion": getattr(usage, "completion_tokens", None) or 0,
-            }
-        except (self._openai.OpenAIError, *MALFORMED_RESPONSE) as error:
-            status = getattr(error, "status_code", None)
-            cause = self._without_key(str(error))[:400]
-            if status == 400:
-                if "max_completion_tokens" in cause and self._limit_name == "max_tokens":
-                    self._limit_name = "max_completion_tokens"
-                    return await self._ask(request, limit)
-                if self._has_answered and re.search("context.length", cause):
-                    return None
-            raise self._failure(error, status, cause) from None
+            try:
+                reply = await self._send(request, limit)
+            except PromptTooLong as error:
+                if not self._has_answered:  # If nothing fits, the settings are at fault.
+                    await self._send({"messages": [{"role": "user", "content": "Hi"}]}, limit)
+                self._warn_once("Such an episode counts as lost at the length limit.", str(error))
+                return None
+        except ApiError as error:
+            raise self._failure(error) from None
+        if reply.is_filtered:  # That is the server's doing, not the model's.
+            raise Outage(f"{self._url} withheld the reply (content_filter).")
+        if reply.refusal:  # It is the model's own reply, and is scored as one.
+            self._warn_once(
+                "It is scored as a reply.", f"The model refused a task: {reply.refusal}"
+            )
+        return api_messages.as_completion(reply)
+
+    async def _send(self, request: dict[str, Any], limit: int) -> ApiReply:
+        fields = {"temperature": self._temperature, **request, self._limit_name: limit}
+        try:
+            reply = await self._client.acomplete(fields)
+        except ApiError as error:
+            # OpenAI's reasoning models know the limit only by a newer name, and say so.
+            asks_for_it = error.status == 400 and "max_completion_tokens" in str(error)
+            if isinstance(error, PromptTooLong) or not asks_for_it or "max_tokens" not in fields:
+                raise
+            self._limit_name = "max_completion_tokens"
+            return await self._send(request, limit)
         self._has_answered = True
         self._failures_in_a_row = 0
-        if choice.finish_reason == "content_filter":  # That is the server's doing, not the model's.
-            raise Outage(f"{self._url} withheld the reply (content_filter).")
-        return completion
+        return reply
 
-    def _read_message(self, message: dict[str, Any]) -> Completion:
-        text = _text_of(message["content"])
-        if refusal := message.get("refusal"):  # It is the model's own reply, and is scored as one.
-            text += refusal
-            self._refusals += 1
-            if self._refusals == 1:
-                logger.warning(
-                    "The model refused a task: %s", printable(self._without_key(refusal))
-                )
-        made = message["tool_calls"] or ()
-        returned = {field: message[field] for field in _REASONING_FIELDS if message.get(field)}
-        return {
-            "text": self._without_key(text),
-            "calls": [[call["function"]["name"], call["function"]["arguments"]] for call in made],
-            "returned": json.loads(self._without_key(json.dumps(returned))),
-            "call_extras": [call.get("extra_content") for call in made],
-        }
+    def _warn_once(self, consequence: str, event: str) -> None:
+        if consequence not in self._warned_of:
+            self._warned_of.add(consequence)
+            logger.warning("%s %s", printable(event), consequence)
 
-    def _failure(self, error: Exception, status: int | None, cause: str) -> Exception:
+    def _failure(self, error: ApiError) -> Exception:
         """An outage ends one episode. Before any answer, or after many outages, the evaluation stops."""
-        if not isinstance(error, self._openai.OpenAIError):
-            cause = "its answer is not a chat completion"
-        message = f"{self._url} failed: {cause}"
-        if status in (401, 403):
-            message += f" Check {KEY_VARIABLE}."
-        if status in (None, 404) and not self._has_answered:
-            message += " Check --api-base and --model."
         self._failures_in_a_row += 1
-        if not self._has_answered:
-            temporary = status == 429 or isinstance(error, self._openai.APITimeoutError)
-            return ConnectionError(message) if temporary else UsageError(message)
-        if self._failures_in_a_row < _MAX_FAILURES:
-            return Outage(message)
-        return ConnectionError(message)
-
-
-def _text_of(content: Any) -> str:
-    """Some servers give a list of parts, among which the reasoning is not of the type `text`."""
-    if isinstance(content, list):
-        return "".join(part["text"] for part in content if part.get("type", "text") == "text")
-    return content or ""
+        if self._has_answered:
+            is_down = self._failures_in_a_row >= _MAX_FAILURES
+            return ConnectionError(str(error)) if is_down else Outage(str(error))
+        if error.status in (408, 429):
+            return ConnectionError(str(error))
+        advice = ""
+        if isinstance(error, PromptTooLong):
+            advice = " Not even one word fits, so lower context.max_reply_tokens."
+        elif error.status in (400, 422):
+            advice = " If it refuses a field, remove that with --request FIELD=null."
+        elif error.status in (None, 200, 404):
+            advice = " Check --api-base and --model."
+        return UsageError(f"{error}{advice}")

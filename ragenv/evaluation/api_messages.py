@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ragenv.api_models.replies import ApiReply
 from ragenv.reasoning import END_THINK, THINK, in_reasoning
 from ragenv.rollout import Stop, Turn
 from ragenv.rollout.chat import ChatRequest
@@ -19,6 +20,18 @@ Completion = dict[str, Any]
 
 It may also have `returned` and `call_extras`: the server's own fields of the message and of each call.
 """
+
+
+def as_completion(reply: ApiReply) -> Completion:
+    return {
+        "text": reply.text + reply.refusal,
+        "calls": [[call.name, call.arguments] for call in reply.calls],
+        "returned": reply.reasoning,
+        "call_extras": [call.extra_content for call in reply.calls],
+        "cut": reply.is_cut_off,
+        "prompt": reply.prompt_tokens,
+        "completion": reply.reply_tokens,
+    }
 
 
 def as_sampled(completion: Completion, dialect: Dialect) -> tuple[str, Stop]:

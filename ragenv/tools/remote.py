@@ -8,7 +8,6 @@ import contextlib
 import functools
 import http.client
 import json
-import os
 import re
 import threading
 import time
@@ -18,14 +17,15 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, model_validator
 
+from ragenv.api_models.keys import bearer_if_set, without_secrets
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.tools.calls import CLOSE, OPEN, write_call
 from ragenv.tools.fences import unwrap_output
 from ragenv.tools.protocol import CallError, Tool, ToolResult
 from ragenv.user_metrics import numbers_in
-from ragenv.validation import Settings
+from ragenv.validation import Settings, Url
 
 ROUTE = "/get_observation"
 TOKEN_VARIABLE = "RAGENV_TOOL_TOKEN"
@@ -42,7 +42,7 @@ _FAILURE = re.compile(
 
 
 class ToolServerSettings(Settings):
-    url: str = Field(pattern=r"^https?://[^/@\s]+(/\S*)?$")
+    url: Url
     """With or without `/get_observation`. A bare URL may stand for this whole group."""
     seconds: PositiveFloat = 30.0
     """How long to wait for an answer."""
@@ -107,9 +107,8 @@ class Client:
         url = self._url
         server = f"The tool server at {self._settings.url}"
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"}
-        if token := os.environ.get(TOKEN_VARIABLE):
-            headers["Authorization"] = f"Bearer {token}"
+        secrets = bearer_if_set(TOKEN_VARIABLE)
+        headers = {"Content-Type": "application/json", **secrets}
         connected = False
         try:
             with contextlib.closing(kind(url.netloc, timeout=self._settings.seconds)) as connection:
@@ -125,7 +124,8 @@ class Client:
         if response.status != 200:
             hint = f" Set {TOKEN_VARIABLE} to its token." if response.status == 401 else ""
             failure = _Refused if response.status < 500 else Outage
-            raise failure(f"{server} answered {response.status}: {text[:200]}{hint}")
+            shown = without_secrets(text, secrets)[:200]
+            raise failure(f"{server} answered {response.status}: {shown}{hint}")
         with contextlib.suppress(ValueError):
             reply = json.loads(text)
             if isinstance(reply, dict):

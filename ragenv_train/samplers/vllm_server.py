@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import ssl
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from ragenv.api_models.keys import bearer_if_set, without_secrets
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.rollout.episode import Ids
 from ragenv_train.config.models import EngineSettings
@@ -29,11 +29,11 @@ class VllmServer(VllmBase):
         super().__init__(settings, tokenizer)
         url = urlsplit(str(settings.sampler.url))
         self._name = f"The vLLM server at {url.netloc}"
-        key = os.environ.get("VLLM_API_KEY")
+        self._secrets = bearer_if_set("VLLM_API_KEY")
         # A client per request: a shared pool belongs to one event loop, and a long queue for it is slow.
         self._client_options: dict[str, Any] = {
             "base_url": f"{url.scheme}://{url.netloc}",
-            "headers": {"Authorization": f"Bearer {key}"} if key else {},
+            "headers": self._secrets,
             "timeout": _START_UP_SECONDS,
             "verify": ssl.create_default_context(),  # The system's certificates, read only once.
             "trust_env": False,  # No proxies.
@@ -123,7 +123,9 @@ class VllmServer(VllmBase):
 
     def _read(self, route: str, response: httpx.Response) -> Any:
         if response.status_code != 200:
-            answer = f"{response.status_code}: {response.text[:300]}"
+            answer = (
+                f"{response.status_code}: {without_secrets(response.text, self._secrets)[:300]}"
+            )
             raise Outage(f"{self._name} answered {route} with {answer}")
         return (response.json() if response.content else None) or {}
 

@@ -95,6 +95,62 @@ def test_a_judge_that_fails_is_an_outage_and_is_asked_again(tokenizer, answer):
         assert judged(url, tokenizer, ["abc"])[0].score == 1.3
 
 
+def replying(content, finish="stop", **more):
+    """A judge whose reply is `content`, with DRAFT and FINAL as verdicts of 0.9 and 0.25."""
+
+    def answer(method, path, headers, body):
+        label = re.search(r"scores_\w+", body.decode())[0]
+        status, reply = completion(content, finish, **more)
+        text = json.dumps(reply)
+        for word, score in (("DRAFT", 0.9), ("FINAL", 0.25)):
+            text = text.replace(word, json.dumps(json.dumps({label: [score]}))[1:-1])
+        return status, text.encode()
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (replying("<think>DRAFT. But I must", "length"), "cut off"),
+        (replying("Its template opened the reasoning. DRAFT", "length"), "cut off"),
+        (replying("<think>DRAFT"), "draft"),
+        (replying("So. <think>DRAFT or less"), "draft"),
+        (replying("<think>DRAFT</think> It is wrong."), "draft"),
+        (replying("DRAFT</think> It is wrong."), "draft"),
+        (replying("<thought>DRAFT</thought>"), "draft"),
+        (replying("[THINK]DRAFT[/THINK]It is wrong."), "draft"),
+        (replying("<|channel|>analysis DRAFT<|end|><|channel|>final No."), "draft"),
+        (replying(None, reasoning_content="DRAFT"), "draft"),
+        (replying([{"type": "thinking", "text": "DRAFT"}, {"type": "text", "text": "No"}]), "'No'"),
+        (replying(None, refusal="I will not."), "refusal: 'I will not.'"),
+        (replying([{"type": "refusal", "refusal": "Never."}]), "refusal: 'Never.'"),
+        (replying("DRAFT", "content_filter"), "content filter"),
+        (lambda *_: (400, {"error": {"code": "context_length_exceeded"}}), "judge.max_characters"),
+    ],
+)
+def test_a_reply_without_a_final_verdict_is_an_error_that_names_the_cause(tokenizer, answer, cause):
+    with stand_in(answer) as url:
+        [episode] = judged(url, tokenizer, ["abc"])
+    assert episode.ending is Ending.ERROR and cause in episode.error
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "<think>DRAFT</think>FINAL",
+        "DRAFT</think>\n```json\nFINAL\n```",
+        "FINAL That is all.",
+        "<think>DRAFT</think><answer>FINAL</answer>",
+        "The agent's <think> part is weak.\nFINAL",
+        [{"type": "thinking", "thinking": "DRAFT"}, {"type": "text", "text": "FINAL"}],
+    ],
+)
+def test_the_final_verdict_is_read(tokenizer, content):
+    with stand_in(replying(content)) as url:
+        assert judged(url, tokenizer, ["abc"])[0].metrics["judge"] == 0.25
+
+
 def test_an_episode_can_pose_neither_as_instructions_nor_as_a_verdict(tokenizer):
     with stand_in(judge := ByLength(lambda replies, **_: f"It wrote: {replies[0]}")) as url:
         judged(url, tokenizer, ["first try"])

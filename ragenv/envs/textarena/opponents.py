@@ -11,8 +11,9 @@ from typing import Any
 from pydantic import NonNegativeFloat
 
 from ragenv.api_models import ApiModel
+from ragenv.api_models.client import ApiClient
 from ragenv.envs.textarena.match import BRACKETED, Match
-from ragenv.errors import Outage, UsageError, require
+from ragenv.errors import Outage, UsageError
 from ragenv.imports import as_object
 from ragenv.reasoning import after_reasoning
 from ragenv.tasks.answers import tagged_answer
@@ -34,7 +35,8 @@ def make_opponent(given: str | ModelOpponent | Callable[..., Any]) -> Opponent:
     if given == "random":
         return _random_move
     if isinstance(given, ModelOpponent):
-        return functools.partial(_model_move, given, _client(given))
+        client = ApiClient(given, "The opponent", "the opponent's key_variable")
+        return functools.partial(_model_move, given, client)
     if isinstance(given, str) and not {":", "."} & set(given):
         raise UsageError(
             f"opponent={given}: choose random, self, file.py:name or {{url: URL, model: NAME}}."
@@ -95,20 +97,17 @@ def _varied(blank: str, numbers: Sequence[str], rng: Random) -> str:
     return rng.choice([blank, letter.upper() if blank.isupper() else letter, number])
 
 
-@functools.lru_cache(maxsize=8)
-def _client(settings: ModelOpponent) -> Any:
-    return require("openai", "api").OpenAI(**settings.client_options())
-
-
-def _model_move(settings: ModelOpponent, client: Any, match: Match, rng: Random) -> str:
-    with settings.failing_as_outage("opponent"):
-        response = client.chat.completions.create(
-            model=settings.model,
-            messages=[{"role": "user", "content": f"{_view(match)}\n\nReply with your move only."}],
-            temperature=settings.temperature,
-            seed=rng.getrandbits(31),
-        )
-        return tagged_answer(after_reasoning(response.choices[0].message.content or "")).strip()
+def _model_move(settings: ModelOpponent, client: ApiClient, match: Match, rng: Random) -> str:
+    """A reply that holds no move is an outage. As an invalid move, it would give the game away."""
+    message = {"role": "user", "content": f"{_view(match)}\n\nReply with your move only."}
+    reply = client.complete(
+        {"messages": [message], "temperature": settings.temperature, "seed": rng.getrandbits(31)}
+    )
+    move = tagged_answer(after_reasoning(reply.text)).strip()
+    if reply.defect or not move:
+        cause = reply.defect or "is empty, apart from any reasoning"
+        raise Outage(f"The opponent at {settings.url} made no move. Its reply {cause}.")
+    return move
 
 
 def _view(match: Match) -> str:

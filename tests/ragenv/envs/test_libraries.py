@@ -208,6 +208,21 @@ def test_a_model_as_opponent():
     assert "Player 0: [4]" in observation and "You are Player 0" in prompts[0]
 
 
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (completion("I will play in", "length"), "cut off"),
+        (completion(None, refusal="No."), "refusal"),
+        (completion("<think>[4]?"), "empty"),
+    ],
+)
+def test_an_opponent_that_makes_no_move_gives_no_win(reply, cause):
+    with stand_in(lambda *_: reply) as url:
+        env, _, _ = game(seat=0, opponent={"url": url, "model": "m"})
+        with pytest.raises(Outage, match=cause):
+            env.step("0")
+
+
 def test_an_evaluation_counts_results_by_seat(tmp_path):
     settings = {"options.list_moves": True}
     result = ragenv.evaluate(

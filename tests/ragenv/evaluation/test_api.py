@@ -29,6 +29,7 @@ def evaluate(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
     def evaluate(url, *arguments, env="bandit", model="m"):
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
         given = [
             "--env",
             env,
@@ -151,7 +152,7 @@ def test_the_turns_of_a_broken_episode_are_not_paid_for_twice(evaluate):
     [
         ((401, {"error": {"message": f"Wrong key {KEY}"}}), "Check OPENAI_API_KEY"),
         ((404, {"error": {"message": "No model m"}}), "No model m"),
-        ((400, {"error": {"message": "maximum context length is 9"}}), "context length is 9"),
+        ((400, [{"error": {"message": "Unknown name 'seed'"}}]), "Unknown name 'seed'"),
         ((200, {"hello": 1}), "not a chat completion"),
         (None, "Connection error"),
     ],
@@ -161,6 +162,39 @@ def test_a_wrong_url_key_or_model_fails_on_the_first_request(evaluate, tmp_path,
     with stand_in(lambda *_: asked.append(1) or reply) as url:
         status, message = evaluate(url, "--retries", "0")
     assert (status, len(asked)) == (2, 1) and cause in message and not (tmp_path / "out").exists()
+
+
+TOO_LONG = 400, {"error": {"message": "prompt is too long: 9 tokens > 8 maximum"}}
+
+
+@pytest.mark.parametrize("refused", [1, 2])
+def test_a_prompt_that_is_too_long_is_a_loss_even_if_it_comes_first(evaluate, caplog, refused):
+    asked = []
+
+    def answer(*_):
+        asked.append(1)
+        return TOO_LONG if len(asked) == refused else completion("<answer>Dragon</answer>")
+
+    with stand_in(answer) as url:
+        result = evaluate(url)
+    assert result["failures"] == {"format": 0, "length": 1, "wrong": 0, "outage": 0}
+    assert result["success"] == 0.75 and "9 tokens > 8 maximum" in caplog.text
+
+
+def test_if_no_prompt_fits_the_limit_on_replies_is_named(evaluate):
+    with stand_in(lambda *_: TOO_LONG) as url:
+        status, message = evaluate(url)
+    assert status == 2 and "9 tokens > 8" in message and "context.max_reply_tokens" in message
+
+
+def test_the_limit_is_sent_under_the_name_that_the_server_asks_for(evaluate):
+    def answer(method, path, headers, body):
+        if "max_completion_tokens" in json.loads(body):
+            return completion("<answer>Dragon</answer>")
+        return 400, {"error": {"message": "Not 'max_tokens'. Use 'max_completion_tokens'."}}
+
+    with stand_in(answer) as url:
+        assert evaluate(url)["success"] == 1
 
 
 @pytest.mark.parametrize(("good", "most"), [(0, 1), (1, 24)])
