@@ -1,48 +1,44 @@
 """Reads users' text files as editors really save them, and writes whole ones."""
 
 import contextlib
-import functools
 import gzip
-import logging
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
+import webencodings
 
 from ragenv.errors import UsageError
-
-logger = logging.getLogger(__name__)
 
 MAX_BYTES = 64 << 20
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """The text of a plain or gzipped file, with `\\n` line ends."""
+    """The text of a plain or gzipped file, with `\\n` line ends.
+
+    It must be in UTF-8, or in UTF-16 with a byte order mark.
+    """
     data = _read_bytes(path, max_bytes)
-    # The first encoding that fits must win: a model's output is UTF-8, however garbled it looks.
-    # So the library gets no sample to judge, and does not follow a "charset=" inside the text.
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in str(match):
-        raise UsageError(f"{path} is not a text file. Save it as UTF-8.")
-    if match.encoding == "cp1252":
-        _warn_of_encoding(path)
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = _with_newlines(webencodings.decode(data, "utf-8", errors="strict")[0])
+    except UnicodeDecodeError as error:
+        before = _with_newlines(error.object[: error.start].decode(error.encoding))
+        raise _not_text(path, before, f"is not valid {error.encoding.upper()}") from None
+    if "\0" in text:
+        raise _not_text(path, text.partition("\0")[0], "has a NUL byte, so it is not a text file")
+    return text
 
 
-@functools.cache
-def _warn_of_encoding(path: Path) -> None:
-    logger.warning(
-        "%s is not UTF-8, and was read as Windows-1252 (cp1252). If it is in another encoding, or "
-        "mixes two, its accents and symbols are now wrong. Save it as UTF-8.",
-        path,
-    )
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_text(path: Path, text_before: str, cause: str) -> UsageError:
+    line = text_before.count("\n") + 1
+    return UsageError(f"{path}, line {line} {cause}. Save the file as UTF-8.")
 
 
 def too_large(path: Path, max_bytes: int) -> UsageError:

@@ -30,7 +30,7 @@ def read(tmp_path, text, encoding="utf-8"):
     return [board.rows() for board in read_levels(path)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \t\n"])
 def test_titles_comments_ragged_rows_and_floor_characters(tmp_path, encoding, newline):
     text = COLLECTION.replace("\n", newline)

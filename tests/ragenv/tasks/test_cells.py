@@ -120,14 +120,6 @@ def test_float32_inside_an_object_and_through_the_datasets_library(tmp_path):
     assert reward(tmp_path / "saved", "0.1") == 1
 
 
-def test_an_encoding_other_than_unicode_is_named(saved, caplog):
-    text = "question,answer\n3 \u00d7 4?,12\n"
-    tasks(saved("clean.csv", text))
-    assert not caplog.text
-    tasks(saved("mixed.csv", text.encode() + "Zoë?,1\n".encode("latin-1")))
-    assert "mixed.csv is not UTF-8, and was read as Windows-1252" in caplog.text
-
-
 @pytest.mark.parametrize(
     "top",
     [
