@@ -1,6 +1,7 @@
-"""Files in Hugging Face dataset repositories, named `hf://owner/repository/path`."""
+"""Files in Hugging Face dataset repositories, named `hf://owner/repository[@revision]/path`."""
 
 from pathlib import Path
+from typing import Any
 
 from ragenv.errors import UsageError, first_line, require
 
@@ -13,9 +14,13 @@ def local_file(name: str, *, optional: bool = False) -> Path | None:
         path = Path(name).expanduser()
         return None if optional and not path.is_file() else path
     hub = require("huggingface_hub", "data")
-    repository, path_in_repo = _parts(name)
+    uri = _parsed(name)
     try:
-        return Path(hub.hf_hub_download(repository, path_in_repo, repo_type="dataset"))
+        return Path(
+            hub.hf_hub_download(
+                uri.id, uri.path_in_repo, repo_type="dataset", revision=uri.revision
+            )
+        )
     except Exception as error:  # The client raises its own errors and those of its transport.
         # An outage is a LocalEntryNotFoundError too, and must not pass for a missing file.
         maybe_outage = isinstance(error, hub.errors.LocalEntryNotFoundError)
@@ -33,15 +38,21 @@ def list_folder(name: str) -> list[str]:
         except OSError as error:
             raise UsageError(f"Cannot read {name}: {error.strerror}.") from error
     hub = require("huggingface_hub", "data")
-    repository, path_in_repo = _parts(name)
+    uri = _parsed(name)
     try:
-        entries = hub.list_repo_tree(repository, path_in_repo or None, repo_type="dataset")
+        entries = hub.list_repo_tree(
+            uri.id, uri.path_in_repo or None, repo_type="dataset", revision=uri.revision
+        )
         return sorted(entry.path.rpartition("/")[2] for entry in entries)
     except Exception as error:
         raise UsageError(f"Cannot list {name}: {first_line(error)}") from error
 
 
-def _parts(name: str) -> tuple[str, str]:
-    """`"hf://me/sums/main/a.csv"` -> `("me/sums", "main/a.csv")`."""
-    parts = name.removeprefix(PREFIX).removeprefix("datasets/").strip("/").split("/")
-    return "/".join(parts[:2]), "/".join(parts[2:])
+def _parsed(name: str) -> Any:
+    """The repository, revision and path, as the hub's client reads them. `datasets/` is optional."""
+    parts = name.removeprefix(PREFIX).removeprefix("datasets/").split("/")
+    uri = f"{PREFIX}datasets/{'/'.join(filter(None, parts))}"
+    try:
+        return require("huggingface_hub", "data").parse_hf_uri(uri)
+    except ValueError as error:
+        raise UsageError(f"Cannot fetch {name}: {first_line(error)}") from error

@@ -11,7 +11,7 @@ from ragenv import UsageError
 from ragenv.tasks.parquet import read_parquet, write_parquet
 from ragenv.tasks.problems import Columns, problems
 from ragenv.tasks.tables import read_table
-from tests.servers import dataset_hub, python_on_hub
+from tests.servers import hub_files, python_on_hub, stand_in
 
 PAIRS = [("Zoë has 3, then\n4 more; how many?", "7"), ("None?", "0"), ("Bond?", "007")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -49,7 +49,7 @@ def pairs(name, **columns):
         ("utf-8", "\n", ""),
         ("utf-8-sig", "\r\n", ""),
         ("utf-16", "\r\n", ""),
-        ("cp1252", "\n", ".gz"),
+        ("utf-8", "\r", ".gz"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, encoding, newline, suffix):
@@ -181,9 +181,17 @@ def test_a_repository_with_configurations_and_a_file_on_the_hub(tmp_path):
     (tmp_path / "repo/README.md").write_text(f"---\n{card}\n---\n")
     code = "import sys, ragenv.tasks.tables as t; print([len(t.read_table(n).rows) for n in sys.argv[1:]])"
     names = [f"{tmp_path}/repo:main@test", "hf://me/sums/main/test-0.parquet"]
-    with dataset_hub(tmp_path / "repo") as url:
+    names += [f"hf://datasets/me/sums@{tag}/main/test-0.parquet" for tag in ("v1", "refs/pr/3")]
+    files, asked = hub_files(tmp_path / "repo"), set()
+
+    def answer(method, path, headers, body):
+        asked.add(path.split("/")[5])
+        return files(method, path.replace("%2F", "-"), headers, body)
+
+    with stand_in(answer) as url:
         done = python_on_hub(url, tmp_path / "home", "-c", code, *names)
-    assert done.stdout == "[3, 3]\n", done.stderr
+    assert done.stdout == "[3, 3, 3, 3]\n", done.stderr
+    assert asked == {"main", "v1", "refs%2Fpr%2F3"}
 
 
 def test_splits_of_files(tmp_path, caplog):
