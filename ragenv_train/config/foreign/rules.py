@@ -164,6 +164,13 @@ def meow_actor(repo: str, theirs: Theirs) -> Ours:
     return {"model.name": repo} | ({"critic.backbone": "own", "critic.model": base} if base else {})
 
 
+def meow_critic(value: str, theirs: Theirs) -> Ours:
+    start = theirs.first("hf_critic_repo_id", "base_model", default=value)
+    if start == theirs.get("hf_actor_repo_id"):  # Named anew, as the actor may be in a subfolder.
+        return {"critic.backbone": "own", "critic.model": start}
+    return critic_model(start, theirs)
+
+
 def mini_batch(value: int, theirs: Theirs) -> Ours:
     return {"update.mini_batch_episodes": int(value) * theirs.group_size}
 
@@ -212,7 +219,11 @@ def validation_shares(value: list[int], theirs: Theirs) -> Ours:
 
 def critic_model(value: str, theirs: Theirs) -> Ours:
     actor = theirs.first(
-        "actor_rollout_ref.model.path", "model_path", "actor_model_path", "base_model"
+        "hf_actor_repo_id",
+        "base_model",
+        "actor_model_path",
+        "actor_rollout_ref.model.path",
+        "model_path",
     )
     return {"critic.backbone": "own"} | ({} if value == actor else {"critic.model": value})
 

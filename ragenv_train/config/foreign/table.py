@@ -112,10 +112,11 @@ _MEOW = _under("", {
     "hf_data_repo hf_instances_dir hf_train_data_dir local_instances_dir local_train_data_dir":
         rules.meow_data,
     "local_parquet_dir": _STORAGE,
-    "base_model actor_model_path": "model.name",
+    # Its scripts only download into the two `_model_path` folders, so the later keys win over them.
+    "actor_model_path base_model": "model.name",
     "hf_actor_repo_id": rules.meow_actor,
     "hf_actor_model_path": when("hf_actor_repo_id", "model.subfolder"),
-    "critic_model_path hf_critic_repo_id": rules.critic_model,
+    "critic_model_path hf_critic_repo_id": rules.meow_critic,
     "hf_critic_model_path": when("hf_critic_repo_id", lambda inside, theirs: {
         "critic.model": theirs["hf_critic_repo_id"], "critic.subfolder": inside
     }),

@@ -153,6 +153,27 @@ def test_their_keys_adjust_a_preset(overrides, key, value):
     assert resolved(*overrides.split())[key] == value
 
 
+@pytest.mark.parametrize(
+    ("actor_repo", "critic_repo", "actor", "critic"),
+    [
+        ("", "", "org/base", "org/base"),
+        ("me/sft", "", "me/sft", "org/base"),
+        ("", "me/value", "org/base", "me/value"),
+        ("me/both", "me/both", "me/both", "me/both"),
+    ],
+)
+def test_meow_tea_taros_download_folders_name_no_model(actor_repo, critic_repo, actor, critic):
+    found = resolved(
+        "env_name=textworld",
+        "base_model=org/base",
+        "actor_model_path=local/actor",
+        "critic_model_path=local/critic",
+        f"hf_actor_repo_id={actor_repo}",
+        f"hf_critic_repo_id={critic_repo}",
+    )
+    assert (found["model.name"], found["critic.model"] or found["model.name"]) == (actor, critic)
+
+
 def test_overrides_beat_our_keys_in_the_file_only_where_they_change_something(tmp_path):
     config = tmp_path / "mixed.yaml"
     config.write_text(
