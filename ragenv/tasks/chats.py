@@ -7,6 +7,7 @@ from ragenv.errors import UsageError
 from ragenv.tasks.tables import TableRow, structured
 
 CHAT_COLUMNS = ("messages", "conversation", "conversations")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 
 _OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "function": "tool"}
 

@@ -6,11 +6,13 @@ then those that RL will use, and a held-out task cannot come up.
 
 import asyncio
 import dataclasses
+import glob
 import json
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ragenv.errors import UsageError, check_format_version
@@ -21,7 +23,7 @@ from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.situation import Briefing
 from ragenv.rollout.storage import from_record
-from ragenv.tasks.chats import CHAT_COLUMNS, ChatMessage, read_chat
+from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, ChatMessage, read_chat
 from ragenv.tasks.problems import without_nulls
 from ragenv.tasks.tables import TableRow, read_table, structured
 from ragenv_train.sources.environments import Environments
@@ -57,12 +59,12 @@ class Demonstrations:
         self._left_out: Counter[str] = Counter()
 
     def read(self, source: str) -> list[Episode]:
-        """The won episodes of `source`, which is `oracle` or a file, without validation tasks."""
+        """The won episodes of `source`, which is `oracle`, a file or a pattern of files."""
         self._left_out = Counter()
         if source == "oracle":
             offered, episodes = self._max_episodes, self._from_oracle()
         else:
-            rows = read_table(source, _COLUMNS).rows
+            rows = [row for file in _files(source) for row in read_table(file, _COLUMNS).rows]
             offered, episodes = len(rows), self._from_file(rows)
         kept = [episode for episode in episodes if episode.task_id not in self._envs.held_out]
         self._left_out[_HELD_OUT] += len(episodes) - len(kept)
@@ -194,6 +196,8 @@ class Demonstrations:
             if (messages := row.find(*CHAT_COLUMNS)) is None:
                 raise row.missing("messages")
             chat = read_chat(messages, row)
+            if (system := row.find(*SYSTEM_COLUMNS)) and chat[0].role != "system":
+                chat.insert(0, ChatMessage("system", str(system)))
             replies = sum(message.role == "assistant" for message in chat[1:])
             question = next(message.text for message in chat if message.role == "user")
             briefing = _with_tools(instance.situations[0].briefing, chat, row)
@@ -221,6 +225,12 @@ class Demonstrations:
                 f"warm_start.source has the tag {tag}, and training has {', '.join(tags)}."
             )
         return next(iter(tags))
+
+
+def _files(source: str) -> list[str]:
+    """The files that a pattern such as `episodes/train-*.jsonl` matches, in the order of their names."""
+    path = Path(source).expanduser()
+    return [source] if path.exists() else sorted(glob.glob(str(path))) or [source]  # noqa: PTH207
 
 
 def _with_tools(briefing: Briefing, chat: Sequence[ChatMessage], row: TableRow) -> Briefing:

@@ -70,6 +70,22 @@ def test_saved_episodes_are_taught_in_the_runs_own_format(tmp_path):
     assert all(turn.reply.allowed for episode in replayed for turn in episode.turns)
 
 
+def test_a_pattern_names_several_files(tmp_path):
+    played = episodes("oracle")
+    for name, part in (("train-1", played[:1]), ("train-2", played[1:3]), ("val-1", played[3:])):
+        write_episodes(tmp_path / f"{name}.jsonl", part)
+    assert tokens(episodes(tmp_path / "train-*.jsonl")) == tokens(played[:3])
+    with pytest.raises(UsageError, match=r"test-\*.jsonl: No such file"):
+        episodes(tmp_path / "test-*.jsonl")
+
+
+def test_a_system_column_opens_its_chat(tmp_path):
+    chat = [("user", "Hello"), ("assistant", "Up")]
+    rows = said(("system", "Be brief."), *chat), said(*chat) | {"system": "Be brief."}
+    inside, beside = episodes(write_chats(tmp_path, *rows))
+    assert tokens([inside]) == tokens([beside])
+
+
 def test_meow_tea_taros_lists_and_no_held_out_game(tmp_path):
     sizes = ["--train", "2", "--val", "1", "--test", "0"]
     assert ragenv(["data", "textworld", "--out", str(tmp_path), *sizes, GAMES]) == 0
