@@ -1,6 +1,7 @@
 """Switches on each of the learner's fast paths that agrees with the plain path on this machine."""
 
 import functools
+import gc
 import logging
 
 import torch
@@ -32,6 +33,7 @@ def switch_on(network: nn.Module, name: str, device: torch.device, tokens_per_pa
         check = functools.partial(_check_output_layer, network, device)
         network.fused_output = bool(attempt(check, f"The {name} takes the plain output layer"))
         taken += ["a fused output layer"] * network.fused_output
+    gc.collect()  # The layers of a trial refer to themselves, and would stay on the device.
     if taken:
         logger.info("The %s uses %s.", name, ", ".join(taken))
 

@@ -1,8 +1,8 @@
 """Compares the learner's fast paths with its plain ones, in their outputs and in their gradients.
 
-A trial runs on a copy of a network's first two layers, before the network is sharded. So it needs little
-memory, and one rank's failure leaves no other waiting for it. Rounding to bf16 costs every model a
-different accuracy, so both paths are measured against the plain one in fp32.
+A trial runs on a copy of a network's first two layers, before the network is sharded. So one rank's failure
+leaves no other waiting for it. Rounding to bf16 costs every model a different accuracy, so both paths
+are measured against the plain one in fp32.
 """
 
 import copy
@@ -24,6 +24,7 @@ from ragenv_train.models.policy import Policy
 
 _LAYERS = 2
 _ROW_TOKENS = 256
+_WINDOW = 100  # A sliding window is narrowed to this, so that it cuts some keys off.
 _TEMPERATURE = 0.7
 
 # A fast path may be this many times as far from fp32 as the plain path is, plus the least tolerance.
@@ -45,6 +46,9 @@ class LayerTrial:
         for name, weight in self._backbone.named_parameters():
             if "lora_B" in name:  # At zero, an adapter would show none of its faults.
                 weight.detach().copy_(0.01 * torch.randn(weight.shape, generator=generator))
+        for owner in (*self._backbone.modules(), self._backbone.model.config):
+            if window := vars(owner).get("sliding_window"):
+                vars(owner)["sliding_window"] = min(window, _WINDOW)
         self._branches = _tree(tokens)
         self._dtype = backbone.dtype
         self._exact = self.run(FastPaths(), torch.float32)

@@ -77,23 +77,29 @@ class _Compiled:
         self._function = function
         self._compiled: Callable[..., Any] | None = None
         self.has_failed = False
-        """Once compiling has failed, the function runs as it is written."""
+        """Once compiling has failed, new kinds of input run the function as it is written.
+
+        The versions that were compiled stay in use, as a recomputed layer must repeat its first pass.
+        """
 
     def __call__(self, per_token: tuple[Tensor, ...], *others: Any) -> Any:
-        if self.has_failed:
-            return self._function(per_token, *others)
         if self._compiled is None:
             self._compiled = torch.compile(self._function, fullgraph=True, dynamic=False)
         for tensor in per_token:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if self.has_failed:
+            with torch.compiler.set_stance("eager_on_recompile"):
+                return self._compiled(per_token, *others)
+        errors = torch._dynamo.exc
         try:
             with torch._dynamo.config.patch(recompile_limit=_MOST_VERSIONS):
                 return self._compiled(per_token, *others)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+            if not _has_failed():
+                logger.warning(
+                    "Compiling the learner's layers failed, so they are slower: %s", gist(error)
+                )
             self.has_failed = True
-            logger.warning(
-                "Compiling the learner's layers failed, so they are slower: %s", gist(error)
-            )
             return self._function(per_token, *others)
 
 
@@ -149,5 +155,9 @@ def _project(rows: Tensor, layers: list[_Linear]) -> list[Tensor]:
 
 
 def require_compiler() -> None:
-    if _before_attention.has_failed or _after_attention.has_failed:
+    if _has_failed():
         raise Unsuitable("they could not be compiled")
+
+
+def _has_failed() -> bool:
+    return _before_attention.has_failed or _after_attention.has_failed

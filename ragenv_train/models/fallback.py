@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from ragenv.errors import first_line
+import torch
+
+from ragenv.errors import RunError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +25,22 @@ def attempt(check: Callable[[], T], fallback: str) -> T | None:
         logger.warning("%s: %s.", fallback, reason)
     except Exception as error:  # Triton, torch's compiler and the driver each have their own kinds.
         logger.debug("A fast path failed its check.", exc_info=True)
+        _require_working_gpu(error)
         logger.warning("%s, because the fast path failed its check: %s", fallback, gist(error))
     return None
+
+
+def _require_working_gpu(failure: Exception) -> None:
+    """After a kernel's fault, CUDA refuses all further work in this process."""
+    if not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        raise RunError(
+            f"A fast path has left the GPU unusable: {gist(failure)} Start again with "
+            "sampler.eager=true update.eager=true, and please report this."
+        ) from failure
 
 
 def gist(error: BaseException) -> str:

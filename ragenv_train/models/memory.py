@@ -2,8 +2,10 @@
 
 import torch
 
+_WORDINGS = ("allocate memory", ": out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch reports a failed allocation on the host as a plain `RuntimeError`."""
+    """The host, CUDA's driver, Triton and cuBLAS report it as a plain `RuntimeError`."""
     is_declared = isinstance(error, (torch.OutOfMemoryError, MemoryError))
-    return is_declared or "allocate memory" in str(error)
+    return is_declared or any(words in str(error) for words in _WORDINGS)

@@ -15,6 +15,7 @@ from ragenv_train.samplers.cache_size import bytes_per_token, cache_tokens
 logger = logging.getLogger(__name__)
 
 _USABLE_SHARE = 0.9  # The rest is for CUDA's context and for fragmentation.
+_USABLE_SHARE_OF_WORKERS = 0.75  # They have NCCL's buffers, and cannot retry with smaller passes.
 _LEAST_CACHE_SHARE = 0.1  # Of the card. The learner leaves the torch sampler's cache this much.
 
 # Whether to recompute, and the tokens in a pass, from the fastest to the smallest. Recomputing costs a
@@ -65,7 +66,8 @@ def fit_to_card(settings: RunSettings, earlier: RunSettings | None = None) -> Ru
 class _Card:
     def __init__(self, settings: RunSettings) -> None:
         total = torch.cuda.get_device_properties().total_memory
-        self._usable = _USABLE_SHARE * total
+        is_alone = settings.cluster.workers == 1
+        self._usable = total * (_USABLE_SHARE if is_alone else _USABLE_SHARE_OF_WORKERS)
         self._shapes = Shapes.of(settings)
         config = self._shapes.sampler.model.config
         self._token_bytes = bytes_per_token(config, settings.model)

@@ -21,6 +21,7 @@ _BYTES_PER_LOGIT = 24
 _BYTES_PER_ACTIVATION = 4.8  # For each number that goes into a matrix product or comes out of one.
 
 _FP32 = 4
+_BYTES_PER_FUSED_LOGIT = 12  # Two chunks in fp32, and their gradients in bf16.
 
 
 class Memory(NamedTuple):
@@ -92,11 +93,13 @@ def _learner(
     backbones = [each for module in modules for each in module.modules() if type(each) is Backbone]
     tokens, vocabulary = settings.update.tokens_per_pass, networks.policy.output_layer.out_features
     logits = min(tokens * vocabulary, LOGITS_PER_CHUNK[settings.model.device])
+    is_fused = settings.model.device == "cuda" and networks.policy.has_linear_logits
+    is_fused = is_fused and not (settings.update.eager or settings.train.sampling.truncates)
     return {"weights": sum(map(_bytes, modules)) / workers, "optimisers": 2 * trained}, {
         "gradients": trained,
         "layers in use": max(_layers_in_use(module, settings) for module in modules),
         "activations": tokens * max(_saved_per_token(each, settings) for each in backbones),
-        "logits": _BYTES_PER_LOGIT * logits,
+        "logits": (_BYTES_PER_FUSED_LOGIT if is_fused else _BYTES_PER_LOGIT) * logits,
     }
 
 

@@ -129,7 +129,7 @@ def flash_attention() -> str:
 
 
 def compiled_layers() -> str:
-    """The learner's layers compile, and give the outputs and gradients of transformers' own."""
+    """The learner's layers compile, and give the outputs and gradients of the plain ones."""
     return speed.layers(compiled=True)
 
 

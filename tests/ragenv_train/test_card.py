@@ -42,8 +42,9 @@ def choices(settings):
     [
         (80, "torch", "", (16_384, False, False)),
         (48, "torch", "", (8192, False, False)),
-        (24, "torch", "", (4096, True, False)),
-        (24, "vllm", "", (8192, True, True)),
+        (22, "torch", "", (4096, True, False)),  # What the smaller "24 GB" cards have.
+        (48, "torch", "cluster.workers=2", (8192, False, False)),
+        (24, "vllm", "", (16_384, True, True)),
         (80, "vllm", "", (16_384, False, False)),
         (24, "torch", "lora.rank=8", (4096, False, False)),
         (80, "torch", "context.max_tokens=32000", (16_384, True, False)),

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
 import re
 import signal
@@ -210,4 +211,26 @@ def test_a_check_fails_if_its_path_is_broken(monkeypatch, name, owner, attribute
 def test_a_missing_package_skips_its_checks(monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(Skipped, match=f"{package} is not installed"):
+        getattr(checks, name)()
+
+
+@pytest.mark.usefixtures("twins", "fast_paths")
+@pytest.mark.parametrize(
+    ("name", "owner", "attribute", "fault"),
+    [
+        ("paged_sampler", "kernels.layers", "swiglu", lambda gated: 2 * gated),
+        ("flash_attention", "kernels.flash", "backward", lambda grads: [2 * g for g in grads]),
+        ("compiled_layers", "models.compiled", "after_attention", lambda hidden: hidden + 0.1),
+        ("fused_output", "kernels.softmax", "logit_gradient", lambda gradient: 2 * gradient),
+    ],
+)
+@pytest.mark.slow
+def test_a_fast_path_passes_with_its_speed_up_and_fails_if_broken(
+    monkeypatch, name, owner, attribute, fault
+):
+    assert "times as fast as the plain path" in getattr(checks, name)()
+    module = importlib.import_module(f"ragenv_train.{owner}")
+    original = getattr(module, attribute)
+    monkeypatch.setattr(module, attribute, lambda *args: fault(original(*args)))
+    with pytest.raises(ArithmeticError, match="differ from the plain path's"):
         getattr(checks, name)()

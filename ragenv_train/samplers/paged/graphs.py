@@ -50,10 +50,9 @@ class Graphs:
     def _capture(self, name: Hashable, compute: Pass) -> None:
         """Capturing runs nothing. The learner may be at work in another thread meanwhile."""
         graph = torch.cuda.CUDAGraph()
+        # A capture that fails leaves its own stream current. The outer block switches back.
         with (
-            torch.cuda.stream(
-                torch.cuda.current_stream()
-            ),  # A failed capture would not restore it.
+            torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
         ):
             compute()

@@ -90,6 +90,9 @@ class Network:
             )
             for layer in fused_layers
         ]
+        for layer in fused_layers:  # They run without autocast, so a bias needs its matrix's type.
+            layer.self_attn.o_proj.to(backbone.dtype)
+            layer.mlp.down_proj.to(backbone.dtype)
 
     def __call__(self, ids: Tensor, where: Queries) -> Tensor:
         """Store the keys and values of `ids` [tokens], and return their hidden states [tokens, H]."""

@@ -53,12 +53,15 @@ class Runner:
         self._drawn = zeros(BURST, 2, replies, dtype=torch.float64)  # Tokens, and their log-probs.
         self._hidden = zeros(replies, policy.output_layer.in_features)
         self._table_rows: dict[Cursor, int] = {}
+        self._tokens_per_pass = tokens_per_pass
         self.reset(0, tokens_per_pass)
 
     def reset(self, cache_tokens: int, tokens_per_pass: int) -> None:
         """Forget all sequences, and free the cache. The next step takes memory for one of this size."""
         self._pages = Pages(math.ceil(cache_tokens / PAGE))
-        self._blocks_per_pass = max(1, tokens_per_pass // _BLOCK)
+        if tokens_per_pass < self._tokens_per_pass:  # The larger passes' graphs hold their memory.
+            self.graphs.forget()
+        self._tokens_per_pass = tokens_per_pass
         self.network.caches.resize(0)
 
     def try_out_graphs(self) -> None:
@@ -125,7 +128,7 @@ class Runner:
             yield np.stack([cursor.ids[positions], positions, sequences])
 
     def _prefill(self, inputs: NDArray[np.int64]) -> None:
-        most = self._blocks_per_pass * _BLOCK
+        most = max(1, self._tokens_per_pass // _BLOCK) * _BLOCK
         for start in range(0, inputs.shape[1], most):
             size = self._send_inputs(inputs[:, start : start + most], least=_BLOCK)
             self.graphs.run((size, "prompts"), functools.partial(self._forward, size, _BLOCK))

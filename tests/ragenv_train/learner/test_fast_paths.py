@@ -1,8 +1,10 @@
 """The learner's fast paths against its plain ones."""
 
+import gc
 import logging
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from ragenv_train.kernels import flash, softmax
 from ragenv_train.learner import logprobs, optimizer
 from ragenv_train.models import compiled, flash_tree
 from ragenv_train.models.attention import FastPaths
+from ragenv_train.models.layout import Branch
 from tests.interpreter import IS_INTERPRETED, KERNEL_DEVICE
 from tests.models import make_learner, random_rows, small_policy, update_on
 
@@ -126,3 +129,39 @@ def test_a_path_that_fails_is_named_and_the_others_are_kept(monkeypatch, caplog,
     policy = assert_same_update(monkeypatch, "advantage.estimator=grpo").networks.policy
     assert message in caplog.text
     assert sum([*policy.backbone.fast, policy.fused_output]) == 2
+
+
+def test_the_trials_leave_no_layer_behind():
+    def layers():
+        return sum(type(each).__name__ == "LlamaDecoderLayer" for each in gc.get_objects())
+
+    gc.collect()
+    before = layers()
+    learner = make_learner(small_policy(KERNEL_DEVICE), "advantage.estimator=grpo")
+    assert layers() - before == len(learner.networks.policy.backbone.model.layers)
+
+
+def test_a_failure_to_compile_in_mid_pass_does_not_upset_recomputation(monkeypatch, caplog):
+    """The frozen first layer and the trained second one each need a version of their own."""
+    graphs = []
+
+    def once(graph, inputs):
+        graphs.append(graph)
+        backend = no_compiler if len(graphs) > 1 else torch._dynamo.lookup_backend("aot_eager")
+        return backend(graph, inputs)
+
+    function = compiled._after_attention
+    monkeypatch.setattr(function, "_compiled", torch.compile(function._function, backend=once))
+    backbone = small_policy(KERNEL_DEVICE).backbone
+    backbone.model.layers[0].requires_grad_(False)
+    backbone.recompute_activations()
+    branches = [Branch(np.arange(40), np.arange(40), 0)]
+
+    def gradient(fast):
+        backbone.fast = fast
+        weight = backbone.model.embed_tokens.weight
+        return torch.autograd.grad(backbone(branches)[:, 0].sum(), weight)
+
+    found, expected = gradient(FastPaths(compiled=True)), gradient(FastPaths())
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert len(graphs) == 2 and "No working C compiler" in caplog.text

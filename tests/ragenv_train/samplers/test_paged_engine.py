@@ -15,13 +15,14 @@ from ragenv.rollout.sampling import ActionGrammar
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.kernels import drawing, paged_attention, paged_cache
 from ragenv_train.models.lora import add_adapter
+from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.paged.engine import PagedEngine
 from ragenv_train.samplers.paged.network import Network
 from ragenv_train.samplers.replica import make_engine
 from ragenv_train.samplers.torch_engine import TorchEngine
 from tests.interpreter import KERNEL_DEVICE
-from tests.models import run_settings, small_policy
+from tests.models import run_settings, small_model, small_policy
 from tests.ragenv_train.samplers.test_torch_engine import REQUEST, sample, with_logits
 
 pytestmark = pytest.mark.usefixtures("twins")
@@ -226,3 +227,8 @@ def test_after_a_failed_check_the_plain_engine_samples_rightly(
     assert_same(
         sample(engine, [REQUEST]), sample(engines(tokenizer, {"kind": "qwen2"})[1], [REQUEST])
     )
+
+
+def test_a_llama_with_biases_passes_the_check_in_bf16():
+    model = small_model(attention_bias=True, mlp_bias=True, num_hidden_layers=1).to(KERNEL_DEVICE)
+    assert PagedEngine(Policy(model, torch.bfloat16).sampling_copy(), str).check() < 0.05
