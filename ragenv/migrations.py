@@ -14,4 +14,8 @@ def upgrade(stored_settings: dict[str, Any], version: int) -> dict[str, Any]:
     """Settings of the format `version`, as settings of today's format that mean the same."""
     if version == FORMAT_VERSION:
         return stored_settings
-    return stored_settings | {"format_version": FORMAT_VERSION}
+    upgraded = stored_settings | {"format_version": FORMAT_VERSION}
+    if isinstance(envs := upgraded.get("envs"), dict):
+        # A task that the model was trained on must never move into a held-out split.
+        upgraded["envs"] = {tag: env and env | {"split_version": 1} for tag, env in envs.items()}
+    return upgraded

@@ -96,7 +96,7 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
         open_trainer(settings) as (trainer, envs),
         Recorder(settings, folder, envs) as recorder,
     ):
-        inputs.validation_tasks = task_id(" ".join(envs.held_out))
+        inputs.validation_tasks = task_id(" ".join(envs.held_out.validation))
         saver = Saver(
             settings,
             recorder,

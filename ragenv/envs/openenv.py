@@ -1,49 +1,49 @@
 """`ragenv/OpenEnv-v0`: an environment that a running OpenEnv server holds."""
 
 import contextlib
-import functools
 import json
-import threading
-import time
-import urllib.request
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+import random
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 from gymnasium.error import ResetNeeded
-from pydantic import PositiveFloat
+from pydantic import Field
 
 from ragenv.core import TextEnv
 from ragenv.envs.base import Step, check_split
-from ragenv.errors import Outage, UsageError, first_line, require, required_variable, suggest
-from ragenv.splits import Split, task_id
+from ragenv.envs.openenv_client import Client, InvalidAction, ServerSettings
+from ragenv.errors import Outage, UsageError, suggest
+from ragenv.splits import Split, split_of, split_version, task_id
 from ragenv.tasks.tables import as_text
+from ragenv.tools.calls import is_call, read_call
+from ragenv.tools.protocol import CallError
 from ragenv.user_metrics import numbers_in
-from ragenv.validation import Settings, Url
 
 _TEST_SEEDS = 1 << 30
 _NOT_SHOWN = ("metadata", "done", "reward")
-_SECONDS_BETWEEN_TRIES = 2
+_TRIAL_SEEDS = 8
+_MOST_RESETS = 300  # In search of a task of the split. One task in ten is in a held-out split.
+_REMEDY = (
+    "If its reset needs further arguments, give them as options.reset. If it has no tasks to hold "
+    "out, set options.held_out=false: results are then on the tasks that are trained on."
+)
 
-_session_ended = threading.Condition()
+_Seeding = Literal["ignores seeds", "has one task", "ignores splits", "has splits"]
+
+_seeding_by_options: dict[str, _Seeding] = {}
 
 
-class OpenEnvOptions(Settings):
-    url: Url
-    """The address of the server."""
+class OpenEnvOptions(ServerSettings):
     action_field: str | None = None
     """The field of the server's action that takes the model's text. By default it is the only
     required field, if that holds text. Without one, the model writes the whole action as JSON."""
     observation_field: str | None = None
     """The field of the observation that the model is shown. By default it is shown all of them."""
-    on_error: Literal["outage", "invalid"] = "outage"
-    """Whether an action on which the server raises ends the episode as an `outage`, or is the model's
-    own `invalid` action."""
-    token_variable: str | None = None
-    """The environment variable that holds a bearer token for the server."""
-    seconds: PositiveFloat = 60.0
-    """How many seconds the server may take to answer."""
-    wait_seconds: PositiveFloat = 540.0
-    """For how many seconds an episode waits for a free session, if the server has too few."""
+    reset: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for the server's `reset`, besides `seed` and `split`."""
+    held_out: bool = True
+    """Whether validation and test tasks are kept out of training. For that, the seed must decide the
+    server's first observation. If false, all splits may play the same tasks."""
 
 
 class OpenEnvEnv(TextEnv):
@@ -57,43 +57,54 @@ class OpenEnvEnv(TextEnv):
         super().__init__()
         self._split = check_split(split) or "train"
         self._options = settings = OpenEnvOptions.parse(options)
-        self._client_class = require("openenv.core.generic_client", "openenv").GenericEnvClient
-        schemas = _schemas(settings)
-        self._action_field = _text_field(schemas["action"], settings.action_field)
-        fields = schemas["observation"].get("properties", {})
-        self._is_ours = schemas["observation"].get("title") == "RagenvObservation"
+        self._client = Client(settings)
+        action, observation = self._client.schemas["action"], self._client.schemas["observation"]
+        self._is_ours = observation.get("title") == "RagenvObservation"
+        self._has_tools = {"tool_name", "arguments"} <= action.get("properties", {}).keys()
+        self._action_field = _text_field(action, settings.action_field)
+        if self._action_field is None and not self._has_tools:
+            form = json.dumps(_without_metadata(action))
+            self.instructions = f"An action is a JSON object with this schema: {form}"
         self._shown_field = settings.observation_field or ("text" if self._is_ours else None)
+        fields = observation.get("properties", {})
         if self._shown_field and self._shown_field not in fields:
             hint = suggest(self._shown_field, fields)
             raise UsageError(f"The server's observation has no field {self._shown_field}. {hint}")
-        self.has_splits = self._is_ours
-        if self._action_field is None:
-            form = json.dumps(_without_metadata(schemas["action"]))
-            self.instructions = f"An action is a JSON object with this schema: {form}"
-        self._session: Any = None
         self._is_started = False
+        self.has_splits, self._splits_by_content = self._is_ours, False
+        if split and settings.held_out and not self._is_ours and split_version() > 1:
+            self._keep_splits_apart()
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
         sent = int(self.np_random.integers(_TEST_SEEDS)) if seed is None else seed
-        if self._split == "test" and not self._is_ours:  # Validation starts from the same seeds.
+        if self._split == "test" and not self.has_splits:  # Validation starts from the same seeds.
             sent += _TEST_SEEDS
-        result = self._first_result(sent)
+        further_seeds = random.Random(sent)
+        for _ in range(_MOST_RESETS):
+            text, name = self._start(sent, self._split)
+            if not self._splits_by_content or split_of(task_id(name)) == self._split:
+                break
+            sent = further_seeds.randrange(_TEST_SEEDS)
+        else:
+            raise UsageError(f"The server has too few tasks for a {self._split} split. {_REMEDY}")
+        if self._has_tools:
+            self.tools = self._list_tools()
         self._total, self._won, self._is_over, self._is_started = 0.0, False, False, True
-        text = self._read(result.observation)
-        metadata = result.observation.get("metadata") or {}
-        return text, {"task_id": str(metadata.get("task_id") or task_id(ascii(text)))}
+        return text, {"task_id": name}
 
     def step(self, action: str) -> Step:
         if not self._is_started:
             raise ResetNeeded("Call reset() before playing.")
+        if self._has_tools and not self._is_over and not is_call(str(action)):  # The last word.
+            self._is_over, self._won = True, self._total > 0
         if self._is_over:
             return "The episode is over.", 0.0, True, False, {"success": self._won}
         try:
-            result = self._send(self._session.step, self._as_fields(str(action)))
-        except ValueError as error:
+            result = self._client.step(self._as_fields(str(action)))
+        except (InvalidAction, CallError) as error:
             return f"error: {error}", 0.0, False, False, {"success": False, "valid": False}
         metadata = result.observation.get("metadata") or {}
         reward = float(result.reward or 0)
@@ -102,62 +113,83 @@ class OpenEnvEnv(TextEnv):
         self._won = self._is_over and bool(metadata.get("success", self._total > 0))
         truncated = self._is_over and bool(metadata.get("truncated"))
         info = {key: metadata[key] for key in ("valid", "effective") if key in metadata}
+        if self._has_tools and result.observation.get("error"):
+            info["effective"] = False
         info |= {"success": self._won, "metrics": numbers_in(metadata.get("metrics") or {})}
         terminated = self._is_over and not truncated
         return self._read(result.observation), reward, terminated, truncated, info
 
     def on_idle(self) -> None:
         """Give the session back, so that another episode can have it."""
-        session, self._session = self._session, None
-        if session is not None:
-            with contextlib.suppress(Exception):  # A server that is gone has no session to free.
-                session.close()
-            with _session_ended:
-                _session_ended.notify()
+        self._client.end_session()
 
     def close(self) -> None:
         self.on_idle()
 
-    def _first_result(self, seed: int) -> Any:
-        settings = self._options
-        deadline = time.monotonic() + settings.wait_seconds
-        while True:
-            session = self._session or self._client_class(
-                settings.url, message_timeout_s=settings.seconds, headers=_headers(settings)
-            ).sync()  # fmt: skip
-            try:
-                result = self._send(session.reset, seed=seed, split=self._split)
-            except Outage as outage:
-                self._session = None
-                with contextlib.suppress(Exception):
-                    session.close()
-                if "CAPACITY_REACHED" not in str(outage) or time.monotonic() > deadline:
-                    raise
-                with _session_ended:
-                    _session_ended.wait(_SECONDS_BETWEEN_TRIES)
-            else:
-                self._session = session
-                return result
+    def _keep_splits_apart(self) -> None:
+        """Unless the server has splits of its own, the hash of a task decides its split."""
+        key = self._options.model_dump_json()
+        if key not in _seeding_by_options:
+            _seeding_by_options[key] = self._try_seeds()
+        seeding = _seeding_by_options[key]
+        self.has_splits = seeding in ("ignores splits", "has splits")
+        self._splits_by_content = seeding == "ignores splits"
+        if not self.has_splits and self._split != "train":
+            found = {
+                "ignores seeds": "gives different first observations for the same seed",
+                "has one task": "gives the same first observation for every seed",
+            }[seeding]
+            raise UsageError(
+                f"The server at {self._options.url} {found}, so it has no {self._split} tasks. {_REMEDY}"
+            )
 
-    def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        except Exception as error:  # The client's errors differ only in their text.
-            if args and "VALIDATION_ERROR" in str(error):
-                raise ValueError("the action does not fit the schema") from None
-            cause = first_line(error)
-            if args and "EXECUTION_ERROR" in str(error) and self._options.on_error == "invalid":
-                raise ValueError(cause) from None
-            raise Outage(f"The OpenEnv server at {self._options.url} failed: {cause}") from error
+    def _try_seeds(self) -> _Seeding:
+        def tasks(split: Split) -> list[str]:
+            names = []
+            for seed in range(_TRIAL_SEEDS):
+                try:
+                    names.append(self._start(seed, split)[1])
+                except Outage as error:
+                    raise UsageError(f"{error} {_REMEDY}") from None
+                finally:
+                    self._client.end_session()  # Each episode has a new session too.
+            return names
+
+        by_split = {split: tasks(split) for split in get_args(Split)}
+        if tasks("train") != by_split["train"]:
+            return "ignores seeds"
+        if len(set(by_split["train"])) == 1:
+            return "has one task"
+        sets = [set(names) for names in by_split.values()]
+        are_apart = len(set.union(*sets)) == sum(map(len, sets))
+        return "has splits" if are_apart else "ignores splits"
+
+    def _start(self, seed: int, split: Split) -> tuple[str, str]:
+        """A task's first observation, and its id."""
+        result = self._client.reset({"seed": seed, "split": split} | self._options.reset)
+        text = self._read(result.observation)
+        metadata = result.observation.get("metadata") or {}
+        return text, str(metadata.get("task_id") or task_id(ascii(text)))
+
+    def _list_tools(self) -> list[dict[str, Any]]:
+        listed = self._client.step({"type": "list_tools"}).observation["tools"]
+        functions = [
+            {"name": t["name"], "description": t["description"], "parameters": t["input_schema"]}
+            for t in listed
+        ]
+        return [{"type": "function", "function": function} for function in functions]
 
     def _as_fields(self, action: str) -> dict[str, Any]:
         action = action.encode(errors="replace").decode()
+        if self._has_tools:
+            name, arguments = read_call(action)
+            return {"type": "call_tool", "tool_name": name, "arguments": arguments}
         if self._action_field:
             return {self._action_field: action}
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(fields := json.loads(action), dict):
                 return fields
-        raise ValueError("the action must be a JSON object")
+        raise InvalidAction("the action must be a JSON object")
 
     def _read(self, observation: Mapping[str, Any]) -> str:
         if self._is_ours:
@@ -165,29 +197,25 @@ class OpenEnvEnv(TextEnv):
             self.actions, self.tools = observation["actions"], observation["tools"]
         if self._shown_field:
             return as_text(observation.get(self._shown_field))
+        if self._has_tools and observation.get("tool_name"):
+            return _tool_result(observation)
         shown = {
             k: v for k, v in observation.items() if k not in _NOT_SHOWN and v not in (None, "")
         }
+        if self._has_tools and not shown:  # Such a server has no other place for the task.
+            shown = dict(observation.get("metadata") or {})
         if len(shown) == 1:
             return as_text(*shown.values())
         return "\n".join(f"{name}: {as_text(value)}" for name, value in shown.items())
 
 
-@functools.lru_cache(maxsize=16)
-def _schemas(settings: OpenEnvOptions) -> dict[str, Any]:
-    request = urllib.request.Request(f"{settings.url.rstrip('/')}/schema", None, _headers(settings))
-    try:
-        with urllib.request.urlopen(request, timeout=settings.seconds) as response:
-            schemas = json.load(response)
-        return {name: dict(schemas[name]) for name in ("action", "observation")}
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UsageError(f"{settings.url} is no OpenEnv server: {first_line(error)}") from None
-
-
-def _headers(settings: OpenEnvOptions) -> dict[str, str]:
-    if settings.token_variable is None:
-        return {}
-    return {"Authorization": f"Bearer {required_variable(settings.token_variable)}"}
+def _tool_result(observation: Mapping[str, Any]) -> str:
+    if error := observation.get("error"):
+        return f"error: {error['message']}"
+    result = observation.get("result")
+    if isinstance(result, dict) and isinstance(result.get("content"), list):  # As MCP gives it.
+        return "\n".join(as_text(part.get("text", part)) for part in result["content"])
+    return as_text(result)
 
 
 def _text_field(schema: Mapping[str, Any], given: str | None) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env
 
 Plan = tuple[str, ...]
@@ -16,7 +17,7 @@ def outcome(env: Env, seed: int, plan: Plan) -> bool | None:
     """Whether the plan wins; None if the episode goes on after it."""
     env.reset(seed=seed)
     for action in plan:
-        *_, terminated, truncated, info = env.step(action)
+        *_, terminated, truncated, info = step_as_listed(env, action)
         if terminated or truncated:
             return bool(info.get("success"))
     return None

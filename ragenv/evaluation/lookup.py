@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ragenv.errors import UsageError
 from ragenv.evaluation.blind import Plan
+from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class LookupTable:
             if not (plan := solve()):
                 return
             self.plans[observation].append(tuple(plan))
-            observation, _, terminated, truncated, _ = env.step(plan[0])
+            observation, _, terminated, truncated, _ = step_as_listed(env, plan[0])
             if terminated or truncated:
                 return
 

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from ragenv.errors import UsageError, check_format_version
 from ragenv.evaluation import scores
 from ragenv.rollout import Episode
+from ragenv.splits import normal_form
 
 SEEN_FILE = "seen_observations.npz"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Seen:
@@ -42,13 +43,15 @@ class Seen:
 
     def add(self, episodes: Iterable[Episode]) -> None:
         """Add the observation of every turn, as a held-out task may start where another was midway."""
-        self._parts.append(_hashes({turn.observation for each in episodes for turn in each.turns}))
+        observations = {turn.observation for each in episodes for turn in each.turns}
+        self._parts.append(_hashes(map(_normal, observations)))
 
     def figures(self, episodes: Sequence[Episode]) -> scores.Figures:
         """The `share` of the tasks whose first observation is in the set, and success on the `others`."""
         groups = list(scores.by_task(episodes).values())
-        firsts = _hashes(first_observation(group[0]) for group in groups)
-        is_seen = np.isin(firsts, self._merged())
+        firsts = [first_observation(group[0]) for group in groups]
+        is_seen = np.isin(_hashes(map(_normal, firsts)), self._merged())
+        is_seen |= np.isin(_hashes(firsts), self._merged())  # As a set of format 1 holds them.
         others = [each for n in np.flatnonzero(~is_seen) for each in groups[n]]
         return {
             "share": float(is_seen.mean()),
@@ -63,6 +66,10 @@ class Seen:
 
 def first_observation(episode: Episode) -> str:
     return episode.turns[0].observation if episode.turns else episode.final_observation
+
+
+def _normal(observation: str) -> str:
+    return normal_form(observation).strip()
 
 
 def _hashes(texts: Iterable[str]) -> NDArray[np.uint64]:

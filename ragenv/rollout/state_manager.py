@@ -19,6 +19,12 @@ Task = tuple[str, int]
 
 SEEDS_PER_RUN = 1 << 32
 
+FIRST_HELD_OUT_SEED = 123
+"""Validation and evaluation both start here, so that `ragenv eval --split val` plays a run's tasks."""
+
+TEST_SEEDS = range(1 << 30, 1 << 31)
+"""An environment with no `split` parameter has only its seeds to set its test tasks apart."""
+
 _SEEDS_PER_GROUP = 1 << 20
 _REPEATS_BEFORE_GIVING_UP = 500
 
@@ -42,6 +48,7 @@ class EnvStateManager:
         fixed: bool = False,
     ) -> None:
         self._seed = seed
+        self._split = split
         self._stream = stream or StreamSettings()
         self._shares = groups_per_tag(envs, self._stream)
         self._turns = {
@@ -99,6 +106,8 @@ class EnvStateManager:
         tasks: list[Task] = []
         for tag, wanted in self._shares.items():
             pool, seed = self.pools[tag], self._stream.first_seed
+            if self._split == "test" and not pool.takes_split and pool.settings.split_version > 1:
+                seed += TEST_SEEDS.start
             count = min(wanted, pool.task_count or wanted) if pool.has_splits else wanted
             pool.prepare(range(seed, seed + count))
             seeds: dict[str | int, int] = {}
@@ -106,7 +115,7 @@ class EnvStateManager:
             while len(seeds) < count and repeats < _REPEATS_BEFORE_GIVING_UP:
                 name, observation = pool.peek(seed) if pool.has_splits else (None, "")
                 if observation:
-                    self.first_observations[name or f"{tag} seed {seed}"] = observation
+                    self.first_observations[name or name_by_seed(tag, seed)] = observation
                 task = name or seed
                 repeats = repeats + 1 if task in seeds else 0
                 seeds.setdefault(task, seed)
@@ -115,6 +124,11 @@ class EnvStateManager:
                 logger.warning("%s has only %d different tasks, not %d.", tag, len(seeds), wanted)
             tasks += [(tag, env_seed) for env_seed in seeds.values()]
         return tasks
+
+
+def name_by_seed(tag: str, seed: int) -> str:
+    """The name of a task to which its environment gives no id."""
+    return f"{tag} seed {seed}"
 
 
 def first_seeds(

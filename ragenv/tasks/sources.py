@@ -1,8 +1,10 @@
 """An environment's tasks: drawn by a generator or listed in files, and always within one split.
 
-A split that the user gives wins. Otherwise the hash of a task's content decides.
+A split that the user gives wins. Otherwise the hash of a task's content decides. A task that two files
+share belongs to the test split before the validation split, and to either before training.
 """
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -10,17 +12,16 @@ import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Generic, Protocol, TypeVar, get_args
+from typing import Annotated, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator
 
 from ragenv.errors import UsageError
-from ragenv.splits import Split, split_of
+from ragenv.splits import Split, split_of, split_version
 
 logger = logging.getLogger(__name__)
 
-_ALL_SPLITS = frozenset(get_args(Split))
 _MAX_DRAWS = 20_000
 
 
@@ -44,7 +45,7 @@ def paths_as_text(value: object) -> object:
 
 _Names = str | tuple[str, ...]
 Files = Annotated[str | dict[Split, _Names | None], BeforeValidator(paths_as_text)]
-"""One file for all splits, or one or several for each. Null holds a split out of the training file."""
+"""One file for all splits, or one or several for each. A split with none is held out of the training file."""
 
 
 class Source(Protocol[T_co]):
@@ -107,69 +108,96 @@ def from_files(
 ) -> Listed[T]:
     """The tasks of `split`; with no split, those of the one file or of the training file.
 
-    A split that is not named takes the other held-out split's file. One that has none is held out
-    of the training file by hash. `read` must cache.
+    `read` must cache.
     """
-
-    def read_all(names: _Names) -> _ByIdentity[T]:
-        parts = (names,) if isinstance(names, str) else names
-        return _joined(tuple(_ByIdentity(read(name)) for name in parts))
-
-    if isinstance(files, str):
-        return _select(files, read_all(files), frozenset([split]) if split else _ALL_SPLITS)
-    split = split or "train"
-    train = files.get("train")
-    held_out = {
-        "val": files.get("val", files.get("test")),
-        "test": files.get("test", files.get("val")),
-    }
-    if names := held_out.get(split):
-        if train:
-            _report_overlap(str(train), read_all(train), str(names), read_all(names))
-        return _select(str(names), read_all(names), _ALL_SPLITS)
-    if train is None:
-        raise UsageError(f"There is no file for the {split} split.")
-    splits: set[str] = {split}
-    if split == "train":  # A split that has its own file takes no share of the training file.
-        splits |= {other for other in held_out if held_out[other]}
-    return _select(str(train), read_all(train), frozenset(splits))
+    version = split_version()
+    named: dict[Split, _Names | None] = {"train": files} if isinstance(files, str) else dict(files)
+    if version == 1 or not named.get("train"):  # One held-out file then serves both splits.
+        named = {"val": named.get("test"), "test": named.get("val")} | named
+    contents = tuple(
+        _Content(each, names, tuple(map(read, (names,) if isinstance(names, str) else names)))
+        for each, names in named.items()
+        if names
+    )
+    if split is None and isinstance(files, str):
+        return _listed(contents, None, version)
+    return _listed(contents, split or "train", version)
 
 
-@dataclass(frozen=True)
-class _ByIdentity(Generic[T]):
-    """Makes a list a cache key, so that a group's environments share one reading of a file."""
+@dataclass(frozen=True, eq=False)
+class _Content(Generic[T]):
+    """The tasks in one split's files. It is a cache key, so that environments share one reading."""
 
-    tasks: Sequence[T]
+    split: Split
+    names: _Names
+    files: tuple[Sequence[T], ...]
 
     def __hash__(self) -> int:
-        return id(self.tasks)
+        return hash((self.split, self.names, *map(id, self.files)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.tasks is self.tasks
+        return isinstance(other, _Content) and hash(other) == hash(self)
 
 
-@functools.lru_cache(maxsize=16)
-def _joined(parts: tuple[_ByIdentity[T], ...]) -> _ByIdentity[T]:
-    return _ByIdentity([task for part in parts for task in part.tasks])
+@functools.lru_cache(maxsize=32)
+def _listed(contents: tuple[_Content[T], ...], split: Split | None, version: int) -> Listed[T]:
+    names = {each.split: each.names for each in contents}
+    given = {each.split: [task for file in each.files for task in file] for each in contents}
+    if version == 1:
+        given = {name: list(map(_with_first_id, tasks)) for name, tasks in given.items()}
+    if split is None:
+        return Listed(given["train"])
+    if split not in given and "train" not in given:
+        raise UsageError(f"There is no file for the {split} split.")
+    if version > 1:
+        given = _without_shared_tasks(given, names, split)
+    if split != "train" and split in given:
+        return Listed(given[split])
+
+    lacking: list[Split] = [each for each in ("val", "test") if each not in given]
+    split_by_id = _split_by_hash(given["train"], lacking, at_least_one=version > 1)
+    if tasks := [task for task in given["train"] if split_by_id[task.id] == split]:
+        return Listed(tasks)
+    raise UsageError(
+        f"None of the {len(given['train'])} tasks in {names['train']} falls in the {split} split. Add "
+        "tasks, or give each split its own file: {train: FILE, val: FILE, test: FILE}."
+    )
 
 
-@functools.lru_cache(maxsize=16)
-def _select(name: str, file: _ByIdentity[T], splits: frozenset[str]) -> Listed[T]:
-    tasks = [task for task in file.tasks if split_of(task.id) in splits]
-    if not tasks:
-        split = "train" if "train" in splits else min(splits)
-        raise UsageError(
-            f"None of the {len(file.tasks)} tasks in {name} falls in the {split} split. Add tasks, "
-            "or give each split its own file: {train: FILE, val: FILE}."
-        )
-    return Listed(tasks)
+def _with_first_id(task: Any) -> Any:
+    """The task under the id that it had in version 1 of the splits."""
+    return dataclasses.replace(task, id=task.id_v1) if getattr(task, "id_v1", "") else task
 
 
-@functools.lru_cache(maxsize=16)
-def _report_overlap(
-    train_name: str, train: _ByIdentity[T], name: str, held_out: _ByIdentity[T]
-) -> None:
-    train_ids = {task.id for task in train.tasks}
-    if overlap := sum(task.id in train_ids for task in held_out.tasks):
-        total = len(held_out.tasks)
-        logger.warning("%d of the %d tasks in %s are also in %s.", overlap, total, name, train_name)
+def _without_shared_tasks(
+    given: Mapping[Split, list[T]], names: Mapping[Split, _Names], wanted: Split
+) -> dict[Split, list[T]]:
+    """Take the test tasks out of the other two files, and the validation tasks out of training's."""
+    kept = dict(given)
+    pairs: list[tuple[Split, Split]] = [("val", "test"), ("train", "test"), ("train", "val")]
+    for loser, winner in pairs:
+        if loser not in given or winner not in given:
+            continue
+        if loser == "val" and names[loser] == names[winner]:  # The user asked for one set.
+            continue
+        ids = {task.id for task in given[winner]}
+        before, kept[loser] = len(kept[loser]), [t for t in kept[loser] if t.id not in ids]
+        if loser != wanted or before == len(kept[loser]):
+            continue
+        shared = f"of the tasks in {names[loser]} are also in {names[winner]}"
+        if not kept[loser]:
+            raise UsageError(f"All {shared}, so none is left for the {loser} split.")
+        logger.warning("%d %s, and are left out of %s.", before - len(kept[loser]), shared, loser)
+    return kept
+
+
+def _split_by_hash(
+    tasks: Sequence[T], lacking: Sequence[Split], at_least_one: bool
+) -> dict[str, Split]:
+    """The split of each task in the training file, which also supplies the `lacking` splits."""
+    splits: dict[str, Split] = {task.id: split_of(task.id) for task in tasks}
+    splits = {id: split if split in lacking else "train" for id, split in splits.items()}
+    # A small training file beside one held-out file still gives a task to the other split.
+    if at_least_one and len(lacking) == 1 and len(splits) > 1 and len(set(splits.values())) == 1:
+        splits = dict.fromkeys(splits, "train") | {min(splits): lacking[0]}
+    return splits

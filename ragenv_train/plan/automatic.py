@@ -3,6 +3,7 @@
 import importlib.util
 import math
 
+from ragenv.config import EnvSettings
 from ragenv.errors import UsageError, missing_extra
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.state_manager import groups_per_tag
@@ -24,7 +25,8 @@ def fill_in(settings: RunSettings, earlier: RunSettings | None = None) -> RunSet
         model = model.updated({"dtype": earlier.model.dtype})
     model = model.updated({"dtype": hardware.choose_dtype(model)})
     critic = with_head(settings.critic, earlier.critic if earlier else None)
-    settings = settings.model_copy(update={"model": model, "critic": critic})
+    envs = {tag: _with_earlier_splits(tag, env, earlier) for tag, env in settings.envs.items()}
+    settings = settings.model_copy(update={"model": model, "critic": critic, "envs": envs})
 
     sampler = settings.sampler.updated({"engine": choose_engine(settings.part(EngineSettings))})
     if sampler.engine == "torch":
@@ -32,6 +34,12 @@ def fill_in(settings: RunSettings, earlier: RunSettings | None = None) -> RunSet
     if sampler.tensor_parallel > 1 and not (settings.uses_ray or sampler.url):
         raise UsageError("sampler.tensor_parallel needs as many --workers, or sampler.replicas.")
     return settings.model_copy(update={"sampler": sampler})
+
+
+def _with_earlier_splits(tag: str, env: EnvSettings, earlier: RunSettings | None) -> EnvSettings:
+    if earlier is None or tag not in earlier.envs:
+        return env
+    return env.model_copy(update={"split_version": earlier.envs[tag].split_version})
 
 
 def count_steps(settings: RunSettings) -> RunSettings:
@@ -69,7 +77,6 @@ def _check_available(settings: RunSettings) -> None:
     for package, extra, is_needed in (
         ("ray", "ray", settings.uses_ray),
         ("wandb", "wandb", settings.wandb.project),
-        ("openai", "api", settings.judge),
         ("peft", "train", settings.lora.rank),
     ):
         if is_needed and importlib.util.find_spec(package) is None:

@@ -113,7 +113,7 @@ class Recorder:
         self.add(learned.metrics)
         self.add_seen(episodes)
         self.add(episode_metrics(episodes), prefix="train/")
-        held_out = {episode.task_id for episode in episodes} & self.envs.held_out.keys()
+        held_out = {each.task_id for each in episodes} & self.envs.held_out.validation.keys()
         turns = [turn for episode in episodes for turn in episode.turns]
         tokens = sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
         seconds = self._metrics["time/sample"] + self._metrics["time/learn"]

@@ -5,6 +5,7 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.sources import Source
 from ragenv_train.sources.curricula import ByLevel, BySuccess
 from ragenv_train.sources.environments import Environments
+from ragenv_train.sources.held_out import AvoidingHeldOut
 from ragenv_train.sources.judged import Judged
 from ragenv_train.sources.overlong import OverlongPenalised
 from ragenv_train.sources.self_play import SeatBaselines, Seated
@@ -15,6 +16,8 @@ from ragenv_train.sources.wrappers import Checked, PlayedAhead, Refilled
 def training_source(settings: RunSettings, envs: Environments, player: Player) -> Source:
     seats = {tag: pool.self_play_seats for tag, pool in envs.training.manager.pools.items()}
     plays_itself = max(seats.values()) > 1
+    if _may_share_tasks(settings, envs):
+        player = AvoidingHeldOut(player, envs.training.manager.pools, envs.held_out)
     if plays_itself:
         player = Seated(player, seats)
     if settings.judge:
@@ -37,6 +40,14 @@ def validation_source(settings: RunSettings, envs: Environments, player: Player)
         player = Judged(player, settings.judge, in_groups=False)
     tasks = SameTasks(envs.validation.manager.tasks(0))
     return Checked(TaskSource(tasks, player), settings.context.max_tokens)
+
+
+def _may_share_tasks(settings: RunSettings, envs: Environments) -> bool:
+    """A file can put a task into another split than the one that it has under another tag."""
+    if len(settings.envs) == 1 or any(env.split_version == 1 for env in settings.envs.values()):
+        return False
+    has_training_file = any(pool.task_count for pool in envs.training.manager.pools.values())
+    return has_training_file or bool(envs.held_out.listed_ids)
 
 
 def _task_order(settings: RunSettings, envs: Environments) -> TaskOrder:

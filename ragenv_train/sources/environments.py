@@ -10,6 +10,7 @@ from ragenv.config.presets import PlaySettings
 from ragenv.config.settings import JudgeSettings
 from ragenv.errors import UsageError
 from ragenv.evaluation.baselines import Baselines
+from ragenv.evaluation.held_out import HeldOut
 from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler, Sampling
 from ragenv.rollout.agents import SamplingAgent
 from ragenv.rollout.instance import VALIDATION_ROUND
@@ -67,8 +68,7 @@ class Environments:
             self.close = stack.pop_all().close
         self.training = EnvPlayer(train_tasks, self.context, settings.train.sampling, False)
         self.validation = EnvPlayer(val_tasks, self.context, val.sampling, True)
-        self.held_out = val_tasks.first_observations
-        """The first observation of each validation task, by its id."""
+        self.held_out = HeldOut(envs, val_tasks.first_observations)
 
     def __enter__(self) -> Self:
         return self

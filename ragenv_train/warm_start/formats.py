@@ -7,6 +7,7 @@ then those that RL will use, and a held-out task cannot come up.
 import asyncio
 import dataclasses
 import glob
+import itertools
 import json
 import logging
 import math
@@ -22,6 +23,7 @@ from ragenv.rollout.episode import Outcome
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.situation import Briefing
+from ragenv.rollout.state_manager import TEST_SEEDS, name_by_seed
 from ragenv.rollout.storage import from_record
 from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, ChatMessage, read_chat
 from ragenv.tasks.problems import without_nulls
@@ -36,7 +38,7 @@ _FIRST_ORACLE_SEED = 1 << 31  # Half a run's range away from the tasks that RL s
 _EPISODES_AT_ONCE = 64
 _COLUMNS = (*CHAT_COLUMNS, "actions", "env_seed", "instance_id", "response")
 _LOST = "no win within the limits of turn and context"
-_HELD_OUT = "a validation task"
+_HELD_OUT = "a validation or test task"
 _NO_OUTCOME = Outcome((), (), 0, 0, 0.0, 0.0)
 
 
@@ -66,7 +68,7 @@ class Demonstrations:
         else:
             rows = [row for file in _files(source) for row in read_table(file, _COLUMNS).rows]
             offered, episodes = len(rows), self._from_file(rows)
-        kept = [episode for episode in episodes if episode.task_id not in self._envs.held_out]
+        kept = [episode for episode in episodes if not self._is_held_out(episode)]
         self._left_out[_HELD_OUT] += len(episodes) - len(kept)
         causes = "; ".join(f"{cause}: {count}" for cause, count in self._left_out.items() if count)
         if not kept:
@@ -77,6 +79,13 @@ class Demonstrations:
         message = f"Warm start: {len(kept)} of {offered} episodes from {source}."
         logger.info("%s", f"{message} The rest were left out ({causes})." if causes else message)
         return kept
+
+    def _is_held_out(self, episode: Episode) -> bool:
+        pool = self._tasks.pools.get(episode.tag)
+        if pool and pool.has_splits and not pool.takes_split and episode.env_seed in TEST_SEEDS:
+            return True
+        name = episode.task_id or name_by_seed(episode.tag, episode.env_seed)
+        return self._envs.held_out.has_id(name)
 
     def _from_oracle(self) -> list[Episode]:
         settings, wanted = self._envs.settings, self._max_episodes
@@ -188,7 +197,7 @@ class Demonstrations:
         return won + self._play_again(second_tries) if second_tries else won
 
     def _chats(self, rows: Sequence[TableRow]) -> Iterator[Episode]:
-        """Plain chats. They name no task, so one that quotes a validation task is left out."""
+        """Plain chats. They name no task, so one that quotes a held-out task is left out."""
         instance = self._tasks.instances(0)[0]
         asyncio.run(instance.reset())
         instance.release()
@@ -199,11 +208,14 @@ class Demonstrations:
             if (system := row.find(*SYSTEM_COLUMNS)) and chat[0].role != "system":
                 chat.insert(0, ChatMessage("system", str(system)))
             replies = sum(message.role == "assistant" for message in chat[1:])
-            question = next(message.text for message in chat if message.role == "user")
+            observations = _observations(chat)
             briefing = _with_tools(instance.situations[0].briefing, chat, row)
             transcript = self._envs.context.prompter(briefing).transcribe(chat, briefing)
-            turns = tuple(Turn("", prompt, reply, "", _NO_OUTCOME) for prompt, reply in transcript)
-            if any(observation in question for observation in self._envs.held_out.values()):
+            turns = tuple(
+                Turn(observation, prompt, reply, "", _NO_OUTCOME)
+                for observation, (prompt, reply) in zip(observations, transcript, strict=False)
+            )
+            if self._poses_held_out_task(chat):
                 self._left_out[_HELD_OUT] += 1
             elif not replies:
                 self._left_out["no message in the role assistant"] += 1
@@ -214,6 +226,12 @@ class Demonstrations:
                     logger.warning("%s is longer than context.max_tokens, and was cut.", row.place)
                 task_id = row.find("task_id")
                 yield Episode("", 0, 0, 0, task_id, "", turns, "", Ending.TERMINATED, success=True)
+
+    def _poses_held_out_task(self, chat: Sequence[ChatMessage]) -> bool:
+        opening = itertools.takewhile(lambda message: message.role != "assistant", chat)
+        said = (message for message in chat if message.role in ("system", "user"))
+        texts = ("\n".join(message.text for message in part) for part in (opening, said))
+        return self._envs.held_out.is_in_chat(*texts)
 
     def _tag(self, tag: object) -> str:
         """The run's tag for a stored one. A run with one environment takes any."""
@@ -231,6 +249,12 @@ def _files(source: str) -> list[str]:
     """The files that a pattern such as `episodes/train-*.jsonl` matches, in the order of their names."""
     path = Path(source).expanduser()
     return [source] if path.exists() else sorted(glob.glob(str(path))) or [source]  # noqa: PTH207
+
+
+def _observations(chat: Sequence[ChatMessage]) -> list[str]:
+    """The message before each reply. It counts as met in training."""
+    pairs = itertools.pairwise(chat)
+    return [before.text for before, message in pairs if message.role == "assistant"]
 
 
 def _with_tools(briefing: Briefing, chat: Sequence[ChatMessage], row: TableRow) -> Briefing:

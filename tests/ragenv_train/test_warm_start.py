@@ -98,7 +98,7 @@ def test_meow_tea_taros_lists_and_no_held_out_game(tmp_path):
 def test_validation_tasks_are_never_taught(tmp_path):
     write_episodes(tmp_path / "val.jsonl", episodes("oracle", "options.split=val"))
     with Environments(run_settings("val.groups=1").part(EnvironmentSettings)) as envs:
-        [board] = envs.held_out.values()
+        [board] = envs.held_out.validation.values()
     chat = [{"role": "user", "content": f"Solve:\n{board}"}, {"role": "assistant", "content": "Up"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
     for name in ("val.jsonl", "chat.jsonl"):

@@ -101,6 +101,6 @@ def test_a_damaged_or_newer_record_is_refused_by_name(tmp_path):
     (tmp_path / SEEN_FILE).write_bytes(b"PK\x03\x04 cut")
     with pytest.raises(UsageError, match=f"{SEEN_FILE} is damaged"):
         Seen.read(tmp_path)
-    np.savez(tmp_path / SEEN_FILE, format_version=2, hashes=[])
+    np.savez(tmp_path / SEEN_FILE, format_version=3, hashes=[])
     with pytest.raises(UsageError, match="version"):
         Seen.read(tmp_path)

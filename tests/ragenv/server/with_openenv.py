@@ -4,11 +4,15 @@ import contextlib
 import json
 import socket
 import threading
+import uuid
 
 import gymnasium as gym
 import pytest
 import uvicorn
+from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+from openenv.core.env_server.mcp_environment import MCPEnvironment
+from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 from openenv.core.generic_client import GenericEnvClient
 
 import ragenv
@@ -91,8 +95,8 @@ class Counting(Environment):
 
 
 @contextlib.contextmanager
-def serving(action, sessions):
-    app = create_fastapi_app(Counting, action, Echo, max_concurrent_envs=sessions)
+def serving(action, sessions, kind=Counting, observation=Echo):
+    app = create_fastapi_app(kind, action, observation, max_concurrent_envs=sessions)
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
@@ -143,3 +147,67 @@ def test_an_action_with_several_fields_is_json():
             gym.make("ragenv/OpenEnv-v0", url=url, observation_field="echo")
     with pytest.raises(UsageError, match="is no OpenEnv server"):
         gym.make("ragenv/OpenEnv-v0", url=f"{url}/gone")
+
+
+class Questions(Counting):
+    """`kind` says what decides the question."""
+
+    def reset(self, seed=None, episode_id=None, split=None, kind="constant"):
+        super().reset()
+        about = {"constant": 0, "random": uuid.uuid4(), "seed": seed % 60, "split": (split, seed)}
+        return Echo(echoed=f"Question {about[kind]}")
+
+
+def questions(url, split, kind, **options):
+    env = gym.make("ragenv/OpenEnv-v0", url=url, split=split, reset={"kind": kind}, **options)
+    with contextlib.closing(env):
+        return [env.reset(seed=seed)[0] for seed in range(12)]
+
+
+def test_a_servers_held_out_tasks_are_never_its_training_tasks():
+    with serving(Word, 2, Questions) as url:
+        for kind in ("seed", "split"):
+            train, val, test = (set(questions(url, s, kind)) for s in ("train", "val", "test"))
+            assert len(train | val | test) == len(train) + len(val) + len(test)
+        assert len(test) == 12  # A server's own splits are played whole.
+        assert questions(url, "val", "seed") == questions(url, "val", "seed")
+        for kind, cause in (("constant", "the same first"), ("random", "different first")):
+            with pytest.raises(UsageError, match=f"{cause} observation.*options.held_out=false"):
+                questions(url, "test", kind)
+        assert len(set(questions(url, "test", "constant", held_out=False))) == 1
+
+
+class Shop(MCPEnvironment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def __init__(self):
+        server = FastMCP("shop")
+
+        @server.tool
+        def price(item: str, count: int = 1) -> str:
+            """Look up a price."""
+            return f"{count} {item}: {3 * count}"
+
+        super().__init__(server)
+
+    def reset(self, seed=None, episode_id=None, **_):
+        return Observation(metadata={"question": "What do two pears cost?"})
+
+    def _step_impl(self, action, timeout_s=None, **_):
+        raise NotImplementedError
+
+
+def test_a_server_that_takes_tool_calls_is_an_environment_with_tools():
+    with serving(CallToolAction, 1, Shop, CallToolObservation) as url:
+        env = gym.make("ragenv/OpenEnv-v0", url=url)
+        assert env.reset(seed=0)[0] == "What do two pears cost?"
+        [tool] = env.unwrapped.tools
+        assert list(tool["function"]["parameters"]["properties"]) == ["item", "count"]
+        call = {"name": "price", "arguments": {"item": "pear", "count": 2}}
+        assert env.step(json.dumps(call))[:3] == ("2 pear: 6", 0, False)
+        text, *_, info = env.step('{"name": "steal"}')
+        assert text.startswith("error:") and not info["effective"]
+        assert not env.step('{"name": ')[4]["valid"]
+        assert env.step("They cost 6.")[2]
+        env.close()

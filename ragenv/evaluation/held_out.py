@@ -1,0 +1,138 @@
+"""A run's validation and test tasks, by which it recognises one that is about to be trained on."""
+
+import bisect
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+
+from ragenv.config import EnvSettings
+from ragenv.errors import UsageError
+from ragenv.rollout.pool import EnvPool
+from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
+from ragenv.splits import Split, normal_form
+from ragenv.tasks.problems import Problem
+from ragenv.tasks.sources import HasId, Listed
+
+_HELD_OUT_SPLITS: tuple[Split, ...] = ("val", "test")
+# Generated tasks have no end, so only those that an evaluation plays first are looked for in a chat.
+_GENERATED_TASKS = 2000
+_SLOW_GENERATED_TASKS = 256
+_WORD_OR_SYMBOL = re.compile(r"\w+|\S")
+_SHORT_PHRASE = 3  # Words.
+
+
+class HeldOut:
+    """Each set is made when it is first needed."""
+
+    def __init__(self, envs: Mapping[str, EnvSettings], validation: Mapping[str, str]) -> None:
+        self._envs = envs
+        self.validation = validation
+        """The first observation of each task that the run validates on, by the task's id."""
+
+    @functools.cached_property
+    def listed_ids(self) -> frozenset[str]:
+        """The ids of all the held-out tasks that come from files."""
+        return frozenset(task.id for _, pool in self._pools() for task in _listed(pool))
+
+    def has_id(self, task_id: str | None) -> bool:
+        return task_id in self.validation or task_id in self.listed_ids
+
+    def is_in_chat(self, opening: str, whole: str) -> bool:
+        """Whether a chat poses a held-out task. `opening` is what it says before the first reply.
+
+        Later in a game, a position may be another task's start, and that does not count.
+        """
+        return self._questions.occur_in(whole) or self._starts.occur_in(opening)
+
+    @functools.cached_property
+    def _questions(self) -> "Phrases":
+        """A chat may lay out a passage or choices in its own way, so the bare question is enough."""
+        listed = (task for _, pool in self._pools() for task in _listed(pool))
+        problems = {task.id: task for task in listed if isinstance(task, Problem)}.values()
+        bare = _unique(problem.asked for problem in problems)
+        return Phrases([*bare, *(problem.question for problem in problems)])
+
+    @functools.cached_property
+    def _starts(self) -> "Phrases":
+        observations: dict[str | None, str] = dict(self.validation.items())
+        for split, pool in self._pools():
+            seeds = _seeds_to_peek(split, pool)
+            pool.prepare(seeds)
+            observations.update(map(pool.peek, seeds))
+        return Phrases(_unique(observations.values()))
+
+    def _pools(self) -> Iterator[tuple[Split, EnvPool]]:
+        """One for each held-out split of each environment that keeps its splits apart."""
+        for (tag, env), split in itertools.product(self._envs.items(), _HELD_OUT_SPLITS):
+            try:
+                pool = EnvPool(tag, env, split)
+            except UsageError:  # It has no task in this split.
+                continue
+            with closing(pool):
+                if pool.takes_split and pool.has_splits:
+                    yield split, pool
+
+
+def _listed(pool: EnvPool) -> Sequence[HasId]:
+    env = pool.acquire()
+    pool.release(env)
+    source = getattr(env.unwrapped, "tasks", None)
+    return source.tasks if isinstance(source, Listed) else ()
+
+
+def _seeds_to_peek(split: Split, pool: EnvPool) -> range:
+    """The seeds of the tasks that are known only by their first observation."""
+    if listed := _listed(pool):
+        return range(0 if isinstance(listed[0], Problem) else len(listed))
+    count = _SLOW_GENERATED_TASKS if pool.is_slow else _GENERATED_TASKS
+    count = min(count, pool.task_count or count) if split == "test" else 0
+    return range(FIRST_HELD_OUT_SEED, FIRST_HELD_OUT_SEED + count)
+
+
+def _unique(texts: Iterable[str]) -> list[str]:
+    """A text that several tasks have, such as "Which is true?", stands for none of them."""
+    return [text for text, count in Counter(texts).items() if count == 1]
+
+
+class Phrases:
+    """Finds any of many phrases in a text, as whole words, in any Unicode form, case or spacing.
+
+    A short phrase would be found everywhere, so it counts only at the end of a line.
+    """
+
+    def __init__(self, phrases: Iterable[str]) -> None:
+        self._short: set[tuple[str, ...]] = set()
+        self._long: list[str] = []
+        for words in sorted(filter(None, map(_words, phrases)), key=_joined):
+            if len(words) <= _SHORT_PHRASE:
+                self._short.add(words)
+            # With no phrase that starts with another, only the last one that sorts before a text can
+            # be the start of that text.
+            elif not (self._long and _joined(words).startswith(self._long[-1])):
+                self._long.append(_joined(words))
+        self._longest = max(map(len, self._long), default=0)
+
+    def occur_in(self, text: str) -> bool:
+        lines = list(map(_words, text.splitlines()))
+        endings = (line[-count:] for line in lines for count in range(1, _SHORT_PHRASE + 1))
+        if not self._short.isdisjoint(endings):
+            return True
+        whole = "".join(map(_joined, lines))
+        for word in re.finditer(r"\S+", whole):
+            rest = whole[word.start() : word.start() + self._longest]
+            place = bisect.bisect_right(self._long, rest)
+            if place and rest.startswith(self._long[place - 1]):
+                return True
+        return False
+
+
+def _words(text: str) -> tuple[str, ...]:
+    """`"What is  2+2?"` -> `("what", "is", "2", "+", "2", "?")`."""
+    return tuple(_WORD_OR_SYMBOL.findall(normal_form(text).casefold()))
+
+
+def _joined(words: Sequence[str]) -> str:
+    return "".join(f"{word} " for word in words)
