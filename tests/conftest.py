@@ -8,7 +8,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 gc.set_threshold(10_000)
 
-pytest_plugins = ["tests.interpreter", "tests.own_agents"]
+pytest_plugins = ["tests.interpreter", "tests.own_agents", "tests.skips"]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,10 +36,11 @@ def tokenizer():
 def smol():
     """The name of a real model, once it is in the cache."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except Exception as error:
+    except LocalEntryNotFoundError as error:  # The hub cannot be reached.
         pytest.skip(f"{SMOL} cannot be fetched: {error}")
     return SMOL
 

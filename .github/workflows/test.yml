@@ -17,4 +17,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: sudo apt-get update && sudo apt-get install -y bubblewrap
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test

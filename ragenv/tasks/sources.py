@@ -45,7 +45,7 @@ def paths_as_text(value: object) -> object:
 
 _Names = str | tuple[str, ...]
 Files = Annotated[str | dict[Split, _Names | None], BeforeValidator(paths_as_text)]
-"""One file for all splits, or one or several for each. A split with none is held out of the training file."""
+"""One file for all splits, or one or several for each. The training file supplies any other split."""
 
 
 class Source(Protocol[T_co]):
