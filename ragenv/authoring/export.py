@@ -118,7 +118,9 @@ def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Re
     if isinstance(env, CountdownEnv):
         return {"nums": list(env.task.numbers), "target": env.task.target}
     task = env.task
-    extra = {**task.extra_info, "split": split, "index": index, "question": task.question}
+    extra = {**task.extra_info, "split": split, "index": index}
+    if not task.is_chat:  # The prompt adds instructions, which are no part of the task's id.
+        extra.setdefault("question", task.question)
     if task.solution is not None:
         extra["solution"] = task.solution
     if task.tests and task.tests.cases:
@@ -132,7 +134,7 @@ def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Re
     return {
         "data_source": task.data_source,
         "agent_name": "tool_agent",
-        "prompt": [dict(message) for message in task.messages or question],
+        "prompt": [dict(message) for message in task.opening(env.instructions) or question],
         "ability": "code" if task.tests else "math",
         "reward_model": {"style": "rule", "ground_truth": truth},
         "extra_info": extra,

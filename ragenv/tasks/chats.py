@@ -9,7 +9,14 @@ from ragenv.tasks.tables import TableRow, structured
 CHAT_COLUMNS = ("messages", "conversation", "conversations")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 
-_OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "function": "tool"}
+_OTHER_NAMES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "function": "tool",
+    "developer": "system",
+}
 
 
 class ChatMessage(NamedTuple):
@@ -19,8 +26,35 @@ class ChatMessage(NamedTuple):
     """The tool calls that it makes, as JSON actions."""
 
 
+def is_chat(value: Any) -> bool:
+    messages = structured(value)
+    first = messages[0] if isinstance(messages, list) and messages else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
 def read_chat(value: Any, row: TableRow) -> list[ChatMessage]:
     """`value` is one of `row`'s cells."""
+    chat = _messages(value, row)
+    if not any(message.role == "user" for message in chat):
+        raise UsageError(f"{row.place}: the chat has no message from the user.")
+    return chat
+
+
+def before_reply(chat: list[ChatMessage]) -> list[ChatMessage]:
+    """The chat without what the assistant did after the user's last message."""
+    end = max(index for index, message in enumerate(chat) if message.role == "user") + 1
+    return chat[:end] + [message for message in chat[end:] if message.role == "system"]
+
+
+def gold_reply(value: Any, row: TableRow) -> str | None:
+    """The assistant's last message, if `value` is a chat and the user says nothing after that."""
+    for message in reversed(_messages(value, row) if is_chat(value) else []):
+        if message.role in ("user", "assistant"):
+            return message.text if message.role == "assistant" else None
+    return None
+
+
+def _messages(value: Any, row: TableRow) -> list[ChatMessage]:
     messages = structured(value)
     if not isinstance(messages, list):
         raise UsageError(f"{row.place}: a chat must be a list of messages, not {value!r:.120}.")
@@ -30,8 +64,6 @@ def read_chat(value: Any, row: TableRow) -> list[ChatMessage]:
             chat.append(_message(message))
         except ValueError as error:
             raise UsageError(f"{row.place}: message {number} {error}.") from None
-    if not any(message.role == "user" for message in chat):
-        raise UsageError(f"{row.place}: the chat has no message from the user.")
     return chat
 
 

@@ -1,64 +1,49 @@
 """A task for an environment with tools, and how one is read from a dataset's row."""
 
-import datetime
 import functools
-import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from ragenv.errors import UsageError
-from ragenv.splits import task_id
-from ragenv.tasks.answers import final_answer
-from ragenv.tasks.chats import read_chat
-from ragenv.tasks.programs import Tests
-from ragenv.tasks.suites import read_tests, unnamed_definitions
-from ragenv.tasks.tables import Table, TableRow, structured
-from ragenv.validation import Settings
-
-_USUAL_COLUMNS = {
-    "question": ("question", "problem", "prompt", "messages", "instruction", "query", "text", "input"),
-    "answer": (
-        "reward_model.ground_truth", "answer", "final_answer", "ground_truth", "expected_answer",
-        "target", "label", "solution", "output", "answers", "golden_answers",
-    ),
-    "solution": ("canonical_solution", "solution", "code", "extra_info.solution", "extra_info.answer"),
-    "tests": (
-        "extra_info.inputs_outputs", "inputs_outputs", "input_output", "extra_info.test_cases",
-        "test_cases", "test_list", "tests", "test",
-    ),
-}  # fmt: skip
-_ROWS_TO_GUESS_FROM = 100
-_NO_VALUE = re.compile(r"nan|NaN|NaT|#N/A|#[A-Z/0]+[!?]")
-_THOUSANDS_OR_FRACTION = re.compile(r"^[^\w.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*$")
-_PYTHON_LIST = re.compile(r"\['.*'\]", re.DOTALL)
-_TOTAL = re.compile(r"(?i)(?:grand )?(?:totals?|sum|average):?")
-_WITH_DECIMAL_COMMA = re.compile(
-    r"(?P<before>[^\d.,(\[{]*)(?P<number>(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+)(?:,\d+)?)"
-    r"(?P<after>(?:[eE][-+]?\d+)?[^\d.,]*)"
+from ragenv.splits import task_id, text_id
+from ragenv.tasks.chats import before_reply, is_chat, read_chat
+from ragenv.tasks.choices import (
+    AnswerAs,
+    Choice,
+    Item,
+    read_choices,
+    way_of_answering,
+    with_choices,
 )
+from ragenv.tasks.columns import TEST_COLUMNS, Layout, find_layout
+from ragenv.tasks.columns import Columns as Columns
+from ragenv.tasks.columns import guess_column as guess_column
+from ragenv.tasks.passages import with_context
+from ragenv.tasks.programs import Tests
+from ragenv.tasks.sheets import folded
+from ragenv.tasks.suites import read_tests, unnamed_definitions
+from ragenv.tasks.tables import Table, TableRow, as_text, cell_text, structured
+from ragenv.tasks.truths import Truth, read_truths, refuse_totals
+from ragenv.terminal import printable
+
+logger = logging.getLogger(__name__)
+
 _TO_DEFINE = "\nThe tests use these names, which the program must define:\n"
+_QUESTIONS_V1 = (
+    "question",
+    "problem",
+    "prompt",
+    "messages",
+    "instruction",
+    "query",
+    "text",
+    "input",
+)
 
-
-class Columns(Settings):
-    question: str | None = None
-    """This column holds the question, as text or as chat messages. By default it is `question`,
-    `problem`, `prompt` or a similar name."""
-    answer: str | None = None
-    """This column holds the right answer, and `a.b` means the field `b` inside the column `a`. By
-    default it is `reward_model.ground_truth`, `answer` or a similar name."""
-    solution: str | None = None
-    """This column holds a worked solution or a reference program, which the oracle plays."""
-    tests: str | None = None
-    """This column holds a program's tests: asserts, a `check` function, or inputs and outputs."""
-
-    def names(self) -> list[str]:
-        """Every name under which a column may be found."""
-        return [
-            name for role, given in self for name in ([given] if given else _USUAL_COLUMNS[role])
-        ]
+_Messages = tuple[Mapping[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +64,18 @@ class Problem:
     """These are accepted as well as `answer`."""
     row: Mapping[str, Any] = field(default_factory=dict)
     """All the columns of the dataset's row."""
+    asked: str = ""
+    """The row's bare question, without its passages and choices."""
+    id_v1: str = ""
+    """The id that runs with the first version of the splits gave the row. Empty if it is generated."""
+    is_chat: bool = False
+    """Whether the row holds a chat, which is shown without the environment's instructions."""
+
+    def opening(self, instructions: str) -> tuple[Mapping[str, str], ...] | None:
+        """The messages that start an episode. None if the question is all that the row gives."""
+        if self.is_chat or self.messages is None:
+            return self.messages
+        return _with_question(self.messages, "\n".join(filter(None, [instructions, self.question])))
 
     @property
     def accepted(self) -> tuple[str, ...]:
@@ -102,149 +99,220 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
     """`needs` is what every row must have besides a question: `answer`, `tests` or nothing."""
     rows = table.rows[:max_rows]
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
-    chosen = {role: column or guess_column(role, rows) for role, column in columns}
-    parsed = [_problem(row, chosen, needs) for row in rows]
-    refuse_total(parsed[-1].question, parsed[-1].place)
+    layout = find_layout(rows, columns, needs)
+    refuse_totals(rows, layout.question, layout.answer)
+    for row in rows:
+        _check_cells(row, layout)
+    choices = [read_choices(row, layout.choices) for row in rows]
+    truths, remark = _truths(rows, layout, choices, columns.answer_as, strict=needs == "answer")
+    question_v1 = columns.question or _question_column_v1(rows) or layout.question
+    parsed = [
+        _problem(row, layout, row_choices, truth, question_v1)
+        for row, row_choices, truth in zip(rows, choices, truths, strict=True)
+    ]
+    _say_once(f"Columns of {table.name}: {layout.describe(rows)}{remark}")
     by_tools = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(parsed)}
     return Problems(parsed, list(by_tools.values())[::-1])
 
 
-def refuse_total(last_question: str, place: str) -> None:
-    if _TOTAL.fullmatch(last_question):
-        raise UsageError(f"{place} is a spreadsheet's total, and no task. Remove it.")
+def identity(user_texts: Sequence[str]) -> str:
+    """The text that makes a task what it is: all that the user says, with passages and choices."""
+    return "\n".join(user_texts).partition(_TO_DEFINE)[0]
 
 
-def guess_column(role: str, rows: Sequence[TableRow]) -> str | None:
-    for column in _USUAL_COLUMNS[role]:
-        if any(row.find(column) is not None for row in rows[:_ROWS_TO_GUESS_FROM]):
-            return column
-    return None
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.info("%s", printable(message))
 
 
-def _problem(row: TableRow, columns: Mapping[str, str | None], needs: str | None) -> Problem:
-    def cell(role: str) -> Any:
-        column = columns[role]
-        value = row.find(column) if column else None
-        if value is None and role == "tests":  # One set may mix asserts with inputs and outputs.
-            value = row.find(*_USUAL_COLUMNS[role])
-        if value is None and role in ("question", needs):
-            raise row.missing(column or role, "" if column else f" Name one with columns.{role}.")
-        return value
+def _check_cells(row: TableRow, layout: Layout) -> None:
+    if row.find(layout.question) is None:
+        raise row.missing(layout.question)
+    for column in sum(layout.roles().values(), ()) if row.shown else ():
+        if shown := row.shown.get(folded(column)):
+            raise UsageError(
+                f"{row.place}: the cell under {column} holds {row.find(column)} but shows {shown}. "
+                "Type the value that is meant, in a cell with the format General or Text."
+            )
 
-    messages = _messages(cell("question"), row)
-    user_texts = [message["content"] for message in messages or () if message["role"] == "user"]
-    question = user_texts[-1] if user_texts else _text(cell("question"))
-    if columns["question"] == "instruction" and row.find("input"):  # Alpaca's format.
-        question += f"\n{row.find('input')}"
+
+def _truths(
+    rows: Sequence[TableRow],
+    layout: Layout,
+    choices: Sequence[Sequence[Choice]],
+    answer_as: AnswerAs | None,
+    strict: bool,
+) -> tuple[list[Truth], str]:
+    """Each row's accepted answers, and what the user should know of how they were read."""
+    if layout.answer is None:
+        return [Truth([], None)] * len(rows), ""
+    truths = read_truths(rows, layout.answer, strict)
+    items = {
+        index: Item(choices[index], _one_answer(truth, row, layout.answer), row.place)
+        for index, (truth, row) in enumerate(zip(truths, rows, strict=True))
+        if choices[index] and truth.answers
+    }
+    if not items:
+        if answer_as:
+            raise UsageError("columns.answer_as has no effect on a dataset without choices.")
+        return truths, _odd_one_out(truths, rows) if strict else ""
+    try:
+        way = way_of_answering(list(items.values()), answer_as)
+    except UsageError:
+        if strict or answer_as:
+            raise
+        return truths, ""  # The user's own reward function reads the answers.
+    for index, item in items.items():
+        truths[index] = Truth(item.accepted(way), truths[index].worked)
+    return truths, f" An answer names its choice by {way}."
+
+
+def _one_answer(truth: Truth, row: TableRow, column: str) -> str:
+    """A list of several choices could ask for any or for all of them, so it names no one choice."""
+    cell = structured(row.find(column))
+    is_several = isinstance(cell, list) and len(cell) > 1 and truth.worked is None
+    return cell_text(row.find(column), row) if is_several else truth.answers[0]
+
+
+def _odd_one_out(truths: Sequence[Truth], rows: Sequence[TableRow]) -> str:
+    """Points to a few words among numbers, which may be a way to write that there is no answer."""
+    words = [index for index, truth in enumerate(truths) if not re.search(r"\d", truth.answers[0])]
+    if not words or len(rows) < 4 or len(words) > max(1, len(rows) // 100):
+        return ""
+    return (
+        f" Only {len(words)} of the {len(rows)} answers have no digit, such as "
+        f"{truths[words[0]].answers[0]!r:.40} in {rows[words[0]].place}."
+    )
+
+
+def _problem(
+    row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Truth, question_v1: str
+) -> Problem:
+    extra_info = _extra_info(row)
+    chat = _chat(row.find(layout.question), row)
+    *earlier, asked = _user_texts(row.find(layout.question), row)
+    question = with_choices(with_context(asked, row, layout.context, bool(chat)), choices)
+    # verl's rows keep the question without the prompt's instructions there, as `ragenv data` does.
+    bare = extra_info.get("question") if question == asked else None
+    text = identity([str(bare)] if bare else [*earlier, question])
+    solution = _solution(row.find(layout.solution) if layout.solution else None)
+    messages = _messages(chat, question, row.find(layout.system) if layout.system else None, row)
+    tests = None
+    if layout.tests:
+        # One set may mix asserts with inputs and outputs.
+        if (cell := row.find(layout.tests, *TEST_COLUMNS)) is None:
+            raise row.missing(layout.tests)
+        tests = read_tests(cell, solution or "", asked, row)
+        prompt = "\n".join(message["content"] for message in messages) if messages else question
+        if unnamed := unnamed_definitions(tests, solution or "", prompt):
+            question += _TO_DEFINE + "\n".join(unnamed)
+    else:
+        solution = truth.worked or solution
+    if not _is_unicode(text + question):
+        raise UsageError(
+            f"{row.place}: the question holds half of a surrogate pair, as in \\ud83d."
+        )
+    return Problem(
+        id=text_id(text),
+        question=question,
+        answer=truth.answers[0] if truth.answers else None,
+        solution=solution,
+        tests=tests,
+        messages=messages and _with_question(messages, question),
+        data_source=str(row.find("data_source") or ""),
+        extra_info=extra_info,
+        ground_truth=_ground_truth(row, layout, truth),
+        place=row.place,
+        other_answers=tuple(truth.answers[1:]),
+        row=row.values,
+        asked=str(bare or asked).partition(_TO_DEFINE)[0],
+        id_v1=_id_v1(row, question_v1, extra_info),
+        is_chat=bool(chat),
+    )
+
+
+def _solution(cell: Any) -> str | None:
+    """Of a list of solutions, as APPS has, the first is taken."""
+    listed = structured(cell)
+    first = listed[0] if isinstance(listed, list) and listed else None
+    return next((text for text in (first, cell) if isinstance(text, str)), None)
+
+
+def _ground_truth(row: TableRow, layout: Layout, truth: Truth) -> Any:
+    """The answer's cell, but of a whole chat only the reply."""
+    cell = row.find(layout.answer) if layout.answer else None
+    return truth.worked if is_chat(cell) else cell
+
+
+def _extra_info(row: TableRow) -> dict[str, Any]:
     extra_info = structured(row.find("extra_info")) or {}
     if not isinstance(extra_info, dict):
         raise UsageError(f"{row.place}: extra_info must be an object.")
     if not isinstance(structured(extra_info.get("tools_kwargs")) or {}, dict):
         raise UsageError(f"{row.place}: extra_info.tools_kwargs must map tool names to objects.")
-    identity = str(extra_info.get("question") or "\n".join(user_texts or [question]))
-    truth, solution = cell("answer"), cell("solution")
-    answers = [] if truth is None else _answers(truth, row, strict=needs == "answer")
-    if answers and (final := final_answer(answers[0])):  # The cell holds a whole worked solution.
-        solution = answers[0]
-        answers = [final_answer(answer) or answer for answer in (final, *answers[1:])]
-    solution = solution if isinstance(solution, str) else None
-    tests = read_tests(cell("tests"), solution or "", question, row) if needs == "tests" else None
-    prompt = "\n".join(message["content"] for message in messages) if messages else question
-    if tests and (unnamed := unnamed_definitions(tests, solution or "", prompt)):
-        question += _TO_DEFINE + "\n".join(unnamed)
-        messages = messages and _with_question(messages, question)
-    return Problem(
-        id=task_id(" ".join(identity.partition(_TO_DEFINE)[0].split())),
-        question=question,
-        answer=answers[0] if answers else None,
-        solution=solution,
-        tests=tests,
-        messages=messages,
-        data_source=str(row.find("data_source") or ""),
-        extra_info=extra_info,
-        ground_truth=truth,
-        place=row.place,
-        other_answers=tuple(answers[1:]),
-        row=row.values,
-    )
+    return extra_info
 
 
-def _messages(value: Any, row: TableRow) -> tuple[Mapping[str, str], ...] | None:
-    """The chat that a cell holds, or None if it holds a plain question."""
-    parsed = structured(value)
+def _chat(cell: Any, row: TableRow) -> _Messages | None:
+    """The chat that a cell holds, up to the reply that is asked for. None for a plain question."""
+    parsed = structured(cell)
     starts_with_object = isinstance(parsed, list) and parsed and type(parsed[0]) is dict
-    if not isinstance(value, list | dict) and not starts_with_object:
+    if not isinstance(cell, list | dict) and not starts_with_object:
         return None
-    chat = read_chat(parsed, row)
+    chat = before_reply(read_chat(parsed, row))
     if any(message.calls for message in chat):
         raise UsageError(f"{row.place}: the messages of a question cannot hold tool calls.")
     return tuple({"role": message.role, "content": message.text} for message in chat)
 
 
-def _with_question(
-    messages: Sequence[Mapping[str, str]], question: str
-) -> tuple[Mapping[str, str], ...]:
+def _user_texts(cell: Any, row: TableRow) -> list[str]:
+    if chat := _chat(cell, row):
+        return [message["content"] for message in chat if message["role"] == "user"]
+    return [cell_text(cell, row)]
+
+
+def _messages(
+    chat: _Messages | None, question: str, system: Any, row: TableRow
+) -> _Messages | None:
+    """The row's chat or question, after its system prompt. None if a plain question is all."""
+    if system is None:
+        return chat and _with_question(chat, question)
+    opening = cell_text(system, row)
+    rest = _with_question(chat, question) if chat else ({"role": "user", "content": question},)
+    if rest[0]["role"] == "system":
+        own, rest = rest[0]["content"], rest[1:]
+        opening = own if opening in own else f"{opening}\n\n{own}"
+    return {"role": "system", "content": opening}, *rest
+
+
+def _with_question(messages: _Messages, question: str) -> _Messages:
     last = max(index for index, message in enumerate(messages) if message["role"] == "user")
     return *messages[:last], {"role": "user", "content": question}, *messages[last + 1 :]
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(Decimal(repr(value))))  # 1e23 is not 99999999999999991611392.
-    if isinstance(value, Decimal):
-        return format(value, "f")
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return json.dumps(value, default=_text) if isinstance(value, list | dict) else str(value)
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
-def _answers(truth: Any, row: TableRow, strict: bool) -> list[str]:
-    """The accepted answers. With `strict`, ragenv is to grade by them, so doubt is an error."""
-    listed = structured(truth)
-    if row.delimiter and _is_list_of_texts(listed):  # A CSV file has no other way to hold a list.
-        values = [*listed, truth]  # The cell's own spelling always wins.
-    else:
-        values = truth if isinstance(truth, list) else [truth]
-    answers = [_text(value).strip() for value in values if value is not None]
-    answers = [answer for answer in answers if answer]
-    if strict and (doubt := _doubt(values, answers, row)):
-        raise UsageError(f"{row.place}: the answer {truth!r:.80} {doubt}")
-    if row.delimiter in (";", "\t"):  # Spreadsheets that write 3.5 as 3,5 save with these.
-        unmistakable = [answer for answer in answers if not _THOUSANDS_OR_FRACTION.search(answer)]
-        answers += filter(None, map(_with_decimal_point, unmistakable))
-    return list(dict.fromkeys(answers))
+def _question_column_v1(rows: Sequence[TableRow]) -> str | None:
+    found = (name for name in _QUESTIONS_V1 if any(it.find(name) is not None for it in rows[:100]))
+    return next(found, None)
 
 
-def _is_list_of_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+def _id_v1(row: TableRow, column: str, extra_info: Mapping[str, Any]) -> str:
+    """It took no account of passages, choices or Unicode forms. Stored runs are split by it."""
+    cell = row.find(column)
+    texts = [as_text(cell)] if isinstance(cell, dict) else _user_texts(cell, row)
+    if column == "instruction" and row.find("input") and not is_chat(cell):
+        texts.append(str(row.find("input")))
+    return task_id(
+        " ".join(identity([str(extra_info.get("question") or "\n".join(texts))]).split())
+    )
 
 
-def _doubt(values: Sequence[Any], answers: Sequence[str], row: TableRow) -> str | None:
-    """Why the cell cannot be graded against, if it cannot."""
-    if not answers or any(map(_NO_VALUE.fullmatch, answers)):
-        return "is not an answer."
-    if any(isinstance(value, dict) for value in values):
-        return "is an object. Name its field, as in columns.answer=answer.FIELD."
-    if len(set(answers)) > 1 and not any(isinstance(value, str | bytes) for value in values):
-        return (
-            "could be one answer or a choice of several. Write one answer as text, and a choice as "
-            "a list of texts."
-        )
-    if row.delimiter and _PYTHON_LIST.fullmatch(answers[0]):
-        return "is a list as Python prints it. Write accepted answers as JSON, in double quotes."
-    if row.delimiter == ";" and any(map(_THOUSANDS_OR_FRACTION.search, answers)):
-        return "could be thousands or a fraction. Write it unmistakably."
-    return None
-
-
-def _with_decimal_point(answer: str) -> str | None:
-    """`"1.234,5 kg"` -> `"1234.5 kg"`. None if it is not one number."""
-    if (parts := _WITH_DECIMAL_COMMA.fullmatch(answer)) is None:
-        return None
-    number = re.sub(r"[^\d,]", "", parts["number"]).replace(",", ".")
-    return parts["before"] + number + parts["after"]
+def refuse_total(last_question: str, place: str) -> None:
+    if re.fullmatch(r"(?i)(?:grand )?(?:totals?|sum|average):?", last_question):
+        raise UsageError(f"{place} is a spreadsheet's total, and no task. Remove it.")
 
 
 def without_nulls(value: Any) -> Any:

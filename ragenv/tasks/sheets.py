@@ -1,23 +1,21 @@
-"""Reads tables that have a header: CSV, TSV and Excel workbooks. A cell's content is never rewritten."""
+"""Reads CSV and TSV files, and finds a table's header. A cell's content is never rewritten."""
 
 import csv
-import datetime
 import functools
 import io
 import itertools
 import re
-import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ragenv.errors import UsageError, first_line, require
-from ragenv.textfiles import read_text, too_large
+from ragenv.errors import UsageError
+from ragenv.textfiles import read_text
 
-_ROWS_TO_SEARCH, _CHARACTERS_TO_SEARCH = 20, 1 << 16
+ROWS_TO_SEARCH, _CHARACTERS_TO_SEARCH = 20, 1 << 16
 _MARKDOWN_FENCE = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)
 
-_Line = tuple[str, Sequence[Any]]
+Line = tuple[str, Sequence[Any]]
 """A place, such as "line 3", and the cells there."""
 
 
@@ -25,6 +23,13 @@ class Record(NamedTuple):
     place: str
     values: Any
     delimiter: str = ""
+
+
+class Shown(NamedTuple):
+    """A workbook's cell that shows something other than it holds, such as 0.33 for a third."""
+
+    holds: Any
+    shows: str
 
 
 class _Header(NamedTuple):
@@ -35,6 +40,10 @@ class _Header(NamedTuple):
     has_several_cells: bool
     earliness: int
     """Its index, negated."""
+
+    @property
+    def position(self) -> int:
+        return -self.earliness
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,81 +62,20 @@ def read_csv(path: Path, known: Collection[str], max_bytes: int) -> Iterator[Rec
     if declared := re.match(r"sep=(.)\n", text):  # Excel's way to name the delimiter.
         delimiters = declared[1]
         text = "\n" + text[declared.end() :]
-    top = text[:_CHARACTERS_TO_SEARCH].split("\n")[:_ROWS_TO_SEARCH]
+    top = text[:_CHARACTERS_TO_SEARCH].split("\n")[:ROWS_TO_SEARCH]
 
     def header_under(delimiter: str) -> _Header:
         readers = (csv.reader([line], delimiter=delimiter, skipinitialspace=True) for line in top)
-        return _find_header(map(next, readers), known)
+        return find_header(map(next, readers), known)
 
     delimiter = max(delimiters, key=header_under)
     lines = _tsv_lines(text, path) if delimiter == "\t" else _csv_lines(text, delimiter, path)
     remedy = f" Put quotes around a cell that holds {delimiter!r}."
-    for place, values in _under_header(lines, known, path, remedy):
+    for place, values in under_header(lines, known, path, remedy):
         yield Record(place, values, delimiter)
 
 
-def read_workbook(
-    path: Path, sheet_name: str | None, known: Collection[str], max_bytes: int
-) -> Iterator[Record]:
-    """The named sheet, or else the only one that has a `known` column. Formulas give their results."""
-    openpyxl = require("openpyxl", "data")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > max_bytes:
-                raise too_large(path, max_bytes)
-        results, formulas = (
-            openpyxl.load_workbook(
-                io.BytesIO(path.read_bytes()), read_only=True, data_only=data_only
-            )
-            for data_only in (True, False)
-        )
-        sheets = {
-            sheet.title: list(_sheet_lines(sheet, formulas[sheet.title], path))
-            for sheet in results.worksheets
-        }
-    except UsageError:
-        raise
-    except Exception as error:  # Those of the file system, of zip and of XML, and its own.
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise UsageError(f"Cannot read {path} as a workbook: {cause}.") from error
-    headers = {name: _find_header((cells for _, cells in it), known) for name, it in sheets.items()}
-    names = [name for name, header in headers.items() if header.known_names] or list(sheets)
-    if sheet_name is not None:
-        names = [name for name in sheets if name == sheet_name]
-    if len(names) != 1:
-        raise UsageError(
-            f"{path} has the sheets {', '.join(sheets)}. Name one, as in {path}@{next(iter(sheets))}."
-        )
-    for place, values in _under_header(sheets[names[0]], known, path):
-        yield Record(place, values)
-
-
-def _sheet_lines(sheet: Any, with_formulas: Any, path: Path) -> Iterator[_Line]:
-    for each in (sheet, with_formulas):
-        each.reset_dimensions()  # Some programs record a wrong size, and rows would be lost.
-    rows = zip(sheet.iter_rows(), with_formulas.iter_rows(), strict=True)
-    for number, (cells, sources) in enumerate(rows, start=1):
-        place = f"sheet {sheet.title}, row {number}"
-        for cell, source in zip(cells, sources, strict=True):
-            if source.data_type == "f" and cell.value is None and cell.data_type == "n":
-                raise UsageError(
-                    f"{path}, {place}: a formula has no saved result. Open the workbook in a "
-                    "spreadsheet program, and save it."
-                )
-        yield place, list(map(_cell_value, cells))
-
-
-def _cell_value(cell: Any) -> Any:
-    """A cell that shows 25% holds 0.25, unless its format only quotes that sign."""
-    value = cell.value
-    if isinstance(value, int | float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format):
-        return f"{100 * value:.15g}%"
-    if isinstance(value, datetime.time) and not value.second:
-        return f"{value.hour}:{value.minute:02d}"
-    return "" if value is None else value
-
-
-def _csv_lines(text: str, delimiter: str, path: Path) -> Iterator[_Line]:
+def _csv_lines(text: str, delimiter: str, path: Path) -> Iterator[Line]:
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True
     )
@@ -141,7 +89,7 @@ def _csv_lines(text: str, delimiter: str, path: Path) -> Iterator[_Line]:
         raise UsageError(message) from None
 
 
-def _tsv_lines(text: str, path: Path) -> list[_Line]:
+def _tsv_lines(text: str, path: Path) -> list[Line]:
     """Spreadsheets quote a TSV file's cells as in CSV. Scripts mostly do not, and then a quote is text."""
     try:
         lines = list(_csv_lines(text, "\t", path))
@@ -156,14 +104,14 @@ def _tsv_lines(text: str, path: Path) -> list[_Line]:
     return lines
 
 
-def _under_header(
-    lines: Iterable[_Line], known: Collection[str], path: Path, remedy: str = ""
+def under_header(
+    lines: Iterable[Line], known: Collection[str], path: Path, remedy: str = ""
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     lines = ((place, list(map(_unpadded, cells))) for place, cells in lines)
-    top = list(itertools.islice(lines, _ROWS_TO_SEARCH))
+    top = list(itertools.islice(lines, ROWS_TO_SEARCH))
     if not top:
         return
-    index = -_find_header((cells for _, cells in top), known).earliness
+    index = find_header((cells for _, cells in top), known).position
     header_place, header = top[index][0], list(map(str, top[index][1]))
     names = [name for name in header if name]
     if len(set(names)) < len(names):
@@ -177,10 +125,10 @@ def _under_header(
             yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _find_header(rows: Iterable[Sequence[Any]], known: Collection[str]) -> _Header:
+def find_header(rows: Iterable[Sequence[Any]], known: Collection[str]) -> _Header:
     candidates = []
-    for index, cells in enumerate(itertools.islice(rows, _ROWS_TO_SEARCH)):
-        names = {folded(str(cell)[:100]) for cell in cells} - {""}
+    for index, cells in enumerate(itertools.islice(rows, ROWS_TO_SEARCH)):
+        names = {folded(str(cell)[:100]) for cell in cells if cell is not None} - {""}
         candidates.append(_Header(min(len(names.intersection(known)), 2), len(names) > 1, -index))
     return max(candidates, default=_Header(0, False, 0))
 
@@ -190,6 +138,4 @@ def _unpadded(cell: Any) -> Any:
 
     Where files were joined, a cell may also start with a byte order mark.
     """
-    return (
-        cell.strip().removeprefix("\ufeff") if isinstance(cell, str) and "\n" not in cell else cell
-    )
+    return cell.strip().removeprefix("\ufeff") if type(cell) is str and "\n" not in cell else cell

@@ -1,17 +1,20 @@
 """Reads a dataset as rows that know where they came from."""
 
+import datetime
 import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from ragenv.errors import UsageError, first_line, require
 from ragenv.tasks import hub
 from ragenv.tasks.parquet import read_parquet, rows_of
-from ragenv.tasks.sheets import Record, folded, read_csv, read_workbook
+from ragenv.tasks.sheets import Record, Shown, folded, read_csv
+from ragenv.tasks.workbooks import read_workbook
 from ragenv.textfiles import read_text
 
 MAX_BYTES = 4 << 30
@@ -28,7 +31,9 @@ class TableRow:
     place: str
     """The file and the line or row, for errors."""
     delimiter: str = ""
-    """What stands between the cells, in a CSV or TSV file. It hints at how numbers are written."""
+    """What stands between the cells of a spreadsheet. It hints at how numbers are written."""
+    shown: Mapping[str, str] = field(default_factory=dict)
+    """What a workbook's cells show, by folded column name, where that is not what they hold."""
 
     def find(self, *columns: str) -> Any:
         """The first of these columns that has a value. `a.b` looks inside `a`; case is ignored."""
@@ -68,6 +73,22 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+def cell_text(value: Any, row: TableRow) -> str:
+    """A value from `row` as a person would write it: `7.0` gives `"7"`, and a day has no time."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(Decimal(repr(value))))  # 1e23 is not 99999999999999991611392.
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=lambda item: cell_text(item, row))
+    try:
+        return value.decode() if isinstance(value, bytes) else str(value)
+    except UnicodeDecodeError:
+        raise UsageError(f"{row.place}: {value!r:.80} is not valid UTF-8.") from None
+
+
 def read_table(name: str, columns: Iterable[str] = ()) -> Table:
     """A file, an `hf://` file, or `owner/name[:config][@split]` on the hub. Readings are cached.
 
@@ -90,7 +111,10 @@ def _read_table(name: str, known: frozenset[str], stamp: object) -> Table:
         if not isinstance(values, dict):
             raise UsageError(f"{name}, {place} is not an object with named fields.")
         if any(value not in (None, "") for value in values.values()):
-            rows.append(TableRow(values, f"{name}, {place}", delimiter))
+            cells = {key: cell for key, cell in values.items() if isinstance(cell, Shown)}
+            values |= {key: cell.holds for key, cell in cells.items()}
+            shown = {folded(key): cell.shows for key, cell in cells.items()}
+            rows.append(TableRow(values, f"{name}, {place}", delimiter, shown))
     if not rows:
         raise UsageError(f"{name} has no rows.")
     return Table(name, tuple(rows))
@@ -111,14 +135,14 @@ def _records(name: str, known: frozenset[str]) -> Iterator[Record]:
         return read_workbook(path, sheet[0] if sheet else None, known, MAX_BYTES)
     if suffix in (".csv", ".tsv"):
         return read_csv(path, known, MAX_BYTES)
-    return _read_json(path)
+    return _read_json(path, known)
 
 
 def _numbered(records: Iterable[Any]) -> Iterator[Record]:
     return (Record(f"row {number}", record) for number, record in enumerate(records, start=1))
 
 
-def _read_json(path: Path) -> Iterator[Record]:
+def _read_json(path: Path, known: frozenset[str]) -> Iterator[Record]:
     """JSON Lines, a list of objects, or an object that holds one list of them."""
     text = read_text(path, MAX_BYTES)
     decoder = json.JSONDecoder()
@@ -138,11 +162,39 @@ def _read_json(path: Path) -> Iterator[Record]:
         line += text.count("\n", match.start(), end)
     if len(values) == 1:
         whole = values[0].values
-        if isinstance(whole, dict):
-            whole = whole.get("data", whole.get("rows"))
-        if isinstance(whole, list):
-            return _numbered(whole)
+        rows = _wrapped_rows(whole, known) if isinstance(whole, dict) else whole
+        if isinstance(rows, list):
+            return _numbered(each for row in rows for each in _squad_questions(row) or [row])
     return iter(values)
+
+
+def _wrapped_rows(whole: dict[str, Any], known: frozenset[str]) -> list[Any] | None:
+    """The rows in a file's only object. None if that object is itself the only row."""
+
+    def has_known_column(value: Any) -> bool:
+        return isinstance(value, dict) and not known.isdisjoint(map(folded, value))
+
+    lists = {
+        folded(name): value
+        for name, value in whole.items()
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    }
+    if (usual := lists.get("data", lists.get("rows"))) is not None:
+        return usual
+    tables = [rows for rows in lists.values() if rows and has_known_column(rows[0])]
+    return tables[0] if len(tables) == 1 and not has_known_column(whole) else None
+
+
+def _squad_questions(article: Any) -> list[Any]:
+    """SQuAD's own files have a row for each article, with the questions inside its paragraphs."""
+    try:
+        return [
+            {"title": article.get("title"), "context": paragraph["context"], **question}
+            for paragraph in article["paragraphs"]
+            for question in paragraph["qas"]
+        ]
+    except (KeyError, TypeError):
+        return []
 
 
 def _library_dataset(name: str) -> Iterator[Record]:
@@ -170,6 +222,9 @@ def _library_dataset(name: str) -> Iterator[Record]:
 
 
 def _lookup(value: Any, key: str) -> Any:
+    if isinstance(value, list):  # `answers.text` gives the text of each of the answers.
+        found = [_lookup(item, key) for item in value if isinstance(item, Mapping)]
+        return [item for item in found if item is not None] or None
     if not isinstance(value, Mapping):
         return None
     if key in value:

@@ -74,8 +74,19 @@ def test_numbers_in_a_tsv_file(saved):
     assert reward(saved("a.tsv", "question\tanswer\nQ?\t3,5"), "3.5") == 1
     path = saved("b.tsv", "question\tanswer\nQ?\t1,250")
     assert (reward(path, "1250"), reward(path, "1.25")) == (1, 0)
-    with pytest.raises(UsageError, match="line 3 is a spreadsheet's total"):
-        tasks(saved("c.tsv", "question\tanswer\nQ?\t1\nTotal\t1"))
+
+
+@pytest.mark.parametrize("label", ["Summe", "Subtotal", "Total (3 questions)", "合计", ""])
+@pytest.mark.parametrize("after", ["", "D?;4\n"])
+def test_a_total_is_known_by_its_sum_and_not_by_its_words(saved, label, after):
+    rows = "question;answer\nA?;1,5\nB?;2\nC?;10\n"
+    with pytest.raises(UsageError, match="line 5 has no question"):
+        tasks(saved("a.csv", f"{rows}{label};13,5\n{after}"))
+
+
+def test_a_task_may_be_called_total_or_equal_a_sum(saved):
+    text = "question,answer\n1+1,2\n2+2,4\n3+3,6\nA dozen?,12\nTotal,5\n"
+    assert len(tasks(saved("a.csv", text))) == 5
 
 
 def test_quotes_in_a_tsv_file(saved):
@@ -158,6 +169,65 @@ def test_a_workbook(tmp_path):
         tasks(path)
     with pytest.raises(UsageError, match="sheet More, row 3: the answer '#DIV/0!'"):
         tasks(f"{path}@More")
+
+
+def workbook(path, answer, number_format="General"):
+    book = openpyxl.Workbook()
+    for row in (["question", "answer", "weight"], ["Q?", answer, 2 / 3]):
+        book.active.append(row)
+    book.active["B2"].number_format = number_format
+    book.active["C2"].number_format = "0.0"  # Rounded, but in a column that is not used.
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "right"),
+    [
+        ("1250,5", "General", "1250.5"),
+        (1.125, "General", "1.125"),
+        (1 / 3, "General", "1/3"),
+        (1 / 3, "# ?/?", "1/3"),
+        (0.1 + 0.2, "0.00", "0.3"),
+        (-1250.5, '#,##0.00 "kg";(#,##0.00)', "-1250.5"),
+        (1250, "[$-409]0.00E+00", "1250"),
+        (datetime.datetime(2024, 1, 2), "dd.mm.yyyy", "2024-01-02"),
+    ],
+)
+def test_a_workbooks_cell_that_shows_what_it_holds(tmp_path, value, number_format, right):
+    assert reward(workbook(tmp_path / "a.xlsx", value, number_format), right) == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "cause"),
+    [
+        (1 / 3, "0.00", "holds 0.3333.* but shows 0.33"),
+        (1 / 3, "0%", "holds 33.333.*% but shows 33%"),
+        (2_500_000, '0.0,,"M"', "holds 2500000 but shows 2.5"),
+        (datetime.datetime(2024, 1, 2), "d-mmm", "shows only a part of that date"),
+        ("(3.25)", "General", "could be a negative number"),
+    ],
+)
+def test_a_workbooks_cell_with_two_readings_is_refused(tmp_path, value, number_format, cause):
+    with pytest.raises(UsageError, match=f"row 2: .*{cause}"):
+        tasks(workbook(tmp_path / "a.xlsx", value, number_format))
+
+
+def test_cells_beyond_the_header_are_never_looked_at(tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "a.xlsx", 7))
+    book.active["XFD1"].number_format = "0.0"
+    book.active["XFD2"] = (
+        "=1+1"  # It has no saved result, which is an error in a cell that is read.
+    )
+    book.save(path)
+    assert tasks(path) == [("Q?", "7")]
+
+
+def test_bytes_that_are_no_text_are_refused(tmp_path):
+    table = pyarrow.table({"question": ["Zoë?".encode("cp1252")], "answer": [1]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(UsageError, match=r"row 1: .* is not valid UTF-8"):
+        tasks(tmp_path / "a.parquet")
 
 
 def test_a_file_past_the_limit_is_refused_without_being_held(tmp_path, saved):

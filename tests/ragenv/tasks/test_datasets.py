@@ -71,7 +71,14 @@ def test_files_as_people_save_them(tmp_path, name, encoding, newline, suffix):
         ("a.csv", "question,answer\n", "has no rows"),
         ("a.csv", 'question,answer\nq1,"4\nq2,5\n', "line 2: a quote is not closed"),
         ("a.csv", "question,answer,label\nq1,4,easy\nq2,,easy", "line 3 has no answer"),
-        ("a.csv", "question,answer\nq1,#DIV/0!", "is not an answer"),
+        ("a.csv", "question,answer\nq1,#DIV/0!", "so the row has no answer"),
+        ("a.csv", "question,answer\nq1,1\nq2,n/a", "line 3: .* so the row has no answer"),
+        ("a.jsonl", '{"question": "?", "answer": NaN}', "so the row has no answer"),
+        ("a.jsonl", '{"question": "\\ud83d?", "answer": 1}', "line 1: .* surrogate"),
+        ("a.csv", "question,answer\nq1,(3.25)", "could be a negative number"),
+        ("a.csv", "question,answer\nq1,3.25-", "could be a negative number"),
+        ("a.csv", 'question,answer\nq1,"1250,5"\nq2,7', "line 2: .* decimal number or a list"),
+        ("a.tsv", "question\tanswer\nq1\t3,5\nq2\t1,250", "line 3: .* thousands or a fraction"),
         ("a.csv", "question;answer\nq1;12.500", "thousands or a fraction"),
         ("a.parquet", "text", "Cannot read"),
         ("a.xlsx", "text", "Cannot read .* as a workbook"),
@@ -192,25 +199,6 @@ def test_a_repository_with_configurations_and_a_file_on_the_hub(tmp_path):
         done = python_on_hub(url, tmp_path / "home", "-c", code, *names)
     assert done.stdout == "[3, 3, 3, 3]\n", done.stderr
     assert asked == {"main", "v1", "refs%2Fpr%2F3"}
-
-
-def test_splits_of_files(tmp_path, caplog):
-    def write(name, numbers):
-        (tmp_path / name).write_text("question,answer\n" + "".join(f"Q{n},1\n" for n in numbers))
-        return str(tmp_path / name)
-
-    def tasks(dataset, split):
-        env = gym.make("ragenv/Calculator-v0", dataset=dataset, split=split)
-        return {env.reset(seed=seed)[0] for seed in range(env.unwrapped.task_count)}
-
-    big, small = write("big.csv", range(200)), write("small.csv", range(198, 205))
-    train, val, test = (tasks(big, split) for split in ("train", "val", "test"))
-    assert len(train) + len(val) + len(test) == len(train | val | test) == len(tasks(big, None))
-    assert len(tasks({"train": big, "test": small}, "train")) == 200
-    assert tasks({"train": big, "test": small}, "val") == tasks(small, None)
-    assert "2 of the 7 tasks" in caplog.text
-    carved = {"train": big, "val": None, "test": small}
-    assert (tasks(carved, "train"), tasks(carved, "val")) == (train | test, val)
 
 
 def test_joined_files_with_byte_order_marks(tmp_path):
