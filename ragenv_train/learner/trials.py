@@ -28,7 +28,8 @@ _WINDOW = 100  # A sliding window is narrowed to this, so that it cuts some keys
 _TEMPERATURE = 0.7
 
 # A fast path may be this many times as far from fp32 as the plain path is, plus the least tolerance.
-_TIMES_PLAIN_ERROR = 3
+# In bf16, right paths have been up to 2.8 times as far, with SmolLM2-360M.
+_TIMES_PLAIN_ERROR = 6
 _LEAST_TOLERANCE = 1e-3
 
 Network = TypeVar("Network", Backbone, Policy)

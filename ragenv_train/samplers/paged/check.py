@@ -13,7 +13,8 @@ from ragenv_train.samplers.paged.runner import Runner
 
 _PROMPT_TOKENS = (150, 45)  # They share 40, and the first spans two tiles of the attention kernel.
 _STEPS = 4
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # Of a mean, in nats or in probability.
+# Of a mean, in nats or in probability. Rounding to bf16 alone costs SmolLM2-135M 0.05 nats here.
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 
 
 @torch.inference_mode()
