@@ -12,7 +12,13 @@ from typing import Any
 import httpx
 import tenacity
 
-from ragenv.api_models.keys import is_loopback, is_openai, secret_headers, without_secrets
+from ragenv.api_models.keys import (
+    is_loopback,
+    is_openai,
+    secret_headers,
+    unlike_words,
+    without_secrets,
+)
 from ragenv.api_models.replies import ApiError, ApiReply, PromptTooLong, read_reply, says_too_long
 from ragenv.api_models.settings import OPENAI_KEY, ApiModel
 from ragenv.errors import first_line
@@ -20,7 +26,6 @@ from ragenv.errors import first_line
 _TIMED_OUT = 408
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 0.5, 8.0, 120.0
 _SHOWN_CHARACTERS = 600
-_LONGER_THAN_A_WORD = 15
 
 
 class ApiClient:
@@ -37,12 +42,6 @@ class ApiClient:
         self._key_setting = key_setting
         self._url = f"{model.url.rstrip('/')}/chat/completions"
         self._secrets = secret_headers(model)
-        # A model may well write "none" or "production", and its reply must stay as it is.
-        self._unlike_words = {
-            header: value
-            for header, value in self._secrets.items()
-            if len(value) >= _LONGER_THAN_A_WORD
-        }
         is_https = model.url.startswith("https:")
         self._options: dict[str, Any] = {
             "headers": {"Content-Type": "application/json", **self._secrets},
@@ -96,7 +95,7 @@ class ApiClient:
         text = response.text
         try:
             text = _encoded(response.json()).decode()  # No escape can now hide a key.
-            body = json.loads(without_secrets(text, self._unlike_words))
+            body = json.loads(without_secrets(text, unlike_words(self._secrets)))
         except ValueError:
             body = text
         status, shown = response.status_code, self._shown(text)

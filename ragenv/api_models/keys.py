@@ -19,6 +19,7 @@ from ragenv.errors import UsageError, required_variable
 _OPENAI_HOST = re.compile(r"([a-z]+\.)?api\.openai\.com")  # It has regions, such as `eu`.
 _OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _SHORTEST_KEY = 4
+_LONGER_THAN_A_WORD = 15
 
 
 def secret_headers(model: ApiModel) -> dict[str, str]:
@@ -49,6 +50,11 @@ def without_secrets(text: str, headers: Mapping[str, str]) -> str:
             for form in (secret, in_json, in_json.replace("/", "\\/")):
                 text = text.replace(form, "[key]")
     return text
+
+
+def unlike_words(headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers to hide in a reply. A model may well write "none", and that must stay as it is."""
+    return {name: value for name, value in headers.items() if len(value) >= _LONGER_THAN_A_WORD}
 
 
 def is_openai(url: str) -> bool:

@@ -125,8 +125,8 @@ def _wordings(value: Any) -> Iterator[str]:
 
 def _joined(content: Any, kind: str) -> str:
     """The parts of one kind. A message's content is its text, or a list of typed parts."""
-    parts = content if isinstance(content, list) else [content or ""]
-    parts = [{"text": part} if isinstance(part, str) else part for part in parts]
+    given = content if isinstance(content, list) else [content or ""]
+    parts = [{"text": part} if isinstance(part, str) else part for part in given]
     return "".join(part[kind] for part in parts if part.get("type", "text") == kind)
 
 

@@ -1,16 +1,17 @@
 """The tools of a Model Context Protocol (MCP) server, through the official SDK."""
 
-import asyncio
+import collections
 import contextlib
-import json
-import sys
+import dataclasses
 import threading
 import weakref
-from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat
 
+from ragenv.api_models.keys import bearer, unlike_words, without_secrets
 from ragenv.commands import Command
 from ragenv.errors import (
     Outage,
@@ -23,8 +24,6 @@ from ragenv.errors import (
 )
 from ragenv.tools.protocol import CallError, Tool, ToolResult
 from ragenv.validation import Settings
-
-_INVALID_PARAMS = -32602
 
 
 class McpSettings(Settings):
@@ -44,70 +43,84 @@ class McpSettings(Settings):
         return self.mcp[0] if self.mcp[0].startswith(("http://", "https://")) else None
 
 
-class _Connection(NamedTuple):
-    portal: Any
-    """Runs the SDK's coroutines on a thread of their own."""
-    client: Any
-    close: Any
-
-
 class _Server:
-    """One connection, which all episodes share. It is made anew after a failure."""
+    """All episodes share one session. After a call that gets no answer, the next starts a new one."""
 
     def __init__(self, settings: McpSettings) -> None:
         require("mcp", "mcp")
+        self._sessions = require("ragenv.tools.mcp_session", "mcp")
         self._settings = settings
-        self._name = f"The MCP server {' '.join(settings.mcp)}"
+        self._headers = bearer(settings.token_variable) if settings.token_variable else {}
+        self.name = f"The MCP server {_public_name(settings)}"
         self._lock = threading.Lock()
-        self._connection: _Connection | None = None
+        self._current: Any = None
+        self._users: collections.Counter[Any] = collections.Counter()
+        """How many calls are under way in each open session."""
+        # A started server ends with the last environment that has one of its tools.
+        weakref.finalize(self, _close_all, self._users)
         try:
-            self.listed = self._list_tools()
+            with self._session() as session:
+                self.listed = session.tools
         except Exception as error:  # The SDK's errors are of many types, and often come in groups.
-            raise UsageError(f"{self._name} cannot be used: {_cause(error)}") from error
+            raise UsageError(f"{self.name} cannot be used: {self._cause(error)}") from None
 
-    def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        connection = None
+    def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         try:
-            connection = self._connect()
-            return connection.portal.call(connection.client.call_tool, name, arguments)
+            try:
+                result = self._call_once(name, arguments)
+            except self._sessions.SessionLost:
+                result = self._call_once(name, arguments)
+        except CallError as error:
+            raise CallError(self._cause(error)) from None
         except Exception as error:
-            code = getattr(error, "code", None)
-            if code == _INVALID_PARAMS:
-                raise CallError(first_line(error)) from None
-            if connection and code in (None, require("mcp.types", "mcp").CONNECTION_CLOSED):
-                self._disconnect(connection)
-            raise Outage(f"{self._name} failed: {_cause(error)}") from error
+            raise Outage(f"{self.name} failed: {self._cause(error)}") from None
+        text = without_secrets(result.text, unlike_words(self._headers))
+        return dataclasses.replace(result, text=text)
 
-    def _list_tools(self) -> list[Any]:
-        portal, client, _ = self._connect()
-        page = portal.call(client.list_tools)
-        tools = list(page.tools)
-        while page.next_cursor:
-            page = portal.call(lambda cursor=page.next_cursor: client.list_tools(cursor=cursor))
-            tools += page.tools
-        return tools
+    def _call_once(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        with self._session() as session:
+            result: ToolResult = session.call(name, arguments)
+            return result
 
-    def _connect(self) -> _Connection:
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Any]:
+        """The current session. One that has failed is closed once its other calls have ended."""
         with self._lock:
-            if self._connection is None:
-                with contextlib.ExitStack() as stack:
-                    threads = require("anyio.from_thread", "mcp")
-                    portal = stack.enter_context(threads.start_blocking_portal())
-                    session = portal.wrap_async_context_manager(_client(self._settings))
-                    client = stack.enter_context(session)
-                    # A started server ends with the last environment that has one of its tools.
-                    close = weakref.finalize(self, _close, stack.pop_all())
-                self._connection = _Connection(portal, client, close)
-            return self._connection
+            if self._current is None:
+                self._current = self._connect()
+            session = self._current
+            self._users[session] += 1
+        has_failed = False
+        try:
+            yield session
+        except Exception as error:
+            has_failed = not isinstance(error, CallError | self._sessions.Unavailable)
+            raise
+        finally:
+            with self._lock:
+                if has_failed and self._current is session:
+                    self._current = None
+                self._users[session] -= 1
+                if session is not self._current and not self._users[session]:
+                    del self._users[session]
+                    session.close()
 
-    def _disconnect(self, connection: _Connection) -> None:
-        with self._lock:
-            if self._connection is connection:
-                self._connection = None
-        connection.close()
+    def _connect(self) -> Any:
+        settings = self._settings
+        variables = {name: required_variable(name) for name in settings.variables}
+        return self._sessions.Session(
+            settings.url, settings.mcp, self._headers, variables, settings.seconds
+        )
+
+    def _cause(self, error: BaseException) -> str:
+        error = first_in_group(error)
+        reason = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
+        return without_secrets(first_line(error) + reason, self._headers)
 
 
 class _McpTool(Tool):
+    refuses_unlisted_arguments = False
+
     def __init__(self, server: _Server, listed: Any) -> None:
         self._server = server
         function = {
@@ -118,11 +131,7 @@ class _McpTool(Tool):
         self.schema = {"type": "function", "function": function}
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
-        result = self._server.call(self.name, arguments)
-        text = "\n".join(map(_as_text, result.content))
-        if not text and result.structured_content is not None:
-            text = json.dumps(result.structured_content, ensure_ascii=False)
-        return ToolResult(f"error: {text}" if result.is_error else text, failed=result.is_error)
+        return self._server.call(self.name, arguments)
 
 
 _servers: weakref.WeakValueDictionary[McpSettings, _Server] = weakref.WeakValueDictionary()
@@ -137,43 +146,18 @@ def mcp_tools(settings: McpSettings) -> list[Tool]:
         if name not in tools:
             raise UsageError(f"The MCP server has no tool '{name}'. {suggest(name, tools)}")
     if not tools:
-        raise UsageError(f"The MCP server {' '.join(settings.mcp)} offers no tools.")
+        raise UsageError(f"{server.name} offers no tools.")
     return [tools[name] for name in settings.only or tools]
 
 
-@contextlib.asynccontextmanager
-async def _client(settings: McpSettings) -> AsyncIterator[Any]:
-    mcp = require("mcp", "mcp")
-    async with contextlib.AsyncExitStack() as stack:
-        if settings.url:
-            headers = {}
-            if settings.token_variable:
-                headers["Authorization"] = f"Bearer {required_variable(settings.token_variable)}"
-            http = require("httpx2", "mcp").AsyncClient(headers=headers, timeout=settings.seconds)
-            await stack.enter_async_context(http)
-            connect = require("mcp.client.streamable_http", "mcp").streamable_http_client
-            transport = connect(settings.url, http_client=http)
-        else:
-            program, *arguments = settings.mcp
-            variables = {name: required_variable(name) for name in settings.variables}
-            start = mcp.StdioServerParameters(command=program, args=arguments, env=variables)
-            # A notebook's `sys.stderr` is no file that a process could write to.
-            transport = mcp.stdio_client(start, errlog=sys.__stderr__)
-        client = mcp.Client(transport, read_timeout_seconds=settings.seconds)
-        async with asyncio.timeout(settings.seconds):
-            await stack.enter_async_context(client)
-        yield client
+def _public_name(settings: McpSettings) -> str:
+    """The command, or the URL without the password and the query, either of which may hold a key."""
+    if not settings.url:
+        return " ".join(settings.mcp)
+    url = urlsplit(settings.url)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
-def _close(stack: contextlib.ExitStack) -> None:
-    with contextlib.suppress(Exception):  # The call that met a broken connection has reported it.
-        stack.close()
-
-
-def _as_text(part: Any) -> str:
-    text = getattr(getattr(part, "resource", part), "text", None)
-    return f"[{part.type}, which cannot be shown as text]" if text is None else str(text)
-
-
-def _cause(error: BaseException) -> str:
-    return first_line(first_in_group(error))
+def _close_all(sessions: collections.Counter[Any]) -> None:
+    for session in list(sessions):
+        session.close()

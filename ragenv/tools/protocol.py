@@ -41,6 +41,9 @@ class Tool:
     sees_answer: bool = False
     """`create` is given the task's answer as `ground_truth`."""
 
+    refuses_unlisted_arguments: bool = True
+    """If the schema lists `properties` and is silent on others, a call with any other is refused."""
+
     @property
     def name(self) -> str:
         return str(self.schema["function"]["name"])

@@ -150,6 +150,7 @@ class RemoteTool(Tool):
 
     def __init__(self, schema: Mapping[str, Any], client: Client) -> None:
         self.schema, self._client = schema, client
+        self.refuses_unlisted_arguments = not client.schemas  # ragenv's server decides for itself.
         if client.schemas and self.name not in client.schemas:
             offered = ", ".join(client.schemas)
             raise UsageError(f"The tool server offers {offered}, but not '{self.name}'.")

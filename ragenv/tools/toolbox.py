@@ -6,20 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ragenv.errors import Outage, UsageError, suggest
+from ragenv.tools.arguments import checked_arguments
 from ragenv.tools.protocol import CallError, Tool, ToolResult
 from ragenv.user_code import custom_argument
 
 logger = logging.getLogger(__name__)
 
 _PHASES = ("create_kwargs", "execute_kwargs", "release_kwargs", "calc_reward_kwargs")
-_JSON_TYPES: dict[str, Any] = {
-    "string": str | int | float,
-    "number": str | int | float,
-    "integer": str | int | float,
-    "boolean": str | int,
-    "array": list,
-    "object": dict,
-}
 
 
 class Toolbox:
@@ -52,7 +45,7 @@ class Toolbox:
             tools = ", ".join(self.tools) or "none"
             raise CallError(f"there is no tool '{name[:80]}'; the tools are: {tools}")
         tool = self.tools[name]
-        arguments = _checked(arguments, tool)
+        arguments = checked_arguments(tool, arguments)
         try:
             result = tool.execute(self._states[name], arguments, **self._given(name, "execute"))
         except (Outage, UsageError, CallError):
@@ -84,22 +77,3 @@ def check_switches(known: Mapping[str, Tool], tools_kwargs: Mapping[str, Any]) -
             )
         if not isinstance(kwargs, Mapping):
             raise UsageError(f"tools_kwargs.{name} must be an object.")
-
-
-def _checked(arguments: dict[str, Any], tool: Tool) -> dict[str, Any]:
-    """Holds a call to the top level of its schema. A number may stand for its text."""
-    parameters = tool.schema["function"].get("parameters") or {}
-    properties = parameters.get("properties") or {}
-    for key in parameters.get("required") or ():
-        if key not in arguments:
-            raise CallError(f"{tool.name} needs the argument '{key}'")
-    checked = {}
-    for key, value in arguments.items():
-        if key not in properties and not parameters.get("additionalProperties"):
-            takes = ", ".join(properties) or "none"
-            raise CallError(f"{tool.name} has no argument '{key[:80]}'; it takes: {takes}")
-        kind = str(properties.get(key, {}).get("type"))
-        if not isinstance(value, _JSON_TYPES.get(kind, object)):
-            raise CallError(f"the argument '{key}' must be of type {kind}")
-        checked[key] = str(value) if kind == "string" else value
-    return checked

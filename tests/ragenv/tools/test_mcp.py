@@ -1,18 +1,27 @@
 """Real MCP servers, built with the official SDK."""
 
+import asyncio
+import contextlib
 import gc
 import json
 import socket
 import subprocess
 import sys
+import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import pytest
+import uvicorn
+from mcp.server.lowlevel import Server
+from mcp.shared.exceptions import MCPError
+from starlette.responses import JSONResponse
 
 from ragenv import Outage, UsageError
 from tests.own_agents import write_rows
 from tests.ragenv.endpoint.test_agents import has_ended
+from tests.servers import stand_in
 
 SERVER = '''
 import os, socket, sys
@@ -27,6 +36,10 @@ def divide(a: int, b: int) -> int:
 @server.tool()
 def about() -> str:
     return f"{os.getpid()} {os.environ.get('SHOWN')} {os.environ.get('SECRET')}"
+
+@server.tool()
+def words(text: str) -> list[str]:
+    return text.split()
 
 @server.tool()
 def crash() -> str:
@@ -69,6 +82,7 @@ def test_over_stdio(tmp_path, monkeypatch):
         results = threads.map(lambda env, n: use(env, "divide", a=6 * n, b=3), envs, range(8))
     assert list(results) == [str(2 * n) for n in range(8)]
     assert use(envs[0], "divide", a=1, b=0).startswith("error: ")
+    assert use(envs[0], "words", text="1 a") == "1\na"
     [about] = {use(env, "about") for env in envs}
     assert about.endswith(" yes None")
     with pytest.raises(Outage, match=r"(?s)MCP server .* failed"):
@@ -92,7 +106,7 @@ def test_over_http(tmp_path, monkeypatch):
             make(tmp_path, mcp=url, token_variable="NO_SUCH_TOKEN")
         with pytest.raises(UsageError, match="Did you mean 'divide'"):
             make(tmp_path, mcp=url, only=["divid"], token_variable="TOKEN")
-        with pytest.raises(UsageError, match="cannot be used"):
+        with pytest.raises(UsageError, match=r"cannot be used.*HTTP status 401"):
             make(tmp_path, mcp=url)
     finally:
         server.kill()
@@ -101,6 +115,152 @@ def test_over_http(tmp_path, monkeypatch):
         use(env, "divide", a=6, b=3)
     with pytest.raises(UsageError, match="cannot be used"):
         make(tmp_path, mcp=url)
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+async def list_tools(context, parameters):
+    counted = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    return {
+        "tools": [
+            {"name": "act", "inputSchema": {"type": "object", "properties": {"result": True}}},
+            {"name": "count", "inputSchema": {"type": "object"}, "outputSchema": counted},
+        ]
+    }
+
+
+@contextlib.contextmanager
+def legacy_server():
+    """A server with sessions, in this process. A call's arguments say what it does.
+
+    Sessions in `lost` get 404, and the statuses in `statuses` are sent in place of the next answers.
+    """
+    state = types.SimpleNamespace(sessions=[], lost=set(), statuses=[], calls=0)
+
+    async def call_tool(context, parameters):
+        state.calls += 1
+        given = parameters.arguments
+        await asyncio.sleep(given.get("sleep", 0))
+        if "code" in given:
+            raise MCPError(given["code"], "No such city")
+        return given["result"]
+
+    server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+    app = server.streamable_http_app()
+
+    async def gateway(scope, receive, send):
+        headers, answer = dict(scope.get("headers", ())), app
+        session = headers.get(b"mcp-session-id")
+        if session and session not in state.sessions:
+            state.sessions.append(session)
+        if session in state.lost:
+            answer = JSONResponse({}, 404)
+        elif headers.get(b"mcp-protocol-version", b"") >= b"2026":
+            answer = JSONResponse({}, 400)
+        elif state.statuses and scope.get("method") == "POST":
+            answer = JSONResponse({}, state.statuses.pop())
+        await answer(scope, receive, send)
+
+    config = uvicorn.Config(gateway, log_config=None, timeout_graceful_shutdown=0)
+    web = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        state.url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        thread = threading.Thread(target=web.run, args=[[listener]], daemon=True)
+        thread.start()
+        try:
+            yield state
+        finally:
+            web.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def server():
+    with legacy_server() as state:
+        yield state
+
+
+@pytest.fixture(scope="module")
+def env(server, tmp_path_factory):
+    return make(tmp_path_factory.mktemp("mcp"), mcp=server.url)
+
+
+LINK = {"type": "resource_link", "uri": "file:///a.txt", "name": "a.txt", "description": "Notes"}
+IMAGE = {"type": "image", "data": "AA==", "mimeType": "image/png"}
+EMBEDDED = {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "Inside"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "shown"),
+    [
+        ("act", {"result": {"content": [LINK, EMBEDDED]}}, "[a.txt](file:///a.txt): Notes\nInside"),
+        ("act", {"result": {"content": [IMAGE]}}, "[image, which cannot be shown as text]"),
+        ("count", {"result": {"content": [text("Done")], "structuredContent": {"n": 1}}}, 'Done\n{"n": 1}'),
+        ("count", {"result": {"content": [text('{"n":1}')], "structuredContent": {"n": 1}}}, '{"n":1}'),
+    ],
+)  # fmt: skip
+def test_every_kind_of_content_is_shown(env, name, arguments, shown):
+    env.reset(seed=0)
+    assert use(env, name, **arguments) == shown
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "shown"),
+    [
+        ("count", {"result": {"content": [], "structuredContent": {"n": "x"}}}, "not of type 'integer'"),
+        ("count", {"result": {"content": [text("Three")]}}, "Three"),
+        ("act", {"code": -32000}, "No such city"),
+        ("act", {"code": -32001}, "No such city"),
+        ("act", {"code": -32602}, "No such city"),
+        ("act", {}, "Internal server error"),  # The handler raises KeyError.
+        ("act", {"result": {"content": [{"type": "smell"}]}}, "invalid result"),
+        ("act", {"result": json.loads("[" * 220 + "]" * 220)}, "too deeply nested"),
+    ],
+)  # fmt: skip
+def test_a_bad_answer_is_an_observation_and_the_session_lives(server, env, name, arguments, shown):
+    env.reset(seed=0)
+    sessions = list(server.sessions)
+    observation = use(env, name, **arguments)
+    assert observation.startswith("error") and shown in observation
+    assert use(env, "act", result={"content": [text("Alive")]}) == "Alive"
+    assert server.sessions == sessions
+
+
+def test_a_lost_session_is_replaced_and_each_call_runs_once(server, tmp_path):
+    envs = [make(tmp_path, mcp=server.url) for _ in range(6)]
+    server.lost.update(server.sessions)
+    sessions, calls = len(server.sessions), server.calls
+    with ThreadPoolExecutor(6) as threads:
+        shown = threads.map(lambda env: use(env, "act", result={"content": [text("A")]}), envs)
+    assert list(shown) == ["A"] * 6
+    assert (len(server.sessions), server.calls) == (sessions + 1, calls + 6)
+
+
+@pytest.mark.parametrize("status", [401, 429, 500, 503])
+def test_a_gateways_failure_is_not_blamed_on_the_model(server, env, status):
+    env.reset(seed=0)
+    sessions = list(server.sessions)
+    server.statuses.append(status)
+    with pytest.raises(Outage, match=f"HTTP status {status}"):
+        use(env, "act")
+    assert use(env, "act", result={"content": [text("A")]}) == "A" and server.sessions == sessions
+
+
+def test_a_timeout_starts_a_new_session_and_no_key_is_shown_or_proxied(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TOKEN", "the-secret-token")
+    with stand_in(lambda *_: (502, {})) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        env = make(tmp_path, mcp=f"{server.url}?key=secret", token_variable="TOKEN", seconds=2)
+        sessions = len(server.sessions)
+        with pytest.raises(Outage, match="/mcp failed"):
+            use(env, "act", sleep=60)
+        assert use(env, "act", result={"content": [text("the-secret-token")]}) == "[key]"
+    assert len(server.sessions) == sessions + 1
 
 
 @pytest.mark.parametrize("command", ["no-such-program", "true", "sleep 30"])

@@ -75,7 +75,7 @@ def test_a_typed_function_gives_its_schema_and_checks_its_arguments():
     box = Toolbox([tool])
     assert box.call("convert", {"amount": "2", "unit": "km"}).text == '{"m": 2000.0}'
     assert box.call("convert", {"amount": 0}).text.startswith("error: ZeroDivisionError")
-    with pytest.raises(CallError, match="unit: Input should be 'm' or 'km'"):
+    with pytest.raises(CallError, match=r"'unit' is wrong: 'mile' is not one of \['m', 'km'"):
         box.call("convert", {"amount": 1, "unit": "mile"})
     with pytest.raises(UsageError, match="typed parameter for 'x'"):
         function_tool(lambda x: x)

@@ -51,6 +51,19 @@ def test_requests_run_together_and_carry_the_key(tokenizer, monkeypatch):
     assert [(reply.ids, reply.logprobs) for reply in replies] == [((7,), (-0.5,))] * 3
 
 
+def test_the_key_is_neither_shown_nor_redirected(tokenizer, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+
+    def complete(headers):
+        return 307, headers["Authorization"].encode(), {"Location": "/elsewhere"}
+
+    with (
+        client_of(complete, tokenizer) as client,
+        pytest.raises(Outage, match=r"307: Bearer \[key"),
+    ):
+        asyncio.run(client.sample(REQUEST))
+
+
 @pytest.mark.parametrize(
     ("complete", "seconds", "cause"),
     [
