@@ -43,19 +43,18 @@ class TextEnv(gymnasium.Env[str, str]):
     has_splits: bool = True
     """False if there are too few tasks to hold any out."""
 
+    is_slow: bool = False
+    """True if making or solving a task takes long, so that the baselines should use few tasks."""
+
+    task_count: int | None = None
+    """How many tasks the split has, or None if they are generated without end."""
+
+    picture: str = ""
+    """The state as a grid for the report to draw: Sokoban's notation, with `o` a hole."""
+
     def __init__(self) -> None:
         self.observation_space = TextSpace()
         self.action_space = TextSpace()
-
-    @property
-    def task_count(self) -> int | None:
-        """How many tasks the split has, or None if they are generated without end."""
-        return None
-
-    @property
-    def picture(self) -> str:
-        """The state as a grid for the report to draw: Sokoban's notation, with `o` a hole."""
-        return ""
 
     def prepare(self, seeds: Sequence[int]) -> None:
         """Called with the seeds of the coming resets, to do their slow work all at once."""

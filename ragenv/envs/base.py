@@ -1,5 +1,6 @@
 """What the built-in environments share."""
 
+import functools
 from typing import Any, Generic, TypeVar, get_args
 
 from gymnasium.error import ResetNeeded
@@ -42,8 +43,8 @@ class TaskEnv(TextEnv, Generic[T]):
             raise ResetNeeded("Call reset() before playing.")
         return self._task
 
-    @property
-    def task_count(self) -> int | None:
+    @functools.cached_property  # Unlike a plain property, it lets a subclass assign to it.
+    def task_count(self) -> int | None:  # type: ignore[override]
         return self.tasks.count
 
     def begin(self, task: T) -> str:

@@ -102,7 +102,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         return _shortest_path(self.task.rows, self._player)
 
     @property
-    def picture(self) -> str:
+    def picture(self) -> str:  # type: ignore[override]
         return "\n".join(self._rows()).translate(str.maketrans("_OGPX√", " o.@x+"))
 
     def _ground(self) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -92,16 +93,11 @@ def _find(env_id: str) -> tuple[Callable[..., Env], Callable[..., Any]]:
 
     `env_id` is a registered id, `module:Id-v0` or `file.py:Id-v0`, or else the name of a class.
     """
-    module, _, name = env_id.rpartition(":")
-    is_object = env_id in current_user_code().objects or module == NO_MODULE
-    if module and not is_object:
-        load_module(module)
-    name = _versioned(name)
-    may_be_a_class = module and name.isidentifier() and name not in gymnasium.registry
-    if not (is_object or may_be_a_class):
-        entry_point = gymnasium.spec(name).entry_point
-        creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-        return functools.partial(gymnasium.make, name), creator or object
+    source, _, name = env_id.rpartition(":")
+    is_object = env_id in current_user_code().objects or source == NO_MODULE
+    if not is_object and (not source or _names_an_id(load_module(source), name)):
+        name = _versioned(name)
+        return functools.partial(gymnasium.make, name), _constructor(name)
     env_class = load_object(env_id)
     if not (isinstance(env_class, type) and issubclass(env_class, gymnasium.Env)):
         raise UsageError(
@@ -109,6 +105,27 @@ def _find(env_id: str) -> tuple[Callable[..., Env], Callable[..., Any]]:
             "class and not an instance, and give its arguments as options.KEY."
         )
     return env_class, env_class
+
+
+def _names_an_id(module: ModuleType, name: str) -> bool:
+    """Whether `module:name` means a Gymnasium id. A class of that name in the module comes first.
+
+    The version may be left out only for the module's own environment. Otherwise a missing class
+    `Blackjack` would be taken for Gymnasium's `Blackjack-v1`.
+    """
+    if isinstance(getattr(module, name, None), type):
+        return False
+    if name in gymnasium.registry or not name.isidentifier():
+        return True
+    spec = gymnasium.registry.get(_versioned(name))
+    entry_point = spec.entry_point if spec else ""
+    home = entry_point if isinstance(entry_point, str) else entry_point.__module__
+    return f"{home.partition(':')[0]}.".startswith(f"{module.__name__}.")
+
+
+def _constructor(registered_id: str) -> Callable[..., Any]:
+    entry_point = gymnasium.spec(registered_id).entry_point
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point or object
 
 
 def _versioned(env_id: str) -> str:

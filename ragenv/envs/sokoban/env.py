@@ -135,7 +135,7 @@ class SokobanEnv(TaskEnv[Board]):
         return solve(self.board)
 
     @property
-    def picture(self) -> str:
+    def picture(self) -> str:  # type: ignore[override]
         return views.as_grid(NOTATION, "", self.board)
 
     @property
