@@ -17,7 +17,7 @@ from ragenv.errors import UsageError
 from ragenv.reasoning import END_THINK, THINK
 from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.call_formats.native import ONE_CALL, NativeCallFormat
-from ragenv.rollout.call_formats.rendering import CallRenderer
+from ragenv.rollout.call_formats.rendering import PROBE_TOOLS, CallRenderer
 from ragenv.rollout.conversation import results_in_tags
 from ragenv.rollout.dialects import Dialect
 from ragenv.rollout.episode import Ids
@@ -29,6 +29,10 @@ _REPLY, _SYSTEM = "RagenvReplyProbe", "RagenvSystemProbe"
 _SPLIT = "\ufdd0"  # A Unicode noncharacter. The text on either side is encoded separately.
 _REPLY_TAGS = {THINK, END_THINK, "<answer>", "</answer>", calls.OPEN, calls.CLOSE}
 _PROBE_CHAT = (("user", "A"), ("assistant", _REPLY))
+_UNUSUAL_ORDERS = (
+    ("system",),
+    ("system", "system", "assistant", "assistant", "system", "user", "user", "system", "user"),
+)
 
 
 class Tokenizer(Protocol):
@@ -60,6 +64,7 @@ class ChatTemplate:
         if _REPLY not in conversation:
             raise UsageError("The chat template drops the assistant's messages.")
         self._has_system_role = self._shows_system_message()
+        self._takes_any_order = all(map(self._shows_in_order, _UNUSUAL_ORDERS))
         self.turn_end = self._leading_added_token(conversation.partition(_REPLY)[2])
         """The token with which the template ends a reply, if it has one."""
 
@@ -124,6 +129,8 @@ class ChatTemplate:
         """Encode a whole conversation, ready for the next reply. Replies may hold the `markers`."""
         if self._native and not self._native.renderer.shows_results_alone:
             messages = _with_results_from_user(messages)
+        if not self._takes_any_order:
+            messages = _in_usual_order(messages)
         schemas = [json.loads(self._escape(tool)) for tool in tools]
         return self._encode(self._render(self._escaped(messages, markers), schemas) + prefill)
 
@@ -142,6 +149,8 @@ class ChatTemplate:
         """
         if not called and self._native and not self._native.renderer.shows_results_alone:
             messages = _with_results_from_user(messages)
+        if not called and not self._takes_any_order:
+            messages = _taking_turns(messages)
         escaped = self._escaped(messages, self.call_format.markers)
         if called and self._native:
             names = list(map(self._escape, called))
@@ -191,6 +200,15 @@ class ChatTemplate:
         except UsageError:
             return False
 
+    def _shows_in_order(self, roles: Sequence[str]) -> bool:
+        """Whether messages with these roles are neither refused, nor dropped, nor moved."""
+        texts = [f"RagenvProbe{number}" for number in range(len(roles))]
+        try:
+            written = self._render(list(zip(roles, texts, strict=True)), PROBE_TOOLS, "header")
+        except UsageError:
+            return False
+        return re.findall(r"RagenvProbe\d", written) == texts
+
     def _native_call_format(self) -> NativeCallFormat | None:
         try:
             renderer = CallRenderer(self._render)
@@ -238,6 +256,31 @@ def _with_system_from_user(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if rest and rest[0]["role"] == "user":
         texts.append(rest.pop(0)["content"])
     return [{"role": "user", "content": "\n\n".join(filter(None, texts))}, *rest]
+
+
+def _in_usual_order(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Any chat that a hosted API accepts, as one system message at most, and then turns."""
+    system = list(itertools.takewhile(lambda message: message[0] == "system", messages))
+    return _joined(system) + (_taking_turns(messages[len(system) :]) or (("user", ""),))
+
+
+def _taking_turns(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """The user speaks first, and nobody speaks twice in a row. System messages become the user's."""
+    chat = [("user" if role == "system" else role, text) for role, text in messages]
+    if chat and chat[0][0] == "assistant":
+        chat.insert(0, ("user", ""))
+    return _joined(chat)
+
+
+def _joined(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Each run of messages in one role becomes one message. Tools' results stay apart."""
+    chat: list[Message] = []
+    for role, run in itertools.groupby(messages, key=lambda message: message[0]):
+        if role == "tool":
+            chat += run
+        else:
+            chat.append((role, "\n\n".join(text for _, text in run if text)))
+    return tuple(chat)
 
 
 def _with_results_from_user(messages: Sequence[Message]) -> tuple[Message, ...]:

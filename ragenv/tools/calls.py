@@ -12,7 +12,10 @@ FORM = '{"name": NAME, "arguments": {...}}'
 ANSWER_MARK = "Answer: "
 """Goes before a final answer that looks like a call, which keeps an environment from running it."""
 
-TAGGED = re.compile(rf"{OPEN}(.*?)(?:{CLOSE}|(?={OPEN})|\Z)", re.DOTALL)
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
+_JSON_OBJECT = rf'\s*+\{{(?:{_JSON_STRING}|[^"\\<])*+'
+TAGGED = re.compile(rf"{OPEN}({_JSON_OBJECT}|.*?)(?:{CLOSE}|(?={OPEN})|\Z)", re.DOTALL)
+"""A call in tags. A tag inside one of its JSON strings is text, and does not end it."""
 
 _ATTEMPT = re.compile(rf"\s*(?:{OPEN}|\{{\s*[\"'])")
 _BEFORE_OBJECT = re.compile(r"[\s;,]*(?=\{)")
@@ -70,8 +73,20 @@ def read_call(action: str) -> tuple[str, dict[str, Any]]:
 
 def find_calls(text: str, start: int) -> dict[int, str]:
     """The calls in `text` from `start` on, by their offsets: those in tags, or else bare ones."""
-    calls = {match.start(): match[1].strip() for match in TAGGED.finditer(text, start)}
-    if not calls and is_call(text[start:]):
+    bare = _bare_calls(text, start)
+    # A tag inside a bare call is part of an argument.
+    start = max(
+        (at + len(call) for at, call in bare.items() if is_well_formed(call)), default=start
+    )
+    calls = {match.start(): match[1].strip() for match in TAGGED.finditer(text, start)} or bare
+    # Without a tag, a malformed call would be taken for an answer.
+    return {offset: call if is_call(call) else OPEN + call for offset, call in calls.items()}
+
+
+def _bare_calls(text: str, start: int) -> dict[int, str]:
+    """The JSON objects with which the text goes on at `start`."""
+    calls = {}
+    if is_call(text[start:]):
         end = start
         while separator := _BEFORE_OBJECT.match(text, end):
             start = separator.end()
@@ -80,8 +95,7 @@ def find_calls(text: str, start: int) -> dict[int, str]:
             except (ValueError, RecursionError):
                 end = len(text)  # All the rest is one malformed call.
             calls[start] = text[start:end]
-    # Without a tag, a malformed call would be taken for an answer.
-    return {offset: call if is_call(call) else OPEN + call for offset, call in calls.items()}
+    return calls
 
 
 def _load(text: str, what: str) -> Any:

@@ -3,10 +3,10 @@
 Whatever the format, the environment gets each call as the same JSON action.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ragenv.reasoning import END_THINK, THINK, in_reasoning
-from ragenv.rollout.call_formats.pieces import common_start
+from ragenv.rollout.call_formats.pieces import common_start, pieces
 from ragenv.tools import calls
 
 
@@ -37,18 +37,30 @@ class CallFormat:
         # A quote or a brace is usually one token with what follows it, so the model writes it.
         return common_start(one, other).rstrip(' "{')
 
+    def stop_strings(self) -> tuple[str, ...]:
+        """What ends a reply after its first call, if the format closes a call with `</tool_call>`.
+
+        The tag alone may be part of an argument, so the string starts with what precedes it.
+        """
+        before, tag, _ = self.write([calls.write_call("a", {"key": "value"})]).rpartition(
+            calls.CLOSE
+        )
+        if not tag:
+            return ()
+        last_piece = pieces(before.rstrip())[-1]
+        return (before[before.rindex(last_piece) :] + tag,)
+
     def read(self, reply: str, tools: Sequence[str], cut_off: bool) -> dict[int, str]:
         """The calls outside the reasoning, by their offsets. `tools` holds each schema as JSON."""
-        start = reply.index(END_THINK) + len(END_THINK) if END_THINK in reply else 0
-        found = self._find(reply, start, tools, cut_off)
-        # The tag may be part of an argument.
-        if not found and start and THINK not in reply[:start]:
-            everywhere = self._find(reply, 0, tools, cut_off)
-            if any(
-                END_THINK in call and calls.is_well_formed(call) for call in everywhere.values()
-            ):
-                found = everywhere
-        return {at: call for at, call in found.items() if not self._in_reasoning(reply, at)}
+        found = self._find(reply, 0, tools, cut_off)
+        if END_THINK in reply and not self._is_in_argument(reply, reply.index(END_THINK), found):
+            found = self._find(reply, reply.index(END_THINK) + len(END_THINK), tools, cut_off)
+        made = {}
+        for offset, call in found.items():
+            if not self._in_reasoning(reply, offset):
+                made[offset] = call
+                reply = _without_reasoning_tags_of(call, reply, offset)
+        return made
 
     def answer(self, reply: str) -> str:
         """A reply that holds no call, as the environment is to see it."""
@@ -57,5 +69,17 @@ class CallFormat:
     def _find(self, reply: str, start: int, tools: Sequence[str], cut_off: bool) -> dict[int, str]:
         return calls.find_calls(reply, start)
 
+    def _is_in_argument(self, reply: str, offset: int, found: Mapping[int, str]) -> bool:
+        """Whether the `</think>` at `offset` is part of one of the calls that were `found`."""
+        start = max((start for start in found if start < offset), default=None)
+        if start is None or self._in_reasoning(reply, min(found)):
+            return False
+        return END_THINK in found[start] and calls.is_well_formed(found[start])
+
     def _in_reasoning(self, reply: str, offset: int) -> bool:
         return in_reasoning(reply, offset)
+
+
+def _without_reasoning_tags_of(call: str, reply: str, offset: int) -> str:
+    """`reply` with blanks for each `<think>` in this call's arguments, where it opens no reasoning."""
+    return reply[:offset] + reply[offset:].replace(THINK, " " * len(THINK), call.count(THINK))

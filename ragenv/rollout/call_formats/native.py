@@ -31,8 +31,9 @@ _TOOLS = (json.dumps({"type": "function", "function": _FUNCTION}),)
 class NativeCallFormat(CallFormat):
     """Writes calls through the template. JSON in tags is read too, whatever the model's format.
 
-    Of the ways to read calls, it takes the first that gets the most of a few known ones right: the
-    tokenizer's own parser, plain JSON, and a parser that is derived from the template.
+    Of the ways to read calls, it takes the first that gets the most of a few known ones right: plain
+    JSON, a parser that is derived from the template, and the tokenizer's own parser. The last also
+    gets a try at any reply in which the others find no well-formed call.
     """
 
     def __init__(self, renderer: CallRenderer, tokenizer: Any, added: Collection[str]) -> None:
@@ -43,6 +44,7 @@ class NativeCallFormat(CallFormat):
         self._reasoning_marks = renderer.reasoning_marks() or _declared_reasoning_marks(tokenizer)
         self._syntax: CallSyntax | None = None
         self._parser: Any = None
+        self._prefers_parser = False
         self.misread = self._check()
         """The kinds of call that do not come back as the template wrote them."""
         if self.misread:
@@ -81,6 +83,8 @@ class NativeCallFormat(CallFormat):
     def _find(self, reply: str, start: int, tools: Sequence[str], cut_off: bool) -> dict[int, str]:
         found = self._syntax.find(reply, start, tools) if self._syntax else {}
         found = found or calls.find_calls(reply, start)
+        if found and not self._prefers_parser and all(map(calls.is_well_formed, found.values())):
+            return found
         # The tokenizer's parser would make a whole call of one that was cut off.
         parsed = self._parse(reply[start:], tools) if self._parser and not cut_off else []
         if len(parsed) == len(found):
@@ -115,10 +119,12 @@ class NativeCallFormat(CallFormat):
             self._syntax = None
 
     def _try_parser(self, tokenizer: Any) -> None:
-        self._parser = tokenizer
-        if len(misread := self._check()) <= len(self.misread):
+        self._parser, self._prefers_parser = tokenizer, True
+        misread = self._check()
+        self._prefers_parser = len(misread) < len(self.misread)
+        if self._prefers_parser:
             self.misread = misread
-        else:
+        elif len(misread) > len(self.misread):
             self._parser = None
 
     def _check(self) -> list[str]:

@@ -18,7 +18,7 @@ Render = Callable[[Sequence[dict[str, Any]], Sequence[Any], str], str]
 _QUESTION, _RESULT, _THOUGHT = "RagenvQuestion", "RagenvResult", "RagenvThought"
 _EMPTY_REASONING = re.compile(rf"^\s*(?:{THINK})?\s*{END_THINK}")
 _ASKING = {"role": "user", "content": _QUESTION}
-_TOOLS = [function_schema(NAME, "Probes.", **{KEY: "Any"})]
+PROBE_TOOLS = [function_schema(NAME, "Probes.", **{KEY: "Any"})]
 _CALL = calls.write_call(NAME, {KEY: TEXT})
 
 
@@ -38,9 +38,12 @@ class CallRenderer:
         # A prompt may end in empty reasoning that an earlier reply does not have.
         self._header = common_start(self._after_question([], "header"), answered)
         self._closing = self.write([_CALL]).rpartition(TEXT)[2]
-        self.shows_tools = NAME in render([_ASKING], _TOOLS, "header")
-        self.shows_results = self._shows_result(self._calling([_CALL]))
-        self.shows_results_alone = self._shows_result({"role": "assistant", "content": TEXT})
+        self.shows_tools = NAME in render([_ASKING], PROBE_TOOLS, "header")
+        calling = self._calling([_CALL])
+        self.shows_results = self._shows_result([calling, *_results(calling, [_RESULT])])
+        self.shows_results_alone = self._shows_result(
+            [{"role": "assistant", "content": TEXT}, {"role": "tool", "content": _RESULT}]
+        )
         """Whether a result is shown even after a message that does not list its calls."""
 
     def write(self, actions: Sequence[str], text: str = "") -> str:
@@ -103,15 +106,14 @@ class CallRenderer:
         except UsageError:
             return False
 
-    def _shows_result(self, reply: dict[str, Any]) -> bool:
-        results = _results(self._calling([_CALL]), [_RESULT])
+    def _shows_result(self, messages: Sequence[dict[str, Any]]) -> bool:
         try:
-            return _RESULT in self._after_question([reply, *results], "header")
+            return _RESULT in self._after_question(messages, "header")
         except UsageError:
             return False
 
     def _after_question(self, messages: Sequence[dict[str, Any]], ending: str = "closed") -> str:
-        return self._render([_ASKING, *messages], _TOOLS, ending).partition(_QUESTION)[2]
+        return self._render([_ASKING, *messages], PROBE_TOOLS, ending).partition(_QUESTION)[2]
 
 
 def _results(calling: dict[str, Any], results: Sequence[str]) -> list[dict[str, Any]]:

@@ -11,11 +11,12 @@ The arguments are either one JSON object, or a series of fields as they are here
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ragenv.rollout.call_formats.pieces import TAG, common_end, common_start, loosely, pieces
-from ragenv.rollout.call_formats.values import literal, typed_by_schema, with_json_quotes
+from ragenv.rollout.call_formats.schemas import Parameters
+from ragenv.rollout.call_formats.values import literal, with_json_quotes
 from ragenv.tools import calls
 
 NAME, KEY, TEXT = "ragenv_tool", "ragenv_first", "RagenvText"
@@ -27,8 +28,6 @@ _DECODER = json.JSONDecoder(strict=False)
 
 Write = Callable[[Sequence[str]], str]
 """JSON actions -> the reply that makes those calls."""
-_Parameters = Mapping[str, Mapping[str, Any]]
-"""The schema of each of a tool's parameters."""
 
 
 class CallSyntax:
@@ -48,12 +47,9 @@ class CallSyntax:
     def find(self, reply: str, start: int, tools: Sequence[str]) -> dict[int, str]:
         """The calls from `start` on, as JSON actions by their offsets."""
         functions = [json.loads(tool)["function"] for tool in tools]
-        parameters = {
-            function["name"]: (function.get("parameters") or {}).get("properties") or {}
-            for function in functions
-        }
+        schemas = {function["name"]: function.get("parameters") for function in functions}
         # A mark as short as "[" also occurs in prose, so there only a known name makes a call.
-        name = _WORD if len(self._first_call.strip()) > 3 else _one_of(list(parameters))
+        name = _WORD if len(self._first_call.strip()) > 3 else _one_of(list(schemas))
         named = rf"\s*(?P<name>{name})"
         any_call = (
             f"(?:{loosely(self._first_call)}|{loosely(self._later_call or self._first_call)})"
@@ -62,9 +58,7 @@ class CallSyntax:
         head = re.compile(loosely(self._first_call) + named).search(reply, start)
         while head:
             try:
-                arguments, end = self._arguments(
-                    reply, head.end(), parameters.get(head["name"], {})
-                )
+                arguments, end = self._arguments(reply, head.end(), schemas.get(head["name"]))
                 found[head.start()] = calls.write_call(head["name"], arguments)
             except (ValueError, RecursionError):
                 end = head.end()
@@ -73,10 +67,10 @@ class CallSyntax:
             head = adjoining or re.compile(any_call + named).search(reply, end)
         return found
 
-    def _arguments(self, reply: str, start: int, parameters: _Parameters) -> tuple[Any, int]:
+    def _arguments(self, reply: str, start: int, schema: Any) -> tuple[Any, int]:
         """The arguments that follow a name, and where they end."""
         if self._fields:
-            return self._fields.read(reply, start, parameters)
+            return self._fields.read(reply, start, Parameters(schema))
         if (before := _BEFORE_OBJECT.match(reply, start)) is None:
             raise ValueError("the call has no arguments")
         return _DECODER.raw_decode(reply, before.end())
@@ -109,16 +103,17 @@ class _Fields:
         # If text opens with =" and a number with =, then " is the quote.
         has_quote = self._text.opening.startswith(self._other.opening)
         self._quote = self._text.opening.removeprefix(self._other.opening) if has_quote else ""
+        self._opens_with_tag = bool(TAG.search(self._next_key + KEY + self._other.opening))
         self._escapes = _TO_ESCAPE not in written({KEY: _TO_ESCAPE})
 
-    def read(self, reply: str, start: int, parameters: _Parameters) -> tuple[dict[str, Any], int]:
+    def read(self, reply: str, start: int, parameters: Parameters) -> tuple[dict[str, Any], int]:
         arguments = {}
         before_key, end = self._first_key, self._end_without_fields
         while field := _match(self._field(before_key, _WORD), reply, start):
             is_text = field["text"] is not None
             value, start = self._value(reply, field.end(), is_text, parameters)
             if self._text == self._other:
-                value = typed_by_schema(value, parameters.get(field["key"], {}))
+                value = parameters.value(field["key"], value)
             arguments[field["key"]] = value
             before_key, end = self._next_key, self._end
         if (ending := _match(loosely(end), reply, start)) is None:
@@ -136,18 +131,11 @@ class _Fields:
         return rf"{loosely(before_key)}\s*(?P<key>{key})\s*(?:{opening})"
 
     def _value(
-        self, reply: str, start: int, is_text: bool, parameters: _Parameters
+        self, reply: str, start: int, is_text: bool, parameters: Parameters
     ) -> tuple[Any, int]:
         """The shortest value that can be decoded, and where its closing mark ends."""
         marks = self._text if is_text else self._other
-        closing = loosely(marks.closing)
-        if not TAG.search(marks.closing):
-            # A quote or a comma may be part of the value. What follows it tells if it is.
-            is_verbatim = is_text and not self._escapes
-            next_field = self._field(self._next_key, _one_of(parameters) if is_verbatim else _WORD)
-            next_call = rf"{loosely(self._between_calls)}\s*{_WORD}\s*{loosely(self._first_key)}"
-            closing += rf"(?=\s*(?:{next_field}|{next_call}|{loosely(self._last)}))"
-        for candidate in re.compile(closing).finditer(reply, start):
+        for candidate in self._closings(reply, start, is_text, parameters):
             text = reply[start : candidate.start()]
             text = text.removeprefix(marks.opening[len(marks.opening.rstrip()) :])
             text = text.removesuffix(marks.closing[: -len(marks.closing.lstrip())])
@@ -156,6 +144,44 @@ class _Fields:
             except ValueError:
                 continue
         raise ValueError("a value is not closed")
+
+    def _closings(
+        self, reply: str, start: int, is_text: bool, parameters: Parameters
+    ) -> Iterator[re.Match[str]]:
+        """The marks that may close the value at `start`, the likeliest first."""
+        marks = self._text if is_text else self._other
+        closing = loosely(marks.closing)
+        if not TAG.search(marks.closing):
+            # A quote or a comma may be part of the value. What follows it tells if it is.
+            is_verbatim = is_text and not self._escapes
+            key = _one_of(parameters.names) if is_verbatim else _WORD
+            next_field = self._field(self._next_key, key)
+            next_call = rf"{loosely(self._between_calls)}\s*{_WORD}\s*{loosely(self._first_key)}"
+            closing += rf"(?=\s*(?:{next_field}|{next_call}|{loosely(self._last)}))"
+        elif self._opens_with_tag and (matching := self._matching_tag(reply, start, closing)):
+            yield matching
+        yield from re.compile(closing).finditer(reply, start)
+
+    def _matching_tag(self, reply: str, start: int, closing: str) -> re.Match[str] | None:
+        """The closing tag that pairs with the value's opening, and that the call goes on from.
+
+        The value may quote whole fields, or a closing tag alone. But if a field opens after such a
+        tag, the call is more likely malformed, and the value must not swallow that field.
+        """
+        field = self._field(self._next_key, _WORD)
+        depth, has_lone_tag = 0, False
+        for mark in re.compile(f"(?P<closing>{closing})|{field}").finditer(reply, start):
+            if mark["closing"] is None:
+                if has_lone_tag:
+                    return None
+                depth += 1
+            elif depth:
+                depth -= 1
+            elif _match(f"(?:{field}|{loosely(self._end)})", reply, mark.end()):
+                return mark
+            else:
+                has_lone_tag = True
+        return None
 
     def _decoded(self, text: str, is_text: bool) -> Any:
         if is_text:
@@ -193,6 +219,6 @@ def _match(pattern: str, reply: str, start: int) -> re.Match[str] | None:
     return re.compile(rf"\s*{pattern}").match(reply, start)
 
 
-def _one_of(names: Sequence[str] | _Parameters) -> str:
+def _one_of(names: Sequence[str]) -> str:
     longest_first = sorted(names, key=len, reverse=True)
     return "|".join(map(re.escape, longest_first)) or "(?!)"

@@ -4,7 +4,6 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 _CONSTANTS = {"true": True, "false": False, "null": None}
@@ -33,23 +32,6 @@ def with_json_quotes(text: str, quote: str) -> str:
     parts[0::2] = [_BARE_KEY.sub(lambda key: f"{json.dumps(key[1])}:", it) for it in parts[0::2]]
     parts[1::2] = map(json.dumps, parts[1::2])
     return "".join(parts)
-
-
-def typed_by_schema(text: str, schema: Mapping[str, Any]) -> Any:
-    """Some formats write 7 and "7" alike, so the parameter's schema says which one is meant."""
-    types = _types(schema)
-    if "string" in types and not ("null" in types and text in ("null", "None")):
-        return text
-    try:
-        return literal(text)
-    except ValueError:
-        return text
-
-
-def _types(schema: Mapping[str, Any]) -> set[str]:
-    declared = schema.get("type") or []
-    types = {declared} if isinstance(declared, str) else set(declared)
-    return types.union(*map(_types, schema.get("anyOf") or schema.get("oneOf") or ()))
 
 
 class _JsonConstants(ast.NodeTransformer):
