@@ -1,8 +1,10 @@
 """A short way to play the user's own agent against a scripted sampler."""
 
 import json
+import time
 
 import anthropic
+import psutil
 import pytest
 
 from ragenv.config import EnvSettings
@@ -32,6 +34,17 @@ def ask(client, messages="Hi", **fields):
 
 def as_anthropic(client):
     return anthropic.Anthropic(base_url=str(client.base_url), api_key=client.api_key, max_retries=0)
+
+
+def has_ended(pid):
+    for _ in range(200):
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def write_rows(path, count=40):

@@ -12,13 +12,14 @@ from weakref import WeakKeyDictionary
 from pydantic import PositiveInt, model_validator
 
 from ragenv.commands import Command
+from ragenv.endpoint import open_files
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.reward_functions import Score, read_score
 from ragenv.errors import Outage, UsageError, require
 from ragenv.rollout import Ending
 from ragenv.rollout.recording import Recording
-from ragenv.splits import Split, task_id
-from ragenv.tasks.problems import Columns, guess_column, refuse_total
+from ragenv.splits import Split, task_id, text_id
+from ragenv.tasks.problems import Columns, guess_column
 from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
 from ragenv.user_code import UserCode, current_user_code
@@ -54,7 +55,8 @@ class AgentOptions(Settings):
     max_rows: PositiveInt | None = None
     """Use only this many rows, from the top of each dataset."""
     concurrency: PositiveInt | None = None
-    """How many episodes a process plays at once. By default, 256 functions or 32 programs."""
+    """How many episodes a process plays at once. By default, 256 functions or 32 programs, or
+    fewer if the limit on open files is low."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -68,6 +70,8 @@ class AgentOptions(Settings):
 @dataclass(frozen=True, slots=True)
 class AgentTask:
     id: str
+    id_v1: str
+    """Its id under the rules of `split_version` 1."""
     question: str
     row: TableRow
 
@@ -95,7 +99,7 @@ class AgentEnv(TaskEnv[AgentTask]):
         super().__init__(split, render_mode)
         self._options = settings = AgentOptions.parse(options)
         assert settings.dataset is not None
-        self._start: Callable[[Mapping[str, Any], str, str], Running]
+        self._start: Callable[[Mapping[str, Any], str, str, int], Running]
         self._server = require("ragenv.endpoint.server", "agent")
         if settings.command:
             self._start = (
@@ -133,24 +137,29 @@ class AgentEnv(TaskEnv[AgentTask]):
         listed = structured(solution) if self.task.row.delimiter else solution  # CSV has no lists.
         replies = listed if isinstance(listed, list) else [solution]
         given = self._recording.call_count if self._recording else 0
-        return [as_text(reply) for reply in replies[given:] if reply is not None]
+        return [as_text(reply) for reply in replies if reply is not None][given:]
 
     async def run_own_agent(self, recording: Recording, seconds: float) -> Score | None:
         """The agent's score, or None if it gave up because the episode had reached a limit."""
         usual = _PROGRAMS_AT_ONCE if self._options.command else _FUNCTIONS_AT_ONCE
-        limit = self._options.concurrency or usual
-        slots = _slots.setdefault(asyncio.get_running_loop(), {})
+        fitting = open_files.episodes_that_fit(recording.max_calls)
+        at_once = self._options.concurrency or min(usual, fitting)
+        slots_by_size = _slots.setdefault(asyncio.get_running_loop(), {})
+        slots = slots_by_size.setdefault(at_once, asyncio.Semaphore(at_once))
+        if slots.locked() and at_once == fitting:
+            _warn_of_few_files(at_once)
         self._recording = recording
         try:
-            async with slots.setdefault(limit, asyncio.Semaphore(limit)):
-                result = await self._play(recording, seconds)
+            async with slots:
+                connections = open_files.connections_for_each(at_once)
+                result = await self._play(recording, seconds, connections)
         finally:
             self._recording = None
-        if isinstance(result, Outage):
-            if recording.limit_reached is None:
-                raise result
-            _warn_of_limit(recording.limit_reached, result)
+        if recording.limit_reached and (result is None or isinstance(result, Outage)):
+            _warn_of_limit(recording.limit_reached, result or Outage("The agent gave no score."))
             return None
+        if isinstance(result, Outage):
+            raise result
         score = None if isinstance(result, str | bytes) else read_score(result)
         if score is None or not math.isfinite(score.value):
             raise Outage(
@@ -165,11 +174,11 @@ class AgentEnv(TaskEnv[AgentTask]):
             )
         return score
 
-    async def _play(self, recording: Recording, seconds: float) -> Any:
+    async def _play(self, recording: Recording, seconds: float, max_connections: int) -> Any:
         server = self._server.shared_server()
         while True:
             with server.session(recording) as key:
-                running = self._start(self.task.row.values, server.url, key)
+                running = self._start(self.task.row.values, server.url, key, max_connections)
                 try:
                     if await _ends_in_time(running, recording, seconds):
                         return running.result.result()
@@ -177,6 +186,8 @@ class AgentEnv(TaskEnv[AgentTask]):
                         f"The agent hung: it made no call for {seconds:g} s (envs.agent.seconds)."
                     )
                     if explained := await running.explain_hang(message):
+                        if recording.limit_reached in (Ending.TURN_LIMIT, Ending.CONTEXT_LIMIT):
+                            return Outage(explained)  # It kept on trying a call that was refused.
                         raise Outage(explained)
                 finally:
                     running.stop()
@@ -205,6 +216,15 @@ async def _ends_in_time(running: Running, recording: Recording, seconds: float) 
     return False
 
 
+@functools.cache
+def _warn_of_few_files(at_once: int) -> None:
+    logger.warning(
+        "The limit on open files lets only %d agents play at once. For more, raise it (ulimit -Hn), "
+        "lower turn.max_turns, or set options.concurrency.",
+        at_once,
+    )
+
+
 def _warn_of_limit(ending: Ending, failure: Outage) -> None:
     """Each limit is reported once in a run."""
     if ending not in (reported := _reported_limits.setdefault(current_user_code(), set())):
@@ -223,6 +243,5 @@ def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequenc
         if (question := row.find(column) if column else row.values) is None:
             raise row.missing(str(column))
         text = as_text(question)
-        tasks.append(AgentTask(task_id(" ".join(text.split())), text, row))
-    refuse_total(tasks[-1].question, rows[-1].place)
+        tasks.append(AgentTask(text_id(text), task_id(" ".join(text.split())), text, row))
     return tasks

@@ -26,7 +26,8 @@ from weakref import WeakKeyDictionary
 
 import openai
 
-from ragenv.endpoint.processes import kill_tree, noting_processes
+from ragenv.endpoint.processes import forget, kill_tree, noting_processes, start_watcher
+from ragenv.endpoint.proxies import exempt_loopback
 from ragenv.errors import Outage, UsageError, first_in_group
 from ragenv.imports import as_object
 from ragenv.tracebacks import with_frames, with_user_frames
@@ -44,6 +45,8 @@ class Function:
     def __init__(self, given: str | Callable[..., Any]) -> None:
         # The Agents SDK would send each episode to OpenAI.
         os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        exempt_loopback()  # The agent's module may build a client when it is imported.
+        start_watcher()
         function = as_object(given)
         try:
             custom = custom_argument(function)
@@ -55,10 +58,21 @@ class Function:
         forms = (function, inspect.unwrap(function), type(function).__call__)
         self._is_async = any(map(inspect.iscoroutinefunction, forms))
 
-    def start(self, task: Mapping[str, Any], url: str, key: str) -> "_Run":
+    def start(self, task: Mapping[str, Any], url: str, key: str, max_connections: int) -> "_Run":
+        exempt_loopback()  # The agent's own code may have set the variables anew.
         call = functools.partial(self._function, copy.deepcopy(dict(task)))
-        options = {"base_url": f"{url}/v1", "api_key": key, "timeout": None}
-        return _AsyncRun(call, options) if self._is_async else _PlainRun(call, options)
+        connect = functools.partial(_client, self._is_async, url, key, max_connections)
+        return _AsyncRun(call, connect) if self._is_async else _PlainRun(call, connect)
+
+
+def _client(is_async: bool, url: str, key: str, max_connections: int) -> Any:
+    limits = copy.copy(openai.DEFAULT_CONNECTION_LIMITS)
+    limits.max_connections = max_connections
+    http: dict[str, Any] = {"verify": _NO_TLS, "trust_env": False, "limits": limits}
+    options: dict[str, Any] = {"base_url": f"{url}/v1", "api_key": key, "timeout": None}
+    if is_async:
+        return openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(**http), **options)
+    return openai.OpenAI(http_client=openai.DefaultHttpxClient(**http), **options)
 
 
 class _Run:
@@ -76,6 +90,7 @@ class _Run:
         for process in list(self._processes):
             if process.returncode is None:
                 kill_tree(process.pid)
+            forget(process.pid)
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -90,19 +105,18 @@ class _Run:
 
 
 class _PlainRun(_Run):
-    def __init__(self, call: Callable[[Any], Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
         super().__init__()
-        self._thread = _start_thread(contextvars.copy_context().run, self._play, call, options)
+        self._thread = _start_thread(contextvars.copy_context().run, self._play, call, connect)
 
     async def explain_hang(self, message: str) -> str:
         stack = _stack_of(self._thread)
         _interrupt(self._thread)
         return with_frames(message, stack)
 
-    def _play(self, call: Callable[[Any], Any], options: Mapping[str, Any]) -> None:
+    def _play(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
         with self._reporting_failure():
-            http = openai.DefaultHttpxClient(verify=_NO_TLS, trust_env=False)
-            with openai.OpenAI(http_client=http, **options) as client:
+            with connect() as client:
                 result = call(client)
             if inspect.iscoroutine(result):
                 result.close()
@@ -143,11 +157,11 @@ def _shared_loop() -> _LoopThread:
 
 
 class _AsyncRun(_Run):
-    def __init__(self, call: Callable[[Any], Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
         super().__init__()
         self._is_shared = current_user_code() not in _with_own_loops
         self._host = _shared_loop() if self._is_shared else _LoopThread()
-        self._coroutine = self._play(call, options)
+        self._coroutine = self._play(call, connect)
         self._task = asyncio.run_coroutine_threadsafe(self._coroutine, self._host.loop)
 
     async def explain_hang(self, message: str) -> str | None:
@@ -175,11 +189,10 @@ class _AsyncRun(_Run):
         elif not self._host.is_stopped:
             self._task.cancel()
 
-    async def _play(self, call: Callable[[Any], Any], options: Mapping[str, Any]) -> None:
+    async def _play(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
         with self._reporting_failure():
-            http = openai.DefaultAsyncHttpxClient(verify=_NO_TLS, trust_env=False)
             try:
-                async with openai.AsyncOpenAI(http_client=http, **options) as client:
+                async with connect() as client:
                     result = await call(client)
             except (asyncio.CancelledError, SystemExit):
                 if self._host.is_stopped:  # That is no failure of this episode's.

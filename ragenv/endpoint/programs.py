@@ -9,7 +9,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ragenv.endpoint.processes import kill_tree
+from ragenv.endpoint.processes import forget, kill_tree, start_watcher, watch
+from ragenv.endpoint.proxies import exempt_loopback
 from ragenv.errors import Outage, UsageError
 
 _KEPT_BYTES = 1 << 16
@@ -25,8 +26,11 @@ class Program:
                 f"The agent's command starts with {words[0]}, which is no program here."
             )
         self._words = words
+        start_watcher()
 
-    def start(self, task: Mapping[str, Any], url: str, key: str) -> "_Run":
+    def start(self, task: Mapping[str, Any], url: str, key: str, max_connections: int) -> "_Run":
+        """A program makes its own client, so `max_connections` cannot bind it."""
+        exempt_loopback()
         line = json.dumps(task, default=str) + "\n"
         return _Run(self._words, line.encode(), _variables(url, key))
 
@@ -47,6 +51,9 @@ class _Run(asyncio.SubprocessProtocol):
     def stop(self) -> None:
         self._is_stopped = True
         self._kill()
+
+    def connection_made(self, transport: Any) -> None:
+        watch(transport.get_pid())
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
@@ -98,6 +105,7 @@ class _Run(asyncio.SubprocessProtocol):
             kill_tree(transport.get_pid())
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(transport.get_pid(), signal.SIGKILL)
+        forget(transport.get_pid())
 
     def _with_errors(self, message: str) -> str:
         return "\n  ".join([message, *self._lines(_STDERR)[-_SHOWN_LINES:]])
@@ -110,9 +118,6 @@ def _variables(url: str, key: str) -> dict[str, str]:
     """This process's environment, with each common client pointed at the endpoint."""
     variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}
     variables.pop("ANTHROPIC_AUTH_TOKEN", None)
-    for name in ("no_proxy", "NO_PROXY"):
-        before = variables.get(name) or os.environ.get(name.swapcase())
-        variables[name] = f"{before},127.0.0.1" if before else "127.0.0.1"
     return variables | {
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_BASE": f"{url}/v1",

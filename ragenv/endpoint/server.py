@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ragenv.endpoint import open_files
 from ragenv.endpoint.apis import ApiRequest, Json
 from ragenv.endpoint.apis.chat_completions import ChatCompletionsRequest
 from ragenv.endpoint.apis.messages import MessagesRequest
@@ -32,8 +33,21 @@ ROUTES: dict[str, type[ApiRequest]] = {
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
 }
+COUNTING_ROUTES: dict[str, type[ApiRequest]] = {
+    "/v1/responses/input_tokens": ResponsesRequest,
+    "/v1/messages/count_tokens": MessagesRequest,
+}
 
-_MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "owned_by": "ragenv"}]}
+# These hold OpenAI's fields, and then Anthropic's. Both APIs write an unknown date as 1970.
+_MODEL = {
+    "id": "policy", "object": "model", "created": 0, "owned_by": "ragenv",
+    "type": "model", "display_name": "policy", "created_at": "1970-01-01T00:00:00Z",
+    "lifecycle": "active",
+}  # fmt: skip
+_MODELS = {
+    "object": "list", "data": [_MODEL],
+    "has_more": False, "first_id": "policy", "last_id": "policy",
+}  # fmt: skip
 
 
 class Server:
@@ -50,6 +64,8 @@ class Server:
             access_log=False,
             lifespan="off",
             ws="none",
+            # An idle connection holds two files open, also in a client that an agent never closes.
+            headers=[("connection", "close")] if open_files.are_scarce() else [],
             backlog=4096,
             timeout_keep_alive=3600,  # A client must never send on a connection that is being closed.
         )
@@ -82,9 +98,14 @@ class Server:
         session = self._session_of(request)
         if (request.method, path) == ("GET", "/v1/models"):
             return _json(_MODELS)
+        if request.method == "GET" and path.startswith("/v1/models/"):
+            return _json(_MODEL)  # Any name gets the model in training.
+        if request.method == "POST" and path in COUNTING_ROUTES:
+            counted = COUNTING_ROUTES[path].parse(await _read(request))
+            return _json(await session.count_tokens(counted))
         if request.method != "POST" or path not in ROUTES:
-            routes = ", ".join(ROUTES)
-            raise Refusal(f"This endpoint serves only POST to {routes}.", status=404)
+            routes = ", ".join([*ROUTES, *COUNTING_ROUTES])
+            raise Refusal(f"This endpoint serves GET /v1/models, and POST to {routes}.", status=404)
         body = await _read(request)
         asked = ROUTES[path].parse(body)
         headers = request.headers

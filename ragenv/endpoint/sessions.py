@@ -2,11 +2,15 @@
 
 import asyncio
 import hashlib
+from collections.abc import Coroutine
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ragenv.endpoint.apis import ApiRequest, History, Json
 from ragenv.rollout.chat import Refusal
 from ragenv.rollout.recording import Recording
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -42,12 +46,17 @@ class Session:
         self._sent.append(Sent(digest, asyncio.create_task(self._answer(request))))
         return self._sent[-1]
 
+    async def count_tokens(self, request: ApiRequest) -> Json:
+        counting = self._recording.count_tokens(request.chat(self._stored))
+        return request.token_count(await self._on_episode_loop(counting))
+
+    def _on_episode_loop(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._episode_loop))
+
     async def _answer(self, request: ApiRequest) -> Json | Refusal:
         try:
             asking = self._recording.answer(request.chat(self._stored), request.reply_count)
-            replies = await asyncio.wrap_future(
-                asyncio.run_coroutine_threadsafe(asking, self._episode_loop)
-            )
+            replies = await self._on_episode_loop(asking)
         except Refusal as refusal:
             return refusal
         except asyncio.CancelledError:

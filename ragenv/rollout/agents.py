@@ -1,11 +1,11 @@
 """Who makes an episode's moves: a sampler, or a script such as the oracle."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ragenv.config import ContextSettings
 from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.chat import Answer, ChatRequest, ModelCall, read_reply
+from ragenv.rollout.chat import Answer, ChatRequest, ModelCall, read_reply, scripted_reply
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.conversation import Conversation, make_conversation
 from ragenv.rollout.dialects import Demand, Dialect
@@ -29,6 +29,15 @@ class Agent(Protocol):
         ...
 
 
+@runtime_checkable
+class CountsTokens(Protocol):
+    """An `Agent` that has the model's tokenizer."""
+
+    def count_tokens(self, call: ModelCall) -> int:
+        """The length of the prompt for this call."""
+        ...
+
+
 class SamplingAgent:
     """Asks a sampler for each reply."""
 
@@ -49,6 +58,9 @@ class SamplingAgent:
         prompter = self._context.prompter(call.briefing)
         prompt, request = prompter.chat_request(call, self._sampling, instance.slot.group)
         return prompter.chat_answer(call, prompt, await self._sampler.sample(request))
+
+    def count_tokens(self, call: ModelCall) -> int:
+        return len(self._context.prompter(call.briefing).chat_prompt(call).ids)
 
 
 class ScriptedTokenAgent:
@@ -74,6 +86,9 @@ class ScriptedTokenAgent:
         reply = prompter.encode_chat_reply(content, call.request, request)
         return prompter.chat_answer(call, prompt, reply)
 
+    def count_tokens(self, call: ModelCall) -> int:
+        return len(self._context.prompter(call.briefing).chat_prompt(call).ids)
+
 
 class TextAgent:
     """Follows a script with no tokenizer, so its turns hold no ids."""
@@ -94,7 +109,7 @@ class TextAgent:
     async def answer(self, instance: Instance, turns: Sequence[Turn], call: ModelCall) -> Answer:
         content = await self._script(instance, turns, call.seed)
         dialect = self.conversation(call.briefing).dialect
-        text = content if isinstance(content, str) else dialect.write(content)
+        text = scripted_reply(content, call.request, dialect)
         return text_answer(text, Stop.END_TOKEN, call.request, dialect.think)
 
 
@@ -125,6 +140,11 @@ async def oracle(instance: Instance, turns: Sequence[Turn], seed: int) -> Sequen
 
 
 def portion(instance: Instance, actions: Sequence[str]) -> Sequence[str]:
-    """As many of `actions` as fit in a turn: with tools one, as the next may need its result."""
+    """As many of `actions` as fit in a turn.
+
+    With tools that is one, as the next may need its result. For the user's own agent it is one too,
+    as each is the whole reply to a call.
+    """
     briefing = instance.situations[-1].briefing
-    return actions[: briefing.actions_per_turn if briefing.tools is None else 1]
+    is_one = briefing.tools is not None or instance.has_own_agent
+    return actions[: 1 if is_one else briefing.actions_per_turn]

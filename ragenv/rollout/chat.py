@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ragenv.reasoning import END_THINK, THINK, after_reasoning
 from ragenv.rollout.call_formats import CallFormat
+from ragenv.rollout.dialects import Dialect
 from ragenv.rollout.episode import Ending, Ids, Move, Stop
 from ragenv.rollout.situation import Briefing
 from ragenv.tasks.chats import ChatMessage
@@ -29,8 +30,10 @@ class LimitReached(Refusal):
     """The episode has no turn or no context left. That is the model's doing, and so is scored."""
 
     def __init__(self, ending: Ending, message: str) -> None:
-        is_too_long = ending is Ending.CONTEXT_LIMIT
-        super().__init__(message, code="context_length_exceeded" if is_too_long else "max_turns")
+        if ending is Ending.CONTEXT_LIMIT:
+            super().__init__(message, code="context_length_exceeded")
+        else:  # Agents try again after an unknown error of status 400, but not after 403.
+            super().__init__(message, status=403, code="max_turns")
         self.ending = ending
 
 
@@ -60,6 +63,11 @@ class ChatRequest:
     @property
     def tool_names(self) -> list[str]:
         return [json.loads(tool)["function"]["name"] for tool in self.tools]
+
+    @property
+    def character_count(self) -> int:
+        texts = [text for message in self.messages for text in (message.text, *message.calls)]
+        return sum(map(len, [*texts, *self.tools]))
 
     def reply_limit(self, run_limit: int) -> int:
         return min(self.max_tokens or run_limit, run_limit)
@@ -143,6 +151,18 @@ def read_reply(
         finish = "stop_string"
     made = made[:1] if request.one_call else made
     return ChatReply(text, tuple(made), finish, stop_string, reasoning, has_bad_call)
+
+
+def scripted_reply(content: str | Sequence[str], request: ChatRequest, dialect: Dialect) -> str:
+    """The reply's text for what a script gives, which is either that text or a list of actions.
+
+    An action such as `{"name": "Ada"}` is written as a call only if the request has that tool.
+    """
+    if isinstance(content, str):
+        return content
+    if any(calls.called_tool(action) in request.tool_names for action in content):
+        return dialect.write(content)
+    return dialect.thought("") + "\n".join(content)
 
 
 def _first_of(strings: Sequence[str], text: str) -> str | None:

@@ -9,36 +9,46 @@ from collections.abc import Iterator, Sequence
 from ragenv.errors import UsageError
 from ragenv.reasoning import END_THINK
 from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.chat import Answer, ChatRequest, LimitReached, ModelCall, Refusal, read_reply
+from ragenv.rollout.chat import (
+    Answer,
+    ChatRequest,
+    LimitReached,
+    ModelCall,
+    Refusal,
+    read_reply,
+    scripted_reply,
+)
 from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ending, Ids, Move, Prompt, Reply, Stop, stored_prompt
 from ragenv.rollout.prompter import LONGEST_TOKEN, Prompter
 from ragenv.rollout.sampling import Request, Sampling
 from ragenv.rollout.situation import Briefing, Message
 from ragenv.tasks.chats import ChatMessage
-from ragenv.tools import calls
 
 
 class ChatPrompter(Prompter):
+    def chat_prompt(self, call: ModelCall) -> Prompt:
+        """The prompt for an agent's call, with all its ids, or else a `Refusal`."""
+        if call.request.character_count > self._settings.max_tokens * LONGEST_TOKEN:
+            raise self._too_long()  # Encoding so much would hold up every other episode.
+        try:
+            return self._encode_chat(call)
+        except UsageError as error:  # A template is free to refuse a message.
+            raise Refusal(str(error), param="messages") from None
+
     def chat_request(
         self, call: ModelCall, sampling: Sampling, affinity: int = 0
     ) -> tuple[Prompt, Request]:
         """Ask for the reply to an agent's call. The prompt holds all the ids."""
         settings, chat = self._settings, call.request
-        characters = sum(len(each.text) + sum(map(len, each.calls)) for each in chat.messages)
-        if characters + sum(map(len, chat.tools)) > settings.max_tokens * LONGEST_TOKEN:
-            raise self._too_long()  # Encoding so much would hold up every other episode.
-        try:
-            prompt = self._chat_prompt(call)
-        except UsageError as error:  # A template may refuse the order of the roles, for example.
-            raise Refusal(str(error), param="messages") from None
+        prompt = self.chat_prompt(call)
         room = settings.max_tokens - len(prompt.ids)
         if room < 1:
             raise self._too_long()
         room = min(room, chat.reply_limit(settings.max_reply_tokens))
         stops = (*self._dialect.stop_strings, *chat.stop_strings)
-        if chat.one_call and chat.tools and calls.CLOSE in self._call_format.example():
-            stops += (calls.CLOSE,)
+        if chat.one_call and chat.tools:
+            stops += self._call_format.stop_strings()
         request = Request(
             prompt.ids, room, sampling, call.seed, self._end_ids, stops, None, affinity
         )
@@ -60,7 +70,7 @@ class ChatPrompter(Prompter):
         self, content: str | Sequence[str], chat: ChatRequest, request: Request
     ) -> Reply:
         """The reply that a sampler would have given to an agent's call."""
-        text = content if isinstance(content, str) else self._dialect.write(content)
+        text = scripted_reply(content, chat, self._dialect)
         return self.encode_reply(text.removeprefix(self._forced_start(chat)), request, turn=0)
 
     def transcribe(
@@ -95,7 +105,7 @@ class ChatPrompter(Prompter):
     def _call_format(self) -> CallFormat:
         return self._template.call_format
 
-    def _chat_prompt(self, call: ModelCall) -> Prompt:
+    def _encode_chat(self, call: ModelCall) -> Prompt:
         chat, earlier = call.request, call.earlier
         messages = self._conversation.laid_out(chat.messages)
         forced = self._forced_start(chat)
@@ -137,6 +147,7 @@ class ChatPrompter(Prompter):
     def _too_long(self) -> LimitReached:
         return LimitReached(
             Ending.CONTEXT_LIMIT,
-            f"The prompt is too long: the maximum context length is {self._settings.max_tokens} "
-            "tokens (context.max_tokens).",
+            # Clients know this error by its words, which are those of Anthropic and of OpenAI.
+            "The prompt is too long: this model's maximum context length is "
+            f"{self._settings.max_tokens} tokens (context.max_tokens).",
         )

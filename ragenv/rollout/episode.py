@@ -26,6 +26,7 @@ class Ending(StrEnum):
     ACTION_LIMIT = "action_limit"
     TURN_LIMIT = "turn_limit"
     CONTEXT_LIMIT = "context_limit"
+    REPLY_LIMIT = "reply_limit"  # The user's own agent gave up on a reply that was cut off.
     ERROR = "error"  # The environment or a server failed. The episode is counted, but never scored.
 
 

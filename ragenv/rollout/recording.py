@@ -8,12 +8,13 @@ so each sampled token is in the loss once.
 import asyncio
 import dataclasses
 import json
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ragenv.rollout.agents import Agent
+from ragenv.rollout.agents import Agent, CountsTokens
 from ragenv.rollout.chat import (
     Answer,
     ChatReply,
@@ -28,6 +29,8 @@ from ragenv.rollout.instance import Instance
 from ragenv.splits import task_id
 from ragenv.tasks.chats import ChatMessage
 
+_CHARACTERS_PER_TOKEN = 4
+
 _Comparable = tuple[str, str, list[Any]]
 
 
@@ -40,6 +43,10 @@ class _Call:
     """Its prompt holds all the ids."""
     arrival: int
     is_continued: bool = False
+
+    @property
+    def as_earlier(self) -> Earlier:
+        return Earlier(self.turn.prompt.ids + self.turn.reply.ids, len(self.history))
 
 
 class Recording:
@@ -54,7 +61,8 @@ class Recording:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """Is set if the model fails, which is no fault of the agent's."""
         self.limit_reached: Ending | None = None
-        """The limit for which the latest call was refused, if it was."""
+        """The limit that refused the latest call or cut its reply off, if one did."""
+        self.max_calls = instance.turn_settings.max_turns
 
     @property
     def call_count(self) -> int:
@@ -85,6 +93,13 @@ class Recording:
         finally:
             self._in_flight.difference_update(tasks)
 
+    async def count_tokens(self, request: ChatRequest) -> int:
+        """The length of the request's prompt. It is estimated if the model's tokenizer is not here."""
+        if not isinstance(self._model, CountsTokens):
+            return math.ceil(request.character_count / _CHARACTERS_PER_TOKEN)
+        parent = self._parent(list(map(_comparable, request.messages)), request.tools)
+        return self._model.count_tokens(self._model_call(request, parent, seed=0))
+
     def close(self) -> None:
         """Take no more calls. Those that are unanswered had no effect on the score, and are dropped."""
         self._is_open = False
@@ -112,7 +127,7 @@ class Recording:
     def _check_room(self, count: int) -> None:
         if not self._is_open:
             raise Refusal("This key's episode is over.", status=401, code="invalid_api_key")
-        limit = self._instance.turn_settings.max_turns
+        limit = self.max_calls
         if count > limit:
             raise Refusal(f"Each reply is a turn, and turn.max_turns is {limit}.", param="n")
         if len(self._calls) + len(self._in_flight) + count > limit:
@@ -122,16 +137,16 @@ class Recording:
     async def _record(self, request: ChatRequest) -> ChatReply:
         history = list(map(_comparable, request.messages))
         parent = self._parent(history, request.tools)
-        earlier, new_messages = None, request.messages
+        new_messages = request.messages
         if parent:
-            earlier = Earlier(parent.turn.prompt.ids + parent.turn.reply.ids, len(parent.history))
-            new_messages = request.messages[earlier.message_count :]
+            new_messages = request.messages[len(parent.history) :]
             _note_results(parent, new_messages)
-        briefing = dataclasses.replace(self._instance.briefing, tools=request.tools)
         arrival = self._times_asked.total()
-        call = ModelCall(request, briefing, earlier, self._seed(request))
+        call = self._model_call(request, parent, self._seed(request))
         answer = await self._model.answer(self._instance, [c.turn for c in self._calls], call)
         reply = answer.reply
+        if reply.finish == "length":
+            self.limit_reached = self.limit_reached or Ending.REPLY_LIMIT
         history.append(
             _comparable(ChatMessage("assistant", request.prefill + reply.text, reply.calls))
         )
@@ -139,6 +154,10 @@ class Recording:
         self._calls.append(_Call(request.tools, history, turn, arrival))
         self._in_flight.discard(asyncio.current_task())
         return reply
+
+    def _model_call(self, request: ChatRequest, parent: _Call | None, seed: int) -> ModelCall:
+        briefing = dataclasses.replace(self._instance.briefing, tools=request.tools)
+        return ModelCall(request, briefing, parent.as_earlier if parent else None, seed)
 
     def _parent(self, history: list[_Comparable], tools: tuple[str, ...]) -> _Call | None:
         """The call that covers most of `history`. Of two that are alike, one not yet continued."""

@@ -23,6 +23,7 @@ Json = dict[str, Any]
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _RUNS_CHOICE = (
     "temperature", "top_p", "top_k", "seed", "reasoning_effort", "reasoning", "thinking", "verbosity",
+    "context_management",
 )  # fmt: skip
 
 
@@ -159,6 +160,11 @@ class ApiRequest(BaseModel):
     def answer(self, replies: Sequence[ChatReply], stored: dict[str, History]) -> Json:
         raise NotImplementedError
 
+    @classmethod
+    def token_count(cls, count: int) -> Json:
+        """The answer to a request that asks only for the length of its prompt."""
+        return {"input_tokens": count}
+
     def events(self, answer: Json) -> Iterator[str]:
         """`answer` as a stream of server-sent events."""
         raise NotImplementedError
@@ -175,4 +181,4 @@ def new_id(prefix: str) -> str:
 
 @functools.cache
 def _warn_of_replaced(key: str) -> None:
-    logger.warning("The agent sets %s. The run's own settings for sampling apply instead.", key)
+    logger.warning("The agent sets %s. The run's own settings apply instead.", key)

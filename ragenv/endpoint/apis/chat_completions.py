@@ -67,6 +67,7 @@ class ChatCompletionsRequest(ApiRequest):
     # These are accepted only with the values that ask for nothing.
     response_format: PlainFormat = None
     logprobs: Literal[False] = False
+    top_logprobs: Literal[0] = 0
     frequency_penalty: float = Field(default=0, ge=0, le=0)
     presence_penalty: float = Field(default=0, ge=0, le=0)
     logit_bias: Json = Field(default_factory=dict, max_length=0)

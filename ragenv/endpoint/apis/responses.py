@@ -80,6 +80,7 @@ class ResponsesRequest(ApiRequest):
     # These are accepted only with the values that ask for nothing.
     text: _TextOptions = _TextOptions()
     include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list)
+    top_logprobs: Literal[0] = 0
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
 
@@ -118,6 +119,10 @@ class ResponsesRequest(ApiRequest):
             },
             **self.model_dump(include={"model", "tools", "tool_choice", "parallel_tool_calls"}),
         }
+
+    @classmethod
+    def token_count(cls, count: int) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": count}
 
     def events(self, answer: Json) -> Iterator[str]:
         begun: Json = answer | {"status": "in_progress", "output": [], "usage": None}

@@ -1,14 +1,17 @@
 """Functions and programs as agents, good and bad."""
 
 import asyncio
+import csv
 import json
+import os
 import re
 import subprocess
 import sys
 import threading
 import time
+import urllib.request
 
-import psutil
+import openai
 import pytest
 
 import ragenv
@@ -16,7 +19,7 @@ from ragenv import UsageError
 from ragenv.cli import main
 from ragenv.endpoint.programs import Program
 from ragenv.rollout import Ending
-from tests.own_agents import TOOLS, ask, user, write_rows
+from tests.own_agents import TOOLS, ask, has_ended, user, write_rows
 from tests.ragenv.evaluation.test_api import completion
 from tests.servers import stand_in
 
@@ -33,17 +36,6 @@ def ask():
 
 def program(code):
     return [sys.executable, "-S", "-c", PROGRAM + code]
-
-
-def has_ended(pid):
-    for _ in range(200):
-        try:
-            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                return True
-        except psutil.NoSuchProcess:
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def test_a_function_gets_its_own_copy_of_the_row_and_reports_parts(play):
@@ -257,10 +249,55 @@ def test_an_api_model_plays_the_agent(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("seconds", [None, 0.2])
 def test_a_program_that_is_stopped_is_waited_for(seconds, caplog):
     async def interrupt():
-        running = Program(["sleep", "50"]).start({}, "http://127.0.0.1", "key")
+        running = Program(["sleep", "50"]).start({}, "http://127.0.0.1", "key", 1)
         if seconds:
             await asyncio.sleep(seconds)
         running.stop()
         return await asyncio.wait_for(running.result, 20)
 
     assert "status -9" in str(asyncio.run(interrupt())) and not caplog.records
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_the_oracle_gives_one_reply_for_each_call(tmp_path, suffix):
+    replies = ["Plan.", '{"name": "Ada"}', {"name": "add", "arguments": {"a": 1, "b": 2}}, "3"]
+    rows = [{"question": f"Task {n}", "replies": replies} for n in range(40)]
+    dataset = tmp_path / f"rows{suffix}"
+    with dataset.open("w") as file:
+        if suffix == ".csv":
+            lines = [[row["question"], json.dumps(replies)] for row in rows]
+            csv.writer(file).writerows([["question", "replies"], *lines])
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def agent(task, client):
+        messages = [ask(client, text, tools=TOOLS).choices[0].message for text in "abcd"]
+        seen.extend(each.content or each.tool_calls[0].function.arguments for each in messages)
+        return 1
+
+    seen, settings = [], {"options.columns.solution": "replies"}
+    ragenv.evaluate(agent=agent, dataset=dataset, policy="oracle", episodes=1, settings=settings)
+    assert seen == ["Plan.", '{"name": "Ada"}', '{"a": 1, "b": 2}', "3"]
+
+
+@pytest.mark.parametrize("kind", ["own client", "child", "program"])
+@pytest.mark.parametrize("exempt", [{}, {"NO_PROXY": "corp.test"}, {"no_proxy": "*"}], ids=str)
+def test_calls_to_the_endpoint_never_go_to_a_proxy(play, monkeypatch, kind, exempt):
+    def own_client(task, client):
+        with openai.OpenAI(base_url=client.base_url, api_key=client.api_key) as own:
+            return len(ask(own).choices)
+
+    def child(task, client):
+        access = {"OPENAI_BASE_URL": str(client.base_url)[:-1], "OPENAI_API_KEY": client.api_key}
+        stdin = json.dumps(task).encode()
+        return subprocess.run(program("ask()"), input=stdin, env=os.environ | access).returncode + 1
+
+    agents = {"own client": own_client, "child": child, "program": program("ask(); print(1)")}
+    proxied = []
+    with stand_in(lambda *request: proxied.append(request) or (400, {})) as proxy:
+        variables = dict.fromkeys(["http_proxy", "HTTP_PROXY", "ALL_PROXY"], proxy)
+        for name, value in (variables | {"no_proxy": "", "NO_PROXY": ""} | exempt).items():
+            monkeypatch.setenv(name, value)
+        [episode], _, _ = play(agents[kind], ok=False)
+    assert (proxied, episode.error, episode.score) == ([], None, 1)
+    assert bool(urllib.request.proxy_bypass("corp.test")) == bool(exempt)

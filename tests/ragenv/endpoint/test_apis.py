@@ -219,3 +219,62 @@ def test_a_prefilled_reply_goes_on_and_is_continued(play, tokenizer):
     _, [row], _ = play(agent, [" red!", "So" + END])
     assert tokenizer.decode(row.ids[row.loss_mask]) == " red!So" + END
     assert "assistant\nIt is red!<|im_end|>" in tokenizer.decode(row.ids)
+
+
+def test_tokens_are_counted_with_no_call_to_the_model(play):
+    def agent(task, client):
+        other, chat = as_anthropic(client), [user("Add.")]
+        tools = [{"name": "add", "description": "Adds.", "input_schema": SCHEMA}]
+        for _ in range(2):
+            count = other.messages.count_tokens(model="m", messages=chat, tools=tools).input_tokens
+            same = client.responses.input_tokens.count(
+                input=chat, tools=[{"type": "function", **ADD}]
+            )
+            counts.append((count, same.input_tokens))
+            reply = ask(client, chat, tools=TOOLS).choices[0].message.content
+            chat += [{"role": "assistant", "content": reply}, user("More.")]
+        too_long = other.messages.count_tokens(model="m", messages=[user("a " * 3000)])
+        return too_long.input_tokens > 2000
+
+    counts = []
+    [episode], _, sampler = play(agent, context={"max_tokens": 2000})
+    assert counts == [(len(request.prompt_ids),) * 2 for request in sampler.requests]
+    assert episode.success and len(episode.turns) == 2
+
+
+def test_the_model_is_described_in_both_apis(play):
+    def agent(task, client):
+        for each, kind in (
+            (client, openai.types.Model),
+            (as_anthropic(client), anthropic.types.ModelInfo),
+        ):
+            for model in (*each.models.list(), each.models.retrieve("policy")):
+                names.append(kind.model_validate(model.to_dict()).id)
+        return len(ask(client).choices)
+
+    names = []
+    play(agent)
+    assert names == ["policy"] * 4
+
+
+def test_fields_that_ask_nothing_of_the_model_are_served(play):
+    def agent(task, client):
+        ask(client, top_logprobs=0, logprobs=False)
+        compaction = [{"type": "compaction", "compact_threshold": 9000}]
+        client.responses.create(input="a", top_logprobs=0, context_management=compaction)
+        edits = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+        beta = as_anthropic(client).beta.messages
+        beta.create(model="m", max_tokens=9, messages=[user("a")], context_management=edits)
+        with pytest.raises(openai.BadRequestError, match="top_logprobs"):
+            ask(client, top_logprobs=3)
+        return 1
+
+    assert len(play(agent)[2].requests) == 3
+
+
+def test_a_single_call_is_not_stopped_at_a_tag_in_its_argument(play):
+    made = '<tool_call>\n{"name": "add", "arguments": {"a": "x</tool_call>"}}\n</tool_call>'
+    read, request = first_reply(play, made, tools=TOOLS, parallel_tool_calls=False)
+    [stop] = request.stop_strings
+    assert made.index(stop) + len(stop) == len(made)
+    assert read == (None, [("add", {"a": "x</tool_call>"})], "tool_calls")

@@ -1,16 +1,19 @@
 """How an agent's calls become rows of tokens."""
 
 import asyncio
+import contextlib
 import json
 import random
+import re
 import threading
 
+import anthropic
 import openai
 import pytest
 
 from benchmarks.chat_templates import tokenizer_for
 from ragenv.rollout import Ending
-from tests.own_agents import END, TOOLS, ask, call, user
+from tests.own_agents import END, TOOLS, as_anthropic, ask, call, user
 from tests.ragenv.rollout.test_call_formats import TEMPLATES
 from tests.scripted import ScriptedSampler
 from tests.servers import ask as post
@@ -233,6 +236,84 @@ def test_an_agent_that_runs_into_a_limit_is_scored(play, text, ending, turns):
     assert (episode.ending, len(episode.turns), episode.score) == (ending, turns, -1)
 
 
+def test_the_turn_limit_has_a_status_that_no_client_tries_again(play):
+    def agent(task, client):
+        ask(client)
+        with pytest.raises(openai.PermissionDeniedError, match=r"turn\.max_turns"):
+            ask(client)
+        with pytest.raises(anthropic.PermissionDeniedError, match="permission_error"):
+            as_anthropic(client).messages.create(model="m", max_tokens=9, messages=[user("a")])
+        return 0.5
+
+    [episode], _, _ = play(agent, turn={"max_turns": 1})
+    assert (episode.ending, episode.score) == (Ending.TERMINATED, 0.5)
+
+
+def test_an_agent_that_keeps_trying_a_refused_call_ends_at_the_limit(play):
+    async def agent(task, client):
+        while True:
+            with contextlib.suppress(openai.APIError):
+                await ask(client)
+            await asyncio.sleep(0.05)
+
+    [episode], _, _ = play(agent, seconds=1, turn={"max_turns": 1})
+    assert episode.ending == Ending.TURN_LIMIT
+
+
+def raises_if_cut_off(task, client):
+    assert client.responses.create(input="a", max_output_tokens=2).status == "completed"
+
+
+def gives_no_score(task, client):
+    ask(client, max_tokens=2)
+
+
+@pytest.mark.parametrize("agent", [raises_if_cut_off, gives_no_score])
+def test_an_agent_that_gives_up_on_a_cut_off_reply_is_scored(play, agent):
+    penalties = {"length_penalty": -0.25, "unfinished_penalty": -1}
+    [episode], rows, _ = play(agent, ["a b c d" + END], turn=penalties)
+    assert (episode.ending, episode.score, len(rows)) == (Ending.REPLY_LIMIT, -1.25, 1)
+
+
+ALTERNATING = (
+    "{% for m in messages %}{% set turn = loop.index0 - (messages[0].role == 'system') %}"
+    "{% if turn >= 0 and m.role != ['user', 'assistant'][turn % 2] %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}{% endfor %}"
+)
+DROPS_LATER_SYSTEM = (
+    "{% set messages = messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}"
+)
+
+
+@pytest.mark.parametrize("rule", [ALTERNATING, DROPS_LATER_SYSTEM], ids=["refuses", "drops"])
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("system developer user", [("system", "0\n\n1"), ("user", "2")]),
+        ("user user system", [("user", "0\n\n1\n\n2")]),
+        ("system", [("system", "0"), ("user", "")]),
+        ("assistant assistant user", [("user", ""), ("assistant", "0\n\n1"), ("user", "2")]),
+    ],
+)
+def test_roles_are_joined_for_a_template_that_needs_it(play, tokenizer, rule, roles, expected):
+    def agent(task, client):
+        chat = [{"role": role, "content": str(n)} for n, role in enumerate(roles.split())]
+        chat += [said(ask(client, chat)), {"role": "developer", "content": "a"}, user("b")]
+        return len(ask(client, chat).choices)
+
+    tokenizer.chat_template = rule + tokenizer.chat_template
+    _, [row], _ = play(agent)
+    turns = re.findall(
+        rf"(?s)<\|im_start\|>(\w+)\n(.*?){re.escape(END)}", tokenizer.decode(row.ids)
+    )
+    assert turns == [*expected, ("assistant", "Yes"), ("user", "a\n\nb"), ("assistant", "Yes")]
+
+
+def test_roles_stay_apart_for_a_template_that_takes_them(play, tokenizer):
+    _, [row], _ = play(lambda task, client: len(ask(client, [user("a"), user("b")]).choices))
+    assert tokenizer.decode(row.ids).count("<|im_start|>user") == 2
+
+
 def test_a_failure_of_the_model_is_not_the_agents(play):
     class Broken:
         async def sample(self, request):
@@ -254,11 +335,12 @@ def test_a_bug_after_a_limit_that_the_agent_got_round_is_an_error(play):
             ask(client, "a " * 500)
         with pytest.raises(openai.BadRequestError, match="Each reply is a turn"):
             ask(client, n=64)
+        ask(client, max_tokens=1)
         ask(client)
         return task["typo"]
 
     [episode], _, _ = play(agent, ok=False, context={"max_tokens": 200})
-    assert "KeyError" in episode.error and len(episode.turns) == 1
+    assert "KeyError" in episode.error and len(episode.turns) == 2
 
 
 @pytest.mark.parametrize("is_async", [True, False])

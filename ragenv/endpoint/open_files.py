@@ -1,0 +1,45 @@
+"""Keeps agents within the system's limit on open files.
+
+Each call in flight holds two: its client's socket and the endpoint's. An agent may make all its
+calls at once, with a client that ragenv never sees. So ragenv counts on the worst case.
+"""
+
+import contextlib
+import resource
+
+_SCARCE, _PLENTY = 1 << 13, 1 << 16
+_SHARE_FOR_AGENTS = 0.75
+_FILES_PER_CALL = 2
+_OTHER_FILES_PER_EPISODE = 8
+"""For a program's pipes, or for an event loop and what a function opens itself."""
+_MAX_PARALLEL_CALLS = 64
+
+
+def are_scarce() -> bool:
+    return _limit() < _SCARCE
+
+
+def episodes_that_fit(max_calls: int) -> int:
+    """How many episodes can play at once, if each may make `max_calls` calls."""
+    each = _FILES_PER_CALL * min(max_calls, _MAX_PARALLEL_CALLS) + _OTHER_FILES_PER_EPISODE
+    return max(1, _files_for_agents() // each)
+
+
+def connections_for_each(episodes: int) -> int:
+    """How many connections an episode's client may open. Further calls wait for one of them."""
+    return max(1, _files_for_agents() // (episodes * _FILES_PER_CALL))
+
+
+def _files_for_agents() -> int:
+    return int(_limit() * _SHARE_FOR_AGENTS)
+
+
+def _limit() -> int:
+    """The limit, once it is raised as far as is useful and as the system allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= _PLENTY:
+        return _PLENTY
+    raised = _PLENTY if hard == resource.RLIM_INFINITY else min(hard, _PLENTY)
+    with contextlib.suppress(ValueError, OSError):  # A system may have a lower ceiling of its own.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
