@@ -4,12 +4,17 @@ A request names a game and all the commands so far, so any worker, a new one too
 Open games are kept, and so the usual request costs one move.
 """
 
+import contextlib
 import fcntl
 import functools
+import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
+import threading
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +30,7 @@ from ragenv.envs.textworld.challenges import read_task_name
 from ragenv.envs.textworld.workers import CUSTOM_TASK, State
 
 _MAX_OPEN_GAMES = 128
+_SECONDS_BETWEEN_LOOKS = 0.2
 _STATUS_LINE = re.compile(r"\n?> {20,}.*\Z|\n>\s*\Z")
 _ROOM = re.compile(r"-= (.+?) =-")
 _CLOSING = re.compile(r"You scored \d+ out of.*|Would you like to RESTART.*", re.DOTALL)
@@ -142,21 +148,38 @@ _OPERATIONS: dict[str, Callable[..., object]] = {"describe": describe, "build": 
 
 
 def main() -> None:
+    """The arguments are the descriptor of the connection to the host, and a scratch folder."""
     warnings.simplefilter("ignore")  # Jericho warns of every game that is not a classic.
-    host = Connection(int(sys.argv[1]))
+    descriptor, scratch = sys.argv[1:]
+    threading.Thread(target=_end_with_host, args=(os.getppid(), scratch), daemon=True).start()
+    with contextlib.suppress(EOFError, OSError):  # The host has gone.
+        _serve(Connection(int(descriptor)))
+    _end(scratch)
+
+
+def _serve(host: Connection) -> None:
     host.send("ready")
     while True:
-        try:
-            name, arguments, seconds = host.recv()
-        except (EOFError, OSError):
-            return
-        signal.alarm(int(seconds) + 5)  # Ends a hung worker whose host has died.
+        name, arguments, seconds = host.recv()
+        signal.alarm(int(seconds) + 5)  # Ends a worker that is stuck where no other thread can run.
         try:
             reply = True, _OPERATIONS[name](*arguments)
         except Exception as error:
             reply = False, f"{type(error).__name__}: {error}"
         signal.alarm(0)
         host.send(reply)
+
+
+def _end_with_host(host_pid: int, scratch: str) -> None:
+    """A host that is killed cannot stop its workers, so each looks out for that itself."""
+    while os.getppid() == host_pid:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    _end(scratch)
+
+
+def _end(scratch: str) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # This worker's own group, which holds the compiler too.
 
 
 if __name__ == "__main__":

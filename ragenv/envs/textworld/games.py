@@ -14,7 +14,7 @@ import numpy as np
 from ragenv.config.files import cache_root
 from ragenv.envs.textworld.workers import worker_for
 from ragenv.errors import Outage, UsageError, first_line
-from ragenv.splits import Split, task_id
+from ragenv.splits import Split, split_version, task_id
 from ragenv.tasks import hub
 from ragenv.tasks.sources import Generated, Source, from_files, pick_index
 from ragenv.tasks.tables import Table, read_table
@@ -26,6 +26,11 @@ IdRange = tuple[int, int]
 SPLIT_FILES: dict[Split, str] = {"train": "train", "val": "validation", "test": "test"}
 DEFAULT_IDS = (1, 100_000)
 
+_GIVES_WAY_TO: dict[Split, tuple[Split, ...]] = {
+    "train": ("val", "test"),
+    "val": ("test",),
+    "test": (),
+}
 _DRAWS_PER_ID = 20
 _Z8_HEADER = 64
 
@@ -89,16 +94,31 @@ def stored(folder: str, lists: str | None, split: Split | None) -> Source[Game]:
     """`lists` is a folder with train, validation and test.jsonl, which name each split's games."""
     if lists is None:
         return from_files(folder, split, _all_games)
-    names = _game_names(read_table(f"{lists}/{SPLIT_FILES[split or 'train']}.jsonl"))
-    train = f"{lists}/train.jsonl"
-    compare = split in ("val", "test") and hub.local_file(train, optional=True)
-    train_names = _game_names(read_table(train)) if compare else ()
-    if overlap := len(set(names) & set(train_names)):
-        logger.warning("%d of the %d %s games are also in %s.", overlap, len(names), split, train)
+    split = split or "train"
+    names = _game_names(read_table(f"{lists}/{SPLIT_FILES[split]}.jsonl"))
+    if split_version() > 1:
+        names = _without_held_out(names, lists, split)
+    elif split != "train" and (overlap := len(set(names) & _listed(lists, "train"))):
+        logger.warning("%d of the %d %s games are also training games.", overlap, len(names), split)
     if not folder.startswith(hub.PREFIX):
         for name in names:
             _stored_file(folder, name)  # A missing game fails now, and not in the middle of a run.
     return LazyGames(names, functools.partial(_stored_game, folder))
+
+
+def _without_held_out(names: Sequence[str], lists: str, split: Split) -> tuple[str, ...]:
+    """A game that several lists name is a test game, or else a validation game."""
+    held_out = {name for other in _GIVES_WAY_TO[split] for name in _listed(lists, other)}
+    kept = tuple(name for name in names if name not in held_out)
+    if not kept:
+        raise UsageError(f"{lists} leaves no {split} game: each is also in a held-out list.")
+    return kept
+
+
+def _listed(lists: str, split: Split) -> set[str]:
+    """The games of a list that may be missing."""
+    path = f"{lists}/{SPLIT_FILES[split]}.jsonl"
+    return set(_game_names(read_table(path))) if hub.local_file(path, optional=True) else set()
 
 
 @functools.lru_cache(maxsize=1 << 14)

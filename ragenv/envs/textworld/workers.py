@@ -93,7 +93,7 @@ class Worker:
         variables = _VARIABLES | {"TMPDIR": self._scratch.name, "PYTHONPATH": packages}
         with worker_end:
             self.process = subprocess.Popen(
-                [*self._command, str(worker_end.fileno())],
+                [*self._command, str(worker_end.fileno()), self._scratch.name],
                 pass_fds=[worker_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

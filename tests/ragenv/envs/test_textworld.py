@@ -14,6 +14,8 @@ from ragenv.cli import main
 from ragenv.config import EnvSettings
 from ragenv.envs.textworld import workers
 from ragenv.rollout import Ending
+from ragenv.splits import using_split_version
+from tests.own_agents import has_ended
 from tests.scripted import BARE, run
 from tests.servers import dataset_hub, python_on_hub
 
@@ -166,6 +168,43 @@ def test_a_folder_with_lists(exported):
     (exported / "instances/w2-o3-q4_3.z8").unlink()
     with pytest.raises(UsageError, match=r"no game w2-o3-q4_3\.z8"):
         gym.make(ID, games=exported / "instances", lists=exported, split="val")
+
+
+def test_a_game_in_two_lists_is_held_out(exported):
+    def games(split):
+        env = gym.make(ID, games=exported / "instances", lists=exported, split=split).unwrapped
+        return {env.tasks.pick(seed, None, None).path.stem for seed in range(env.task_count)}
+
+    lists = {path.stem: path.read_text() for path in exported.glob("*.jsonl")}
+    before = [games(split) for split in ("train", "val", "test")]
+    (exported / "train.jsonl").write_text("".join(lists.values()))
+    (exported / "validation.jsonl").write_text(lists["validation"] + lists["test"])
+    assert [games(split) for split in ("train", "val", "test")] == before
+    with using_split_version(1):
+        assert games("train") == set().union(*before)
+    (exported / "train.jsonl").write_text(lists["test"])
+    with pytest.raises(UsageError, match="leaves no train game"):
+        games("train")
+
+
+BUSY_WORKER = """
+import subprocess, ragenv.envs.textworld.engine as engine
+engine._OPERATIONS["build"] = lambda *_: subprocess.run(["sh", "-c", "echo $PPID $$ $PWD >&2; sleep 90"])
+engine.main()
+"""
+
+
+def test_a_worker_and_its_compiler_end_quietly_with_a_host_that_is_killed():
+    host_code = (
+        "import sys; from ragenv.envs.textworld.workers import Worker;"
+        "Worker([sys.executable, '-c', sys.argv[1]]).make('build', '', 0, None)"
+    )
+    command = [sys.executable, "-c", host_code, BUSY_WORKER]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as host:
+        worker, compiler, scratch = host.stderr.readline().split()
+        host.kill()
+        assert has_ended(int(worker)) and has_ended(int(compiler))
+        assert host.stderr.read() == "" and not Path(scratch).exists()
 
 
 def test_games_on_the_hub(exported, tmp_path):
