@@ -19,9 +19,10 @@ from ragenv.errors import Outage, UsageError, require
 from ragenv.rollout import Ending
 from ragenv.rollout.recording import Recording
 from ragenv.splits import Split, task_id, text_id
-from ragenv.tasks.problems import Columns, guess_column
+from ragenv.tasks.columns import Columns, guess_column
 from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
+from ragenv.tasks.truths import refuse_totals
 from ragenv.user_code import UserCode, current_user_code
 from ragenv.validation import Settings
 
@@ -244,4 +245,5 @@ def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequenc
             raise row.missing(str(column))
         text = as_text(question)
         tasks.append(AgentTask(text_id(text), task_id(" ".join(text.split())), text, row))
+    refuse_totals(rows, column, guess_column("answer", rows))
     return tasks

@@ -14,7 +14,7 @@ from ragenv.config import EnvSettings
 from ragenv.errors import Outage, UsageError
 from ragenv.imports import load_module, load_object
 from ragenv.rollout.results import checked_reset
-from ragenv.splits import Split
+from ragenv.splits import Split, using_split_version
 from ragenv.tracebacks import with_user_frames
 from ragenv.user_code import NO_MODULE, current_user_code, custom_argument
 
@@ -85,7 +85,8 @@ class EnvPool:
             self._idle.pop().close()
 
     def _make(self) -> Env:
-        return self._make_env(**self._options)
+        with using_split_version(self.settings.split_version):
+            return self._make_env(**self._options)
 
 
 def _find(env_id: str) -> tuple[Callable[..., Env], Callable[..., Any]]:

@@ -239,6 +239,7 @@ def test_an_api_model_plays_the_agent(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-the-real-key")
     flags = ["--agent", f"{__name__}:adder", "--dataset", write_rows(tmp_path / "rows.jsonl")]
     with stand_in(answer) as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
         flags += ["--api-base", url, "--model", "big", "--out", str(tmp_path / "out")]
         assert main(["eval", *flags, "--episodes", "2", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
