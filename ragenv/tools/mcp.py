@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import re
 import threading
 import weakref
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from ragenv.errors import (
 )
 from ragenv.tools.protocol import CallError, Tool, ToolResult
 from ragenv.validation import Settings
+
+_NAME_OF_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
 class McpSettings(Settings):
@@ -51,6 +54,11 @@ class _Server:
         self._sessions = require("ragenv.tools.mcp_session", "mcp")
         self._settings = settings
         self._headers = bearer(settings.token_variable) if settings.token_variable else {}
+        self._variables = {name: required_variable(name) for name in settings.variables}
+        # Other variables, such as a folder or a time zone, belong in the tools' results.
+        self._secrets = self._headers | {
+            name: value for name, value in self._variables.items() if _NAME_OF_A_SECRET.search(name)
+        }
         self.name = f"The MCP server {_public_name(settings)}"
         self._lock = threading.Lock()
         self._current: Any = None
@@ -74,7 +82,7 @@ class _Server:
             raise CallError(self._cause(error)) from None
         except Exception as error:
             raise Outage(f"{self.name} failed: {self._cause(error)}") from None
-        text = without_secrets(result.text, unlike_words(self._headers))
+        text = without_secrets(result.text, unlike_words(self._secrets))
         return dataclasses.replace(result, text=text)
 
     def _call_once(self, name: str, arguments: dict[str, Any]) -> ToolResult:
@@ -107,15 +115,14 @@ class _Server:
 
     def _connect(self) -> Any:
         settings = self._settings
-        variables = {name: required_variable(name) for name in settings.variables}
         return self._sessions.Session(
-            settings.url, settings.mcp, self._headers, variables, settings.seconds
+            settings.url, settings.mcp, self._headers, self._variables, settings.seconds
         )
 
     def _cause(self, error: BaseException) -> str:
         error = first_in_group(error)
         reason = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
-        return without_secrets(first_line(error) + reason, self._headers)
+        return without_secrets(first_line(error) + reason, self._secrets)
 
 
 class _McpTool(Tool):

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ragenv.validation import Settings
+from ragenv.validation import Settings, Url
 from ragenv_train.config.algorithm import OptimizerSettings
 
 TINY, MICRO = "tiny", "micro"
@@ -88,7 +88,7 @@ class LoraSettings(Settings):
 class SamplerSettings(Settings):
     engine: Literal["auto", "torch", "vllm"] = "auto"
     """What generates the replies. `auto` is vLLM on a GPU if it is installed, or if `url` is set."""
-    url: str | None = Field(default=None, pattern=r"^https?://[^/@\s]+(/v1)?/?$")
+    url: Url | None = Field(default=None, pattern=r"^https?://[^/@\s]+(/v1)?/?$")
     """The address of a running vLLM server to sample from. The run replaces that server's weights."""
     served_model: str | None = None
     """The name under which that server serves the model, if it differs from `model.name`."""

@@ -75,14 +75,15 @@ def use(env, name, **arguments):
 def test_over_stdio(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOWN", "yes")
     monkeypatch.setenv("SECRET", "key")
-    entry = {"mcp": [sys.executable, "-c", SERVER], "variables": ["SHOWN"]}
+    monkeypatch.setenv("ITS_KEY", "the-key-of-the-server")
+    entry = {"mcp": [sys.executable, "-c", SERVER], "variables": ["SHOWN", "ITS_KEY"]}
     envs = [make(tmp_path, **entry) for _ in range(8)]
     assert envs[0].unwrapped.tools[0]["function"]["description"] == "Divides."
     with ThreadPoolExecutor(8) as threads:
         results = threads.map(lambda env, n: use(env, "divide", a=6 * n, b=3), envs, range(8))
     assert list(results) == [str(2 * n) for n in range(8)]
     assert use(envs[0], "divide", a=1, b=0).startswith("error: ")
-    assert use(envs[0], "words", text="1 a") == "1\na"
+    assert use(envs[0], "words", text="1 the-key-of-the-server") == "1\n[key]"
     [about] = {use(env, "about") for env in envs}
     assert about.endswith(" yes None")
     with pytest.raises(Outage, match=r"(?s)MCP server .* failed"):
