@@ -7,15 +7,27 @@ from collections.abc import Iterable
 from typing import Any
 
 
-class UsageError(ValueError):
+def printable(text: str) -> str:
+    """`text` without control characters, so that a model cannot send the terminal escape codes."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+class _PrintableError(Exception):
+    """Its message may quote a model's reply, a file or a server, and ends up in a terminal."""
+
+    def __str__(self) -> str:
+        return printable(Exception.__str__(self))
+
+
+class UsageError(_PrintableError, ValueError):
     """A bad setting, file or name. Commands print the message alone and exit with status 2."""
 
 
-class Outage(RuntimeError):
+class Outage(_PrintableError, RuntimeError):
     """A worker, sandbox or server failed. The episode is counted, and is never scored."""
 
 
-class RunError(RuntimeError):
+class RunError(_PrintableError, RuntimeError):
     """A run or an evaluation could not go on. Commands print the message and exit with status 1."""
 
 
@@ -35,7 +47,7 @@ def suggest(name: str, known: Iterable[str], *, list_all: bool = True) -> str:
 
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return printable(str(error).strip().partition("\n")[0]) or type(error).__name__
 
 
 def first_in_group(error: BaseException) -> BaseException:

@@ -7,10 +7,14 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
+from types import TracebackType
 
-from ragenv.errors import Outage, RunError, UsageError
+from ragenv.errors import Outage, RunError, UsageError, printable
 from ragenv.tracebacks import with_user_frames
+
+__all__ = ["Terminated", "interrupted_by_sigterm", "printable", "run_command"]
 
 
 class Terminated(KeyboardInterrupt):
@@ -29,7 +33,7 @@ def run_command(work: Callable[[], int]) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Boards and replies are not ASCII.
-    logging.basicConfig(format="%(message)s")
+    _keep_errors_printable()
     for package in ("ragenv", "ragenv_train"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
@@ -44,11 +48,16 @@ def run_command(work: Callable[[], int]) -> int:
         print("Interrupted.", file=sys.stderr)
         return 128 + (interrupt.number if isinstance(interrupt, Terminated) else signal.SIGINT)
     except SystemExit as stop:
+        if isinstance(stop.code, str):
+            raise SystemExit(printable(stop.code)) from stop
         if stop.code:
             raise
         message = with_user_frames("error: sys.exit() was called before the work was done.", stop)
         print(printable(message), file=sys.stderr)
         return 1
+    except Exception:
+        sys.excepthook = _print_traceback  # The interpreter is about to call it.
+        raise
 
 
 @contextlib.contextmanager
@@ -68,6 +77,27 @@ def _terminate(number: int, frame: object) -> None:
     raise Terminated(number)
 
 
-def printable(text: str) -> str:
-    """`text` without control characters, so that a model cannot send the terminal escape codes."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _print_traceback(
+    kind: type[BaseException], error: BaseException | None, trace: TracebackType | None
+) -> None:
+    text = "".join(traceback.format_exception(kind, error, trace))
+    print(printable(text), end="", file=sys.stderr)
+
+
+def _print_traceback_of_thread(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_type is not SystemExit:
+        _print_traceback(failure.exc_type, failure.exc_value, failure.exc_traceback)
+
+
+def _keep_errors_printable() -> None:
+    """A log message or a traceback may quote a model's reply or a dataset's row."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter("%(message)s"))
+    logging.basicConfig(handlers=[handler])
+    if threading.excepthook is threading.__excepthook__:
+        threading.excepthook = _print_traceback_of_thread

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import gymnasium
 
+from ragenv.errors import printable
+
 _MAX_FRAMES = 4
 _PACKAGES = ("site-packages", "dist-packages")
 _RAGENV = Path(__file__).parent
@@ -27,7 +29,7 @@ def with_frames(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
         lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}')
         if frame.line:
             lines.append(f"    {frame.line}")
-    return "\n".join(lines)
+    return printable("\n".join(lines))
 
 
 def _may_be_users(frame: traceback.FrameSummary) -> bool:

@@ -30,8 +30,6 @@ _KEYS_THAT_IMPORT = {
 class MissingSetting(UsageError, KeyError, AttributeError):
     """It is also the error that `dict.get` and `getattr` expect, so their defaults work."""
 
-    __str__ = ValueError.__str__
-
 
 class Custom(Mapping[str, Any]):
     """The user's own settings. `custom.scale` is read as `custom.scale` or `custom["scale"]`."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ragenv.config import EnvSettings
 from ragenv.config.loader import merge, nest
@@ -19,6 +19,10 @@ from ragenv.runs import read_metrics
 from ragenv.tasks import tables
 from ragenv.textfiles import check_size
 from ragenv.user_code import UserCode
+
+if TYPE_CHECKING:
+    from ragenv_train.config.settings import RunSettings
+    from ragenv_train.loop import ShouldStop
 
 __all__ = ["Result", "Step", "export", "train"]
 
@@ -108,22 +112,29 @@ def train(
         flags = {key: value for key, value in keywords.items() if value is not None}
         given = merge([nest(user_code.as_data(flags)), task, python_settings(settings)])
         config_file = Path(path_argument("config", config)) if config else None
-        resolved = resolve(config_file, given, _has_gpu)
+        resolved = resolve(config_file, given, _has_gpu, offline=dry_run)
         user_code.set_custom(resolved.custom)
         folder = Path(str(resolved.out)).expanduser().absolute()
-        if not dry_run:
-            _read_task_files(resolved.envs, resolved.train.tags)
-            _check_sizes(resolved.warm_start.source)
+        if dry_run:
+            from ragenv_train.plan.dry_run import check_and_describe
+
+            return Result(folder, folder / "model", [], check_and_describe(resolved))
+        return _run(resolved, folder, should_stop)
+
+
+def _run(settings: "RunSettings", out: Path, should_stop: "ShouldStop") -> Result:
+    from ragenv_train.run_folder.folder import open_run_folder
+
+    with open_run_folder(out, settings) as folder:
+        _read_task_files(settings.envs, settings.train.tags)
+        _check_sizes(settings.warm_start.source)
         # These take seconds to import, for which a mistake in a setting or a file should not wait.
         from ragenv_train import run
         from ragenv_train.plan import hardware
-        from ragenv_train.plan.dry_run import check_and_describe
 
-        if dry_run:
-            return Result(folder, folder / "model", [], check_and_describe(resolved))
         with hardware.tuned_process():
-            summary = run.run(resolved, folder, should_stop)
-    return Result(folder, folder / "model", read_metrics(folder), summary)
+            summary = run.run(settings, folder, should_stop)
+        return Result(out, out / "model", read_metrics(out), summary)
 
 
 def export(run: _PathLike, *, out: _PathLike, step: int | str = "best") -> Path:
@@ -133,11 +144,12 @@ def export(run: _PathLike, *, out: _PathLike, step: int | str = "best") -> Path:
     """
     _require_packages()
     from ragenv_train.run_folder.checkpoints import Checkpoints
-    from ragenv_train.run_folder.export import export_checkpoint
+    from ragenv_train.run_folder.export import export_checkpoint, pass_on_ownership
 
     checkpoint = Checkpoints(Path(path_argument("run", run)).expanduser()).find(step)
     folder = Path(path_argument("out", out)).expanduser().absolute()
     export_checkpoint(checkpoint, folder)
+    pass_on_ownership(checkpoint, folder)
     return folder
 
 

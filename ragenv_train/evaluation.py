@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-
 from ragenv.config.presets import PlaySettings
 from ragenv.evaluation.evaluate import Contestant
 from ragenv.rollout import Sampling
 from ragenv.rollout.agents import Agent, SamplingAgent
-from ragenv.runs import PROMPT_FORMAT_FILE, read_prompt_format, write_vocabulary
+from ragenv.runs import write_vocabulary
 from ragenv_train import export
+from ragenv_train.config.inherited import find_prompt_format
 from ragenv_train.config.models import RANDOM_MODELS, TINY, EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import load_policy
@@ -34,11 +33,7 @@ def prompt_format(model: str) -> dict[str, Any] | None:
         checkpoint = Checkpoint.open(Path(model).expanduser())
         state = checkpoint.state
         return prompt_format_of(checkpoint.settings(), state.step, state.inputs.paths)
-    folder = source_of(model)
-    if model not in RANDOM_MODELS and not Path(folder).exists():
-        with contextlib.suppress(Exception):  # If it cannot be fetched at all, loading it says why.
-            folder = str(Path(hf_hub_download(model, PROMPT_FORMAT_FILE)).parent)
-    return read_prompt_format(folder)
+    return find_prompt_format(source_of(model))
 
 
 def default_profile(model: str) -> str:

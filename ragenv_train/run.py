@@ -3,9 +3,9 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 
-from ragenv.errors import RunError
+from ragenv.errors import RunError, UsageError
+from ragenv.evaluation.evaluate import going_on_without_baselines
 from ragenv.rollout import Episode
 from ragenv.splits import task_id
 from ragenv_train import loop
@@ -37,19 +37,18 @@ from ragenv_train.workers.backend import WorkerLost
 logger = logging.getLogger(__name__)
 
 
-def run(settings: RunSettings, out: Path, should_stop: loop.ShouldStop) -> str:
-    """Start or continue the run in `out`, as far as its exported model. Returns its summary."""
+def run(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldStop) -> str:
+    """Start or continue the run in `folder`, as far as its exported model. Returns its summary."""
     restarts = 0
-    with RunFolder(out) as folder:
-        while True:
-            try:
-                with restoring_hooks():
-                    return _attempt(settings, folder, should_stop)
-            except WorkerLost as loss:
-                if restarts == settings.cluster.max_restarts:
-                    raise RunError(f"{loss} The run was restarted {restarts} times.") from loss
-                logger.warning("%s Going back to the last checkpoint.", loss)
-                restarts += 1
+    while True:
+        try:
+            with restoring_hooks():
+                return _attempt(settings, folder, should_stop)
+        except WorkerLost as loss:
+            if restarts == settings.cluster.max_restarts:
+                raise RunError(f"{loss} The run was restarted {restarts} times.") from loss
+            logger.warning("%s Going back to the last checkpoint.", loss)
+            restarts += 1
 
 
 @contextlib.contextmanager
@@ -89,7 +88,7 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
     if checkpoint and folder.exported_step() == checkpoint.state.step >= settings.steps:
         logger.warning("Nothing was trained. To start a new run, give another --out.")
         done = f"This run has finished, at step {checkpoint.state.step}."
-        return f"{done} A larger --steps extends it.\n{summary(folder.path)}"
+        return f"{done} A larger --steps extends it.\n{summary(folder.path, settings)}"
 
     check_teacher(settings.model, settings.distill)
     with (
@@ -122,7 +121,7 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
             saver.save()
         recorder.write_report()
         saver.export("model")
-    return summary(folder.path, recorder.validation)
+    return summary(folder.path, settings, recorder.validation)
 
 
 def _step_zero(
@@ -134,7 +133,7 @@ def _step_zero(
 ) -> None:
     """What comes before reinforcement learning: a first validation, and the warm start.
 
-    The folder is made only once these have worked, so a mistake leaves nothing behind.
+    The folder is written to only once these have worked, so a mistake leaves nothing behind.
     """
     if settings.val.before_training:
         loop.validate(trainer, recorder)
@@ -162,7 +161,8 @@ def _record_step_zero(
 ) -> None:
     saver.begin()
     if settings.val.baselines:
-        recorder.folder.save_baselines(envs.baselines())
+        with going_on_without_baselines(settings):
+            recorder.folder.save_baselines(envs.baselines())
     recorder.write_step()
 
 
@@ -170,7 +170,9 @@ def _logprob_gap(settings: RunSettings, trainer: loop.Trainer, episodes: list[Ep
     """How far the learner is from the sampler, on the first group of a validation."""
     trainable = [episode for episode in episodes if episode.trainable]
     if not trainable:
-        raise RunError(f"Every episode failed in its environment: {episodes[0].error}")
+        if error := next((episode.error for episode in episodes if episode.error), None):
+            raise RunError(f"Every episode failed in its environment: {error}")
+        raise UsageError(f"No first prompt fits in context.max_tokens={settings.longest_context}.")
     first_group = [episode for episode in trainable if episode.group == trainable[0].group]
     batch = Batch(trainer.context.rows(first_group))
     return batch.logprob_gap(trainer.workers.run(Learner.logprobs, batch, settings.val.sampling))

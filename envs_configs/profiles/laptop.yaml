@@ -11,7 +11,6 @@ val:
   every: 40
 checkpoints:
   every: 40
-  keep: 1
 context:
   think: false
   max_reply_tokens: 32

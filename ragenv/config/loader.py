@@ -30,6 +30,12 @@ _UNREADABLE = (
 )  # fmt: skip
 
 
+class Reference(str):
+    """A setting's text whose `${oc.env:NAME}` has not been replaced by the variable's value."""
+
+    __slots__ = ()
+
+
 def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.iterdir() if path.suffix in _SUFFIXES)
 
@@ -115,6 +121,11 @@ def interpolate(layer: Layer, defaults: Layer) -> Layer:
     try:
         resolved = OmegaConf.to_container(OmegaConf.create(whole), resolve=True)
     except OmegaConfBaseException as error:
+        if unset := re.search(r"Environment variable '(.+?)' not found", str(error)):
+            raise UsageError(
+                f"{error.full_key} needs the environment variable {unset[1]}, which is not set. "
+                "Set it, or give that setting another value."
+            ) from None
         raise UsageError(f"{error.full_key}: {_cause(error)}") from None
     return cast(Layer, resolved)
 
@@ -125,7 +136,12 @@ def dump(layer: Layer) -> str:
 
 
 def escape(value: Any) -> Any:
-    """Put a backslash before each `${`, so that `interpolate` leaves it as text."""
+    """Put a backslash before each `${`, so that `interpolate` leaves it as text.
+
+    A `Reference` becomes plain text that `interpolate` resolves.
+    """
+    if isinstance(value, Reference):
+        return str(value)
     if isinstance(value, dict):
         return {key: escape(item) for key, item in value.items()}
     if isinstance(value, list):

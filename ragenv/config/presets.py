@@ -1,5 +1,6 @@
 """What `--env NAME` stands for, and the settings of the commands that only play."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,10 @@ from pydantic import Field, model_validator
 
 from ragenv.commands import as_words
 from ragenv.config.families import FAMILIES
+from ragenv.config.giving_way import IN_PLAYING, give_way
 from ragenv.config.loader import (
     PRESETS,
     Layer,
-    interpolate,
     merge,
     names_in,
     nest,
@@ -21,16 +22,18 @@ from ragenv.config.loader import (
 )
 from ragenv.config.own_tasks import AGENT_ENV, AGENT_PRESET, check_own_tasks
 from ragenv.config.settings import ContextSettings, EnvSettings, JudgeSettings, TurnSettings
+from ragenv.config.storable import StorableSettings
 from ragenv.errors import UsageError, suggest
 from ragenv.user_code import current_user_code
-from ragenv.validation import Settings
+
+logger = logging.getLogger(__name__)
 
 PROFILES = PRESETS / "profiles"
 
 _GYMNASIUM_ID = re.compile(r"(?:.*[:/])?(.+)-v\d+|.*[:/](.+)")
 
 
-class PlaySettings(Settings):
+class PlaySettings(StorableSettings):
     envs: dict[str, EnvSettings] = Field(min_length=1)
     turn: TurnSettings = TurnSettings()
     context: ContextSettings = ContextSettings()
@@ -158,8 +161,11 @@ def play_settings(
     played = _tags(merged.get("val")) or _tags(merged.get("train"))
     if played and isinstance(merged["envs"], dict):
         merged["envs"] = {tag: each for tag, each in merged["envs"].items() if tag in played}
+    merged, notes = give_way(merged, merge([own, given]), defaults, IN_PLAYING)
+    for note in notes:
+        logger.warning("%s", note)
     kept = {key: merged[key] for key in PlaySettings.model_fields if key in merged}
-    return PlaySettings.parse(interpolate(kept, defaults))
+    return PlaySettings.from_layer(kept, defaults)
 
 
 def _as_in_validation(layer: Layer) -> Layer:

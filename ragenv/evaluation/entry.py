@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ragenv.api_models.settings import OPENAI_KEY
 from ragenv.config.loader import Layer, merge
 from ragenv.config.presets import path_argument, python_settings, task_arguments
 from ragenv.errors import UsageError
@@ -67,6 +68,8 @@ def evaluate(
     agent_command: str | Sequence[str] | None = None,
     dataset: PathLike | Mapping[str, Any] | None = None,
     api_base: str | None = None,
+    key_variable: str | None = OPENAI_KEY,
+    request: Mapping[str, Any] | None = None,
     policy: str | None = None,
     episodes: int = 256,
     samples: int = 1,
@@ -103,6 +106,9 @@ def evaluate(
         }
     )
     player = _player(model, api_base, policy, temperature, {"engine": engine, "dtype": dtype})
+    if not api_base and (request or key_variable != OPENAI_KEY):
+        raise UsageError("--key-variable and --request need --api-base.")
+    api = {"concurrency": limits.concurrency, "seconds": timeout, "retries": limits.retries}
     config_file = Path(path_argument("config", config)) if config else None
     with UserCode().active() as user_code, outside_event_loop():
         env, task = task_arguments(env, agent, agent_command, dataset)
@@ -117,7 +123,7 @@ def evaluate(
             seed=limits.seed,
             baselines=baselines,
             lookup_tasks=limits.lookup_tasks,
-            api={"concurrency": limits.concurrency, "seconds": timeout, "retries": limits.retries},
+            api={**api, "key_variable": key_variable, "request": dict(request or {})},
         )
         rival = None
         if against:

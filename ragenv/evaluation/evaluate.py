@@ -13,11 +13,13 @@ from ragenv.commands import as_words
 from ragenv.config import StreamSettings
 from ragenv.config.files import named_files
 from ragenv.config.presets import PlaySettings
+from ragenv.config.storable import StorableSettings, without_typed_secrets
 from ragenv.errors import UsageError, first_in_group, missing_extra
 from ragenv.evaluation import scores
 from ragenv.evaluation.api import ApiAgent
 from ragenv.evaluation.baselines import Baselines
-from ragenv.evaluation.results import ResultFolder
+from ragenv.evaluation.limits import limits_met
+from ragenv.evaluation.results import ResultFolder, without_secrets
 from ragenv.evaluation.seen import Seen
 from ragenv.judge import Judge
 from ragenv.progress import progress_bar
@@ -25,13 +27,12 @@ from ragenv.rollout import Ending, EnvStateManager, Episode
 from ragenv.rollout.agents import Agent
 from ragenv.rollout.instance import VALIDATION_ROUND, Slot
 from ragenv.rollout.loop import play_one
+from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
 from ragenv.splits import Split
+from ragenv.tracebacks import with_user_frames
 from ragenv.user_code import current_user_code
 
 logger = logging.getLogger(__name__)
-
-FIRST_SEED = 123
-"""As in a run's validation, so that `--split val` plays the same tasks."""
 
 _EPISODES_AT_ONCE = 256
 
@@ -81,7 +82,13 @@ class Evaluation:
             for each in (folder, folder / "model")
             for file in sorted(each.glob("*.safetensors"))
         ]
-        settings = self.settings.model_dump(mode="json")
+        settings = self.settings.stored()
+        files = _files_in(self.settings.model_dump(mode="json"))
+        if digests := self.settings.variable_digests():
+            settings["value of an environment variable"] = digests
+        if self.player.api_base and self.api.get("request"):
+            hidden = without_typed_secrets({"custom": self.api["request"]})
+            settings["request"] = hidden["custom"]
         for key in ("custom", "judge"):
             if not settings[key]:
                 del settings[key]  # Plans of format 1 may lack it.
@@ -93,7 +100,7 @@ class Evaluation:
             "split": self.split,
             "seed": self.seed,
             **settings,
-            "version of a file that its settings name": list(map(_stamp, _files_in(settings))),
+            "version of a file that its settings name": list(map(_stamp, files)),
         }
 
     def run(self, out: Path | None) -> tuple[scores.Figures, list[Episode]]:
@@ -103,36 +110,41 @@ class Evaluation:
         seen = self.player.seen()
         folder = ResultFolder(out, self.plan())
         stream = StreamSettings.parse(
-            {"groups": self.tasks, "group_size": self.samples, "first_seed": FIRST_SEED}
+            {"groups": self.tasks, "group_size": self.samples, "first_seed": FIRST_HELD_OUT_SEED}
         )
         baselines = Baselines(settings, self.lookup_tasks)
-        with EnvStateManager(
-            settings.envs, stream, settings.turn, split=self.split, fixed=True
-        ) as manager:
+        with (
+            folder.opened(),
+            EnvStateManager(
+                settings.envs, stream, settings.turn, split=self.split, fixed=True
+            ) as manager,
+        ):
             slots = [
                 # Its draws depend on its task, and not on how many others there are.
                 Slot(tag, self.seed, VALIDATION_ROUND, env_seed, member, env_seed)
                 for tag, env_seed in manager.tasks(0)
                 for member in range(self.samples)
             ]
-            folder.open()
-            try:
-                tokens = asyncio.run(self._play(manager, slots, folder, baselines))
-            finally:
-                folder.discard_if_empty()
+            tokens = asyncio.run(self._play(manager, slots, folder, baselines))
             episodes = [folder.episodes[slot.tag, slot.env_seed, slot.member] for slot in slots]
-            beside = (
-                baselines.play(lambda: list(map(manager.instance, slots))) if self.baselines else {}
-            )
-        result = {"player": self.player.name, "env": "+".join(settings.envs), "split": self.split}
-        figures = scores.figures(episodes, beside.get("oracle", ()))
-        figures |= {
-            "tokens": tokens,
-            "baselines": baselines.figures(beside),
-            "seen": seen.figures(episodes) if seen else None,
-        }
-        folder.finish(result | figures)
-        return result | figures, episodes
+            result = {
+                "player": self.player.name,
+                "env": "+".join(settings.envs),
+                "split": self.split,
+                **scores.figures(episodes),
+                "limits": limits_met(episodes, settings.envs, settings.turn, settings.context),
+                "tokens": tokens,
+                "baselines": {},
+                "seen": seen.figures(episodes) if seen else None,
+            }
+            folder.finish(result)  # It is kept, whatever becomes of the baselines.
+            if self.baselines:
+                with going_on_without_baselines(settings):
+                    beside = baselines.play(lambda: list(map(manager.instance, slots)))
+                    result |= scores.figures(episodes, beside.get("oracle", ()))
+                    result["baselines"] = baselines.figures(beside)
+                folder.finish(result)
+        return result, episodes
 
     async def _play(
         self,
@@ -162,7 +174,7 @@ class Evaluation:
                 episode = await play_one(manager.instance(slot), agent)
                 if judge:
                     [episode] = await judge.score([episode])
-                folder.add(episode)
+                folder.add(without_secrets(episode, self.settings))
                 bar.update()
 
         async with self._judge() as judge, self._agent(folder, baselines) as agent:
@@ -188,7 +200,7 @@ class Evaluation:
         elif player.api_base:
             if folder.path is None:
                 raise UsageError("An evaluation through an API needs a folder for its answers.")
-            api = ApiAgent(
+            yield ApiAgent(
                 player.api_base,
                 str(player.model),
                 self.settings.context,
@@ -196,11 +208,19 @@ class Evaluation:
                 folder.path / "replies.jsonl",
                 **self.api,
             )
-            async with contextlib.aclosing(api):
-                yield api
         else:
             with local_models().open_agent(self.settings, player, folder.path) as agent:
                 yield agent
+
+
+@contextlib.contextmanager
+def going_on_without_baselines(settings: StorableSettings) -> Iterator[None]:
+    """The baselines also play training tasks, on which the user's code may fail."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        cause = with_user_frames(f"{type(error).__name__}: {error}", error)
+        logger.warning("The baselines failed, and are left out. %s", settings.redacted(cause))
 
 
 def _stamp(file: Path) -> tuple[int, int]:

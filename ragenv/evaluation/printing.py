@@ -3,11 +3,17 @@
 import textwrap
 from collections.abc import Iterator
 
+from ragenv.evaluation.limits import describe_limits
 from ragenv.evaluation.scores import Figures
 from ragenv.terminal import printable
 
 
 def lines(result: Figures) -> Iterator[str]:
+    """Names and errors come from the user's code and files, so their control characters are dropped."""
+    return map(printable, _lines(result))
+
+
+def _lines(result: Figures) -> Iterator[str]:
     yield "{player} on {env}: {tasks} {split} tasks, {episodes} episodes".format(**result)
     tags = {f"  {tag}": figures for tag, figures in result.get("tags", {}).items()}
     for label, figures in {"success": result, **tags, **result["baselines"]}.items():
@@ -29,12 +35,14 @@ def lines(result: Figures) -> Iterator[str]:
     for seat, counts in result.get("seats", {}).items():
         yield f"  In seat {seat}: " + ", ".join(f"{count} {name}" for name, count in counts.items())
     for name, mean in result["metrics"].items():
-        yield f"  {printable(name):<24}{mean:8.3f}"
+        yield f"  {name:<24}{mean:8.3f}"
     failures = ", ".join(f"{count} {kind}" for kind, count in result["failures"].items())
     yield f"  Failures: {failures}"
+    for line in describe_limits(result["limits"], result["episodes"]):
+        yield f"  {line}"
     if result["failures"]["outage"]:
         yield "  Outages ended in an error, and are in no other figure. The same command tries them again."
-        yield textwrap.indent(printable(f"The first was: {result['first_error']}"), "  ")
+        yield textwrap.indent(f"The first was: {result['first_error']}", "  ")
     if (share := result["groups_with_spread"]) is None:
         yield "  With --samples 8, this also says whether RL can start."
     else:

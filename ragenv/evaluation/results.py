@@ -1,12 +1,18 @@
 """An evaluation's folder. Each episode is written as it ends, so an interrupted one goes on."""
 
+import contextlib
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ragenv import migrations
+from ragenv.config.loader import escape
+from ragenv.config.presets import PlaySettings
+from ragenv.config.storable import StorableSettings
 from ragenv.errors import UsageError
+from ragenv.locks import contents, locked
 from ragenv.rollout import Episode
 from ragenv.rollout.storage import from_record, to_record
 from ragenv.runs import append_line, read_lines, read_stored_settings
@@ -26,32 +32,38 @@ class ResultFolder:
         self.path = path
         self._plan = {"format_version": migrations.FORMAT_VERSION, **json.loads(json.dumps(plan))}
         self.episodes: dict[Key, Episode] = {}
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Lock the folder for the block, and read the episodes that it already holds."""
+        path = self.path
         if path is None:
+            yield
             return
-        if (path / PLAN).is_file():
-            stored = read_stored_settings(path / PLAN)
-            if changed := [
-                key for key in stored | self._plan if stored.get(key) != self._plan.get(key)
-            ]:
-                raise UsageError(
-                    f"{path} holds an evaluation with another {changed[0]}. Use --out."
-                )
-            self.episodes = read_played(path)
-        elif path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if path.exists() and not (path / PLAN).is_file() and (not path.is_dir() or contents(path)):
             raise UsageError(
                 f"{path} is in use, and not by an evaluation. Choose another with --out."
             )
+        with locked(path, "evaluation"):
+            if (path / PLAN).is_file():
+                self._check_plan(read_stored_settings(path / PLAN))
+                self.episodes = read_played(path)
+            write_text(path / PLAN, json.dumps(self._plan, indent=1) + "\n")
+            try:
+                yield
+            finally:
+                if contents(path) == {PLAN}:  # Nothing was played, as after a wrong model name.
+                    (path / PLAN).unlink()
 
-    def open(self) -> None:
-        if self.path is not None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            write_text(self.path / PLAN, json.dumps(self._plan, indent=1) + "\n")
-
-    def discard_if_empty(self) -> None:
-        """Remove a folder in which nothing was played, as after a wrong model name."""
-        if self.path is not None and [file.name for file in self.path.glob("*")] == [PLAN]:
-            (self.path / PLAN).unlink()
-            self.path.rmdir()
+    def _check_plan(self, stored: dict[str, Any]) -> None:
+        # A setting that did not exist when the plan was stored had its default.
+        settings = {key: stored[key] for key in PlaySettings.model_fields if key in stored}
+        with contextlib.suppress(UsageError):
+            filled = PlaySettings.from_stored(escape(settings)).stored()
+            stored = stored | {key: filled[key] for key in settings}
+        for key in stored | self._plan:
+            if stored.get(key) != self._plan.get(key):
+                raise UsageError(f"{self.path} holds an evaluation with another {key}. Use --out.")
 
     def add(self, episode: Episode) -> None:
         self.episodes[episode.tag, episode.env_seed, episode.member] = episode
@@ -72,3 +84,10 @@ def read_played(folder: Path) -> dict[Key, Episode]:
         from_record(record, str(folder / EPISODES)) for record in read_lines(folder / EPISODES)
     )
     return {(episode.tag, episode.env_seed, episode.member): episode for episode in episodes}
+
+
+def without_secrets(episode: Episode, settings: StorableSettings) -> Episode:
+    """The episode as it may be stored. An error often quotes the request that failed."""
+    if episode.error is None:
+        return episode
+    return dataclasses.replace(episode, error=settings.redacted(episode.error))

@@ -68,5 +68,7 @@ def _measure(episode: Episode, has_tools: bool) -> dict[str, float]:
         "effective": effective / max(actions, 1),
         "reply_tokens": reply_tokens,
         "cut_replies": cut_replies / turns,
+        "turn_limit": episode.ending is Ending.TURN_LIMIT,
+        "action_limit": episode.ending is Ending.ACTION_LIMIT,
         "context_limit": episode.ending is Ending.CONTEXT_LIMIT,
     }

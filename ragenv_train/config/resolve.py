@@ -1,30 +1,53 @@
-"""From a command line to settings. Later wins: profile, preset, `--config`, flags, overrides."""
+"""From a command line to settings.
+
+Later wins: profile, preset, what a trained model brings, `--config`, flags, overrides.
+"""
 
 import logging
-import re
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ragenv.config import limits
+from ragenv.config.giving_way import IN_PLAYING, Conflict, give_way
 from ragenv.config.loader import PRESETS, Layer, flatten, interpolate, merge, names_in, read_layer
 from ragenv.config.presets import PROFILES, completed, env_layer, profile_chain
 from ragenv.errors import UsageError
 from ragenv.textfiles import read_text
 from ragenv.validation import UNKNOWN, Mistakes
-from ragenv_train.config.algorithm import GROUP_ESTIMATORS
+from ragenv_train.config import inherited
+from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS, GROUP_ESTIMATORS
+from ragenv_train.config.default_folder import default_folder
 from ragenv_train.config.foreign.translation import UserSettings
 from ragenv_train.config.idle import idle_settings
+from ragenv_train.config.inherited import Inherited
 from ragenv_train.config.models import RANDOM_MODELS, TINY
 from ragenv_train.config.settings import RunSettings
 
 logger = logging.getLogger(__name__)
 
 _STALE_IMPORTANCE_CAP = 2.0
+_CONFLICTS: list[Conflict] = [
+    *IN_PLAYING,
+    (lambda s: s["reward.placement"] == "per_turn", {"reward.normalization": "identity"}),
+    (lambda s: s["train.group_size"] == 1, {"filter.rank": "std", "filter.ratio": 1}),
+    (lambda s: s["train.group_size"] == 1, {"aspo.enabled": False}),
+    (
+        lambda s: (
+            s["filter.rank"] in FIXED_SHARE_FILTERS and s["filter.ratio"] < 1 / s["train.groups"]
+        ),
+        {"filter.ratio": 1},
+    ),
+]
 
 
-def resolve(config: Path | None, given: Layer, has_gpu: Callable[[], bool]) -> RunSettings:
-    """The settings of a run. `given` holds the flags and overrides."""
+def resolve(
+    config: Path | None, given: Layer, has_gpu: Callable[[], bool], *, offline: bool = True
+) -> RunSettings:
+    """The settings of a run. `given` holds the flags and overrides.
+
+    Unless `offline`, the hub is asked whether ragenv trained a model that lies there.
+    """
     file = _read_config(config) if config else {}
     is_saved_run = "format_version" in file
     for key in ("env", "profile"):
@@ -34,27 +57,62 @@ def resolve(config: Path | None, given: Layer, has_gpu: Callable[[], bool]) -> R
             )
     # The profile selects sections of the file, so it is chosen from what stands outside them.
     outside = UserSettings(file, given)
-    profile = _choose_profile(outside, has_gpu)
+    env = None if is_saved_run and "envs" in file else outside.env
+
+    def build(kept: Inherited | None) -> tuple[RunSettings, list[str]]:
+        profile = _choose_profile(outside, has_gpu, kept)
+        user = UserSettings(_read_config(config, profile_chain(profile)) if config else {}, given)
+        settings, notes = _merge_layers(profile, env, kept, user, given)
+        notes += idle_settings(settings, flatten(given if is_saved_run else user.ours))
+        return _with_implied(settings), notes
+
+    of_model = None if is_saved_run else _inherited_from_model(outside, offline)
+    settings, notes = build(of_model)
+    if of_model:
+        kept = inherited.from_run(Path(str(settings.out)).expanduser(), of_model)
+        settings, notes = build(kept)
+        if changes := kept.changes(settings):
+            notes.append(f"The model was trained in another reply format: {', '.join(changes)}.")
+        elif kept is of_model:
+            logger.info("The model keeps the reply format that it was trained in.")
+    for key, reference in settings.typed_secrets().items():
+        notes.append(f"{key} seems to hold a secret, so it is stored as {reference}.")
+    for note in notes:
+        logger.warning("%s", note)
+    return settings
+
+
+def _merge_layers(
+    profile: str, env: str | None, kept: Inherited | None, user: UserSettings, given: Layer
+) -> tuple[RunSettings, list[str]]:
+    """The settings, and notes for the user on how they came about."""
     chain = profile_chain(profile)
     below = read_layer(PROFILES / f"{profile}.yaml")
-    if outside.env and not (is_saved_run and "envs" in file):
-        below = merge([below, env_layer(outside.env, chain)])
+    if env:
+        below = merge([below, env_layer(env, chain)])
     defaults = RunSettings.model_construct().model_dump(mode="json")
-    user = UserSettings(_read_config(config, chain) if config else {}, given)
     layer, notes, mistakes = user.translate(merge([defaults, below]))
     if mistakes:
         raise Mistakes(mistakes + _unknown_keys(layer))
     merged = completed(merge([below, layer]))
-    if outside.env is None and not merged["envs"]:
+    if user.env is None and not merged["envs"]:
         presets = ", ".join(names_in(PRESETS))
         raise UsageError(f"Name an environment with --env. Presets: {presets}.")
+    if kept and isinstance(merged["envs"], dict):
+        of_model = kept.layer(merge([defaults, below]), merged["envs"])
+        merged = completed(merge([below, of_model, layer]))
     if any("steps" in each and "epochs" not in each for each in (given, layer)):
         merged["epochs"] = None  # A preset's epochs would replace the user's steps.
-    settings = RunSettings.parse(interpolate({**merged, "profile": profile}, defaults))
-    notes += idle_settings(settings, flatten(given if is_saved_run else user.ours))
-    for note in notes:
-        logger.warning("%s", note)
-    return _with_implied(settings)
+    merged, changes = give_way(merged, layer, defaults, _CONFLICTS)
+    return RunSettings.from_layer({**merged, "profile": profile}, defaults), notes + changes
+
+
+def _inherited_from_model(user: UserSettings, offline: bool) -> Inherited | None:
+    model = user.ours_and_model_name().get("model")
+    if not isinstance(model, dict) or not isinstance(model.get("name"), str):
+        return None
+    model = interpolate({"model": model}, user.ours)["model"] if "${" in model["name"] else model
+    return inherited.from_model(model["name"], str(model.get("subfolder") or ""), offline=offline)
 
 
 def _unknown_keys(layer: Layer) -> list[str]:
@@ -76,7 +134,7 @@ def _read_config(path: Path, profiles: Sequence[str] = ()) -> Layer:
 
 
 def _with_implied(settings: RunSettings) -> RunSettings:
-    changes: Layer = {"out": settings.out or _default_out(settings)}
+    changes: Layer = {"out": settings.out or str(default_folder(settings))}
     if settings.advantage.estimator in GROUP_ESTIMATORS:  # They normalise raw scores themselves.
         changes["reward"] = settings.reward.updated({"normalization": "identity"})
     if settings.imitation.alone:  # No critic is then loaded.
@@ -86,18 +144,14 @@ def _with_implied(settings: RunSettings) -> RunSettings:
     return settings.model_copy(update=changes)
 
 
-def _choose_profile(user: UserSettings, has_gpu: Callable[[], bool]) -> str:
+def _choose_profile(user: UserSettings, has_gpu: Callable[[], bool], kept: Inherited | None) -> str:
     layer = merge([env_layer(user.env, []) if user.env else {}, user.ours_and_model_name()])
     if (profile := layer.get("profile")) is not None:
         return str(profile)
+    if kept:
+        return kept.profile
     model = layer["model"] if isinstance(layer.get("model"), dict) else {}
     if model.get("name") in RANDOM_MODELS:
         return TINY
     device = model.get("device")
     return "gpu" if device == "cuda" or (device != "cpu" and has_gpu()) else "laptop"
-
-
-def _default_out(settings: RunSettings) -> str:
-    env = (settings.env or "+".join(settings.train.tags or settings.envs)).rpartition(":")[2]
-    parts = (env, Path(settings.model.name).name, settings.seed)
-    return "runs/" + "-".join(re.sub(r"[^\w.+-]", "_", str(part)) for part in parts)

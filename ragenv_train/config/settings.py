@@ -15,8 +15,9 @@ from pydantic import (
 from ragenv.config import ContextSettings, EnvSettings, RewardSettings, StreamSettings, TurnSettings
 from ragenv.config.own_tasks import check_own_tasks
 from ragenv.config.settings import JudgeSettings
+from ragenv.config.storable import StorableSettings
 from ragenv.rollout import Sampling
-from ragenv.rollout.state_manager import SEEDS_PER_RUN, groups_per_tag
+from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED, SEEDS_PER_RUN, groups_per_tag
 from ragenv.validation import Names, Settings
 from ragenv_train import kernels
 from ragenv_train.config.algorithm import (
@@ -75,7 +76,7 @@ class ValSettings(TrainSettings):
     """How many times each validation task is played."""
     tags: tuple[str, ...] | None = Field(default=None, min_length=1)
     """Which entries of `envs` are played. By default they are the same as in training."""
-    first_seed: NonNegativeInt = 123
+    first_seed: NonNegativeInt = FIRST_HELD_OUT_SEED
     """The environment seed of the first task. The seeds of later tasks count up from it."""
     temperature: NonNegativeFloat = 0.5
     """The sampling temperature. At 0, the likeliest token is always chosen."""
@@ -133,7 +134,7 @@ class WandbSettings(Settings):
     """How many validation episodes are logged as a table at each validated step."""
 
 
-class RunSettings(Settings):
+class RunSettings(StorableSettings):
     format_version: Literal[2] = 2
     """The version of the settings file's format."""
     env: str | None = None
@@ -147,7 +148,8 @@ class RunSettings(Settings):
     epochs: PositiveFloat | None = None
     """How many passes to make over a finite set of training tasks. This replaces `steps`."""
     out: str | None = None
-    """The run folder. By default it is `runs/<env>-<model>-<seed>`."""
+    """The run folder. By default it is `runs/<env>-<model>-<seed>`, with a suffix if a run of
+    another task has that name."""
     saved_groups: NonNegativeInt = 1
     """How many training groups each step writes to `episodes/`. Validation writes all of its own."""
     custom: dict[str, Any] = Field(default_factory=dict)

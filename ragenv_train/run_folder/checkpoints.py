@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from safetensors import safe_open
 
 from ragenv.config.files import checksum
-from ragenv.config.loader import interpolate, read_layer
+from ragenv.config.loader import read_layer
 from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout.state_manager import first_seeds, groups_per_tag
 from ragenv.textfiles import writing
@@ -81,7 +81,8 @@ class Checkpoint(NamedTuple):
         return position | {"next_seeds": next_seeds}
 
     def settings(self) -> RunSettings:
-        return RunSettings.parse(interpolate(read_layer(self.path / "config.yaml"), {}))
+        """What the run had then. No environment variable that they name is read."""
+        return RunSettings.from_stored(read_layer(self.path / "config.yaml"))
 
 
 class Checkpoints:

@@ -6,11 +6,13 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ragenv.evaluation.limits import describe_limits, limits_met
 from ragenv.evaluation.statistics import wilson_interval
 from ragenv.progress import progress_bar
 from ragenv.rollout import Episode
 from ragenv.runs import read_lines, read_metrics, tasks_have_changed
 from ragenv.terminal import printable
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.checkpoints import Checkpoints
 
 
@@ -45,7 +47,7 @@ class Progress:
             print(f"step {step}/{self._steps}:", ", ".join(parts), file=sys.stderr)
 
 
-def summary(folder: Path, validation: Sequence[Episode] = ()) -> str:
+def summary(folder: Path, settings: RunSettings, validation: Sequence[Episode] = ()) -> str:
     """One validation episode, held-out success before and after training, and where things are."""
     lines = []
     if played := [episode for episode in validation if episode.trainable]:
@@ -55,6 +57,10 @@ def summary(folder: Path, validation: Sequence[Episode] = ()) -> str:
         lines.append(f"A held-out episode of {shown.tag} ({result}, score {shown.score:.1f})")
         lines.append(f"{transcript(shown)}\n")
     lines += _success_table(folder)
+    limits = limits_met(
+        validation, settings.envs, settings.turn, settings.context, settings.val.max_turns
+    )
+    lines += [f"  {line}" for line in describe_limits(limits, len(validation))]
     for warning in read_lines(folder / "warnings.jsonl"):
         lines.append(f"Warning from step {warning['step']}: {warning['text']}")
     lines.append(f"The model is in {folder / 'model'}, and the report is {folder / 'report.html'}")
@@ -63,7 +69,7 @@ def summary(folder: Path, validation: Sequence[Episode] = ()) -> str:
             f"The best checkpoint, with {best.state.val_success:.1%} at step {best.state.step}, "
             f"is {best.path}"
         )
-    return "\n".join(lines)
+    return printable("\n".join(lines))
 
 
 def _success_table(folder: Path) -> list[str]:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from ragenv.config.files import with_paths
+from ragenv.config.references import references_in
+from ragenv.config.trained import is_own, note_as_own
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.seen import Seen
 from ragenv.runs import PROMPT_FORMAT_FILE
@@ -49,6 +51,13 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
         draft.rename(out)
 
 
+def pass_on_ownership(checkpoint: Checkpoint, exported: Path) -> None:
+    """A model from one of the user's own runs is the user's own."""
+    stored = prompt_format_of(checkpoint.settings(), checkpoint.state.step, {})
+    if is_own(str(checkpoint.path), stored):
+        note_as_own(exported, stored)
+
+
 def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
     """Write the merged weights to `folder`, and any adapter by itself to `folder/adapter`."""
     policy, adapter = networks.policy, networks.adapter
@@ -88,16 +97,18 @@ def describe_model(
 
 def prompt_format_of(settings: RunSettings, step: int, paths: dict[str, str]) -> dict[str, Any]:
     """What `ragenv eval` must know to play a model as it was trained, from whichever folder."""
-    stored = settings.model_dump(mode="json", include={"envs", "turn", "context", "custom"})
+    whole = settings.stored()
+    stored = {key: whole[key] for key in ("envs", "turn", "context", "custom")}
+    stored["envs"] = {tag: whole["envs"][tag] for tag in settings.val_stream.tags or settings.envs}
     if max_turns := settings.val.max_turns:  # An evaluation plays as validation does.
         stored["turn"]["max_turns"] = max_turns
         for env in stored["envs"].values():
             env["turn"].pop("max_turns", None)
     if settings.judge:
-        stored["judge"] = settings.judge.model_dump(mode="json")
+        stored["judge"] = whole["judge"]
     model = settings.model
     return stored | {
-        "envs": {tag: stored["envs"][tag] for tag in settings.val_stream.tags or settings.envs},
+        "references": list(map(list, references_in(stored))),
         "format_version": settings.format_version,
         "step": step,
         "paths": {name: path for name, path in paths.items() if name != path},

@@ -1,62 +1,66 @@
 """The files of a run's folder, apart from its checkpoints."""
 
 import contextlib
-import fcntl
 import json
 import math
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any
 
 from ragenv.config.loader import dump
 from ragenv.errors import UsageError
+from ragenv.evaluation.results import PLAN
+from ragenv.locks import LOCK_FILE, contents, locked
 from ragenv.rollout import Episode, write_episodes
 from ragenv.runs import BASELINES_FILE, append_line, read_prompt_format, write_vocabulary
 from ragenv.textfiles import read_text, write_text, writing
+from ragenv_train.config.default_folder import task_digest
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.checkpoints import LOGS, Checkpoint
 
 _MAX_LOG_BYTES = 1 << 32
 
 
-class RunFolder:
-    """It is locked while it is open. Opening it writes nothing into a folder that is not a run's."""
+@contextlib.contextmanager
+def open_run_folder(path: Path, settings: RunSettings) -> Iterator["RunFolder"]:
+    """Lock the run's folder for the whole block. A folder that is not a run's is left untouched."""
+    if not _is_free_or_a_run(path):
+        raise UsageError(f"{path} is in use, and not by a run. Choose another with --out.")
+    with locked(path, "run"):
+        folder = RunFolder(path)
+        if not (path / "config.yaml").exists():
+            folder.note_task(settings)
+        yield folder
 
+
+def _is_free_or_a_run(path: Path) -> bool:
+    if not path.is_dir():
+        return not path.exists()
+    names = contents(path)
+    if not names or {"checkpoints", "config.yaml"} <= names:  # A copy may have lost its lock.
+        return True
+    return (path / LOCK_FILE).exists() and PLAN not in names
+
+
+class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: IO[str] | None = None
 
-    def __enter__(self) -> Self:
-        if self.path.is_dir() and (self.path / ".lock").exists():
-            self._acquire()
-        elif (self.path / "checkpoints").is_dir() and (self.path / "config.yaml").is_file():
-            self._acquire()  # A copy of a run may have lost its hidden files.
-        elif self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-            raise UsageError(f"{self.path} is in use, and not by a run. Choose another with --out.")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._lock is not None:
-            self._lock.close()
-
-    def claim(self) -> None:
-        if self._lock is None:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise UsageError(f"Cannot create {self.path}: {error.strerror}.") from error
-            self._acquire()
+    def note_task(self, settings: RunSettings) -> None:
+        """Tell a command with no `--out` which task has this folder."""
+        digest = task_digest(settings.model_dump(mode="json"))
+        (self.path / LOCK_FILE).write_text(digest, "utf-8")  # In place, since it is the lock.
 
     def begin(self, settings: RunSettings, tokenizer: Any, checkpoint: Checkpoint | None) -> None:
         """Put the logs back to how they were at `checkpoint`, or start them."""
-        self.claim()
-        for name in LOGS:
+        self.note_task(settings)
+        for name in set(LOGS) - {"config.yaml"}:
             text = read_text(checkpoint.path / name, _MAX_LOG_BYTES) if checkpoint else ""
             write_text(self.path / name, text)
-        config = dump(settings.model_dump(mode="json", exclude={"out"}))
-        write_text(self.path / "config.yaml", config)
+        stored = {key: value for key, value in settings.stored().items() if key != "out"}
+        write_text(self.path / "config.yaml", dump(stored))
         episodes = self.path / "episodes"
         episodes.mkdir(exist_ok=True)
         for path in episodes.glob("*.jsonl"):
@@ -108,13 +112,3 @@ class RunFolder:
             (self.path / name).rename(old)
         draft.rename(self.path / name)
         shutil.rmtree(old, ignore_errors=True)
-
-    def _acquire(self) -> None:
-        self._lock = (self.path / ".lock").open("w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise UsageError(
-                f"Another run is using {self.path}. Choose another with --out."
-            ) from None

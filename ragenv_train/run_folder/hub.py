@@ -2,17 +2,23 @@
 
 import json
 import logging
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub.hf_api import RepoFile
 
 from ragenv.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
 
 _INSIDE = "checkpoint"
+_OUR_FILE = re.compile(
+    rf"{_INSIDE}/(rank-\d+\.safetensors|seen_observations\.npz|(replay|metrics|warnings)\.jsonl)"
+)
+"""The files of a checkpoint that can be large."""
 
 
 def upload(repo: str, checkpoint: Path) -> str | None:
@@ -29,7 +35,32 @@ def upload(repo: str, checkpoint: Path) -> str | None:
         cause = f"The upload of {checkpoint.name} to {repo} FAILED: {first_line(error)}"
         logger.error("%s Training goes on, and the next checkpoint is tried again.", cause)
         return cause
+    try:
+        delete_replaced_files(api, repo)
+    except Exception as error:
+        cause = f"Earlier checkpoints still take up storage in {repo}: {first_line(error)}"
+        logger.warning("%s", cause)
+        return cause
     return None
+
+
+def delete_replaced_files(api: HfApi, repo: str) -> None:
+    """The hub keeps each large file that a commit replaces, and counts it as storage.
+
+    This deletes those of earlier checkpoints, unless a branch or a tag has them. No commit is changed.
+    """
+    ours = [file for file in api.list_lfs_files(repo) if _OUR_FILE.fullmatch(file.filename)]
+    if not ours:
+        return
+    refs = api.list_repo_refs(repo, include_pull_requests=True)
+    in_use = {
+        entry.lfs.sha256
+        for ref in (*refs.branches, *refs.tags, *(refs.pull_requests or ()))
+        for entry in api.list_repo_tree(repo, recursive=True, revision=ref.target_commit)
+        if isinstance(entry, RepoFile) and entry.lfs
+    }
+    replaced = [file for file in ours if file.file_oid not in in_use]
+    api.permanently_delete_lfs_files(repo, replaced, rewrite_history=False)
 
 
 def find(repo: str) -> list[str]:

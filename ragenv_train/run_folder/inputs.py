@@ -16,6 +16,8 @@ class Inputs(BaseModel):
     """Those of the files among them, by the same names."""
     task_files: list[str] = []
     """The names of those that hold tasks, and not code or demonstrations."""
+    variables: dict[str, str] = {}
+    """A short hash of each setting that reads an environment variable, unless that is a secret."""
     validation_tasks: str | None = None
     """A hash of the validation tasks. It also covers folders and datasets on the hub."""
 
@@ -28,12 +30,18 @@ class Inputs(BaseModel):
         return cls(
             task_files=[name for name in of_envs if not name.endswith(".py")],
             paths=paths,
+            variables=settings.variable_digests(),
             checksums={name: checksum(path) for name, path in files.items()},
         )
 
     def changed_files(self, earlier: "Inputs") -> list[str]:
         return [
             name for name, now in self.checksums.items() if earlier.checksums.get(name, now) != now
+        ]
+
+    def changed_variables(self, earlier: "Inputs") -> list[str]:
+        return [
+            key for key, now in self.variables.items() if earlier.variables.get(key, now) != now
         ]
 
     def task_changes(self, earlier: "Inputs") -> list[str]:

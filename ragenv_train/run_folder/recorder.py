@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 
 from ragenv.errors import RunError
 from ragenv.evaluation.report import write_report
+from ragenv.evaluation.results import without_secrets
 from ragenv.evaluation.seen import Seen
 from ragenv.rollout import Episode, episode_metrics
 from ragenv.runs import PROMPT_FORMAT_FILE, read_metrics
@@ -191,7 +192,8 @@ class Recorder:
         self._has_row = True
         unsaved, self._unsaved = self._unsaved, {}
         for kind, episodes in unsaved.items():
-            self.folder.save_episodes(kind, self.step, episodes)
+            redacted = [without_secrets(episode, self._settings) for episode in episodes]
+            self.folder.save_episodes(kind, self.step, redacted)
 
     def _reopen_row(self, step: int) -> None:
         """Take back the row of a step that was stopped before its end, so that it can be completed."""

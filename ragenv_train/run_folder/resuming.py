@@ -37,7 +37,6 @@ def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:
             f"{folder.path} holds a model, and no checkpoint to go on from. Use --out."
         )
     if repo and (names := hub.find(repo)):
-        folder.claim()
         hub.download(repo, names, checkpoints.folder)
     return checkpoints.latest()
 
@@ -46,11 +45,14 @@ def check_changes(checkpoint: Checkpoint, now: RunSettings, inputs: Inputs) -> N
     """Refuse changed settings that the checkpoint cannot serve, and warn of the others."""
     before = checkpoint.settings()
     before = before.model_copy(update={"critic": with_head(before.critic, before.critic)})
-    old, new = (flatten(each.model_dump(mode="json", exclude={"out"})) for each in (before, now))
+    old, new = flatten(before.stored()), flatten(now.stored())
+    # A setting may have gone from a value to a reference that gives the same value.
+    old_values, new_values = flatten(before.as_given()), flatten(now.model_dump(mode="json"))
     changed = {
         key: f"{key}: {old.get(key)} -> {new.get(key)}"
         for key in old | new
-        if old.get(key) != new.get(key)
+        if key != "out" and old.get(key) != new.get(key)
+        if old_values.get(key) != new_values.get(key) or key not in old_values.keys() & new_values
     }
     refused = [
         text
@@ -68,6 +70,8 @@ def check_changes(checkpoint: Checkpoint, now: RunSettings, inputs: Inputs) -> N
         )
     for name in inputs.changed_files(checkpoint.state.inputs):
         changed[name] = f"the content of {name}"
+    for key in inputs.changed_variables(checkpoint.state.inputs):
+        changed.setdefault(key, f"{key}: the value of its environment variable")
     matter = [text for key, text in changed.items() if not key.startswith(_NO_EFFECT_ON_RESULTS)]
     if matter and checkpoint.state.step >= now.steps:
         raise UsageError(

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from ragenv.config.trained import note_as_own
 from ragenv.errors import UsageError
 from ragenv.rollout import read_episodes, write_episodes
 from ragenv.runs import TASKS_CHANGED
@@ -15,7 +16,7 @@ from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.state import load_state, save_state
 from ragenv_train.run_folder import hub
 from ragenv_train.run_folder.checkpoints import Checkpoint, Checkpoints, State
-from ragenv_train.run_folder.export import describe_model, write_policy
+from ragenv_train.run_folder.export import describe_model, prompt_format_of, write_policy
 from ragenv_train.run_folder.inputs import Inputs
 from ragenv_train.run_folder.interrupts import Interrupts
 from ragenv_train.run_folder.recorder import Recorder
@@ -57,6 +58,7 @@ class Saver:
     def begin(self, checkpoint: Checkpoint | None = None) -> None:
         """Open the run's folder, and check that the workers can write checkpoints to it."""
         self._recorder.open(checkpoint)
+        note_as_own(self._folder.path, prompt_format_of(self._settings, 0, {}))
         if self._settings.cluster.address:
             self._workers.run(_check_visible, self._folder.path)
 

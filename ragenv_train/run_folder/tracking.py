@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ragenv.config.loader import escape
 from ragenv.errors import UsageError, first_line, require
 from ragenv.rollout import Episode
 from ragenv_train.config.settings import RunSettings
@@ -29,8 +30,9 @@ class Tracker:
                 mode=settings.wandb.mode,
                 dir=folder,
                 reinit="create_new",
-                config=settings.model_dump(mode="json"),
-                settings=self._wandb.Settings(console="off", quiet=True),
+                config=escape(settings.stored()),
+                # Its metadata would hold the command line, with any key that was typed there.
+                settings=self._wandb.Settings(console="off", quiet=True, x_disable_meta=True),
             )
         except self._wandb.Error as error:
             raise UsageError(f"Cannot start W&B: {first_line(error)}") from error

@@ -78,7 +78,6 @@ class WarmProgress:
         shutil.rmtree(self._path, ignore_errors=True)
 
     def _save(self) -> None:
-        self._folder.claim()
         with self._folder.replacing_model(self._path.name) as draft:
             draft.mkdir()
             state = {

@@ -100,6 +100,7 @@ def private_environment(needs: Needs) -> Iterator[str]:
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
             "HOME": scratch,
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": _TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Selects loopback, on Linux too.

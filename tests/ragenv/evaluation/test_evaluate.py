@@ -17,10 +17,11 @@ from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import play_settings
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import beam_search, outcome
-from ragenv.evaluation.evaluate import FIRST_SEED, Contestant
+from ragenv.evaluation.evaluate import Contestant
 from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import EnvStateManager, read_episodes
+from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
 from ragenv.splits import task_id
 from tests.runs import train
 from tests.scripted import BARE, run, scripted_env
@@ -194,7 +195,7 @@ def test_the_suite_is_fixed_and_one_command_writes_its_table(tmp_path):
         if not name.startswith("textworld"):  # Its games are tw-make's for fixed ids.
             settings, stream = (
                 play_settings(env, parse_overrides(overrides)),
-                StreamSettings(groups=16, first_seed=FIRST_SEED),
+                StreamSettings(groups=16, first_seed=FIRST_HELD_OUT_SEED),
             )
             with EnvStateManager(settings.envs, stream, split="test") as manager:
                 names += manager.first_observations.items()

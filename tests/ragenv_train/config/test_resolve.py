@@ -1,7 +1,7 @@
 import pytest
 
 from ragenv import UsageError
-from ragenv.config.loader import dump, parse_overrides
+from ragenv.config.loader import dump, flatten, parse_overrides
 from ragenv_train.config.resolve import resolve
 
 
@@ -67,9 +67,9 @@ def test_validation_plays_the_training_tags_unless_told_otherwise():
         ("model=tiny", "model='tiny'"),
         ("format_version=3", "format_version"),
         ("advantage.estimator=grpo train.group_size=1", "GRPO .* train.group_size"),
-        ("train.group_size=1", "filter.ratio=1"),
+        ("train.group_size=1 filter.ratio=0.5", "filter.ratio=1"),
         ("filter.ratio=0.01", "keeps none"),
-        ("context.think=true", "restrict_actions"),
+        ("context.think=true context.restrict_actions=true", "restrict_actions"),
         ("reward.placement=per_turn reward.normalization=mean", "identity"),
         ("actor.frozen_layers=2 actor.freeze_embeddings=false", "freeze_embeddings"),
         ("val.tags=[maze]", "val: tags names 'maze'"),
@@ -82,6 +82,32 @@ def test_validation_plays_the_training_tags_unless_told_otherwise():
 def test_mistakes_name_their_cause(overrides, cause):
     with pytest.raises(UsageError, match=cause):
         settings(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("given", "key", "value"),
+    [
+        ("env=calculator profile=gpu sampler.staleness=1", "update.offload", None),
+        ("env=calculator profile=gpu train.group_size=1", "aspo.enabled", False),
+        ("context.think=true", "context.restrict_actions", False),
+        ("context.dialect=answer", "context.restrict_actions", False),
+        ("profile=gpu context.restrict_actions=true", "context.dialect", "bare"),
+        ("reward.placement=per_turn", "reward.normalization", "identity"),
+        ("train.group_size=1", "filter.ratio", 1),
+        ("train.groups=1", "filter.ratio", 1),
+        ("train.groups=2", "filter.ratio", 0.5),
+    ],
+)
+def test_a_presets_choice_gives_way_to_the_users(given, key, value):
+    resolved = flatten(settings(*given.split()).model_dump())
+    assert resolved[key] == value
+    asked = flatten(parse_overrides(given.split()))
+    assert {name: resolved[name] for name in asked} == asked
+
+
+@pytest.mark.parametrize("profile", ["gpu", "laptop", "tiny"])
+def test_every_profile_keeps_a_checkpoint_to_fall_back_on(profile):
+    assert settings(f"profile={profile}").checkpoints.keep == 2
 
 
 @pytest.mark.parametrize(

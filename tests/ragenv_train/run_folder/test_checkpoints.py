@@ -8,7 +8,6 @@ import threading
 import pytest
 
 from ragenv import log_metric
-from ragenv_train.run_folder.folder import RunFolder
 from tests.processes import signal_at_call, train_in_a_process
 from tests.runs import arguments, call_train, metrics, names, train, weights
 from tests.servers import hub_files, python_on_hub, stand_in
@@ -139,13 +138,6 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(tmp_path, monk
     assert train(tmp_path, steps=3) == 0
 
 
-def test_two_runs_cannot_share_a_folder(tmp_path, capsys):
-    with RunFolder(tmp_path) as folder:
-        folder.claim()
-        assert train(tmp_path) == 2
-    assert "Another run is using" in capsys.readouterr().err
-
-
 def test_wandb_gets_metrics_and_tables_in_one_run_across_a_resume(tmp_path, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
@@ -177,6 +169,8 @@ def test_upload_and_resume_from_the_hub(tmp_path):
             return (200, {"name": "me"}) if len(logins) < 3 else (401, {"error": "bad token"})
         if "/repos/create" in path:
             return 200, {"url": f"{url}/me/mine"}
+        if "/lfs-files" in path:
+            return 200, []
         if "/preupload/" in path:
             files = json.loads(body)["files"]
             return 200, {

@@ -1,0 +1,91 @@
+"""What a model's stored settings may do without being asked, given that it may be anybody's."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ragenv.api_models.settings import OPENAI_KEY
+from ragenv.config.files import named_files
+from ragenv.config.loader import Layer, flatten
+from ragenv.config.own_tasks import AGENT_ENV
+from ragenv.config.references import KeyPath, dotted, leaves, variables_in
+from ragenv.config.trained import run_of
+from ragenv.tools.remote import TOKEN_VARIABLE
+
+_CAN_RUN_CODE = {
+    "tools", "reward_function", "rewards", "tool_server", "sandbox", "games", "agent", "command",
+    "opponent", "fixed_opponent", "url",
+}  # fmt: skip
+
+
+def needs_consent(
+    model: str, trained: Layer, typed: str | None, given: Layer, is_own: bool
+) -> Iterator[str]:
+    """The stored settings that the user must give again, apart from the environment `typed`."""
+    run = run_of(model)
+    if run is None:
+        yield from _running_code(trained, typed, given)
+    if not is_own:
+        for path in _reaching_variables(trained, given, run):
+            if not _is_given(path, given):
+                yield dotted(path)
+
+
+def _running_code(trained: Layer, typed: str | None, given: Layer) -> Iterator[str]:
+    if trained.get("judge") and not _is_given(("judge", "url"), given):
+        yield "judge.url"
+    for tag, env in trained["envs"].items():
+        is_known = env["id"] in (typed, AGENT_ENV) or re.fullmatch(r"ragenv/\w+-v\d+", env["id"])
+        if not (is_known or _is_given(("envs", tag, "id"), given)):
+            yield f"envs.{tag}.id={env['id']}"
+        options = {key: value for key, value in env["options"].items() if key in _CAN_RUN_CODE}
+        for key, value in sorted(options.items()):
+            part = {"url": value["url"]} if isinstance(value, dict) and "url" in value else value
+            for path, leaf in leaves(part, ("envs", tag, "options", key)):
+                is_weight = key == "rewards" and not isinstance(leaf, str)
+                if not (is_weight or leaf in (None, "random", "self") or _is_given(path, given)):
+                    yield dotted(path)
+
+
+def _reaching_variables(trained: Layer, given: Layer, run: Path | None) -> Iterator[KeyPath]:
+    """The settings through which a variable of the user's could reach the folder's author."""
+    sections_with_keys = {
+        "envs" if path[0] == "options" else path[0]
+        for path, value in leaves(given)
+        if _names_variable(path, value) or variables_in(str(value))
+    }
+    for path, value in leaves(trained):
+        if not isinstance(value, str) or path[0] not in ("envs", "custom", "judge"):
+            continue
+        is_address = bool(re.fullmatch(r"(http|ws)s?://\S+", value, re.IGNORECASE))
+        has_token = "tool_server" in path and TOKEN_VARIABLE in os.environ
+        gets_key = is_address and (has_token or path[0] in sections_with_keys)
+        is_code = path[0] == "envs" and not is_address and _brings_code(path, value, run)
+        if gets_key or is_code or _names_variable(path, value):
+            yield path
+
+
+def _names_variable(path: KeyPath, value: object) -> bool:
+    if not value or (path[-1], value) == ("key_variable", OPENAI_KEY):
+        return False  # That key only ever goes to OpenAI.
+    return str(path[-1]).endswith("_variable") or "variables" in path[-2:]
+
+
+def _brings_code(path: KeyPath, value: str, run: Path | None) -> bool:
+    """Whether it is a command, or a file of the run folder's. Either could read any variable."""
+    if "command" in path[3:] or "mcp" in path[3:]:
+        return True
+    files = [Path(file).resolve() for file in named_files(value).values()]
+    return any(run and file.suffix == ".py" and file.is_relative_to(run) for file in files)
+
+
+def _is_given(path: KeyPath, given: Layer) -> bool:
+    """Whether `given` replaces the setting, or a list or a whole section that holds it."""
+    replaced = {key for key, value in flatten(given).items() if value != {}}
+    spellings = [path, path[2:]] if path[0] == "envs" and "options" in path[2:3] else [path]
+    return any(
+        dotted(spelling[:length]) in replaced
+        for spelling in spellings
+        for length in range(1, len(spelling) + 1)
+    )
