@@ -6,6 +6,7 @@ import json
 import sys
 from pathlib import Path
 
+from ragenv.api_models.settings import OPENAI_KEY
 from ragenv.cli.arguments import ENV_HELP, add_own_task, add_settings, at_least
 from ragenv.config.loader import parse_overrides
 from ragenv.errors import UsageError
@@ -25,9 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="M",
         help="a run's, checkpoint's or model's folder, a hub name, or a name at the API",
     )
-    add(
-        "--api-base", metavar="URL", help="an OpenAI-compatible endpoint; its key is OPENAI_API_KEY"
-    )
+    _add_api_flags(parser)
     add("--policy", choices=POLICIES, help="play without a model")
     add(
         "--episodes",
@@ -61,22 +60,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="for a local model"
     )
+    add_settings(parser)
+
+
+def _add_api_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a model behind an API").add_argument
+    add("--api-base", metavar="URL", help="an OpenAI-compatible endpoint")
+    add(
+        "--key-variable",
+        metavar="NAME",
+        default=OPENAI_KEY,
+        help=f"the environment variable that holds its key (default: {OPENAI_KEY}, which is sent "
+        "only to OpenAI or to OPENAI_BASE_URL)",
+    )
+    add(
+        "--request",
+        metavar="FIELD=VALUE",
+        action="append",
+        default=[],
+        help="set a field of each request, or remove it with null; may be repeated",
+    )
     add(
         "--concurrency",
         metavar="N",
         type=at_least(1),
         default=8,
-        help="API requests at once (default: 8)",
+        help="requests at once (default: 8)",
     )
-    add(
-        "--timeout",
-        metavar="S",
-        type=at_least(1),
-        default=120,
-        help="per API request (default: 120)",
-    )
-    add("--retries", metavar="N", type=at_least(0), default=5, help="per API request (default: 5)")
-    add_settings(parser)
+    add("--timeout", metavar="S", type=at_least(1), default=120, help="per request (default: 120)")
+    add("--retries", metavar="N", type=at_least(0), default=5, help="per request (default: 5)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -102,5 +114,6 @@ def _evaluate(args: argparse.Namespace) -> tuple[scores.Figures, str]:
     del keywords["compare"], keywords["json"]
     keywords["baselines"] = not keywords.pop("no_baselines")
     keywords["settings"] = parse_overrides(keywords.pop("overrides"))
+    keywords["request"] = parse_overrides(args.request)
     result = evaluate(**keywords)
     return result.metrics, result.summary

@@ -83,9 +83,6 @@ class ApiAgent:
         logged = self._completions.values()
         return {kind: sum(line[kind] for line in logged) for kind in ("prompt", "completion")}
 
-    async def aclose(self) -> None:
-        """Nothing is held between requests."""
-
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         situation = instance.situations[-1]
         settings = self._settings.updated({**situation.briefing.context, "observations": "message"})

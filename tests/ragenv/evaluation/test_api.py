@@ -164,6 +164,22 @@ def test_a_wrong_url_key_or_model_fails_on_the_first_request(evaluate, tmp_path,
     assert (status, len(asked)) == (2, 1) and cause in message and not (tmp_path / "out").exists()
 
 
+def test_another_provider_gets_its_own_key_and_fields(evaluate, monkeypatch):
+    def answer(method, path, headers, body):
+        request = json.loads(body)
+        sent.add((headers["Authorization"], "seed" in request, request["thinking"]["budget"]))
+        return completion("<answer>Dragon</answer>")
+
+    sent = set()
+    monkeypatch.setenv("OTHER_KEY", "other")
+    flags = ["--key-variable", "OTHER_KEY", "--request", "seed=null", "--request"]
+    with stand_in(answer) as url:
+        assert evaluate(url, *flags, "thinking.budget=8")["success"] == 1
+        status, message = evaluate(url, *flags, "thinking.budget=9")
+    assert sent == {("Bearer other", False, 8)}
+    assert status == 2 and "another request" in message
+
+
 TOO_LONG = 400, {"error": {"message": "prompt is too long: 9 tokens > 8 maximum"}}
 
 
