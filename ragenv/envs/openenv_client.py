@@ -10,7 +10,8 @@ from typing import Any, Literal
 import httpx
 from pydantic import PositiveFloat
 
-from ragenv.errors import Outage, UsageError, first_line, require, required_variable
+from ragenv.api_models.keys import bearer, is_loopback, without_secrets
+from ragenv.errors import Outage, UsageError, first_line, require
 from ragenv.validation import Settings, Url
 
 _SECONDS_BETWEEN_TRIES = 2
@@ -86,7 +87,7 @@ class Client:
         except Exception as error:  # The client's errors differ only in their text.
             if action and "VALIDATION_ERROR" in str(error):
                 raise InvalidAction("the action does not fit the schema") from None
-            cause = first_line(error)
+            cause = without_secrets(first_line(error), _headers(self._settings.token_variable))
             if action and "EXECUTION_ERROR" in str(error) and self._settings.on_error == "invalid":
                 raise InvalidAction(cause) from None
             raise Outage(f"The OpenEnv server at {self._settings.url} failed: {cause}") from error
@@ -96,7 +97,12 @@ class Client:
 def _schemas(url: str, token_variable: str | None, seconds: float) -> dict[str, Any]:
     headers = _headers(token_variable)
     try:
-        response = httpx.get(f"{url.rstrip('/')}/schema", headers=headers, timeout=seconds)
+        response = httpx.get(
+            f"{url.rstrip('/')}/schema",
+            headers=headers,
+            timeout=seconds,
+            trust_env=not is_loopback(url),
+        )
         schemas = response.raise_for_status().json()
         return {name: dict(schemas[name]) for name in ("action", "observation")}
     except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
@@ -104,6 +110,4 @@ def _schemas(url: str, token_variable: str | None, seconds: float) -> dict[str, 
 
 
 def _headers(token_variable: str | None) -> dict[str, str]:
-    if token_variable is None:
-        return {}
-    return {"Authorization": f"Bearer {required_variable(token_variable)}"}
+    return bearer(token_variable) if token_variable else {}

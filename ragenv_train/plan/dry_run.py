@@ -37,7 +37,7 @@ def check_and_describe(settings: RunSettings) -> str:
             logger.info("%s", line)
     else:
         logger.info("There is no memory estimate: the model's config is not on this machine.")
-    return dump(settings.model_dump(mode="json")).removesuffix("\n")
+    return dump(settings.stored()).removesuffix("\n")
 
 
 def _step_size(settings: RunSettings) -> str:
