@@ -14,6 +14,7 @@ from ragenv.tasks.tables import TableRow, cell_text, structured
 AnswerAs = Literal["label", "text", "index_from_0", "index_from_1"]
 
 _LABELLED = re.compile(r"\(?(\w)(?:\s*[.):]\s*(.*))?", re.DOTALL)
+_LETTER_IN_TEXT = re.compile(r"(?:^|,?\s+)\(?([A-Za-z]) ?[.):]\s+")
 
 
 class Choice(NamedTuple):
@@ -33,8 +34,8 @@ def read_choices(row: TableRow, columns: Sequence[str]) -> list[Choice]:
     pairs = _pairs(structured(cells[0]) if len(columns) == 1 else cells)
     if pairs is None or len(pairs) > len(ascii_uppercase):
         raise UsageError(
-            f"{row.place}: the choices must be a list of up to 26 texts, or an object of letters "
-            f"and texts, in JSON. They are {cells[0] if len(cells) == 1 else cells!r:.80}. If "
+            f"{row.place}: the choices must be a JSON list of up to 26 texts, or a text such as "
+            f"'A. Oslo B. Rome'. They are {cells[0] if len(cells) == 1 else cells!r:.80}. If "
             "these are no choices, set columns.choices=false."
         )
     texts = _without_letters([cell_text(text, row).strip() for _, text in pairs])
@@ -132,6 +133,12 @@ def _pairs(cell: Any) -> list[tuple[Any, Any]] | None:
         pairs = [
             (it.get("label"), it.get("text")) if isinstance(it, dict) else (None, it) for it in cell
         ]
+    elif isinstance(cell, str):  # "A) Oslo B) Rome"
+        start, *parts = _LETTER_IN_TEXT.split(cell.strip())
+        letters = "".join(parts[::2]).upper()
+        if start or len(letters) < 2 or not ascii_uppercase.startswith(letters):
+            return None
+        pairs = list(zip(letters, parts[1::2], strict=True))
     else:
         return None
     is_text = (text is not None and not isinstance(text, list | dict) for _, text in pairs)

@@ -107,6 +107,8 @@ def test_a_system_prompt_opens_the_chat_and_keeps_the_instructions(saved):
         ({"choices": CITIES}, [1, 0]),
         ({"choices": CITIES}, [2, 3]),
         ({"choices": json.dumps(CITIES)}, ["b", "(C)"]),
+        ({"options": "a ) Oslo , b ) Rome , c ) Lima"}, ["b"]),
+        ({"options": "A. Oslo\nB. Rome\nC. Lima"}, ["B"]),
         ({"options": CITIES}, ["Rome", "lima"]),
         ({"options": ["A) Oslo", "B) Rome", "C) Lima"]}, ["B) Rome", "A"]),
         ({"options": dict(zip("CAB", ["Lima", "Oslo", "Rome"], strict=True))}, ["B", "A"]),
