@@ -11,6 +11,7 @@ from string import ascii_uppercase
 from typing import Any, Literal
 
 from ragenv.errors import UsageError
+from ragenv.tasks.answers import final_answer
 from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, gold_reply, is_chat, read_chat
 from ragenv.tasks.choices import AnswerAs
 from ragenv.tasks.sheets import folded
@@ -51,7 +52,12 @@ TEST_COLUMNS = (
     "extra_info.inputs_outputs", "inputs_outputs", "input_output", "extra_info.test_cases",
     "test_cases", "test_list", "tests", "test", "test_code",
 )  # fmt: skip
-_WITH_TESTS = ("entry_point", "test_setup_code", "test_imports")
+_WITH_TESTS = (
+    "entry_point",
+    "test_setup_code",
+    "test_imports",
+    "prompt",
+)  # What `read_tests` uses.
 _WITH_ANY = ("data_source", "extra_info")
 _USUAL = {
     "question": sum(_QUESTIONS, ()),
@@ -84,6 +90,9 @@ class Columns(Settings):
     default it is `reward_model.ground_truth`, `answer` or a similar name."""
     answer_as: AnswerAs | None = None
     """How the answer names one of the choices. It is needed only if the rows fit several of these."""
+    prefill: bool | None = None
+    """Whether the assistant's message that ends a chat is shown, as the start of the reply. By
+    default it is shown only if all rows end in the same one, and that gives no answer away."""
     solution: str | None = None
     """This column holds a worked solution or a reference program, which the oracle plays."""
     tests: str | None = None
@@ -109,10 +118,12 @@ class Layout:
     answer: str | None
     solution: str | None
     tests: str | None
+    prefill: bool
+    """Whether a chat's last message from the assistant belongs to the prompt."""
 
     def roles(self) -> dict[str, tuple[str, ...]]:
         """The columns of each role that has any."""
-        roles = {role: names for role, names in vars(self).items() if names}
+        roles = {role: names for role in _USUAL if (names := getattr(self, role))}
         return {role: (it,) if isinstance(it, str) else it for role, it in roles.items()}
 
     def describe(self, rows: Sequence[TableRow]) -> str:
@@ -122,7 +133,9 @@ class Layout:
         if self.tests:  # They alone decide the reward.
             roles.pop("answer", None)
         others = _WITH_ANY + _WITH_TESTS if self.tests else _WITH_ANY
-        roles["also read"] = tuple(name for name in others if folded(name) in spelled)
+        roles["also read"] = tuple(
+            name for name in others if folded(name) in spelled and name != self.question
+        )
         parts = [
             f"{role} = {', '.join(spelled.get(folded(name), name) for name in names)}"
             for role, names in roles.items()
@@ -141,14 +154,17 @@ def find_layout(rows: Sequence[TableRow], given: Columns, needs: str | None) -> 
             if not finder.present([name]):
                 raise rows[0].missing(name, f" Check columns.{role}.")
     question = given.question or finder.question()
-    answer = given.answer or finder.answer(is_graded=needs != "tests")
+    answer = given.answer or finder.answer(needs != "tests", question if given.prefill else None)
     tests = (given.tests or finder.tests()) if needs == "tests" else None
     if needs and not {"answer": answer, "tests": tests}[needs]:
         raise rows[0].missing(needs, f" Name one with columns.{needs}.")
     solution = given.solution or next(iter(finder.present(_SOLUTIONS)), None)
     taken = [name for name in (question, answer, solution, tests) if name]
     context, choices, system = finder.additions(given, question, taken)
-    layout = Layout(question, context, choices, system, answer, solution, tests)
+    if given.prefill and answer == question:
+        raise UsageError("With columns.prefill=true, the chat cannot hold the answer too.")
+    prefill = _has_prefill(rows, question, answer) if given.prefill is None else given.prefill
+    layout = Layout(question, context, choices, system, answer, solution, tests, prefill)
     if not given.question:
         finder.check_that_questions_differ(layout)
     if finder.doubts:
@@ -198,9 +214,10 @@ class _Finder:
             self._doubt("question", candidates, " One that adds to it is columns.context.")
         return first
 
-    def answer(self, is_graded: bool) -> str | None:
+    def answer(self, is_graded: bool, but_not: str | None) -> str | None:
         for rank in _ANSWERS:
-            candidates = [it for it in self.present(rank) if _may_be_answer(it, self._sample)]
+            names = self.present(name for name in rank if name != but_not)
+            candidates = [name for name in names if _may_be_answer(name, self._sample)]
             if candidates:
                 first, *others = candidates
                 if is_graded and not all(self._same_answer(first, other) for other in others):
@@ -339,6 +356,22 @@ def _may_be_answer(column: str, rows: Sequence[TableRow]) -> bool:
     if column not in _QUESTIONS[0]:
         return True
     return any(gold_reply(row.find(column), row) is not None for row in rows)
+
+
+def _has_prefill(rows: Sequence[TableRow], question: str, answer: str | None) -> bool:
+    """Whether every chat ends in the same start of a reply, which is no row's answer."""
+    start = gold_reply(rows[0].find(question), rows[0])
+    if start is None or answer is None or answer == question or final_answer(start):
+        return False
+    if any(gold_reply(row.find(question), row) != start for row in rows):
+        return False
+    answers = {it for row in rows for it in read_truth(row.find(answer), row).answers[:1]}
+    # One text cannot be the right reply where the answers differ. `prompt` says what it is by its name.
+    is_no_reply = len(answers) > 1 or question == "prompt"
+    words = re.findall(r"\w+", start.casefold())
+    return is_no_reply and not any(
+        {*re.findall(r"\w+", it.casefold())} <= {*words} for it in answers
+    )
 
 
 def _column_names(rows: Sequence[TableRow]) -> list[str]:

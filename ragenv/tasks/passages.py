@@ -7,6 +7,7 @@ from ragenv.errors import UsageError
 from ragenv.tasks.sheets import folded
 from ragenv.tasks.tables import TableRow, cell_text, structured
 
+_INPUT, _STARTER_CODE = folded("input"), folded("starter_code")
 # An object's other fields stay out of the prompt: they often mark the passage that has the answer.
 _TEXT_FIELDS = (
     "text", "contents", "content", "sentences", "paragraph_text", "passage_text", "contexts",
@@ -19,16 +20,26 @@ def with_context(question: str, row: TableRow, columns: Sequence[str], is_chat: 
     for column in columns:
         if (cell := row.find(column)) is None:
             continue
-        if folded(column) == "input":
+        if folded(column) == _INPUT:
             text = cell_text(cell, row)
             if not (is_chat and text.strip() in question) and text.strip() != question.strip():
                 after.append(text)
-        elif (text := _passages(cell, row, column)).strip() not in question:
-            (after if folded(column) == "startercode" else before).append(text)
+        elif (text := _passage_text(cell, row, column)).strip() not in question:
+            (after if folded(column) == _STARTER_CODE else before).append(text)
     return "\n\n".join([*before, "\n".join([question, *after])])
 
 
-def _passages(cell: Any, row: TableRow, column: str) -> str:
+def remarks_on_passages(rows: Sequence[TableRow], columns: Sequence[str]) -> list[str]:
+    """Says if some rows lack the passage that the others have."""
+    passages = [column for column in columns if folded(column) not in (_INPUT, _STARTER_CODE)]
+    bare = [row for row in rows if row.find(*passages) is None] if passages else []
+    if not bare:
+        return []
+    return [f"There is no passage in {len(bare)} of the {len(rows)} rows, such as {bare[0].place}."]
+
+
+def _passage_text(cell: Any, row: TableRow, column: str) -> str:
+    """A text, a list of passages, a passage with its title, or a table as a list of lists."""
     value = structured(cell)
     if isinstance(cell, str) and not _has_text_field(value):
         return cell  # It may be JSON that the question is about.
@@ -37,7 +48,7 @@ def _passages(cell: Any, row: TableRow, column: str) -> str:
             return _titled(*value, row)
         if all(isinstance(item, list) and not _has_list(item) for item in value):
             return "\n".join(" | ".join(cell_text(it, row) for it in line) for line in value)
-        return "\n\n".join(_passages(item, row, column) for item in value if item is not None)
+        return "\n\n".join(_passage_text(item, row, column) for item in value if item is not None)
     if not isinstance(value, dict):
         return cell_text(value, row)
     text = next((value[name] for name in _TEXT_FIELDS if value.get(name) is not None), None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ragenv.errors import UsageError
 from ragenv.splits import task_id, text_id
-from ragenv.tasks.chats import before_reply, is_chat, read_chat
+from ragenv.tasks.chats import before_reply, gold_reply, is_chat, read_chat
 from ragenv.tasks.choices import (
     AnswerAs,
     Choice,
@@ -21,12 +21,12 @@ from ragenv.tasks.choices import (
 from ragenv.tasks.columns import TEST_COLUMNS, Layout, find_layout
 from ragenv.tasks.columns import Columns as Columns
 from ragenv.tasks.columns import guess_column as guess_column
-from ragenv.tasks.passages import with_context
+from ragenv.tasks.passages import remarks_on_passages, with_context
 from ragenv.tasks.programs import Tests
 from ragenv.tasks.sheets import folded
 from ragenv.tasks.suites import read_tests, unnamed_definitions
 from ragenv.tasks.tables import Table, TableRow, as_text, cell_text, structured
-from ragenv.tasks.truths import Truth, read_truths, refuse_totals
+from ragenv.tasks.truths import Truth, read_truths, refuse_totals, remarks_on_answers
 from ragenv.terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -104,13 +104,20 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
     for row in rows:
         _check_cells(row, layout)
     choices = [read_choices(row, layout.choices) for row in rows]
-    truths, remark = _truths(rows, layout, choices, columns.answer_as, strict=needs == "answer")
+    truths, remarks = _truths(rows, layout, choices, columns.answer_as, strict=needs == "answer")
     question_v1 = columns.question or _question_column_v1(rows) or layout.question
     parsed = [
         _problem(row, layout, row_choices, truth, question_v1)
         for row, row_choices, truth in zip(rows, choices, truths, strict=True)
     ]
-    _say_once(f"Columns of {table.name}: {layout.describe(rows)}{remark}")
+    if layout.prefill:
+        remarks.append(
+            "A chat's last message from the assistant is shown, as the start of the reply."
+        )
+    elif gold_reply(rows[0].find(layout.question), rows[0]) is not None:
+        remarks.append("A chat's last reply is not shown (columns.prefill).")
+    remarks += remarks_on_passages(rows, layout.context)
+    _say_once(" ".join([f"Columns of {table.name}:", layout.describe(rows), *remarks]))
     by_tools = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(parsed)}
     return Problems(parsed, list(by_tools.values())[::-1])
 
@@ -142,10 +149,10 @@ def _truths(
     choices: Sequence[Sequence[Choice]],
     answer_as: AnswerAs | None,
     strict: bool,
-) -> tuple[list[Truth], str]:
+) -> tuple[list[Truth], list[str]]:
     """Each row's accepted answers, and what the user should know of how they were read."""
     if layout.answer is None:
-        return [Truth([], None)] * len(rows), ""
+        return [Truth([], None)] * len(rows), []
     truths = read_truths(rows, layout.answer, strict)
     items = {
         index: Item(choices[index], _one_answer(truth, row, layout.answer), row.place)
@@ -155,16 +162,16 @@ def _truths(
     if not items:
         if answer_as:
             raise UsageError("columns.answer_as has no effect on a dataset without choices.")
-        return truths, _odd_one_out(truths, rows) if strict else ""
+        return truths, remarks_on_answers(truths, rows) if strict else []
     try:
         way = way_of_answering(list(items.values()), answer_as)
     except UsageError:
         if strict or answer_as:
             raise
-        return truths, ""  # The user's own reward function reads the answers.
+        return truths, []  # The user's own reward function reads the answers.
     for index, item in items.items():
         truths[index] = Truth(item.accepted(way), truths[index].worked)
-    return truths, f" An answer names its choice by {way}."
+    return truths, [f"An answer names its choice by {way}."]
 
 
 def _one_answer(truth: Truth, row: TableRow, column: str) -> str:
@@ -174,35 +181,22 @@ def _one_answer(truth: Truth, row: TableRow, column: str) -> str:
     return cell_text(row.find(column), row) if is_several else truth.answers[0]
 
 
-def _odd_one_out(truths: Sequence[Truth], rows: Sequence[TableRow]) -> str:
-    """Points to a few words among numbers, which may be a way to write that there is no answer."""
-    words = [index for index, truth in enumerate(truths) if not re.search(r"\d", truth.answers[0])]
-    if not words or len(rows) < 4 or len(words) > max(1, len(rows) // 100):
-        return ""
-    return (
-        f" Only {len(words)} of the {len(rows)} answers have no digit, such as "
-        f"{truths[words[0]].answers[0]!r:.40} in {rows[words[0]].place}."
-    )
-
-
 def _problem(
     row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Truth, question_v1: str
 ) -> Problem:
     extra_info = _extra_info(row)
-    chat = _chat(row.find(layout.question), row)
+    chat = _chat(row.find(layout.question), row, layout.prefill)
     *earlier, asked = _user_texts(row.find(layout.question), row)
+    if not asked.strip():
+        raise UsageError(f"{row.place} has no question: the user's last message is empty.")
     question = with_choices(with_context(asked, row, layout.context, bool(chat)), choices)
     # verl's rows keep the question without the prompt's instructions there, as `ragenv data` does.
     bare = extra_info.get("question") if question == asked else None
     text = identity([str(bare)] if bare else [*earlier, question])
     solution = _solution(row.find(layout.solution) if layout.solution else None)
     messages = _messages(chat, question, row.find(layout.system) if layout.system else None, row)
-    tests = None
-    if layout.tests:
-        # One set may mix asserts with inputs and outputs.
-        if (cell := row.find(layout.tests, *TEST_COLUMNS)) is None:
-            raise row.missing(layout.tests)
-        tests = read_tests(cell, solution or "", asked, row)
+    tests = _tests(row, layout.tests, solution or "", asked) if layout.tests else None
+    if tests:
         prompt = "\n".join(message["content"] for message in messages) if messages else question
         if unnamed := unnamed_definitions(tests, solution or "", prompt):
             question += _TO_DEFINE + "\n".join(unnamed)
@@ -231,6 +225,13 @@ def _problem(
     )
 
 
+def _tests(row: TableRow, column: str, solution: str, question: str) -> Tests:
+    # One set may mix asserts with inputs and outputs.
+    if (cell := row.find(column, *TEST_COLUMNS)) is None:
+        raise row.missing(column)
+    return read_tests(cell, solution, question, row)
+
+
 def _solution(cell: Any) -> str | None:
     """Of a list of solutions, as APPS has, the first is taken."""
     listed = structured(cell)
@@ -253,13 +254,13 @@ def _extra_info(row: TableRow) -> dict[str, Any]:
     return extra_info
 
 
-def _chat(cell: Any, row: TableRow) -> _Messages | None:
+def _chat(cell: Any, row: TableRow, prefill: bool = False) -> _Messages | None:
     """The chat that a cell holds, up to the reply that is asked for. None for a plain question."""
     parsed = structured(cell)
     starts_with_object = isinstance(parsed, list) and parsed and type(parsed[0]) is dict
     if not isinstance(cell, list | dict) and not starts_with_object:
         return None
-    chat = before_reply(read_chat(parsed, row))
+    chat = read_chat(parsed, row) if prefill else before_reply(read_chat(parsed, row))
     if any(message.calls for message in chat):
         raise UsageError(f"{row.place}: the messages of a question cannot hold tool calls.")
     return tuple({"role": message.role, "content": message.text} for message in chat)
@@ -303,16 +304,12 @@ def _id_v1(row: TableRow, column: str, extra_info: Mapping[str, Any]) -> str:
     """It took no account of passages, choices or Unicode forms. Stored runs are split by it."""
     cell = row.find(column)
     texts = [as_text(cell)] if isinstance(cell, dict) else _user_texts(cell, row)
-    if column == "instruction" and row.find("input") and not is_chat(cell):
-        texts.append(str(row.find("input")))
+    given = (row.find("input") or row.values.get("input")) if column == "instruction" else None
+    if given:
+        texts.append(str(given))
     return task_id(
         " ".join(identity([str(extra_info.get("question") or "\n".join(texts))]).split())
     )
-
-
-def refuse_total(last_question: str, place: str) -> None:
-    if re.fullmatch(r"(?i)(?:grand )?(?:totals?|sum|average):?", last_question):
-        raise UsageError(f"{place} is a spreadsheet's total, and no task. Remove it.")
 
 
 def without_nulls(value: Any) -> Any:

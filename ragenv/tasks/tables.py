@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -43,7 +44,8 @@ class TableRow:
             for key in keys:
                 value = _lookup(structured(value), key)
             is_blank = isinstance(value, str) and not value.strip()
-            if value is not None and not is_blank:
+            is_nan = isinstance(value, float) and math.isnan(value)  # pandas' blank cell.
+            if value is not None and not is_blank and not is_nan:
                 return value
         return None
 

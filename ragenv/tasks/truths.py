@@ -22,6 +22,9 @@ _WITH_DECIMAL_COMMA = re.compile(
     r"(?P<before>[^\d.,(\[{]*)(?P<number>(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+)(?:,\d+)?)"
     r"(?P<after>(?:[eE][-+]?\d+)?[^\d.,]*)"
 )
+_LOCAL_DATE = re.compile(
+    r"\d{1,4}([./])\d\d?\1\d{2,4}|\d\d?[ -][^\W\d]{3}(?:[ -]\d{2,4}|(?<=-...))"
+)
 _AS_IT_STANDS = 'If it is meant as it stands, write it as a list of one text: ["{}"].'
 
 
@@ -60,6 +63,25 @@ def read_truths(rows: Sequence[TableRow], column: str, strict: bool) -> list[Tru
             answers += filter(None, map(_with_decimal_point, answers[:]))
         truths.append(Truth(list(dict.fromkeys(answers)), worked))
     return truths
+
+
+def remarks_on_answers(truths: Sequence[Truth], rows: Sequence[TableRow]) -> list[str]:
+    """Answers that are graded as they stand, but that the user may not have meant so."""
+    answers = [(truth.answers[0], row.place) for truth, row in zip(truths, rows, strict=True)]
+    remarks = []
+    # A few words among numbers may be a way to write that there is no answer.
+    words = [(answer, place) for answer, place in answers if not re.search(r"\d", answer)]
+    if len(rows) >= 4 and 0 < len(words) <= max(1, len(rows) // 100):
+        remarks.append(
+            f"Only {len(words)} of the {len(rows)} answers have no digit, such as "
+            f"{words[0][0]!r:.40} in {words[0][1]}."
+        )
+    dates = [(answer, place) for answer, place in answers if _LOCAL_DATE.fullmatch(answer)]
+    if dates and rows[0].delimiter:  # A spreadsheet program rewrites a date when it saves.
+        remarks.append(
+            f"A reply must spell a date as the file does: {dates[0][0]!r} in {dates[0][1]}."
+        )
+    return remarks
 
 
 def refuse_totals(rows: Sequence[TableRow], question: str | None, answer: str | None) -> None:
@@ -124,8 +146,8 @@ def _doubt(cell: Any, row: TableRow, column: str) -> str | None:
     """Why the cell cannot be graded against, if it cannot."""
     if is_chat(cell):
         return None
-    if isinstance(cell, float) and not math.isfinite(cell):
-        return "stands for a missing value, so the row has no answer."
+    if isinstance(cell, float) and math.isinf(cell):
+        return "is what a failed calculation leaves, so the row has no answer."
     if isinstance(cell, str) and _NO_VALUE.fullmatch(cell.strip()):
         remedy = _AS_IT_STANDS.format(cell.strip())
         return f"stands for a missing value, so the row has no answer. {remedy}"

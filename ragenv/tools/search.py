@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from ragenv.errors import UsageError, require
 from ragenv.tasks.sources import paths_as_text
-from ragenv.tasks.tables import read_table
+from ragenv.tasks.tables import cell_text, read_table
 from ragenv.textfiles import read_text
 from ragenv.tools.protocol import Tool, ToolResult, function_schema
 from ragenv.validation import Settings
@@ -98,7 +98,9 @@ def _documents(settings: SearchSettings) -> Iterator[tuple[str, str]]:
                 raise row.missing(
                     settings.column or "text", " Name its column with the key column."
                 )
-            yield str(row.find("title") or ""), str(text)
+            parts = text if isinstance(text, list) else [text]  # Such as a document's sentences.
+            title = cell_text(row.find("title") or "", row)
+            yield title, " ".join(cell_text(part, row) for part in parts)
 
 
 def _text_files(folder: Path) -> list[Path]:

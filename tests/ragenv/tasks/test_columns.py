@@ -49,6 +49,7 @@ def chat(*texts):
         ({"problem": "Q?", "solution": "\\boxed{7}", "messages": chat("Q?", "\\boxed{7}")}, "Q?", ["7"]),
         ({"instruction": "Add", "input": "3 4", "output": "7", "text": "Add 3 4: 7"}, "Add\n3 4", ["7"]),
         ({"question": "Q?", "input": "3 4", "answer": 7, "label": "easy"}, "Q?\n3 4", ["7"]),
+        ({"instruction": "Add", "input": float("nan"), "output": "7"}, "Add", ["7"]),
         ({"input": "Q?", "context": "P.", "answers": ["x", "y"]}, "P.\n\nQ?", ["x", "y"]),
         ({"Body": "P.", "Question": "Q?", "Answer": 7.0}, "P.\n\nQ?", ["7"]),
         ({"question": "Q?", "passage": "P.", "answer": True}, "P.\n\nQ?", ["True"]),
@@ -91,6 +92,26 @@ def test_only_the_last_reply_of_a_chat_is_the_answer(saved):
     [problem] = read(saved({"messages": history + ending}))
     assert (list(problem.messages), problem.answer, problem.solution) == (history, "7", "#### 7")
     assert problem.ground_truth == "#### 7"
+
+
+@pytest.mark.parametrize(
+    ("column", "endings", "columns", "is_shown"),
+    [
+        ("messages", ["Let me think.", "Let me think."], {}, True),
+        ("prompt", ["It is"], {}, True),
+        ("messages", ["It is seven."], {}, False),
+        ("prompt", ["It is 7"], {}, False),
+        ("prompt", ["It is seven.", "It is eight."], {}, False),
+        ("prompt", ["Add 3", "Add 5"], {"prefill": True}, True),
+        ("prompt", ["It is"], {"prefill": False}, False),
+    ],
+)
+def test_the_start_of_a_reply_is_shown_but_a_whole_one_is_not(
+    saved, column, endings, columns, is_shown
+):
+    rows = [{column: chat(f"Q{n}?", text), "answer": 7 + n} for n, text in enumerate(endings)]
+    shown = chat("Q0?", endings[0]) if is_shown else chat("Q0?")
+    assert list(read(saved(*rows), **columns)[0].messages) == shown
 
 
 def test_a_system_prompt_opens_the_chat_and_keeps_the_instructions(saved):
@@ -225,6 +246,14 @@ def test_a_word_among_numbers_is_pointed_out(saved, caplog):
     with caplog.at_level(logging.INFO, "ragenv"):
         read(path := saved(*rows))
     assert f"such as 'k.A.' in {path}, line 3" in caplog.text
+
+
+def test_a_date_and_a_missing_passage_are_pointed_out(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("passage,question,answer\nP.,Q?,1\n,When?,04/03/2024")
+    with caplog.at_level(logging.INFO, "ragenv"):
+        read(path)
+    assert f"spell a date as the file does: '04/03/2024' in {path}, line 3" in caplog.text
+    assert f"no passage in 1 of the 2 rows, such as {path}, line 3" in caplog.text
 
 
 def test_what_is_shown_decides_the_id_and_the_old_id_is_kept(saved):
