@@ -16,7 +16,8 @@ _TEXT_FIELDS = (
 
 def with_context(question: str, row: TableRow, columns: Sequence[str], is_chat: bool) -> str:
     """Passages come before the question. Alpaca's `input` and starter code come after it."""
-    before, after = [], []
+    before: list[str] = []
+    after: list[str] = []
     for column in columns:
         if (cell := row.find(column)) is None:
             continue
@@ -45,7 +46,7 @@ def _passage_text(cell: Any, row: TableRow, column: str) -> str:
         return cell  # It may be JSON that the question is about.
     if isinstance(value, list):
         if len(value) == 2 and isinstance(value[0], str) and isinstance(value[1], list):
-            return _titled(*value, row)
+            return _titled(value[0], value[1], row)
         if all(isinstance(item, list) and not _has_list(item) for item in value):
             return "\n".join(" | ".join(cell_text(it, row) for it in line) for line in value)
         return "\n\n".join(_passage_text(item, row, column) for item in value if item is not None)

@@ -18,9 +18,9 @@ from ragenv.tasks.choices import (
     way_of_answering,
     with_choices,
 )
-from ragenv.tasks.columns import TEST_COLUMNS, Layout, find_layout
+from ragenv.tasks.columns import TEST_COLUMNS, guess_column
 from ragenv.tasks.columns import Columns as Columns
-from ragenv.tasks.columns import guess_column as guess_column
+from ragenv.tasks.layout import Layout, find_layout
 from ragenv.tasks.passages import remarks_on_passages, with_context
 from ragenv.tasks.programs import Tests
 from ragenv.tasks.sheets import folded
@@ -32,16 +32,6 @@ from ragenv.terminal import printable
 logger = logging.getLogger(__name__)
 
 _TO_DEFINE = "\nThe tests use these names, which the program must define:\n"
-_QUESTIONS_V1 = (
-    "question",
-    "problem",
-    "prompt",
-    "messages",
-    "instruction",
-    "query",
-    "text",
-    "input",
-)
 
 _Messages = tuple[Mapping[str, str], ...]
 
@@ -105,7 +95,7 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
         _check_cells(row, layout)
     choices = [read_choices(row, layout.choices) for row in rows]
     truths, remarks = _truths(rows, layout, choices, columns.answer_as, strict=needs == "answer")
-    question_v1 = columns.question or _question_column_v1(rows) or layout.question
+    question_v1 = columns.question or guess_column("question", rows) or layout.question
     parsed = [
         _problem(row, layout, row_choices, truth, question_v1)
         for row, row_choices, truth in zip(rows, choices, truths, strict=True)
@@ -293,11 +283,6 @@ def _with_question(messages: _Messages, question: str) -> _Messages:
 
 def _is_unicode(text: str) -> bool:
     return text.isascii() or not re.search("[\ud800-\udfff]", text)
-
-
-def _question_column_v1(rows: Sequence[TableRow]) -> str | None:
-    found = (name for name in _QUESTIONS_V1 if any(it.find(name) is not None for it in rows[:100]))
-    return next(found, None)
 
 
 def _id_v1(row: TableRow, column: str, extra_info: Mapping[str, Any]) -> str:
