@@ -32,7 +32,7 @@ from benchmarks.speed.models import run_settings
 from ragenv_train.kernels import drawing, flash, layers, paged_attention, paged_cache, softmax
 from ragenv_train.learner.trials import LayerTrial
 from ragenv_train.loop import learn
-from ragenv_train.models import attention, llama
+from ragenv_train.models import activations, attention, llama
 from ragenv_train.models.tiny import tiny_tokenizer
 from ragenv_train.run import open_trainer
 from ragenv_train.samplers.paged.graphs import Graphs
@@ -104,7 +104,7 @@ def _as_on_a_gpu(launches: _Launches) -> Iterator[None]:
         patch.object(LayerTrial, "check"),  # Zeros would fail it.
         patch.object(Graphs, "run", launches.as_one("graph", Graphs.run)),
         # On CUDA, a plain pass has one kernel for each norm, and one for attention.
-        patch.object(llama, "rms_norm", launches.as_one("rms_norm", llama.rms_norm)),
+        patch.object(llama, "rms_norm", launches.as_one("rms_norm", activations.rms_norm)),
         patch.object(attention, "_unfused_is_faster", lambda *_: False),
     ]
     for module, names in _KERNELS.items():

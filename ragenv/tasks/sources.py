@@ -199,5 +199,6 @@ def _split_by_hash(
     splits = {id: split if split in lacking else "train" for id, split in splits.items()}
     # A small training file beside one held-out file still gives a task to the other split.
     if at_least_one and len(lacking) == 1 and len(splits) > 1 and len(set(splits.values())) == 1:
-        splits = dict.fromkeys(splits, "train") | {min(splits): lacking[0]}
+        first = min(splits)
+        splits = {id: lacking[0] if id == first else "train" for id in splits}
     return splits

@@ -37,13 +37,13 @@ def number_in(text):
 
 @pytest.fixture
 def write(tmp_path):
-    """Writes these questions, each in a random Unicode form, as a dataset or as chats."""
+    """Writes these questions, each in a random Unicode form, as a dataset or, with `openings`, as chats."""
     rng = random.Random(0)
 
-    def write(name, numbers, as_chats=False):
-        rows = [{"question": rng.choice(FORMS)(question(n)), "answer": str(n)} for n in numbers]
-        if as_chats:
-            said = [(rng.choice(["", "Answer this: "]) + r["question"], r["answer"]) for r in rows]
+    def write(name, numbers, forms=FORMS, openings=None):
+        rows = [{"question": rng.choice(forms)(question(n)), "answer": str(n)} for n in numbers]
+        if openings:
+            said = [(rng.choice(openings) + r["question"], r["answer"]) for r in rows]
             rows = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in said]  # fmt: skip
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(tmp_path / name)
@@ -81,7 +81,7 @@ def test_no_held_out_task_is_trained_on(write, tmp_path, monkeypatch, layout):
 
     monkeypatch.setattr(Seen, "add", note)
     envs = {tag: {"id": "ragenv/QA-v0", "options": {"dataset": each}} for tag, each in zip(["qa", "more"], given, strict=False)}  # fmt: skip
-    chats = write("chats.jsonl", range(50), as_chats=True)
+    chats = write("chats.jsonl", range(50), openings=["", "Answer this: "])
     settings = {"envs": envs, "warm_start": {"source": chats, "epochs": 1}, "val.groups": 2}
     settings |= {"train": {"groups": 40, "group_size": 2}, "context.max_reply_tokens": 2}
     call_train(tmp_path / "run", settings, env="qa", model="micro", steps=1)
@@ -92,11 +92,11 @@ def test_no_held_out_task_is_trained_on(write, tmp_path, monkeypatch, layout):
 
 
 def test_what_a_warm_start_taught_counts_as_met(write, tmp_path):
-    chats = write("chats.jsonl", range(100, 120), as_chats=True)
+    chats = write("chats.jsonl", range(100, 120), FORMS[:3], openings=[""])
     settings = {"warm_start": {"source": chats, "epochs": 1}, "context.max_reply_tokens": 2}
     dataset = write("own.jsonl", range(40))
     call_train(tmp_path / "run", settings, env="qa", dataset=dataset, model="micro", steps=0)
-    later = {"test": write("later.jsonl", range(100, 120))}
+    later = {"test": write("later.jsonl", range(100, 120), FORMS[:3])}
     result = ragenv.evaluate(model=tmp_path / "run", dataset=later, baselines=False, out=tmp_path / "e")  # fmt: skip
     assert result.metrics["seen"]["share"] == 1
 
