@@ -1,12 +1,19 @@
 """Checks the environments against public data that nobody here wrote.
 
 python benchmarks/public_data.py --gsm8k test.jsonl --humaneval HumanEval.jsonl.gz --boxoban 000.txt
+
+--mbpp, --kodcode, --leetcode and --classeval take further programming tasks. docs/programs.md says
+where the files come from.
 """
 
 import argparse
 import re
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+from typing import Any
 
 from ragenv.envs.calculator.env import CalculatorEnv
 from ragenv.envs.code.env import CodeSandboxEnv
@@ -16,6 +23,14 @@ from ragenv.tools.calls import write_call
 from ragenv.tools.fences import fenced
 
 Checks = Iterator[tuple[str, bool]]
+
+PROGRAMS: dict[str, dict[str, Any]] = {
+    "HumanEval": {},
+    "MBPP": {},
+    "KodCode": {},
+    "LeetCode": {"columns": {"question": "query"}},
+    "ClassEval": {},
+}
 
 
 def gsm8k(name: str) -> Checks:
@@ -33,13 +48,24 @@ def gsm8k(name: str) -> Checks:
         yield "GSM8K changed answers graded wrong", env.step(wrong)[1] == 0
 
 
-def humaneval(name: str) -> Checks:
-    env = CodeSandboxEnv(dataset=name)
+def programs(title: str, name: str, **options: Any) -> Checks:
+    """Prints why each failing reference fails, and the median time that grading one takes."""
+    env = CodeSandboxEnv(dataset=name, **options)
+    seconds = []
     for index in range(env.task_count or 0):
         env.reset(options={"index": index})
-        yield "HumanEval reference solutions pass", env.step((env.solve() or [""])[0])[1] == 1
-        env.reset(options={"index": index})
-        yield "HumanEval empty solutions fail", env.step(fenced("    pass"))[1] == 0
+        start = time.perf_counter()
+        passes = env.step((env.solve() or [""])[0])[1] == 1
+        seconds.append(time.perf_counter() - start)
+        if not passes:
+            print(f"  {env.task.place}: {env.test(env.reference_program()).failure}")
+        yield f"{title} reference solutions pass", passes
+        for empty in ("pass", "    pass"):  # A whole program, and the body of a stub.
+            env.reset(options={"index": index})
+            if passes := env.step(fenced(empty))[1] > 0:
+                break
+        yield f"{title} empty solutions fail", not passes
+    print(f"{title}: grading a reference solution takes {median(seconds) * 1e3:.1f} ms")
 
 
 def boxoban(name: str) -> Checks:
@@ -53,7 +79,11 @@ def boxoban(name: str) -> Checks:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    checks = {check.__name__: check for check in (gsm8k, humaneval, boxoban)}
+    checks: dict[str, Callable[[str], Checks]] = {
+        check.__name__: check for check in (gsm8k, boxoban)
+    }
+    for title, options in PROGRAMS.items():
+        checks[title.lower()] = partial(programs, title, **options)
     for name in checks:
         parser.add_argument(f"--{name}", metavar="PATH")
     for name, path in vars(parser.parse_args()).items():

@@ -9,15 +9,17 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
 from gymnasium.utils.env_checker import check_env
 
-from ragenv.config import EnvSettings
+from ragenv.authoring.references import IDLE_PROGRAMS, tests_programs
+from ragenv.config import EnvSettings, TurnSettings
 from ragenv.errors import first_line
+from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env, EnvPool
 from ragenv.rollout.threads import in_thread
 from ragenv.splits import Split, task_id
@@ -50,14 +52,22 @@ class _Unfit(Exception):
 
 
 def check(
-    tag: str, settings: EnvSettings, episodes: int = 50, seconds: float = 120.0
+    tag: str,
+    settings: EnvSettings,
+    episodes: int = 50,
+    seconds: float = 120.0,
+    turn: TurnSettings | None = None,
 ) -> Iterator[Finding]:
     """Each check tries up to `episodes` tasks on a new environment, and has `seconds` to finish."""
-    EnvPool(tag, settings, "train").close()  # A bad setting is an error, not a finding.
-    for name in _CHECKS:
+    with closing(EnvPool(tag, settings, "train")) as pool:  # A bad setting is an error.
+        env = pool.acquire()
+        names = (*_CHECKS, "tests") if tests_programs(env) else _CHECKS
+        pool.release(env)
+    turn = (turn or TurnSettings()).updated(settings.turn)
+    for name in names:
         status: Status
         try:
-            work = in_thread(_Checker(tag, settings, episodes).run, name)
+            work = in_thread(_Checker(tag, settings, episodes, turn).run, name)
             status, detail = asyncio.run(asyncio.wait_for(work, seconds))
         except _Unfit as unfit:
             status, detail = "failed", str(unfit)
@@ -69,9 +79,10 @@ def check(
 
 
 class _Checker:
-    """Has a method for each of `_CHECKS`, which returns a status and a detail."""
+    """Has a method for each check, which returns a status and a detail."""
 
-    def __init__(self, tag: str, settings: EnvSettings, episodes: int) -> None:
+    def __init__(self, tag: str, settings: EnvSettings, episodes: int, turn: TurnSettings) -> None:
+        self._actions_per_turn = min(turn.max_actions, settings.max_actions)
         self._tag, self._settings, self._episodes = tag, settings, episodes
         self._rng = random.Random(0)
 
@@ -134,9 +145,9 @@ class _Checker:
                 raise _Unfit(f"step({shown}) raises {type(error).__name__}: {error}") from error
         if wins > len(JUNK) // 4:
             detail = f"{wins} of {len(JUNK)} odd actions win at once"
-            if self._settings.options.get("reward_function"):
+            if any(map(self._settings.options.get, ("reward_function", "rewards"))):
                 detail += (
-                    ". Any score above 0 counts as a win, unless reward_function returns a dict "
+                    ". Any score above 0 counts as a win, unless a reward function returns a dict "
                     "with 'acc' beside 'score'"
                 )
             raise _Unfit(detail)
@@ -173,11 +184,11 @@ class _Checker:
             plan = getattr(env.unwrapped, "solve", lambda: None)()
             if plan is None:
                 continue
-            if _wins(env, plan):
-                wins += 1
-            elif getattr(env.unwrapped, "deterministic", True):
-                raise _Unfit(f"solve() does not end in info['success'] with seed {seed}")
-            lengths.append(len(plan))
+            won, length = self._play_oracle(env, plan)
+            if not won and getattr(env.unwrapped, "deterministic", True):
+                raise _Unfit(_why_the_oracle_lost(env, seed))
+            wins += won
+            lengths.append(length)
         if not lengths:
             return "skipped", "there is no solve(), so no warm start and no oracle baseline"
         detail = f"it wins {wins} of {len(lengths)}"
@@ -185,6 +196,18 @@ class _Checker:
         if too_long := sum(length > budget for length in lengths):
             return "warning", f"{detail}, but {too_long} need more than max_actions={budget}"
         return "ok", detail
+
+    def tests(self, env: Env) -> tuple[Status, str]:
+        code = tests_programs(env)
+        assert code is not None
+        tasks = set()
+        for seed in self._seeds():
+            env.reset(seed=seed)
+            tasks.add(code.task.id)
+            for name, program in IDLE_PROGRAMS.items():
+                if code.test(program).share == 1:
+                    raise _Unfit(f"{name} passes the tests of {code.task.place or f'seed {seed}'}")
+        return "ok", f"an empty program fails each of {len(tasks)} tasks"
 
     def splits(self, env: Env) -> tuple[Status, str]:
         if not self._pool.has_splits:
@@ -211,6 +234,20 @@ class _Checker:
         if median(steps) > _SLOW_STEP_SECONDS and not self._pool.threaded:
             return "warning", f"{detail}; set blocking = True if it waits for something"
         return "ok", detail
+
+    def _play_oracle(self, env: Env, plan: Sequence[str]) -> tuple[bool, int]:
+        """Whether it won, and after how many actions. As in a rollout, each turn asks it anew."""
+        has_tools = getattr(env.unwrapped, "tools", None) is not None
+        per_turn = 1 if has_tools else self._actions_per_turn
+        most = max(len(plan), self._settings.max_actions)
+        length = 0
+        while plan and length < most:
+            for action in plan[:per_turn]:
+                length += 1
+                if (step := _step(env, action)).over:
+                    return step.won, length
+            plan = getattr(env.unwrapped, "solve", lambda: None)() or ()
+        return False, length
 
     def _task_names(self, split: Split) -> set[object]:
         # If the environment takes no split, only the seeds keep the splits apart.
@@ -240,7 +277,7 @@ class _Step(NamedTuple):
 
 
 def _step(env: Env, action: str) -> _Step:
-    observation, reward, terminated, truncated, info = env.step(action)
+    observation, reward, terminated, truncated, info = step_as_listed(env, action)
     if not isinstance(observation, str):
         raise _Unfit(f"step({action[:20]!a}) gives a {type(observation).__name__}, not text")
     if not math.isfinite(reward):
@@ -249,12 +286,14 @@ def _step(env: Env, action: str) -> _Step:
     return _Step(float(reward), over, won=over and bool(info.get("success")))
 
 
-def _wins(env: Env, plan: Iterable[str]) -> bool:
-    for action in plan:
-        step = _step(env, action)
-        if step.over:
-            return step.won
-    return False
+def _why_the_oracle_lost(env: Env, seed: int) -> str:
+    if code := tests_programs(env):
+        failure = code.test(code.reference_program()).failure
+        return f"the reference solution of {code.task.place} fails its tests: {failure}"
+    return (
+        f"solve() does not end in info['success'] with seed {seed}. It is called anew in each turn, "
+        "so it must plan from the current state"
+    )
 
 
 def _tools(env: Env) -> Iterable[dict[str, Any]]:

@@ -21,9 +21,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     findings = []
     with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-        for tag, settings in settings_of(args).envs.items():
+        play = settings_of(args)
+        for tag, settings in play.envs.items():
             print(f"{tag} ({settings.id})")
-            for finding in check(tag, settings, args.episodes, args.seconds):
+            for finding in check(tag, settings, args.episodes, args.seconds, play.turn):
                 print(printable(f"  {finding.status:<8} {finding.check:<10} {finding.detail}"))
                 findings.append({"tag": tag, **finding._asdict()})
     fit = all(finding["status"] != "failed" for finding in findings)

@@ -105,12 +105,14 @@ class Launcher:
     def alive(self) -> bool:
         return self._socket.fileno() >= 0 and self.process.poll() is None
 
-    def start(self, limits: dict[str, int], descriptors: Sequence[int]) -> tuple[int, Path]:
-        """Fork a child, and return its pid and folder.
+    def start(
+        self, limits: dict[str, int], descriptors: Sequence[int], folder: Path | None = None
+    ) -> tuple[int, Path]:
+        """Fork a child, and return its pid and folder. That is a new one unless `folder` is given.
 
         The `descriptors` become its standard input, output and error, and its control socket.
         """
-        child = self._ask({"start": limits}, descriptors)
+        child = self._ask({"start": {**limits, "folder": folder and str(folder)}}, descriptors)
         return child["pid"], Path(child["folder"])
 
     def end(self, pid: int, *, grace: bool) -> int:

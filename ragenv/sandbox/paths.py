@@ -6,6 +6,7 @@ import re
 import site
 import sys
 import sysconfig
+import zoneinfo
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ _DISTRIBUTION_OF = {"sklearn": "scikit-learn", "yaml": "PyYAML", "PIL": "pillow"
 @dataclass(frozen=True)
 class Readable:
     roots: list[Path]
-    """The standard library and shared libraries."""
+    """The standard library, shared libraries and time zones."""
     hidden: list[Path]
     """Folders of installed packages, which may lie inside the roots. They can hold answers."""
     packages: list[Path]
@@ -41,10 +42,12 @@ class Readable:
 def readable(packages: Iterable[str]) -> Readable:
     libraries = {sysconfig.get_config_var(name) for name in ("LIBDIR", "DESTSHARED")}
     libraries |= {sysconfig.get_path("stdlib"), f"{sys.base_prefix}/lib", *_SYSTEM_LIBRARIES}
+    libraries |= set(zoneinfo.TZPATH)
     roots = sorted(Path(path) for path in libraries if path and Path(path).exists())
     hidden = {*map(Path, site.getsitepackages()), Path(__file__).parents[1]}
     for root in roots:
         hidden.update(path for name in _PACKAGE_FOLDERS for path in root.glob(f"python*/{name}"))
+    packages = (*packages, "tzdata")  # zoneinfo reads it on a system that has no time zones.
     top_level = sorted({path for name in packages for path in _package_files(name)})
     return Readable(roots, sorted({path.resolve() for path in hidden if path.is_dir()}), top_level)
 

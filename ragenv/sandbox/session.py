@@ -8,7 +8,6 @@ import contextlib
 import functools
 import importlib.util
 import os
-import re
 import select
 import selectors
 import signal
@@ -23,23 +22,21 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ragenv.errors import Outage, UsageError
+from ragenv.sandbox.caps import broken_cap
 from ragenv.sandbox.guest import wire
 from ragenv.sandbox.launcher import Launcher, choose_isolation, shared_launcher
 from ragenv.sandbox.settings import SandboxSettings
 
-MAX_THREADS = 32
-MAX_FILES = 256
 SLOTS = 2 * (os.cpu_count() or 1)
 
 _MIB = 1 << 20
-_MAPPED_AND_DELETED = re.compile(rb" (\d+) +/.*ragenv-(?:sandbox|work).* \(deleted\)")
 _FLOOD_BYTES = 4 * _MIB
 _POLL_SECONDS = 0.02
 _START_SECONDS = 60.0
 
 # Time limits start once a slot is free, so waiting for other programs never counts against them.
 _slots = threading.BoundedSemaphore(SLOTS)
-_spares: dict[object, "Session"] = {}
+_spares: dict[object, list["Session"]] = {}
 
 
 class Stopped(Exception):
@@ -63,9 +60,15 @@ class Run:
 
 
 class Sandbox:
-    """Opens sessions. `warm_up` is trusted code that runs once, before any is forked."""
+    """Opens sessions. `warm_up` is trusted code that runs once, before any is forked.
 
-    def __init__(self, settings: SandboxSettings, warm_up: str = "") -> None:
+    `also_readable` names the packages that it needs, besides those of the settings.
+    """
+
+    def __init__(
+        self, settings: SandboxSettings, warm_up: str = "", also_readable: tuple[str, ...] = ()
+    ) -> None:
+        self._packages = (*settings.packages, *also_readable)
         self.settings = settings
         self.isolation = choose_isolation(settings.isolation)
         self._warm_up = warm_up
@@ -78,28 +81,51 @@ class Sandbox:
 
     @property
     def launcher(self) -> Launcher:
-        return shared_launcher(self.isolation, self.settings.packages, self._warm_up)
+        return shared_launcher(self.isolation, self._packages, self._warm_up)
 
     def open(self) -> "Session":
-        """A started session. A spare is forked too, and confines itself while this one is in use."""
+        """A started session."""
+        return self.open_together(1)[0]
+
+    def open_together(self, count: int) -> list["Session"]:
+        """Started sessions that share one folder, which is removed when the first of them ends.
+
+        Spares are forked too, and confine themselves while these are in use.
+        """
         launcher = self.launcher
-        key = (os.getpid(), self.settings, self._warm_up)
-        session = _spares.pop(key, None)
-        if session is not None and not session.is_ready_under(launcher):
-            session.close()
-            session = None
-        session = session or Session(launcher, self.settings)
+        key = (os.getpid(), self.settings, self._warm_up, count)
+        sessions = _spares.pop(key, [])
+        if not all(session.is_ready_under(launcher) for session in sessions):
+            _close_all(sessions)
+            sessions = []
+        sessions = sessions or self._fork(launcher, count)
         try:
             if key not in _spares:
                 with contextlib.suppress(Outage):  # If it lasts, the next call reports it.
-                    spare = Session(launcher, self.settings)
-                    if _spares.setdefault(key, spare) is not spare:  # Another thread was quicker.
-                        spare.close()
-            session.await_start()
+                    spares = self._fork(launcher, count)
+                    if _spares.setdefault(key, spares) is not spares:  # Another thread was quicker.
+                        _close_all(spares)
+            for session in sessions:
+                session.await_start()
         except BaseException:
-            session.close()
+            _close_all(sessions)
             raise
-        return session
+        return sessions
+
+    def _fork(self, launcher: Launcher, count: int) -> list["Session"]:
+        sessions = [Session(launcher, self.settings)]
+        try:
+            while len(sessions) < count:
+                sessions.append(Session(launcher, self.settings, sessions[0].folder))
+        except BaseException:
+            _close_all(sessions)
+            raise
+        return sessions
+
+
+def _close_all(sessions: list["Session"]) -> None:
+    for session in sessions:
+        session.close()
 
 
 def _anonymous_file() -> BinaryIO:
@@ -118,7 +144,9 @@ def _check_prelude(settings: SandboxSettings) -> None:
 
 
 class Session(contextlib.AbstractContextManager["Session"]):
-    def __init__(self, launcher: Launcher, settings: SandboxSettings) -> None:
+    def __init__(
+        self, launcher: Launcher, settings: SandboxSettings, folder: Path | None = None
+    ) -> None:
         self._launcher = launcher
         self._settings = settings
         self._prelude = settings.prelude
@@ -130,6 +158,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
         self._keep = self._printed = self._stdin_size = 0
         self._pid: int | None = None
         self.alive = True
+        self._unchecked = 0.0
+        """Seconds spent running since the caps were last checked."""
         self.busy = 0.0
         """Seconds spent running, without those spent waiting for a slot."""
         try:
@@ -137,7 +167,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
             if sys.platform == "linux":
                 self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             descriptors = [self._stdin.fileno(), guest_stdout, guest_stderr, guest_control.fileno()]
-            self._pid, self._folder = launcher.start(limits, descriptors)
+            self._pid, self.folder = launcher.start(limits, descriptors, folder)
             for pipe in self._output:
                 os.set_blocking(pipe, False)
         except BaseException:
@@ -179,9 +209,13 @@ class Session(contextlib.AbstractContextManager["Session"]):
         except Stopped as stop:
             stopped = None if stop.clean else stop
             failed = not stop.clean
-        stdout, stderr = (bytes(data).decode(errors="replace") for data in self._output.values())
+        stdout, stderr = self.output()
         cut = self._printed > sum(map(len, self._output.values()))
         return Run(stdout, stderr, cut, failed, stopped)
+
+    def output(self) -> list[str]:
+        """What was kept of the standard output and error of the last exchange."""
+        return [data.decode(errors="replace") for data in self._output.values()]
 
     def exchange(
         self, request: dict[str, Any], seconds: float | None = None, keep: int = 0
@@ -197,9 +231,13 @@ class Session(contextlib.AbstractContextManager["Session"]):
                 self._signal(signal.SIGCONT)
                 reply = self._watch(wire.frame(request), seconds or self._settings.seconds)
                 self._signal(signal.SIGSTOP)
-                self.busy += time.monotonic() - start
+                seconds = time.monotonic() - start
+                self.busy += seconds
+                self._unchecked += seconds
                 self._drain()
-                self._check_caps()
+                # A check takes longer than most of the calls that a test makes.
+                if request.get("op") == "run" or self._unchecked >= _POLL_SECONDS:
+                    self._check_caps()
                 return reply
             except EOFError:
                 self._drain()
@@ -325,31 +363,12 @@ class Session(contextlib.AbstractContextManager["Session"]):
                     break
 
     def _check_caps(self) -> None:
-        """Enforce the caps on files and threads, which the kernel does not do for every user."""
-        sizes: dict[int, int] = {}
-        for folder in (self._folder, self._proc / "fd"):  # An open file may have lost its name.
-            with contextlib.suppress(OSError), os.scandir(folder) as entries:
-                for entry in entries:
-                    with contextlib.suppress(OSError):
-                        status = entry.stat()
-                        if folder is self._folder or not status.st_nlink:
-                            sizes[status.st_ino] = status.st_size
-                    if len(sizes) > MAX_FILES:
-                        raise Stopped(f"The program was stopped for making over {MAX_FILES} files.")
+        self._unchecked = 0.0
+        stdin = os.fstat(self._stdin.fileno())
+        added = max(stdin.st_size - self._stdin_size, 0)  # Only what the program added counts.
         cap = self._settings.disk_mib
-        with contextlib.suppress(OSError):  # One that is only mapped has no size that can be read.
-            maps = (self._proc / "maps").read_bytes()
-            if b"(deleted)" in maps:
-                for inode in _MAPPED_AND_DELETED.findall(maps):
-                    sizes.setdefault(int(inode), cap * _MIB)
-        status = os.fstat(self._stdin.fileno())  # Only what the program added to it counts.
-        sizes[status.st_ino] = max(status.st_size - self._stdin_size, 0)
-        if sum(sizes.values()) > cap * _MIB:
-            raise Stopped(f"The program was stopped for writing over {cap} MiB.")
-        with contextlib.suppress(OSError):
-            threads = (self._proc / "task").stat().st_nlink - 2  # A folder each, and . and ..
-            if threads > MAX_THREADS:
-                raise Stopped(f"The program was stopped for starting over {MAX_THREADS} threads.")
+        if broken := broken_cap(self.folder, self._proc, cap, {stdin.st_ino: added}):
+            raise Stopped(f"The program was stopped for {broken}.")
 
     def _signal(self, number: int) -> None:
         if not self._launcher.alive:

@@ -1,90 +1,184 @@
 """Grades a program on hidden tests.
 
-The program's sandbox never holds a test or an expected output. Asserts run in a second sandbox and
-call the program through the host; outputs are compared in the host.
+The program's sandbox never holds a test or an expected output. pytest runs the tests in a second
+sandbox, from which they call the program through the host. Outputs are compared in the host.
 """
 
+import re
 from collections.abc import Generator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
 
-from ragenv.sandbox import Sandbox, Session, Stopped
+from ragenv.sandbox import Sandbox, SandboxSettings, Session, Stopped
+from ragenv.tasks.outlines import outline
+
+_PRINTED_BYTES = 1 << 20
+_START_PYTEST = "from guest import pytest_runner; pytest_runner.prepare()"
 
 
 @dataclass(frozen=True, slots=True)
 class Tests:
     asserts: tuple[str, ...] = ()
-    """Each is a piece of Python that passes unless it raises."""
+    """Each is a piece of Python: a module of tests for pytest, or a script that must not raise."""
     cases: tuple[tuple[str, str], ...] = ()
     """Standard input, and the standard output that it must give."""
     setup: str = ""
     """Runs before the program and before the asserts: imports, helpers, the function's stub."""
     entry_point: str = ""
-    """The function to take from the program even though `setup` defines it."""
+    """What the tests are about: the name of a function, or a method as in `Solution().add`."""
     called: str = ""
     """The function that the asserts look up by name, if they do."""
+    redefined: tuple[str, ...] = ()
+    """Built-in names, such as `sum`, that the task asks the program to define."""
+
+    @property
+    def to_define(self) -> list[str]:
+        """The names that come from the program, even if `setup` or Python defines them too."""
+        return [*re.findall(r"^\w+", self.entry_point), *self.redefined]
 
 
-def pass_rate(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool = False) -> float:
-    """The share of tests passed. After a timeout, or any failure if `stop_early`, the rest fail."""
-    passed = 0
-    verdicts = _run_cases if tests.cases else _run_asserts
-    with closing(verdicts(sandbox, program, tests)) as results:
-        for result in results:
-            passed += result
-            if stop_early and not result:
+class Result(NamedTuple):
+    share: float
+    """The share of the tests that the program passed."""
+    failure: str
+    """Why the first test failed, if one did. It may quote the tests, so no model is shown it."""
+
+
+class _Outcome(NamedTuple):
+    weight: Fraction
+    """How much of one case, or of one piece of test code, this outcome stands for."""
+    failure: str = ""
+
+
+def grading_sandbox(settings: SandboxSettings) -> Sandbox:
+    """A sandbox whose parent process has started pytest."""
+    return Sandbox(settings, _START_PYTEST, also_readable=("pytest",))
+
+
+def run_tests(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool = False) -> Result:
+    """After a timeout, or after any failure if `stop_early`, the remaining tests count as failed."""
+    passed, failure = Fraction(0), ""
+    suite = _Suite(sandbox, program, tests)
+    with closing(_run_cases(sandbox, program, tests) if tests.cases else suite.run()) as outcomes:
+        for outcome in outcomes:
+            failure = failure or outcome.failure
+            passed += 0 if outcome.failure else outcome.weight
+            if stop_early and failure:
                 break
-    return passed / len(tests.cases or tests.asserts)
+    if not (tests.cases or suite.has_used_program):
+        return Result(0.0, failure or "No test used the program.")
+    return Result(float(passed / len(tests.cases or tests.asserts)), failure)
 
 
-def _run_cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[bool, None, None]:
+def _run_cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[_Outcome, None, None]:
     for stdin, expected in tests.cases:
         with sandbox.open() as session:
             run = session.run(program, stdin, keep=2 * len(expected.encode()) + 4096, last=True)
+        if run.failed:
+            yield _Outcome(Fraction(1), _why_it_failed(run.stopped, run.stderr))
+        else:
+            is_right = _lines(run.stdout) == _lines(expected)
+            yield _Outcome(Fraction(1), "" if is_right else "The output differs.")
         if run.stopped and run.stopped.timed_out:
             return
-        yield not run.failed and _lines(run.stdout) == _lines(expected)
 
 
 def _lines(output: str) -> list[str]:
     return [line.rstrip() for line in output.strip().splitlines()]
 
 
-def _run_asserts(sandbox: Sandbox, program: str, tests: Tests) -> Generator[bool, None, None]:
-    waiting = list(tests.asserts)
-    while waiting:  # A crash fails one test, and the others go on in new sessions.
-        with ExitStack() as sessions:
-            candidate = sessions.enter_context(sandbox.open())
-            if not _load(candidate, program, tests.setup):
+def _why_it_failed(stopped: Stopped | None, stderr: str) -> str:
+    return str(stopped or stderr.strip().rpartition("\n")[2] or "The program ended.")
+
+
+class _Suite:
+    """Runs the pieces of test code. A crash fails one test, and the others go on in new sandboxes."""
+
+    def __init__(self, sandbox: Sandbox, program: str, tests: Tests) -> None:
+        self._sandbox, self._program, self._tests = sandbox, program, tests
+        self._sessions: list[Session] = []
+        self.has_used_program = False
+
+    def run(self) -> Generator[_Outcome, None, None]:
+        try:
+            for code in self._tests.asserts:
+                yield from self._run_piece(code)
+        except Stopped as stop:
+            yield _Outcome(Fraction(0), str(stop))
+        finally:
+            self._close()
+
+    def _run_piece(self, code: str) -> Generator[_Outcome, None, None]:
+        """Each test that pytest collects is an equal part of the piece."""
+        count, failure = self._collect(code)
+        if failure or not count:
+            has_passed = outline(code, self._tests.setup).is_script
+            yield _Outcome(Fraction(1), failure or ("" if has_passed else "No test was run."))
+            return
+        for index in range(count):
+            if not self._sessions and self._collect(code) != (count, ""):
                 return
-            tester = sessions.enter_context(sandbox.open())
-            try:
-                while waiting:
-                    yield _test(tester, candidate, waiting.pop(0), tests, sandbox.settings.seconds)
-            except Stopped as stop:
-                if stop.timed_out:
-                    return
-                yield False
+            reply = self._ask_tester({"op": "test", "index": index})
+            failure = "" if reply.get("passed") is True else reply.get("failure") or "It failed."
+            yield _Outcome(Fraction(1, count), failure)
 
+    def _collect(self, code: str) -> tuple[int, str]:
+        """Run the piece's top level. Returns how many tests it defines, and why it failed if it did."""
+        if not self._sessions:
+            self._open()
+        found = outline(code, self._tests.setup)
+        request = {
+            "op": "collect",
+            "code": code,
+            "setup": self._tests.setup,
+            "to_define": self._tests.to_define,
+            **vars(found),
+        }
+        reply = self._ask_tester(request)
+        if "tests" not in reply:
+            return 0, reply.get("failure") or "It failed."
+        return reply["tests"], ""
 
-def _load(candidate: Session, program: str, setup: str) -> bool:
-    if program.lstrip("\n")[:1] in (" ", "\t"):  # The body of the function whose stub is given.
-        program = f"{setup.rstrip()}\n{program}"
-    elif setup:
-        candidate.run(setup, as_main=False)
-    return candidate.alive and not candidate.run(program, as_main=False).failed and candidate.alive
+    def _open(self) -> None:
+        self._sessions = self._sandbox.open_together(2)
+        candidate, program, setup = self._sessions[0], self._program, self._tests.setup
+        if program.lstrip("\n")[:1] in (" ", "\t"):  # The body of the function whose stub is given.
+            program = f"{setup.rstrip()}\n{program}"
+        elif setup:
+            candidate.run(setup, as_main=False)
+        if not candidate.alive:
+            raise Stopped("The setup ended the program.")
+        run = candidate.run(program, as_main=False)
+        if run.failed or not candidate.alive:
+            raise Stopped(_why_it_failed(run.stopped, run.stderr))
 
+    def _close(self) -> None:
+        while self._sessions:
+            self._sessions.pop().close()
 
-def _test(tester: Session, candidate: Session, code: str, tests: Tests, seconds: float) -> bool:
-    """Run one test in `tester`, and relay its uses of the program to `candidate`."""
-    request = {"op": "test", "code": code, "setup": tests.setup, "entry_point": tests.entry_point}
-    deadline = tester.busy + candidate.busy + seconds
+    def _ask_tester(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            reply = self._relay(request)
+        except Stopped as stop:
+            self._close()
+            if stop.timed_out:
+                raise Stopped(f"A test took over {self._sandbox.settings.seconds:g} s.") from None
+            return {"failure": str(stop)}
+        self.has_used_program |= reply.get("used") is True
+        return reply
 
-    def time_left() -> float:
-        return max(deadline - tester.busy - candidate.busy, 1e-9)
+    def _relay(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Carry messages between the tests and the program, until the tests give their reply."""
+        candidate, tester = self._sessions
+        deadline = tester.busy + candidate.busy + self._sandbox.settings.seconds
 
-    while True:
-        reply = tester.exchange(request, time_left())
-        if "ask" not in reply:
-            return reply.get("passed") is True
-        request = candidate.exchange(reply["ask"], time_left())
+        def time_left() -> float:
+            return max(deadline - tester.busy - candidate.busy, 1e-9)
+
+        while "message" in (reply := tester.exchange(request, time_left())):
+            answer = candidate.exchange({"op": "use", **reply}, time_left(), _PRINTED_BYTES)
+            # Nothing else that the program sends is passed on, and none of it is read here.
+            request = {"message": answer.get("message"), "output": candidate.output()}
+        return reply

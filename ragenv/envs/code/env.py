@@ -9,11 +9,9 @@ from pydantic import Field, model_validator
 from ragenv.envs.code import code_tasks, math_tasks
 from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
 from ragenv.errors import suggest
-from ragenv.sandbox import Sandbox
 from ragenv.splits import Split
-from ragenv.tasks.answers import as_number, final_answer
-from ragenv.tasks.programs import pass_rate
-from ragenv.tasks.symbolic import symbolic_grader
+from ragenv.tasks.outlines import statements
+from ragenv.tasks.programs import Result, grading_sandbox, run_tests
 from ragenv.tools.calls import write_call
 from ragenv.tools.fences import fenced, last_program
 
@@ -60,42 +58,42 @@ class CodeSandboxEnv(ToolEnv):
         generate = math_tasks.generate if self._is_math else code_tasks.generate
         draw = functools.partial(generate, settings.kinds, settings.level)
         needs = "answer" if self._is_math else "tests"
-        super().__init__(split, render_mode, settings, ("python",), needs, draw)
+        # A generated problem needs a plain number, or its question would pass for its answer.
+        mathematics = self._is_math and bool(settings.dataset)
+        super().__init__(split, render_mode, settings, ("python",), needs, draw, mathematics)
         self.instructions = _INSTRUCTIONS[settings.task]
         self.blocking = True
-        if self._is_math and settings.grades_by_itself:
-            self._grader = symbolic_grader(settings.sandbox.isolation)
-        elif settings.grades_by_itself:
-            self._sandbox = Sandbox(settings.sandbox)
+        self.runs_tests = not self._is_math and settings.grades_by_itself
+        if self.runs_tests:
+            self._sandbox = grading_sandbox(settings.sandbox)
 
     def grade(self, reply: str) -> Grade:
-        return self._grade_answer(reply) if self._is_math else self._grade_program(reply)
-
-    def _grade_answer(self, reply: str) -> Grade:
-        answer = final_answer(reply)
-        if answer is None:
-            return Grade(0.0, well_formed=False)
-        # math-verify would work out a generated question that was merely written down again.
-        if not self._options.dataset and as_number(answer) is None:
-            return Grade(0.0, well_formed=True)
-        right = any(self._grader.same(answer, truth) for truth in self.task.accepted)
-        return Grade(float(right), well_formed=True)
+        return super().grade(reply) if self._is_math else self._grade_program(reply)
 
     def _grade_program(self, reply: str) -> Grade:
         """Grade the reply's last program or, if it has none, the last one that was run."""
-        assert self.task.tests is not None
         ran = [str(arguments.get("code")) for name, arguments in self.calls if name == "python"]
         program = last_program(reply) or (ran[-1] if ran else None)
         if program is None:
             return Grade(0.0, well_formed=False)
+        return Grade(self.test(program).share, well_formed=True)
+
+    def test(self, program: str) -> Result:
+        """What the program earns on the current task's tests."""
+        assert self.task.tests is not None
         needs_all = self._options.grading == "all"
-        rate = pass_rate(self._sandbox, program, self.task.tests, stop_early=needs_all)
-        return Grade(float(rate == 1) if needs_all else rate, well_formed=True)
+        result = run_tests(self._sandbox, program, self.task.tests, stop_early=needs_all)
+        return result._replace(share=float(result.share == 1)) if needs_all else result
+
+    def reference_program(self) -> str:
+        """The current task's solution, which a dataset may give as a reply with a code block."""
+        solution = self.task.solution or ""
+        return solution if statements(solution) else last_program(solution) or solution
 
     def solve(self) -> list[str] | None:
         task = self.task
         if not self._is_math:
-            return None if task.solution is None else [fenced(task.solution)]
+            return None if task.solution is None else [fenced(self.reference_program())]
         if task.answer is None:
             return None
         answer = f"\\boxed{{{task.answer}}}"

@@ -1,1 +1,1 @@
-"""The sandbox's own side. It is imported as a top-level package, and uses only the standard library."""
+"""The sandbox's own side. It is imported as a top-level package, and imports nothing of ragenv."""

@@ -13,6 +13,9 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _PATH_BENEATH = 1
 _LEAST_VERSION = 3  # The first that governs truncation.
 _WRITE, _READ, _LIST, _REMOVE, _CREATE, _TRUNCATE = 1 << 1, 1 << 2, 1 << 3, 1 << 5, 1 << 8, 1 << 14
+_REMOVE_FOLDER, _CREATE_FOLDER, _MOVE = 1 << 4, 1 << 7, 1 << 13
+_USE_FILES = _READ | _WRITE | _REMOVE | _CREATE | _TRUNCATE
+_USE_FOLDERS = _LIST | _REMOVE_FOLDER | _CREATE_FOLDER | _MOVE
 _ALL_RIGHTS = (1 << 15) - 1
 
 Rule = tuple[int, int]
@@ -40,8 +43,8 @@ def reading_rules(readable: Iterable[str]) -> list[Rule]:
 
 
 def restrict(rules: list[Rule], folder: str) -> None:
-    """From now on allow `rules`, and plain files in `folder`. The caller closes the descriptors."""
-    working = (_READ | _WRITE | _LIST | _REMOVE | _CREATE | _TRUNCATE, os.open(folder, os.O_PATH))
+    """From now on allow `rules`, and files and folders in `folder`. The caller closes descriptors."""
+    working = (_USE_FILES | _USE_FOLDERS, os.open(folder, os.O_PATH))
     ruleset = kernel.call("syscall", _CREATE_RULESET, struct.pack("Q", _ALL_RIGHTS), 8, 0)
     for rule in (*rules, working):
         kernel.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", *rule), 0)

@@ -12,6 +12,7 @@ import resource
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -99,7 +100,7 @@ def _warm_up(plan: dict[str, Any], links: Path) -> None:
 
 
 def _start(plan: dict[str, Any], scratch: str, descriptors: list[int]) -> dict[str, Any]:
-    folder = tempfile.mkdtemp(dir=scratch)
+    folder = plan["folder"] or tempfile.mkdtemp(dir=scratch)
     if pid := os.fork():
         return {"pid": pid, "folder": folder}
     try:
@@ -164,5 +165,14 @@ def _end(pid: int, folder: str) -> int:
     with contextlib.suppress(ChildProcessError):
         while True:
             os.waitpid(-pid, 0)
-    shutil.rmtree(folder, ignore_errors=True)
+    _remove(folder)
     return code
+
+
+def _remove(folder: str) -> None:
+    """A program can make folders that are closed to their owner, or too deep for `rmtree`."""
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+    if Path(folder).exists():
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            subprocess.run([*command, folder], stderr=subprocess.DEVNULL)

@@ -16,18 +16,19 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import mirror, wire
+from . import program_side, wire
 
 _PROGRAM = "<program"
 _FILE = "program.py"
 _FORBIDDEN = (
-    "The sandbox does not allow this. A program can use threads, and plain files in its own folder. "
-    "It cannot use other files, folders, links, processes or the network.\n"
+    "The sandbox does not allow this. A program can use threads, and what is in its own folder. "
+    "It cannot use other files, links, processes or the network.\n"
 )
 
 
 def serve(host: socket.socket) -> NoReturn:
-    module = sys.modules["__main__"] = sys.modules["program"] = types.ModuleType("__main__")
+    module = types.ModuleType("__main__")
+    sys.modules.update(__main__=module, program=module, solution=module)
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     module.__file__ = _FILE
     sys.argv = [_FILE]
@@ -35,8 +36,6 @@ def serve(host: socket.socket) -> NoReturn:
     stdin = os.dup(0)  # The program may close descriptor 0.
     atexit._clear()
     random.seed(0)
-    objects = mirror.Objects(vars(module))
-    tester = mirror.Tester(lambda request: _ask(host, request))
     runs = 0
     while True:
         try:
@@ -45,19 +44,15 @@ def serve(host: socket.socket) -> NoReturn:
             os._exit(1)
         if request["op"] == "run":
             runs += 1
-            module.__name__ = "__main__" if request["main"] else "program"
+            module.__name__ = "__main__" if request["main"] else "solution"
             name = f"{_PROGRAM}>" if runs == 1 else f"{_PROGRAM} {runs}>"
-            reply: dict[str, Any] = {"failed": not _run(request, name, vars(module), stdin)}
-        elif request["op"] == "test":
-            reply = {"passed": tester.passes(request)}
+            wire.send(host, {"failed": not _run(request, name, vars(module), stdin)})
+        elif request["op"] == "collect":
+            from . import pytest_runner  # Only a sandbox for tests can import pytest.
+
+            pytest_runner.serve(host, request)
         else:
-            reply = objects.answer(request)
-        wire.send(host, reply)
-
-
-def _ask(host: socket.socket, request: dict[str, Any]) -> Any:
-    wire.send(host, {"ask": request})
-    return wire.receive(host)
+            program_side.ProgramSide(host, module).serve(request)
 
 
 def _run(request: dict[str, Any], name: str, namespace: dict[str, Any], stdin: int) -> bool:

@@ -32,7 +32,8 @@ clock_nanosleep 230 115, exit_group 231 94, epoll_wait 232, epoll_ctl 233 21, tg
 openat 257 56, newfstatat 262 79, unlinkat 263 35, renameat 264 38, readlinkat 267 78,
 faccessat 269 48, pselect6 270 72, ppoll 271 73, set_robust_list 273 99, epoll_pwait 281 22,
 epoll_create1 291 20, dup3 292 24, pipe2 293 59, prlimit64 302 261, getrandom 318 278,
-statx 332 291, rseq 334 293, clone3 435 435, faccessat2 439 439
+statx 332 291, rseq 334 293, clone3 435 435, faccessat2 439 439,
+fdatasync 75 83, chdir 80 49, fchdir 81 50, mkdir 83, rmdir 84, mkdirat 258 34
 """
 
 _PR_SET_SECCOMP, _MODE_FILTER = 22, 2
@@ -42,7 +43,8 @@ _NUMBER_AT, _MACHINE_AT, _ARGUMENTS_AT = 0, 4, 16
 _ALL_BITS, _CLONE_THREAD = 0xFFFFFFFF, 0x10000
 _STREAM = 1
 _FIONBIO, _FIONCLEX, _FIOCLEX = 0x5421, 0x5450, 0x5451
-_DUPLICATE_AND_FLAGS = (0, 1, 2, 3, 4, 1030)  # Not F_SETOWN, which would signal others.
+# Duplicating, flags, and the locks that SQLite takes. Not F_SETOWN, which would signal others.
+_FILE_CONTROLS = (0, 1, 2, 3, 4, 5, 6, 1030)
 
 
 def restrict() -> None:
@@ -69,7 +71,7 @@ def common_filter() -> bytes:
         "clone3": _allow_if("clone3", 0, [], errno.ENOSYS),  # libc then falls back on clone.
         "socketpair": _allow_if("socketpair", 1, [_STREAM], mask=0xF),  # For asyncio.
         "ioctl": _allow_if("ioctl", 1, [_FIONBIO, _FIONCLEX, _FIOCLEX], errno.ENOTTY),
-        "fcntl": _allow_if("fcntl", 1, list(_DUPLICATE_AND_FLAGS)),
+        "fcntl": _allow_if("fcntl", 1, list(_FILE_CONTROLS)),
         "prlimit64": _allow_if("prlimit64", 0, [0]),
         "kill": b"",  # These two depend on the child's pid, so `restrict` adds them.
         "tgkill": b"",

@@ -1,14 +1,14 @@
 """Messages between host and guest: a JSON object behind its length."""
 
-import json
 import socket
+from json import dumps, loads  # By name, since a test may patch the module.
 from typing import Any
 
 MAX_BYTES = 16 << 20
 
 
 def frame(message: dict[str, Any]) -> bytes:
-    data = json.dumps(message).encode()
+    data = dumps(message).encode()
     return len(data).to_bytes(4) + data
 
 
@@ -22,7 +22,7 @@ def unframe(data: bytearray) -> dict[str, Any] | None:
     if len(data) < 4 + length:
         return None
     try:
-        message = json.loads(data[4 : 4 + length])
+        message = loads(data[4 : 4 + length])
     except (ValueError, RecursionError):
         message = None
     if not isinstance(message, dict):
@@ -36,7 +36,7 @@ def send(channel: socket.socket, message: dict[str, Any]) -> None:
 
 def receive(channel: socket.socket) -> Any:
     length = int.from_bytes(_read_exactly(channel, 4))
-    return json.loads(_read_exactly(channel, length))
+    return loads(_read_exactly(channel, length))
 
 
 def _read_exactly(channel: socket.socket, length: int) -> bytearray:

@@ -178,7 +178,7 @@ def test_nothing_is_left_after_a_timeout(kind):
         pytest.skip(str(error))
     code = "import os, time\ntry: os.fork()\nexcept OSError: pass\nopen('a', 'w'); time.sleep(60)"
     with sandbox.open() as session:
-        folder, group = session._folder, session._pid
+        folder, group = session.folder, session._pid
         assert session.run(code).stopped.timed_out
     with pytest.raises(ProcessLookupError):
         os.killpg(group, 0)  # A zombie would still count.
@@ -251,7 +251,7 @@ def test_all_this_holds_for_an_ordinary_user_too():
 def test_a_waiting_session_that_was_killed_is_not_taken_for_a_failed_program(isolation):
     sandbox = Sandbox(SandboxSettings(isolation=isolation, packages=(), seconds=9))
     sandbox.open().close()
-    spare = sessions._spares[os.getpid(), sandbox.settings, ""]
+    [spare] = sessions._spares[os.getpid(), sandbox.settings, "", 1]
     spare._control.recv(1, socket.MSG_PEEK)
     os.killpg(spare._pid, signal.SIGKILL)
     while spare.is_ready_under(sandbox.launcher):
@@ -282,7 +282,7 @@ def test_programs_end_as_they_do_in_python(run, code, output, failed):
 
 
 @pytest.mark.parametrize(
-    "code", ["import os; os.mkdir('a')", "import multiprocessing as m; m.Pool(1)"]
+    "code", ["import os; os.symlink('a', 'b')", "import multiprocessing as m; m.Pool(1)"]
 )
 def test_what_is_forbidden_says_so(run, code):
     assert "The sandbox does not allow this" in run(code).text
@@ -293,3 +293,34 @@ def test_standard_input_does_not_count_as_the_programs_files(isolation):
         code = "import os; print(len(os.read(0, os.fstat(0).st_size))); os.close(0)"
         assert session.run(code, "x" * 20_000_000).stdout == "20000000\n"
         assert session.run("print(input())", "y").stdout == "y\n"
+
+
+def test_folders_databases_and_time_zones(run):
+    program = """
+import datetime, os, shutil, sqlite3, zoneinfo
+os.makedirs("a/b")
+with sqlite3.connect("a/b/c.db") as database: database.execute("create table t (x)")
+shutil.copytree("a", "d")
+os.rename("d/b/c.db", "d/c.db")
+shutil.rmtree("a")
+os.chdir("d")
+print(sorted(os.listdir()), datetime.datetime(2020, 7, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")))
+"""
+    assert run(program, packages=()).text == "['b', 'c.db'] 2020-07-01 00:00:00+02:00"
+
+
+@pytest.mark.parametrize(
+    ("step", "times", "cause"),
+    [
+        ("open('f', 'wb').write(bytes(600_000))", 3, "writing over 1 MiB"),
+        ("open('f', 'w')", 200, "over 256 files"),
+        ("pass", 1500, "over 256 files"),
+        ("os.mkdir('x' * 250); os.chdir('x' * 250)", 20, "cannot be read"),
+    ],
+)
+def test_what_is_in_folders_counts_and_is_removed(isolation, step, times, cause):
+    settings = SandboxSettings(isolation=isolation, disk_mib=1, packages=())
+    with Sandbox(settings).open() as session:
+        code = f"import os\nfor _ in range({times}): os.mkdir('a'); os.chdir('a'); {step}"
+        assert cause in str(session.run(code).stopped)
+    assert not session.folder.exists()

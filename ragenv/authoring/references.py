@@ -1,0 +1,63 @@
+"""Tries the tests of programming tasks on programs whose right reward is known."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from ragenv.envs.code.env import CodeSandboxEnv
+from ragenv.rollout.pool import Env, EnvPool
+from ragenv.terminal import printable
+
+logger = logging.getLogger(__name__)
+
+IDLE_PROGRAMS = {
+    "an empty program": "",
+    "a program whose functions do nothing": "def __getattr__(name): return lambda *_, **__: None",
+}
+_SECONDS = 15.0
+
+
+def tests_programs(env: Env) -> CodeSandboxEnv | None:
+    """The environment without its wrappers, if it grades programs by their tests."""
+    inner = env.unwrapped
+    return inner if isinstance(inner, CodeSandboxEnv) and inner.runs_tests else None
+
+
+def report_references(pools: Mapping[str, EnvPool], seconds: float = _SECONDS) -> None:
+    """Log how many reference solutions fail their own tests. No more are started after `seconds`."""
+    for tag, pool in pools.items():
+        wrapped = pool.acquire()
+        try:
+            env = tests_programs(wrapped)
+            if env and env.task_count:
+                _report(tag, env, env.task_count, seconds)
+        finally:
+            pool.release(wrapped)
+
+
+def _report(tag: str, env: CodeSandboxEnv, count: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    tried, failures, is_sample = 0, [], False
+    for seed in range(
+        count
+    ):  # Consecutive seeds shuffle the tasks, so the first are a fair sample.
+        if is_sample := tried > 0 and time.monotonic() > deadline:
+            break
+        env.reset(seed=seed)
+        if env.task.solution is not None:
+            tried += 1
+            result = env.test(env.reference_program())
+            if result.share < 1:
+                failures.append(f"{env.task.place}: {result.failure}")
+    env.end_episode()
+    if not tried:
+        logger.info("%s: there are no reference solutions to try the tests on.", tag)
+        return
+    sample = f", in a sample of the {count:,} tasks" if is_sample else ""
+    text = (
+        f"{tag}: {len(failures):,} of {tried:,} reference solutions fail their own tests{sample}."
+    )
+    if failures:
+        logger.warning("%s", printable(f"{text} The first is {failures[0]}"))
+    else:
+        logger.info("%s", text)
