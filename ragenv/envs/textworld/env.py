@@ -3,7 +3,7 @@
 import importlib.metadata
 import itertools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Annotated, Any, Literal, Self
 
 from gymnasium.utils.seeding import np_random
@@ -96,14 +96,13 @@ class TextWorldEnv(TaskEnv[Game]):
         def build(seed: int) -> None:
             self.tasks.pick(seed, None, np_random(seed)[0]).build()
 
-        threads = ThreadPoolExecutor(4 * len(workers()))
-        try:
-            with progress_bar("TextWorld games", len(seeds), "game", leave=False, delay=1) as bar:
-                for _ in threads.map(build, seeds):
-                    bar.update()
-            threads.shutdown()
-        finally:  # After an error or Ctrl-C, the games that are being built are not waited for.
-            threads.shutdown(wait=False, cancel_futures=True)
+        # Unlike an executor's threads, these are not waited for after an error or a signal.
+        with (
+            ThreadPool(4 * len(workers())) as threads,
+            progress_bar("TextWorld games", len(seeds), "game", leave=False, delay=1) as bar,
+        ):
+            for _ in threads.imap(build, seeds):
+                bar.update()
 
     def seed_of(self, prefix: str, instance: int) -> int | None:
         """The seed of the game called `{prefix}_{instance}`, or None if it is not in this split."""

@@ -44,7 +44,7 @@ class State(NamedTuple):
 class Worker:
     def __init__(self, command: Sequence[str] = _COMMAND) -> None:
         self._command = command
-        self._lock = threading.Lock()
+        self._lock, self._closing = threading.Lock(), threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
         # The members of a group mostly make the same moves.
         self._cached_call = functools.lru_cache(maxsize=4096)(self._call)
@@ -60,13 +60,14 @@ class Worker:
             self._call(operation, (task, instance, path), _BUILD_SECONDS)
 
     def close(self) -> None:
-        if self.process is not None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)  # The compiler too.
-            self.process.wait()
-            self.process = None
-            self._connection.close()
-            self._scratch.cleanup()
+        with self._closing:  # At exit, a thread that is still in a call may close it too.
+            if self.process is not None:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.process.pid, signal.SIGKILL)  # The compiler too.
+                self.process.wait()
+                self.process = None
+                self._connection.close()
+                self._scratch.cleanup()
 
     def _call(self, name: str, arguments: tuple[Any, ...], seconds: float) -> Any:
         try:

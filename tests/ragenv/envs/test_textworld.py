@@ -187,23 +187,28 @@ def test_a_game_in_two_lists_is_held_out(exported):
         games("train")
 
 
+BUSY_HOST = f"""
+import os, signal, sys, gymnasium
+from ragenv.envs.textworld import workers
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+workers._pools[os.getpid()] = [workers.Worker([sys.executable, "-c", sys.argv[1]])]
+gymnasium.make("{ID}").unwrapped.prepare([0])
+"""
 BUSY_WORKER = """
 import subprocess, ragenv.envs.textworld.engine as engine
-engine._OPERATIONS["build"] = lambda *_: subprocess.run(["sh", "-c", "echo $PPID $$ $PWD >&2; sleep 90"])
+engine._OPERATIONS["describe"] = lambda *_: subprocess.run(["sh", "-c", "echo $PPID $$ $PWD >&2; sleep 90"])
 engine.main()
 """
 
 
-def test_a_worker_and_its_compiler_end_quietly_with_a_host_that_is_killed():
-    host_code = (
-        "import sys; from ragenv.envs.textworld.workers import Worker;"
-        "Worker([sys.executable, '-c', sys.argv[1]]).make('build', '', 0, None)"
-    )
-    command = [sys.executable, "-c", host_code, BUSY_WORKER]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as host:
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+def test_a_worker_and_its_compiler_end_quietly_with_their_host(tmp_path, number):
+    command = [sys.executable, "-c", BUSY_HOST, BUSY_WORKER]
+    variables = os.environ | {"RAGENV_CACHE": str(tmp_path)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as host:
         worker, compiler, scratch = host.stderr.readline().split()
-        host.kill()
-        assert has_ended(int(worker)) and has_ended(int(compiler))
+        host.send_signal(number)
+        assert has_ended(host.pid) and has_ended(int(worker)) and has_ended(int(compiler))
         assert host.stderr.read() == "" and not Path(scratch).exists()
 
 
