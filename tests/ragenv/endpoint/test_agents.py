@@ -17,8 +17,13 @@ import pytest
 import ragenv
 from ragenv import UsageError
 from ragenv.cli import main
+from ragenv.config import EnvSettings
+from ragenv.config.own_tasks import AGENT_ENV
 from ragenv.endpoint.programs import Program
 from ragenv.rollout import Ending
+from ragenv.rollout.pool import EnvPool
+from ragenv.splits import split_of, task_id
+from ragenv.user_code import UserCode
 from tests.own_agents import TOOLS, ask, has_ended, user, write_rows
 from tests.ragenv.evaluation.test_api import completion
 from tests.servers import stand_in
@@ -302,3 +307,14 @@ def test_calls_to_the_endpoint_never_go_to_a_proxy(play, monkeypatch, kind, exem
         [episode], _, _ = play(agents[kind], ok=False)
     assert (proxied, episode.error, episode.score) == ([], None, 1)
     assert bool(urllib.request.proxy_bypass("corp.test")) == bool(exempt)
+
+
+def test_a_stored_run_keeps_the_splits_of_its_rows(tmp_path):
+    rows = [{"description": f"Task {n}", "repository": "a"} for n in range(60)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    options = {"agent": raises, "dataset": str(tmp_path / "rows.json")}
+    with UserCode().active():
+        pool = EnvPool("agent", EnvSettings(id=AGENT_ENV, options=options, split_version=1), "val")
+    held_out = {pool.peek(seed)[0] for seed in range(pool.task_count)}
+    ids = [task_id(json.dumps(row)) for row in rows]  # Version 1 knew no column "description".
+    assert held_out == {each for each in ids if split_of(each) == "val"}
