@@ -20,10 +20,10 @@ from ragenv.errors import UsageError
 from ragenv.reasoning import END_THINK, after_reasoning
 from ragenv.sandbox import SandboxSettings
 from ragenv.splits import Split
-from ragenv.tasks.answers import final_answer, same_answer
+from ragenv.tasks.answers import final_answer
+from ragenv.tasks.grader import Grader
 from ragenv.tasks.problems import Columns, Problem, problems
 from ragenv.tasks.sources import Files, Generated, from_files
-from ragenv.tasks.symbolic import symbolic_grader
 from ragenv.tasks.tables import read_table
 from ragenv.tools.calls import is_call, read_call, without_answer_mark
 from ragenv.tools.loading import load_tools
@@ -105,6 +105,9 @@ class ToolEnv(TaskEnv[Problem]):
     only_answers = False
     """Whether every action is the final answer, even one that looks like a call."""
 
+    asks_for_a_marked_answer = True
+    """Whether the instructions ask for a box. If not, a reply that marks no answer is the answer."""
+
     def __init__(
         self,
         split: Split | None,
@@ -121,7 +124,7 @@ class ToolEnv(TaskEnv[Problem]):
         self._tools = load_tools(entries, options.sandbox, options.tool_server)
         self.tools = [tool.schema for tool in self._tools]
         self.blocking = any(tool.blocking for tool in self._tools)
-        self._mathematics = mathematics
+        self._grader = Grader(options.sandbox.isolation, mathematics and options.grades_by_itself)
         self._functions = {
             name: RewardFunction(each.function)
             for name, each in options.all_rewards.items()
@@ -139,17 +142,19 @@ class ToolEnv(TaskEnv[Problem]):
     def grade(self, reply: str) -> Grade:
         """`reply` is the final one, without its reasoning."""
         answer = final_answer(reply)
-        if answer is None:
+        if answer is None and not self.asks_for_a_marked_answer:
+            answer = reply.strip()
+        if not answer:
             return Grade(0.0, well_formed=False)
-        isolation = self._tool_options.sandbox.isolation
-        same = symbolic_grader(isolation).same if self._mathematics else same_answer
-        return Grade(float(any(same(answer, truth) for truth in self.task.accepted)), True)
+        task = self.task
+        right = any(self._grader.is_right(answer, truth, task.question) for truth in task.accepted)
+        return Grade(float(right), well_formed=True)
 
     def begin(self, task: Problem) -> str:
         self.end_episode()
         self._toolbox = Toolbox(self._tools, task.tools_kwargs, task.answer)
         self.tools = [tool.schema for tool in self._toolbox.tools.values()]
-        self.messages = task.messages
+        self.messages = task.opening(self.instructions)
         self.reference_answer = " or ".join(task.accepted)
         self._transcript = Transcript(task)
         self._tool_metrics = Means()

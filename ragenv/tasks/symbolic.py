@@ -1,9 +1,10 @@
-"""Compares mathematical answers with math-verify.
+"""Compares formulas with math-verify.
 
 It hands the model's text to sympy, which evaluates it, and its time limit works only in a main
 thread. So each comparison runs in a sandbox of its own.
 
-math-verify judges the values. It would drop units and bases unseen, so those are compared here.
+math-verify reads `R` as `r`, and passes over primes, accents, degree signs and words. Those are
+rewritten here into what it does tell apart.
 """
 
 import functools
@@ -13,13 +14,13 @@ import re
 
 from ragenv.errors import missing_extra
 from ragenv.sandbox import Sandbox, SandboxSettings
-from ragenv.tasks.answers import MAX_LENGTH, number_in_latex, plain_text
-from ragenv.tasks.notation import to_latex
-from ragenv.tasks.units import split_labels
+from ragenv.tasks.notation import GREEK, without_text_commands
 
 # math-verify rounds, and so takes any two tiny numbers as equal. Exact ones are compared exactly.
+# It also takes any equation for its right side, which is fair only if the left side is a name.
 _COMPARE = r"""
 import dataclasses, json, logging, sys, math_verify, sympy
+from math_verify.grader import is_assignment_relation, is_equation
 logging.disable()
 usual = math_verify.LatexExtractionConfig()
 keep_words = dataclasses.replace(usual.normalization_config, units=False)
@@ -28,15 +29,18 @@ reader = dataclasses.replace(usual, normalization_config=keep_words)
 def same(truth, answer):
     gold, guess = (
         math_verify.parse(
-            "$\\boxed{" + text + "}$", [reader], extraction_mode="first_match", parsing_timeout=None
+            "$\\boxed{" + text + "}$", [reader], fallback_mode="no_fallback",
+            extraction_mode="first_match", parsing_timeout=None,
         )
         for text in (truth, answer)
     )
     if not math_verify.verify(gold, guess, timeout_seconds=None):
         return False
-    values = [side[0].doit() for side in (gold, guess) if isinstance(side[0], sympy.Expr)]
-    percent = "%" in truth + answer
-    if len(values) == 2 and all(v.is_number and v.is_finite for v in values) and not percent:
+    gold, guess = gold[0], guess[0]
+    if is_equation(guess) and not is_equation(gold) and not is_assignment_relation(guess):
+        return not guess.free_symbols or guess.lhs.is_Function
+    values = [side.doit() for side in (gold, guess) if isinstance(side, sympy.Expr)]
+    if len(values) == 2 and all(value.is_number and value.is_finite for value in values):
         if "." not in truth + answer and all(value.is_Rational for value in values):
             return values[0] == values[1]
         one, other = (value.evalf(30) for value in values)
@@ -47,13 +51,26 @@ _WARM_UP = (
     f"{_COMPARE}\n"
     r"same(r'\frac{\sqrt{2}}{2} + x^{2}', r'x^2 + \frac{1}{\sqrt{2}}'); same('(1, 2]', r'3\pi')"
 )
-# math-verify reads 1.5e3 as a product with Euler's number, and "4 2" as 4 plus 2.
-_EXPONENT = re.compile(r"^([-+]?[\d.]+)[eE]([-+]?\d+)$")
-_TWO_NUMBERS = re.compile(r"^([\d.]+) (?=[\d. ]+$)")
+_CONNECTIVE = re.compile(r",? ?(?<![\w\\])(and|or)\b")
+_INEQUALITY = re.compile(r"[<>]|\\[lgn]e\b")
+_PAIR = re.compile(r"[(\[][^()\[\]]*,[^()\[\]]*[)\]]")
+_SET = re.compile(r"\\\{.*\\\}|[^(\[=<>]*,[^(\[=<>]*")
+_FUNCTION = re.compile(r"(?<![a-zA-Z\\])((?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp)\b")
+# A command stays as it is. Anything else that this matches is the name of a variable.
+_COMMAND_OR_NAME = re.compile(
+    r"(?P<name>\\(?:vec|hat|bar|dot|ddot|tilde|overline) ?(?:\{[^\W\d]+\}|[^\W\d])'*)"
+    r"|\\(?:begin|end|mathbb|operatorname)\{\w+\}|\\(?:[a-zA-Z]+|.)"
+    r"|(?P<word>[^\W\d_]{5,})|(?P<letter>[^\W\d_]'*)"
+)
+# In math-verify, d, e, i and gamma have meanings of their own.
+_SPARE_LETTERS = "abcfghjklmnopqrstuvwxyzαβδζηθκλμνξρστφχψω"
+# math-verify passes over quotes, percent signs, dots and bases, and reads a[0] as a product.
+_UNREADABLE = re.compile(r"""['"$%]|dots|\.\d*\.|(?<![\^_])\d_|\b\w\[""")
 
 
-class SymbolicGrader:
+class FormulaComparer:
     def __init__(self, isolation: str) -> None:
+        """Raises `UsageError` if math-verify is missing, or if there can be no sandbox."""
         if importlib.util.find_spec("math_verify") is None:
             raise missing_extra("math-verify", "math")
         settings = {"isolation": isolation, "packages": ["math_verify"], "seconds": 5}
@@ -61,42 +78,57 @@ class SymbolicGrader:
         self.same = functools.lru_cache(maxsize=1024)(self._same)
 
     def _same(self, answer: str, truth: str) -> bool:
-        """An answer too large to compare in time is wrong."""
-        if plain_text(answer) == plain_text(truth):
-            return True
-        if len(answer) > MAX_LENGTH:
+        """Both are `normalised`. An answer too large to compare in time is wrong."""
+        values = _for_math_verify(truth, answer)
+        if values is None:
             return False
-        answer, truth = to_latex(answer), to_latex(truth)
-        true_value, true_labels = split_labels(truth, has_variables=True)
-        is_formula = number_in_latex(true_value) is None
-        value, labels = split_labels(answer, has_variables=is_formula)
-        if not labels.agree_with(true_labels):
-            return False
-        if (verdict := compare_plain_numbers(value, true_value)) is not None:
-            return verdict
-        if self.verify(value, true_value):
-            return True
-        # What was taken for a unit may be a variable after all, as m is in 2 m.
-        return is_formula and bool(labels.units) and self.verify(answer, truth)
-
-    def verify(self, answer: str, truth: str) -> bool:
-        """What math-verify says of two values in LaTeX."""
-        values = [_EXPONENT.sub(r"\1 \\times 10^{\2}", text) for text in (truth, answer)]
-        values = [_TWO_NUMBERS.sub(r"\1, ", text) for text in values]
         with self._sandbox.open() as session:
             program = f"{_COMPARE}\nprint(same(*json.load(sys.stdin)))"
             run = session.run(program, json.dumps(values))
         return not run.failed and run.stdout == "True\n"
 
 
-def compare_plain_numbers(answer: str, truth: str) -> bool | None:
-    """Most answers are plain numbers, which need no sandbox. None leaves it to math-verify."""
-    one, other = number_in_latex(answer), number_in_latex(truth)
-    if one is None or other is None or "%" in answer + truth or "=" in truth:
+formula_comparer = functools.cache(FormulaComparer)
+
+
+def _for_math_verify(*formulas: str) -> list[str] | None:
+    """The formulas as math-verify should read them, or None if it would overlook a difference."""
+    texts = [without_text_commands(formula) for formula in formulas]
+    uses_or = {"or" in _CONNECTIVE.findall(text) for text in texts}
+    if len(uses_or) > 1 and all(map(_INEQUALITY.search, texts)):
+        return None  # It reads both "and" and "or" as a comma.
+    if all(":" in text for text in texts):
+        return None  # 3:30 is a time, and not 1:10.
+    if any(map(_PAIR.fullmatch, texts)) and any(map(_SET.fullmatch, texts)):
+        return None  # It takes the pair (1, 2) for the set of 2 and 1.
+    texts = _with_plain_names([_spelled_out(text) for text in texts])
+    if not texts or any(map(_UNREADABLE.search, texts)):
         return None
-    # A decimal fraction may be a rounding of the other.
-    may_be_rounded = "." in answer + truth and one.denominator > 1 and other.denominator > 1
-    return None if one != other and may_be_rounded else one == other
+    greek = {ord(letter): f"{command} " for letter, command in GREEK.items()}
+    return [text.translate(greek) for text in texts]
 
 
-symbolic_grader = functools.cache(SymbolicGrader)
+def _spelled_out(text: str) -> str:
+    text = _FUNCTION.sub(r"\\\1", _CONNECTIVE.sub(",", text))
+    text = re.sub(r"(?<![a-zA-Z\\])pi\b", "π", text)
+    text = re.sub(r"(?<![a-zA-Z\\])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text)
+    text = re.sub(r"([\d.]+) ?°", r"(\\frac{\1 π}{180})", text)
+    # math-verify reads 1.5e3 as a product with Euler's number, and "4 2" as 4 plus 2.
+    text = re.sub(r"^([-+]?[\d.]+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}", text)
+    return re.sub(r"(?<![\w^.])([\d.]+) (?=[\d.]+(?![\d.]*/))", r"\1, ", text)
+
+
+def _with_plain_names(texts: list[str]) -> list[str]:
+    """Gives `R`, `f'`, `\\vec{v}` and each word a small letter that is not in use, the same in all."""
+    found = [
+        each[0] for text in texts for each in _COMMAND_OR_NAME.finditer(text) if each.lastgroup
+    ]
+    is_plain = set(_SPARE_LETTERS + "deiγπ").__contains__
+    names = [name for name in dict.fromkeys(found) if not is_plain(name)]
+    spare = [letter for letter in _SPARE_LETTERS if letter not in found]
+    if len(names) > len(spare):
+        return []
+    letters = {name: f" {letter}" for name, letter in zip(names, reversed(spare), strict=False)}
+    return [
+        _COMMAND_OR_NAME.sub(lambda each: letters.get(each[0], each[0]), text) for text in texts
+    ]

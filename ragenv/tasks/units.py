@@ -1,171 +1,117 @@
-"""Takes the units and the numeral bases off an answer, so that they are compared apart from its value.
+"""Compares what follows the numbers of two answers: a unit, or the name of what was counted.
 
-A unit may be left out, but not changed. Nothing is converted: 1 km is not taken for 1000 m.
+A unit may be left out, but not changed. Nothing is converted: 1 km is not taken for 1000 m. Other words
+may be left out only if they are known to leave the number as it is, which `or more` and `BC` are not.
 """
 
+import functools
+import math
 import re
-from typing import NamedTuple
+import unicodedata
+from fractions import Fraction
+from typing import Any
 
-# Each unit, followed by its other spellings. A plural in -s or -es needs no entry.
-_SPELLINGS = """
-mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch,
-foot ft feet, yard yd, mile mi, mg milligram, g gram, kg kilogram kilo, ounce oz, pound lb, ton tonne,
-ml milliliter millilitre, l liter litre, gallon gal, ms millisecond, s sec second, minute min,
-h hr hour, day, week, month, year yr, am, pm, degree deg, radian rad, celsius, fahrenheit, kelvin,
-percent, dollar usd, cent, euro eur, yen, square sq, cubic, newton n, joule j, volt v, watt w
-"""
-_UNITS = {
-    spelling + plural: entry.split()[0]
-    for plural in ("es", "s", "")
-    for entry in _SPELLINGS.split(",")
-    for spelling in entry.split()
-    if len(spelling) > 1 or not plural
-}
-_MONEY = {"dollar", "cent", "euro", "pound", "yen"}
-_IN_FULL = {
-    r"\^\{?2\}?": " square ", r"\^\{?3\}?": " cubic ", "/": " per ", r"\bmph\b": "mile per h",
-    r"\bkm?ph\b": "km per h", r"\bin\b(?=\W*(?:per|square|cubic|$))": "inch", r"\bpeople\b": "person",
+from ragenv.tasks.wording import same_text
+
+SCALES = {
+    "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7,
+    "billion": 10**9, "trillion": 10**12, "halves": Fraction(1, 2), "thirds": Fraction(1, 3),
 }  # fmt: skip
-_SIGNS = {
-    r"\^\s*\{?\s*\\circ\s*\}?\s*(?:C\b|\\(?:text|mathrm)\{ ?C\})": "celsius",
-    r"\^\s*\{?\s*\\circ\s*\}?\s*(?:F\b|\\(?:text|mathrm)\{ ?F\})": "fahrenheit",
-    r"\^\s*(?:\{\s*\\circ\s*\}|\\circ)|\\degree": "degree",
-    r"\\\$|^\$(?=[^$]*$)": "dollar",
-    "€": "euro",
-    "£": "pound",
-    "¥": "yen",
-}
-_MULTIPLIERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_MULTIPLIED = re.compile(
-    rf"(?i)(?<=\d)\s*(?P<wrapper>\\(?:text|mathrm|mbox)\{{\s*)?(?P<word>{'|'.join(_MULTIPLIERS)})\b"
-)
-# These change the value before them, or take it back, so they are no units.
-_NOT_UNITS = re.compile(
-    r"\b(?:or|and|not|is (?:wrong|incorrect)|pi|squared|cubed|dozens?|hundreds?|thousands?|half"
-    r"|[a-z]+illions?|halves|(?:third|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred)th)s?"
-    r"|factorial|theta|alpha|beta|sin|cos|tan|log|exp|sqrt)\b|^[ie]$"
-)
-_POWER = r"(?:\^\{?\d\}?)?"
-_END_OF_ITEM = r"\s*(?=[,;)]|\.?$)"
-_WRAPPED_UNIT = (
-    rf"(?:(?<=[\d}})%])|(?<=\\pi))"
-    rf"(?:\s*\\(?:text|textrm|mathrm|mbox)\s*\{{(?:[^{{}}\d\\^]|\^\{{\d\}}|\^\d)+\}}{_POWER}/?)+"
-)
-# Letters with no wrapper may be variables. They can be a unit only after an item that is one number.
-_NUMBER = r"[-\d.,:/ ]*\d(?:e-?\d+|\s*\\times 10\^\{?-?\d+\}?|\\?%)?|-?\\[dt]?frac\{\d+\}\{\d+\}"
-_LETTERS = r" ?[a-zA-Z](?:[a-zA-Z./ ]|\^\{?\d\}?)*"
-_BARE_UNIT = rf"(?:^|(?<=[;(=])|(?<=, ))(?P<number>{_NUMBER})\s*?(?P<bare>{_LETTERS})"
-_UNIT = re.compile(rf"(?:{_WRAPPED_UNIT}|{_BARE_UNIT}){_END_OF_ITEM}")
-_BASE_NAMES = "two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
-_BASE_NUMBER = rf"(\d{{1,4}}|{'|'.join(_BASE_NAMES)})"
-_BASE = re.compile(
-    r"(?<![\w\\.])\(?([A-F]*\d[\dA-F.]*)\)?\s*"
-    rf"(?:_\s*\{{\s*(?:\\text\{{\s*|\()?{_BASE_NUMBER}(?:\s*[)}}])?\s*\}}|_(\d{{1,4}})"
-    rf"|(?:\\text\{{)?\s*(?:in )?base {_BASE_NUMBER}\}}?)"
-)
+"""The words that multiply the number before them."""
+
+_NUMBER_WORD = re.compile(rf"(?:{'|'.join(SCALES)}|\w+illion)s?|\w+ths")
+_MAX_LENGTH = 80
+_FACTOR = r"(?:[^\W\d]|°)+(?:\^-?[1-9])?"
+_PRODUCT = re.compile(rf"{_FACTOR}(?: {_FACTOR}){{0,7}}")
+# With any other prefix, a product of variables would pass for a unit, as `ab` does for an attobarn.
+_PREFIXES = ("", "pico", "nano", "micro", "milli", "centi", "kilo", "mega", "giga", "tera")
+# Any other letter by itself is more often a variable, or a scale as in `5 M`.
+_ONE_LETTER_UNITS = ("m", "m^2", "m^3", *"sghlLAJKNVWΩÅ°")
 
 
-class Unit(NamedTuple):
-    """`km/h to the north` has the measure km, per h, and the words to, the and north."""
-
-    measure: frozenset[str]
-    per: frozenset[str]
-    words: frozenset[str]
-
-    def agrees_with(self, other: "Unit") -> bool:
-        if self.per != other.per:  # $18 may stand for $18 per day, but 5 km is not 5 km/h.
-            is_a_count = self.measure | other.measure <= _MONEY
-            if (self.per and other.per) or not is_a_count:
-                return not any(self) or not any(other)
-        if self.words and other.words and not self.words & other.words:  # Red apples are apples.
-            return False
-        if self.measure and other.measure:
-            return self.measure == other.measure
-        # One side has no measure, so it must not name something else in its place.
-        without, other_side = (other, self) if self.measure else (self, other)
-        return not (other_side.measure and without.words and not other_side.words)
+def labels_agree(one: str, other: str, question: str) -> bool:
+    """Whether the two say the same, or one goes on with something that may be left out."""
+    if is_unit(one) and is_unit(other):
+        return _same_unit(one, other)
+    shorter, longer = sorted((one.split(), other.split()), key=len)
+    rest = " ".join(longer[len(shorter) :])
+    return all(map(_same_word, shorter, longer)) and _may_be_left_out(rest, question)
 
 
-class Labels(NamedTuple):
-    units: tuple[Unit, ...]
-    """One for each item that has any, as `3 cm, 4 m` has two."""
-    bases: frozenset[int]
-
-    def agree_with(self, truth: "Labels") -> bool:
-        if self.bases and self.bases != (truth.bases or {10}):
-            return False
-        if len(self.units) == len(truth.units):
-            return all(map(Unit.agrees_with, self.units, truth.units))
-        return all(unit.agrees_with(true) for unit in self.units for true in truth.units)
+def is_unit(label: str) -> bool:
+    return _unit(label) is not None
 
 
-def split_labels(latex: str, has_variables: bool = False) -> tuple[str, Labels]:
-    r"""`"5\text{ cm}^2"` gives `"5"` and the unit square cm. `"11_2"` gives `"11"` and base 2.
+@functools.cache
+def _registry() -> Any:
+    import pint  # It takes a quarter of a second to load, and most answers have no unit.
 
-    Where an answer `has_variables`, such as `5m` or `4 abc`, fewer letters are taken for a unit.
-    """
-    signs = ["percent"] if "%" in latex else []  # It stays in the text, as part of the value.
-    units: list[Unit] = []
-    bases: set[int] = set()
-
-    def without_base(numeral: re.Match[str]) -> str:
-        base = numeral[2] or numeral[3] or numeral[4]
-        bases.add(int(base) if base.isdigit() else 2 + _BASE_NAMES.index(base))
-        return numeral[1]
-
-    def without_unit(match: re.Match[str]) -> str:
-        words = _words_in(match["bare"] or match[0])
-        if not words or _NOT_UNITS.search(" ".join(words)):
-            return match[0]
-        if match["bare"] and not _is_bare_unit(match["bare"], match["number"], has_variables):
-            return match[0]
-        units.append(_unit([*signs, *words]))
-        return match["number"] or ""
-
-    latex = re.sub(r"\\text\{\s*(\\?%)\s*\}", r"\1", latex)
-    for sign, unit in _SIGNS.items():
-        latex, count = re.subn(sign, "", latex)
-        if count:
-            signs.append(unit)
-    latex = _MULTIPLIED.sub(_as_power_of_ten, _BASE.sub(without_base, latex))
-    latex = _UNIT.sub(without_unit, re.sub(r"\\text\{\s*\}", "", latex).strip(" $"))
-    if signs and not units:
-        units.append(_unit(signs))
-    return latex.strip(), Labels(tuple(units), frozenset(bases))
+    return pint.UnitRegistry()
 
 
-def _as_power_of_ten(match: re.Match[str]) -> str:
-    r"""`" million"` -> `" \times 10^{6}"`. A `\text{` that held the word is opened again."""
-    return rf" \times 10^{{{_MULTIPLIERS[match['word'].lower()]}}}{match['wrapper'] or ''}"
+@functools.lru_cache(maxsize=1024)
+def _unit(label: str) -> Any:
+    """The unit of measurement that `label` names, or None. Case counts in symbols, and not in names."""
+    # Pint would evaluate anything else as an expression.
+    if len(label) > _MAX_LENGTH or not _PRODUCT.fullmatch(label):
+        return None
+    registry = _registry()
+    label = re.sub(r"\b[A-Z][a-z]{3,}|\b[A-Z]{4,}\b", _known_or_lowered, label)
+    label = re.sub(r"\bK(?=[a-zA-Z]{1,3}\b)", "k", label)  # Kg and KB.
+    label = label.replace("Bps", "B per s")  # Pint would read bauds, as it does in bps.
+    for word in re.findall(r"[^\W\d]+", label):
+        readings = registry.parse_unit_name(word)
+        if readings and readings[0][0] not in _PREFIXES:
+            return None
+    try:
+        unit = registry.parse_units(label)
+        base = registry.get_root_units(unit)[1]
+    except (AttributeError, TypeError, ValueError):  # Each of Pint's errors is also one of these.
+        return None
+    return None if str(base) == "dimensionless" else unit  # Pint knows pi too, which is a number.
 
 
-def _words_in(text: str) -> list[str]:
-    spelled = re.sub(r"\\[a-z]+", " ", text).replace(".", "").lower()
-    for short, in_full in _IN_FULL.items():
-        spelled = re.sub(short, in_full, spelled)
-    return re.findall(r"[^\W\d_]+", spelled)
+def _known_or_lowered(word: re.Match[str]) -> str:
+    return word[0] if _registry().parse_unit_name(word[0]) else word[0].lower()
 
 
-def _is_bare_unit(text: str, number: str, has_variables: bool) -> bool:
-    first = _words_in(text)[0]
-    is_known, is_apart = first in _UNITS, text.startswith(" ")
-    if not has_variables:
-        return is_known or first in ("st", "nd", "rd", "th") or (is_apart and len(first) > 2)
-    if len(first) == 1:  # 5 m is five metres, and 5m and 5 s^2 may be products.
-        return is_known and is_apart and "^" not in text and "frac" not in number
-    return (is_known and (is_apart or "frac" not in number)) or (is_apart and len(first) > 3)
+def _same_unit(one: str, other: str) -> bool:
+    units = _unit(one), _unit(other)
+    if " " not in one + other:  # Degrees Celsius are as large as kelvins, and are not the same.
+        return bool(units[0] == units[1])
+    (size, base), (other_size, other_base) = map(_registry().get_root_units, units)
+    return bool(base == other_base and math.isclose(size, other_size))
 
 
-def _unit(words: list[str]) -> Unit:
-    split = words.index("per") if "per" in words else len(words)
-    measure = {_UNITS[word] for word in words[:split] if word in _UNITS}
-    others = {_singular(word) for word in words[:split] if word not in _UNITS}
-    per = {_UNITS.get(word) or _singular(word) for word in words[split + 1 :]}
-    if measure & {"celsius", "fahrenheit"}:
-        measure.discard("degree")
-    return Unit(frozenset(measure), frozenset(per), frozenset(others))
+def _same_word(one: str, other: str) -> bool:
+    if is_unit(one) or is_unit(other):
+        return is_unit(one) and is_unit(other) and _same_unit(one, other)
+    return same_text(one, other) or (min(len(one), len(other)) > 2 and _stem(one) == _stem(other))
 
 
-def _singular(word: str) -> str:
-    """A stem that a noun shares with its plural: box and boxes, apple and apples, pony and ponies."""
-    return re.sub(r"(?:ies|es|e|s|y)$", "", word) or word
+def _may_be_left_out(label: str, question: str) -> bool:
+    """A unit may, and so may a plural noun, and words that the question itself uses."""
+    if not label or label in _ONE_LETTER_UNITS:
+        return True
+    if all(unicodedata.category(letter) == "Lo" for letter in label) and label in question:
+        return True  # Chinese and Japanese put no spaces between words.
+    if re.fullmatch(r".(?:\^.*)?", label):
+        return False
+    if is_unit(label):
+        return True
+    words = re.sub(r"\b(?:per|square|cubic) |\^\d", "", label).split()
+    if not words or min(map(len, words)) < 2 or max(map(len, words)) < 3:
+        return False
+    if len(words) == 2 and _is_plural(words[1]) and not _NUMBER_WORD.fullmatch(words[0].lower()):
+        return True  # Red apples.
+    asked = {_stem(word) for word in re.findall(r"[\w-]+", question)}
+    return all(_is_plural(word) or is_unit(word) or _stem(word) in asked for word in words)
+
+
+def _is_plural(word: str) -> bool:
+    return bool(re.fullmatch(r"[a-z-]{2,}[^sui]s", word)) and not _NUMBER_WORD.fullmatch(word)
+
+
+def _stem(word: str) -> str:
+    """What a noun shares with its plural: box and boxes, apple and apples, pony and ponies."""
+    return re.sub(r"(?<=..)(?:ies|es|e|s|y)$", "", word.casefold())

@@ -4,8 +4,10 @@ import re
 from typing import Any
 
 from ragenv.errors import UsageError
-from ragenv.tasks.answers import as_number, final_answer, same_answer
+from ragenv.tasks.answers import final_answer
 from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
+from ragenv.tasks.grader import Grader
+from ragenv.tasks.quantities import as_number
 from ragenv.tools.protocol import Tool, ToolResult, function_schema
 
 
@@ -48,4 +50,4 @@ class AnswerChecker(Tool):
         if not numbers:
             return ToolResult("error: the answer holds no number", failed=True)
         guess = numbers[-1].rstrip(",") if as_number(answer) is None else answer
-        return ToolResult(f"{guess} scores {float(same_answer(guess, state))}")
+        return ToolResult(f"{guess} scores {float(Grader().is_right(guess, state))}")

@@ -14,7 +14,8 @@ from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.textworld.commands import Refusal, clean
 from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.dialects import AnswerTags, BareLine, CodeFences, Demand, FunctionCalls
-from ragenv.tasks.answers import final_answer, same_answer
+from ragenv.tasks.answers import final_answer
+from ragenv.tasks.grader import Grader
 from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
 from ragenv.tasks.problems import Columns, problems
 from ragenv.tasks.tables import read_table
@@ -124,7 +125,7 @@ def test_any_reply_can_be_read(dialect):
 )
 def test_any_answer_equals_itself(good):
     answers = list(filter(None, map(final_answer, mutations(good))))
-    assert answers and all(same_answer(answer, answer) for answer in answers)
+    assert answers and all(Grader().is_right(answer, answer) for answer in answers)
 
 
 @pytest.mark.parametrize("name", ["Calculator", "Countdown"])

@@ -68,7 +68,7 @@ def test_a_reward_function_sees_the_row_and_the_conversation(tmp_path, tokenizer
     row = {"question": "Q?", "db": "shop", "extra_info": {"index": 4}}
     (tmp_path / "one.jsonl").write_text(json.dumps(row))
     options = {
-        "dataset": {"train": f"{tmp_path}/one.jsonl", "val": f"{tmp_path}/one.jsonl"},
+        "dataset": {"train": f"{tmp_path}/one.jsonl", "val": write_rows(tmp_path / "val.jsonl")},
         "tools": [look],
         "reward_function": reward,
     }
