@@ -12,6 +12,8 @@ envs:
   long:
     <<: *boards
     options: {solution_length: [7, 10]}
+# Five moves cost 0.5, so a reply with no move must cost as much, or the model learns to make none.
+turn: {format_penalty: -0.5, length_penalty: -0.5}
 val:
   tags: [sokoban]
 warm_start:

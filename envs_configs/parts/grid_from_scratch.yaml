@@ -6,6 +6,8 @@ envs:
     id: ragenv/Sokoban-v0
     max_actions: 10
     instructions: Sokoban  # A model with random weights cannot read the rules, so omit them.
+# Five moves cost 0.5, so a reply with no move must cost as much, or the model learns to make none.
+turn: {format_penalty: -0.5, length_penalty: -0.5}
 
 profiles:
   tiny:

@@ -17,18 +17,13 @@ class DirectPlay:
         if pool.self_play_seats > 1:
             raise UsageError("Only ragenv's own trainer does self-play. Choose another opponent.")
         self._pool, self._env = pool, pool.acquire()
-        self._unfinished_penalty = turns.updated(pool.settings.turn).unfinished_penalty
-        self._actions_left = 0
+        self.unfinished_penalty = turns.updated(pool.settings.turn).unfinished_penalty
+        self.actions_left = 0
         self._success = False
 
     @property
     def instructions(self) -> str:
         return self._pool.settings.instructions_for(self._attribute("instructions") or "")
-
-    @property
-    def closing_penalty(self) -> float:
-        """What it costs to leave the episode now."""
-        return self._unfinished_penalty if self._actions_left else 0.0
 
     @property
     def actions(self) -> list[str] | None:
@@ -41,22 +36,22 @@ class DirectPlay:
         return None if tools is None else list(map(dict, tools))
 
     def reset(self, seed: int | None) -> tuple[str, Mapping[str, Any]]:
-        self._actions_left, self._success = self._pool.settings.max_actions, False
+        self.actions_left, self._success = self._pool.settings.max_actions, False
         observation, info = checked_reset(self._env.reset(seed=seed))
         if messages := self._attribute("messages"):
             observation = "\n\n".join(message["content"] for message in messages)
         return observation, info
 
     def step(self, action: str) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
-        if not self._actions_left:
+        if not self.actions_left:
             return "The episode is over.", 0.0, True, False, {"success": self._success}
         result = checked_step(step_as_listed(self._env, action), action)
         observation, reward, terminated, truncated, info = result
-        self._actions_left = 0 if terminated or truncated else self._actions_left - 1
+        self.actions_left = 0 if terminated or truncated else self.actions_left - 1
         self._success = bool(info.get("success"))
-        truncated = not (terminated or self._actions_left)
+        truncated = not (terminated or self.actions_left)
         if truncated:
-            reward += self._unfinished_penalty
+            reward += self.unfinished_penalty
         return observation, reward, bool(terminated), truncated, info
 
     def close(self) -> None:
