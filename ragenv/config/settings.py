@@ -79,7 +79,8 @@ class TurnSettings(Settings):
     call_tool_first: bool = False
     """With tools, the first prompt includes the result of an empty call to the first tool."""
     format_penalty: float = Field(default=-0.1, le=0)
-    """The penalty for each turn that has an unknown action, or no action."""
+    """The penalty for each turn that has an unknown action, or no action. Where moves cost something,
+    make it as large as the cost of a whole reply's moves."""
     length_penalty: float = Field(default=-0.1, le=0)
     """The penalty for each reply that was cut off. It applies in place of `format_penalty`."""
     unfinished_penalty: float = Field(default=0.0, le=0)
@@ -193,8 +194,6 @@ class JudgeSettings(ApiModel):
     """The judge's score, from 0 to 1, is multiplied by this and added to the episode's reward."""
     success_at: float | None = Field(default=None, gt=0, le=1)
     """An episode is a success if the judge gives it this much. By default the environment decides."""
-    request: dict[str, Any] = Field(default_factory=dict)
-    """Further fields for each request, such as `temperature`."""
     max_characters: int = Field(default=20_000, ge=100)
     """The most characters of an episode that the judge is shown. Each message of a longer one loses
     its middle."""

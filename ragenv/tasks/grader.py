@@ -24,7 +24,7 @@ from ragenv.tasks.wording import same_text
 logger = logging.getLogger(__name__)
 
 # 1990-1995, 3:30, AC/DC and 3, 1, 2 could be read as mathematics, and mostly are not.
-_VARIABLE = r"(?<![^\W\d])[a-zα-ω](?![^\W\d])"
+_VARIABLE = r"(?<![^\W\d])[a-z\u03b1-\u03c9](?![^\W\d])"
 _PLAINLY_A_FORMULA = re.compile(
     rf"\\[a-z]{{2}}|\^|\d ?π|{_VARIABLE} ?(?:[+=<>]|- ?(?:\d|{_VARIABLE}))|[+=<>] ?\d*{_VARIABLE}"
 )

@@ -11,6 +11,7 @@ import functools
 import importlib.util
 import json
 import re
+import string
 
 from ragenv.errors import missing_extra
 from ragenv.sandbox import Sandbox, SandboxSettings
@@ -62,8 +63,10 @@ _COMMAND_OR_NAME = re.compile(
     r"|\\(?:begin|end|mathbb|operatorname)\{\w+\}|\\(?:[a-zA-Z]+|.)"
     r"|(?P<word>[^\W\d_]{5,})|(?P<letter>[^\W\d_]'*)"
 )
-# In math-verify, d, e, i and gamma have meanings of their own.
-_SPARE_LETTERS = "abcfghjklmnopqrstuvwxyzαβδζηθκλμνξρστφχψω"
+_SMALL_LETTERS = [*string.ascii_lowercase, *filter(str.islower, GREEK)]
+# These have meanings of their own in math-verify.
+_RESERVED = ("d", "e", "i", r"\gamma", r"\pi", r"\epsilon", r"\iota", r"\upsilon")
+_SPARE_LETTERS = [each for each in _SMALL_LETTERS if GREEK.get(each, each) not in _RESERVED]
 # math-verify passes over quotes, percent signs, dots and bases, and reads a[0] as a product.
 _UNREADABLE = re.compile(r"""['"$%]|dots|\.\d*\.|(?<![\^_])\d_|\b\w\[""")
 
@@ -123,8 +126,7 @@ def _with_plain_names(texts: list[str]) -> list[str]:
     found = [
         each[0] for text in texts for each in _COMMAND_OR_NAME.finditer(text) if each.lastgroup
     ]
-    is_plain = set(_SPARE_LETTERS + "deiγπ").__contains__
-    names = [name for name in dict.fromkeys(found) if not is_plain(name)]
+    names = [name for name in dict.fromkeys(found) if name not in _SMALL_LETTERS]
     spare = [letter for letter in _SPARE_LETTERS if letter not in found]
     if len(names) > len(spare):
         return []

@@ -15,8 +15,8 @@ from ragenv.envs.textworld.commands import Refusal, clean
 from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.dialects import AnswerTags, BareLine, CodeFences, Demand, FunctionCalls
 from ragenv.tasks.answers import final_answer
-from ragenv.tasks.grader import Grader
 from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
+from ragenv.tasks.grader import Grader
 from ragenv.tasks.problems import Columns, problems
 from ragenv.tasks.tables import read_table
 from ragenv.tools.fences import find_code, last_program
