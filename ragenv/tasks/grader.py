@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # 1990-1995, 3:30, AC/DC and 3, 1, 2 could be read as mathematics, and mostly are not.
 _VARIABLE = r"(?<![^\W\d])[a-z\u03b1-\u03c9](?![^\W\d])"
 _PLAINLY_A_FORMULA = re.compile(
-    rf"\\[a-z]{{2}}|\^|\d ?π|{_VARIABLE} ?(?:[+=<>]|- ?(?:\d|{_VARIABLE}))|[+=<>] ?\d*{_VARIABLE}"
+    rf"\\[a-z]{{2}}|\^|(?<![^\W\d])π\b|{_VARIABLE} ?(?:[+=<>]|- ?(?:\d|{_VARIABLE}))|[+=<>] ?\d*{_VARIABLE}"
 )
 _PERHAPS_A_FORMULA = re.compile(r"[\d\\^=<>+*/(,π]|(?<![^\W\d])[a-z]?-")
 

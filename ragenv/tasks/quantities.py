@@ -22,6 +22,7 @@ _NAME = re.compile(r"([^\W\d_](?:_\w)?) ?= ?(?!.*=)")
 _BASE = re.compile(r"\(?([A-F]*\d[\dA-F.]*)\)?(?: ?_\{?\(?| (?:in )?base )(\d{1,4})\)?\}?")
 _LABEL = re.compile(r"(?:[^\W\d_]|[ °%/]|(?<=\w)[.-](?!\d)|\^-?\d(?![\d^]))*")
 _LABEL_AFTER_FORMULA = re.compile(r"(?<=[\d})π]) ?(?:\\text|[°%]|(?<= )[a-zA-Z]{2})")
+_VARIABLE = re.compile(r"[a-zA-Z\u03b1-\u03c9](?:\^.*)?")
 _TRIGONOMETRY = re.compile(r"sin|cos|tan|cot|sec|csc")
 _CURRENCIES = {"$": "dollars?|USD", "€": "euros?|EUR", "£": "GBP", "¥": "yen|JPY"}
 _RELATIVE_TOLERANCE = Fraction(1, 10**10)
@@ -145,9 +146,12 @@ def _as_label(text: str) -> str | None:
 
 
 def _is_part_of_value(rest: str, label: str) -> bool:
-    """Letters that touch a number, as in `5M`, `2xy` and `1990s`, are no label unless they are a unit."""
-    is_one_letter = re.fullmatch(r".(?:\^.*)?", label)
-    return bool(label and re.match("[a-zA-Z]", rest) and (is_one_letter or not is_unit(label)))
+    """Whether what follows a number is mathematics, as in `2^3`, `5M`, `2xy`, `2 π` and `1/x`."""
+    touches = bool(re.match("[a-zA-Z]", rest))
+    if label.startswith("^") or (touches and _VARIABLE.fullmatch(label)):
+        return True
+    has_variable = any(map(_VARIABLE.fullmatch, label.split()))
+    return bool(label) and (touches or has_variable) and not is_unit(label)
 
 
 def _read_formula(latex: str) -> Quantity:

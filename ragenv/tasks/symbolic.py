@@ -97,13 +97,8 @@ formula_comparer = functools.cache(FormulaComparer)
 def _for_math_verify(*formulas: str) -> list[str] | None:
     """The formulas as math-verify should read them, or None if it would overlook a difference."""
     texts = [without_text_commands(formula) for formula in formulas]
-    uses_or = {"or" in _CONNECTIVE.findall(text) for text in texts}
-    if len(uses_or) > 1 and all(map(_INEQUALITY.search, texts)):
-        return None  # It reads both "and" and "or" as a comma.
-    if all(":" in text for text in texts):
-        return None  # 3:30 is a time, and not 1:10.
-    if any(map(_PAIR.fullmatch, texts)) and any(map(_SET.fullmatch, texts)):
-        return None  # It takes the pair (1, 2) for the set of 2 and 1.
+    if _differ_in_form(texts):
+        return None
     texts = _with_plain_names([_spelled_out(text) for text in texts])
     if not texts or any(map(_UNREADABLE.search, texts)):
         return None
@@ -111,7 +106,21 @@ def _for_math_verify(*formulas: str) -> list[str] | None:
     return [text.translate(greek) for text in texts]
 
 
+def _differ_in_form(texts: list[str]) -> bool:
+    """Whether the texts differ in a way that math-verify does not see."""
+    uses_or = {"or" in _CONNECTIVE.findall(text) for text in texts}
+    if len(uses_or) > 1 and all(map(_INEQUALITY.search, texts)):
+        return True  # It reads both "and" and "or" as a comma.
+    if all(":" in text for text in texts):
+        return True  # It takes the time 3:30 for the ratio 1:10.
+    if any(map(_PAIR.fullmatch, texts)) and any(map(_SET.fullmatch, texts)):
+        return True  # It takes the pair (1, 2) for the set of 2 and 1.
+    lengths = {text.count(",") for text in texts if _SET.fullmatch(text) and r"\pm" not in text}
+    return len(lengths) > 1  # It takes the list 1, 1, 2 for 1, 2.
+
+
 def _spelled_out(text: str) -> str:
+    """Writes `and`, `sin`, `pi`, `sqrt()` and degrees as LaTeX."""
     text = _FUNCTION.sub(r"\\\1", _CONNECTIVE.sub(",", text))
     text = re.sub(r"(?<![a-zA-Z\\])pi\b", "π", text)
     text = re.sub(r"(?<![a-zA-Z\\])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ragenv.tasks.wording import same_text
 
-SCALES = {
+SCALES: dict[str, int | Fraction] = {
     "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7,
     "billion": 10**9, "trillion": 10**12, "halves": Fraction(1, 2), "thirds": Fraction(1, 3),
 }  # fmt: skip
