@@ -18,7 +18,8 @@ from typing import Any
 from ragenv.envs.calculator.env import CalculatorEnv
 from ragenv.envs.code.env import CodeSandboxEnv
 from ragenv.envs.sokoban.env import SokobanEnv
-from ragenv.tasks.answers import as_number, same_answer
+from ragenv.tasks.grader import Grader
+from ragenv.tasks.quantities import as_number
 from ragenv.tools.calls import write_call
 from ragenv.tools.fences import fenced
 
@@ -40,7 +41,7 @@ def gsm8k(name: str) -> Checks:
         solution = env.task.solution or ""
         for expression, value in re.findall(r"<<([^<>=]+)=([^<>]*)>>", solution):
             result = env.step(write_call("calculator", {"expression": expression}))[0]
-            yield "GSM8K steps reproduced", same_answer(result, value)
+            yield "GSM8K steps reproduced", Grader().is_right(result, value)
         yield "GSM8K reference answers graded right", env.step(solution)[1] == 1
         env.reset(options={"index": index})
         changed = (as_number(env.task.answer or "") or 0) + 1

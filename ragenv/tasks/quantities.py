@@ -142,7 +142,9 @@ def _as_label(text: str) -> str | None:
         r"(?i)(?:°|degrees?) ?([CF])(?:elsius|ahrenheit)?\b", lambda it: f"°{it[1].upper()}", text
     )
     text = re.sub(r"(?i)\bper ?cent\b", "%", text).replace("μ ", "μ")
-    return " ".join(text.replace(".", "").replace("/", " per ").split()).replace(" ^", "^")
+    return " ".join(text.replace(".", "").replace("/", " per ").replace("°", " °").split()).replace(
+        " ^", "^"
+    )
 
 
 def _is_part_of_value(rest: str, label: str) -> bool:

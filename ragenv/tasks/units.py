@@ -55,24 +55,27 @@ def _unit(label: str) -> Any:
     # Pint would evaluate anything else as an expression.
     if len(label) > _MAX_LENGTH or not _PRODUCT.fullmatch(label):
         return None
-    registry = _registry()
-    label = re.sub(r"\b[A-Z][a-z]{3,}|\b[A-Z]{4,}\b", _known_or_lowered, label)
-    label = re.sub(r"\bK(?=[a-zA-Z]{1,3}\b)", "k", label)  # Kg and KB.
     label = label.replace("Bps", "B per s")  # Pint would read bauds, as it does in bps.
-    for word in re.findall(r"[^\W\d]+", label):
-        readings = registry.parse_unit_name(word)
-        if readings and readings[0][0] not in _PREFIXES:
-            return None
     try:
-        unit = registry.parse_units(label)
-        base = registry.get_root_units(unit)[1]
+        unit = _registry().parse_units(re.sub(r"(?<![°\w])[^\W\d]+", _full_name, label))
+        base = _registry().get_root_units(unit)[1]
     except (AttributeError, TypeError, ValueError):  # Each of Pint's errors is also one of these.
         return None
     return None if str(base) == "dimensionless" else unit  # Pint knows pi too, which is a number.
 
 
-def _known_or_lowered(word: re.Match[str]) -> str:
-    return word[0] if _registry().parse_unit_name(word[0]) else word[0].lower()
+def _full_name(match: re.Match[str]) -> str:
+    """`"mW"` -> `"milliwatt"`. A word that is no unit, such as `per`, stays as it is."""
+    word = match[0]
+    spellings = [word, re.sub("^K(?=.)", "k", word)]  # Kg and KB are usual slips.
+    if len(word) > 3 and (word.istitle() or word.isupper()):
+        spellings.append(word.lower())
+    for spelling in spellings:
+        for prefix, name, _ in _registry().parse_unit_name(spelling):
+            if prefix not in _PREFIXES:
+                raise ValueError(f"{word} is more likely a product of variables.")
+            return str(prefix + name)
+    return word
 
 
 def _same_unit(one: str, other: str) -> bool:

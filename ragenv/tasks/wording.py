@@ -40,7 +40,7 @@ def same_text(answer: str, truth: str) -> bool:
     given, wanted = _tokens(answer), _tokens(truth)
     if len(wanted) == 1 and wanted[0] in _CHOICES:
         return [token.upper() for token in given] == wanted
-    is_prose = bool(_LONG_WORD.search(truth)) and not _OPERATOR.search(truth)
+    is_prose = bool(_LONG_WORD.search(f"{answer} {truth}")) and not _OPERATOR.search(truth)
     return any(
         _same_tokens(one, other, is_prose)
         for one in (given, _without_article(given))

@@ -175,10 +175,10 @@ def test_a_list_holds_the_accepted_answers(reward, kind):
 
 @pytest.mark.parametrize(
     ("truth", "cause"),
-    [([2, 9], "one answer or a choice"), ({"text": ["a"]}, "is an object"), ([], "not an answer")],
+    [([2, 9], "one answer or a choice"), ({"word": "a"}, "is an object"), ([], "has no answer")],
 )
 def test_an_answer_that_cannot_be_graded_against(make, truth, cause):
-    with pytest.raises(UsageError, match=f"line 1: the answer .*{cause}"):
+    with pytest.raises(UsageError, match=f"line 1.*{cause}"):
         make({"answer": truth}, "calculator")
 
 
