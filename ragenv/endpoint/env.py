@@ -20,7 +20,6 @@ from ragenv.rollout import Ending
 from ragenv.rollout.recording import Recording
 from ragenv.splits import Split, task_id, text_id
 from ragenv.tasks.columns import Columns, guess_column
-from ragenv.tasks.problems import _question_column_v1
 from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
 from ragenv.tasks.truths import refuse_totals
@@ -240,13 +239,11 @@ def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequenc
     if columns.solution and all(row.find(columns.solution) is None for row in rows):
         raise rows[0].missing(columns.solution)
     column = columns.question or guess_column("question", rows)
-    column_v1 = columns.question or _question_column_v1(rows)
     tasks = []
     for row in rows:
         if (question := row.find(column) if column else row.values) is None:
             raise row.missing(str(column))
         text = as_text(question)
-        text_v1 = as_text(row.find(column_v1) if column_v1 else row.values)
-        tasks.append(AgentTask(text_id(text), task_id(" ".join(text_v1.split())), text, row))
+        tasks.append(AgentTask(text_id(text), task_id(" ".join(text.split())), text, row))
     refuse_totals(rows, column, guess_column("answer", rows))
     return tasks
