@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from ragenv.authoring.references import report_references
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.evaluate import going_on_without_baselines
 from ragenv.rollout import Episode
@@ -95,6 +96,7 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
         open_trainer(settings) as (trainer, envs),
         Recorder(settings, folder, envs) as recorder,
     ):
+        report_references(envs.training.manager.pools)
         inputs.validation_tasks = task_id(" ".join(envs.held_out.validation))
         saver = Saver(
             settings,

@@ -76,7 +76,7 @@ def from_model(name: str, subfolder: str = "", *, offline: bool) -> Inherited | 
 
 def from_run(folder: Path, model: Inherited) -> Inherited:
     """A run that has begun goes on as it began, whatever has become of the `model` it started from."""
-    if not (folder / "config.yaml").is_file():
+    if not ((folder / "config.yaml").is_file() and (folder / "checkpoints").is_dir()):
         return model
     stored = unresolved(read_layer(folder / "config.yaml"))
     if not stored.keys() >= {"format_version", "profile", "envs", "turn", "context"}:
