@@ -159,3 +159,9 @@ def test_someone_elses_reference_is_never_resolved(env):
     with pytest.raises(UsageError, match=r"custom\.a=\$\{oc.env:TICKET\}"):
         settings_for(player, env)
     assert settings_for(player, env, {"custom": {"a": "mine"}}).custom == {"a": "mine"}
+
+
+def test_a_dry_run_prints_no_secret():
+    given = {"custom": {"ticket": "${oc.env:TICKET}", "api_key": TYPED}}
+    printed = call_train("run", given, dry_run=True).summary
+    assert "ticket: ${oc.env:TICKET}" in printed and KEY not in printed and TYPED not in printed
