@@ -41,7 +41,7 @@ def _report(tag: str, env: CodeSandboxEnv, count: int, seconds: float) -> None:
     for seed in range(
         count
     ):  # Consecutive seeds shuffle the tasks, so the first are a fair sample.
-        if is_sample := tried > 0 and time.monotonic() > deadline:
+        if is_sample := seed > 0 and time.monotonic() > deadline:
             break
         env.reset(seed=seed)
         if env.task.solution is not None:
@@ -51,13 +51,16 @@ def _report(tag: str, env: CodeSandboxEnv, count: int, seconds: float) -> None:
                 failures.append(f"{env.task.place}: {result.failure}")
     env.end_episode()
     if not tried:
-        logger.info("%s: there are no reference solutions to try the tests on.", tag)
+        logger.info("%s: found no reference solutions to try the tests on.", tag)
         return
     sample = f", in a sample of the {count:,} tasks" if is_sample else ""
     text = (
         f"{tag}: {len(failures):,} of {tried:,} reference solutions fail their own tests{sample}."
     )
     if failures:
-        logger.warning("%s", printable(f"{text} The first is {failures[0]}"))
+        text += f" The first is {failures[0]}"
+        if any("ModuleNotFoundError" in failure for failure in failures):
+            text += "\nCode can import only the packages that options.sandbox.packages names."
+        logger.warning("%s", printable(text))
     else:
         logger.info("%s", text)

@@ -19,7 +19,7 @@ class SandboxSettings(Settings):
     """A program's files may take this many MiB in all."""
     output_bytes: int = Field(default=16_384, ge=256)
     """This many bytes of a run's output are kept, and the rest is cut."""
-    packages: tuple[str, ...] = ("numpy", "sympy")
+    packages: tuple[str, ...] = ("numpy", "sympy", "sortedcontainers")
     """Code may import these installed packages and their dependencies, besides the standard library."""
     persistent: bool = False
     """If true, variables and files last from one call to the next within an episode."""

@@ -26,6 +26,8 @@ class Outline:
     """Tests that the author skips or expects to fail, as `test_a` or `Class.test_a`."""
     is_script: bool
     """It has no tests for pytest to collect, and its top level checks something."""
+    as_main: bool
+    """Whether to run what stands under `if __name__ == "__main__"`, which may check something too."""
     can_fail: bool
 
 
@@ -47,11 +49,13 @@ def outline(code: str, setup: str = "") -> Outline:
     helpers = _helpers(definitions, top_level)
     skipped = [name for node in definitions for name in _switched_off(node)]
     tests = [
-        node for node in definitions if _is_test(node) and node.name not in (*helpers, *skipped)
+        node
+        for node in definitions
+        if _is_test(node, definitions) and node.name not in (*helpers, *skipped)
     ]
     known = [node for node in (*statements(setup), *body) if isinstance(node, _Definition)]
-    if tests:  # pytest does not run what only a script would.
-        top_level = [node for node in top_level if not _is_for_scripts(node)]
+    for_scripts = list(filter(_is_for_scripts, top_level))
+    others = [node for node in known if node not in tests]
     fixtures = [node for node in definitions if "fixture" in _decorators(node)] if tests else []
     can_fail = _reaches_check([*top_level, *tests, *fixtures], known)
     return Outline(
@@ -59,19 +63,25 @@ def outline(code: str, setup: str = "") -> Outline:
         helpers=tuple(helpers),
         skipped=tuple(skipped),
         is_script=can_fail and not tests,
+        as_main=_reaches_check(for_scripts, others) or not tests,
         can_fail=can_fail,
     )
 
 
-def _is_test(node: _Definition) -> bool:
+def _is_test(node: _Definition, definitions: list[_Definition]) -> bool:
     if not isinstance(node, ast.ClassDef):
         return node.name.startswith("test") and "fixture" not in _decorators(node)
-    is_test_class = node.name.startswith("Test") or "Test" in "".join(map(ast.unparse, node.bases))
-    members = [member for member in node.body if isinstance(member, _Definition)]
-    opts_out = any(
-        ast.unparse(each) == "__test__ = False" for each in node.body if each not in members
-    )
-    return is_test_class and not opts_out and any(map(_is_test, members))
+    family = [node]
+    for child in family:  # The list grows by the bases that the code defines.
+        names = list(map(_last_name, child.bases))
+        classes = [each for each in definitions if isinstance(each, ast.ClassDef)]
+        family += [each for each in classes if each.name in names and each not in family]
+    is_case = any(_last_name(base).endswith("TestCase") for each in family for base in each.bases)
+    settings = [ast.unparse(each) for each in node.body if isinstance(each, ast.Assign)]
+    if not (is_case or node.name.startswith("Test")) or "__test__ = False" in settings:
+        return False
+    members = [member for each in family for member in each.body if isinstance(member, _Definition)]
+    return any(member.name == "runTest" or _is_test(member, []) for member in members)
 
 
 def _helpers(definitions: list[_Definition], top_level: list[ast.stmt]) -> list[str]:

@@ -144,15 +144,16 @@ class _Suite:
     def _open(self) -> None:
         self._sessions = self._sandbox.open_together(2)
         candidate, program, setup = self._sessions[0], self._program, self._tests.setup
+        errors = ""
         if program.lstrip("\n")[:1] in (" ", "\t"):  # The body of the function whose stub is given.
             program = f"{setup.rstrip()}\n{program}"
-        elif setup:
-            candidate.run(setup, as_main=False)
+        elif setup:  # It may fail here and still serve the tests, if it uses the program.
+            errors = candidate.run(setup, as_main=False).stderr
         if not candidate.alive:
             raise Stopped("The setup ended the program.")
         run = candidate.run(program, as_main=False)
         if run.failed or not candidate.alive:
-            raise Stopped(_why_it_failed(run.stopped, run.stderr))
+            raise Stopped(_why_it_failed(run.stopped, errors or run.stderr))
 
     def _close(self) -> None:
         while self._sessions:

@@ -101,7 +101,12 @@ def _setup(pieces: list[str], question: str, row: TableRow) -> str:
         return "\n".join(setup) if isinstance(setup, list) else str(setup or "")
     # In HumanEval's layout, `prompt` holds the code that comes before the program.
     starts = [code for code in (question, row.find("prompt")) if isinstance(code, str)]
-    return next(filter(statements, starts), "")
+    return next((code for code in starts if _defines_something(code)), "")
+
+
+def _defines_something(code: str) -> bool:
+    """A question of one word is Python too."""
+    return any(not isinstance(node, ast.Expr | ast.AnnAssign) for node in statements(code))
 
 
 def _runnable(pieces: list[str], setup: str, entry_point: str, row: TableRow) -> tuple[str, ...]:
@@ -137,7 +142,7 @@ def _with_call(piece: str, setup: str, entry_point: str) -> str:
         if not any(isinstance(node, ast.Name) and node.id == "check" for node in others):
             return f"{piece}\ncheck({entry_point})"
     if ">>>" in piece and not outline(piece, setup).can_fail:
-        documented = [ast.Module(body, []), *functions.values()]
+        documented: list[ast.Module | ast.FunctionDef] = [ast.Module(body, []), *functions.values()]
         text = "\n\n".join(ast.get_docstring(node) or "" for node in documented)
         return piece + _RUN_EXAMPLES.format(text=text) if _has_examples(text) else piece
     return piece

@@ -14,6 +14,7 @@ import itertools
 import sys
 import types
 from collections import deque
+from enum import Enum
 from typing import Any
 
 from . import containers, proxies, values
@@ -28,12 +29,17 @@ _DATA_TYPES = {**values.TYPES, **containers.TYPES}
 class Codec:
     """One side's view of what has crossed. The two sides differ in the methods at the top."""
 
+    shows_asserts = True
+    """Whether the other side may read the message of an `AssertionError`."""
+
     def __init__(self, first_number: int) -> None:
         self._new_numbers = itertools.count(first_number, 2)  # The other side has those between.
         self._objects: dict[int, Any] = {}
         self._shared: dict[int, Shared] = {}
         self._numbers: dict[int, int] = {}
         """The number of each object and container, by its `id`."""
+        self.hashes: dict[int, int | None] = {}
+        """The hash of each proxy's object, if it has one, by the proxy's `id`."""
         self._unsent: deque[int] = deque()
         self._new: list[Any] = []
 
@@ -88,11 +94,13 @@ class Codec:
             return self._share(value, description)
         if copied := values.take_apart(value):
             return [copied[0], *map(self._encode, copied[1])]
-        if issubclass(kind, type) and _DATA_TYPES.get(value.__name__) is value:
-            return ["type", value.__name__]
+        if issubclass(kind, type) and _DATA_TYPES.get(type_name := value.__name__) is value:
+            return ["type", type_name]
         if name := self.library_name(value):
             return ["library", *name]
-        if self.is_record(kind):
+        if issubclass(kind, Enum) and self.is_record(kind):
+            return ["member", kind.__name__, self._encode(value.value)]
+        if self.is_record(kind) and not issubclass(kind, BaseException):
             return self._share(value, ["record", kind.__name__])
         if issubclass(kind, type) and self.is_record(value):
             return ["record", value.__name__]
@@ -113,6 +121,8 @@ class Codec:
             return self.from_library(*parts)
         if kind == "record":
             return self.record_class(parts[0])
+        if kind == "member" and issubclass(members := self.record_class(parts[0]), Enum):
+            return members(self._decode(parts[1]))
         return values.rebuild(kind, list(map(self._decode, parts)))
 
     def _introduce(self, value: Any, description: list[Any]) -> int:
@@ -143,15 +153,15 @@ class Codec:
         self._objects[number] = value
         return ["number", number]
 
-    shows_asserts = True
-
     def _make(self, number: int, kind: str, parts: list[Any]) -> None:
         if number in self._objects or number in self._shared:
             raise ValueError("The number is in use.")
+        made: Any
         if kind == "class":
             made = self._objects[number] = proxies.mirror_class(self, *parts)
         elif kind == "object":
-            made = self._objects[number] = _make_proxy(*parts)
+            made = self._objects[number] = _make_proxy(*parts[:2])
+            self.hashes[id(made)] = parts[2]
         elif kind == "error":
             made = self._objects[number] = _make_error(*parts)
         elif kind == "record":
@@ -176,6 +186,21 @@ def is_library(module: str) -> bool:
     return getattr(sys.modules.get(module), "__spec__", None) is not None
 
 
+def has_plain_instances(kind: Any) -> bool:
+    """Whether it is a class of this side's own code, whose instances hold only a `__dict__`."""
+    bases = kind.__mro__[:-1] if type(kind) is type else ()
+    is_plain = [not is_library(base.__module__) and "__slots__" not in vars(base) for base in bases]
+    return bool(is_plain) and all(is_plain)
+
+
+def can_be_shared(kind: Any) -> bool:
+    """Whether a class that both sides define, as they do the setup's, can count as one class."""
+    if not isinstance(kind, type) or isinstance(kind, proxies.ProxyClass):
+        return False
+    is_own = not is_library(kind.__module__)
+    return has_plain_instances(kind) or (is_own and issubclass(kind, Enum | Exception))
+
+
 def _describe_class(kind: type) -> list[Any]:
     def is_mirrored(base: type) -> bool:
         is_own = not is_library(base.__module__) and not isinstance(base, proxies.ProxyClass)
@@ -183,7 +208,8 @@ def _describe_class(kind: type) -> list[Any]:
 
     bases = tuple(filter(is_mirrored, kind.__mro__[1:]))
     methods = {name for base in kind.__mro__[:-1] for name in vars(base)} | {"__str__", "__repr__"}
-    return ["class", kind.__name__, bases, tuple(proxies.SPECIAL_METHODS & methods)]
+    like = next((name for name, base in proxies.PASSES_FOR.items() if issubclass(kind, base)), None)
+    return ["class", kind.__name__, bases, tuple(proxies.SPECIAL_METHODS & methods), like]
 
 
 def _arguments_of(error: BaseException) -> tuple[Any, ...]:
@@ -206,13 +232,11 @@ def _hash_of(value: Any) -> int | None:
     return None
 
 
-def _make_proxy(kind: Any, plain: Any, hashed: int | None) -> Any:
-    if not isinstance(kind, proxies.ProxyClass):  # Such as a bare `object()`.
+def _make_proxy(kind: Any, plain: Any) -> Any:
+    if type(kind) is not proxies.ProxyClass:  # Such as a bare `object()`.
         return object()
     base: Any = next((base for base in proxies.PLAIN_BASES if issubclass(kind, base)), None)
-    proxy = base.__new__(kind, plain) if base else object.__new__(kind)
-    proxies.state(proxy)["_ragenv_hash"] = hashed
-    return proxy
+    return base.__new__(kind, plain) if base else object.__new__(kind)  # type: ignore[arg-type]
 
 
 def _make_error(kind: Any, arguments: Any, attributes: Any, cause: Any) -> BaseException:

@@ -10,6 +10,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import chain
 from typing import Any
 
@@ -50,7 +51,7 @@ def describe(value: Any) -> list[Any] | None:
 
 
 def make_empty(kind: str, *arguments: Any) -> Any:
-    maker = sys.modules["numpy"].zeros if kind == "ndarray" else TYPES[kind]
+    maker = import_module("numpy").zeros if kind == "ndarray" else TYPES[kind]
     return maker(*arguments)
 
 
@@ -86,7 +87,7 @@ def _fill_array(array: Any, items: list[Any]) -> None:
         for index, item in enumerate(items):
             array.flat[index] = item
     elif array.size:
-        array.flat = sys.modules["numpy"].frombuffer(items[0], array.dtype)
+        array.flat = import_module("numpy").frombuffer(items[0], array.dtype)
 
 
 def _is_array(value: Any) -> bool:

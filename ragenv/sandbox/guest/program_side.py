@@ -9,7 +9,6 @@ import copy
 import importlib
 import logging
 import os
-import random
 import socket
 import sys
 import types
@@ -18,7 +17,7 @@ from collections import UserList
 from collections.abc import Mapping, Set
 from typing import Any, NoReturn
 
-from .codec import is_library
+from .codec import can_be_shared, is_library
 from .peer import Peer
 
 
@@ -46,7 +45,7 @@ class ProgramSide(Peer):
     def serve(self, envelope: dict[str, Any]) -> NoReturn:
         """Answer the request in `envelope`, and all that follow."""
         warnings.simplefilter("always")
-        warnings.showwarning = lambda warning, *_: self._events.append(("warning", warning))  # type: ignore[assignment]
+        warnings.showwarning = lambda warning, *_: self._events.append(("warning", warning))
         _, request = self._read(envelope)
         while True:
             outcome = self._perform(request)
@@ -75,18 +74,17 @@ class ProgramSide(Peer):
                 os.environ.clear()
                 os.environ.update(value)
             elif subject == "seed":
-                _seed(*value)
+                importlib.import_module(value[0]).seed(*value[1])
             elif subject == "logging" and value:
                 self._pass_on_logs()
 
     def is_record(self, kind: type) -> bool:
-        is_own = not is_library(kind.__module__)
-        return is_own and kind.__name__ in self._record_names and _has_plain_instances(kind)
+        return kind.__name__ in self._record_names and can_be_shared(kind)
 
-    def record_class(self, name: str) -> type:
+    def record_class(self, name: str) -> Any:
         self._record_names.add(name)
-        own = vars(self._module).get(name)
-        if isinstance(own, type) and _has_plain_instances(own):
+        own: Any = vars(self._module).get(name)
+        if can_be_shared(own):
             return own
         if name not in self._stand_ins:
 
@@ -118,24 +116,14 @@ class ProgramSide(Peer):
             setattr(target, name, value)
 
     def _pass_on_logs(self) -> None:
-        events = self
+        side = self
 
         class Handler(logging.Handler):
             def emit(self, record: logging.LogRecord) -> None:
-                events._events.append(("log", record.name, record.levelno, record.getMessage()))
+                side._events.append(("log", record.name, record.levelno, record.getMessage()))
 
         logging.root.addHandler(Handler())
         logging.root.setLevel(logging.NOTSET)  # The tests' own levels decide.
-
-
-def _has_plain_instances(kind: Any) -> bool:
-    """Whether all that an instance holds is in its `__dict__`."""
-    bases = kind.__mro__[:-1]
-    return all(not is_library(base.__module__) and "__slots__" not in vars(base) for base in bases)
-
-
-def _seed(module: str, arguments: tuple[Any, ...]) -> None:
-    (random if module == "random" else importlib.import_module(module)).seed(*arguments)
 
 
 def _plain_copy(value: Any) -> Any:

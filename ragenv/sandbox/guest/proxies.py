@@ -4,8 +4,10 @@ A proxy's class mirrors the real one, with the same name and bases, so `isinstan
 as usual. It has only those special methods that the real class has.
 """
 
+import re
 import types
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 ARITHMETIC = [
@@ -20,11 +22,10 @@ aiter anext fspath copy deepcopy"""
 SPECIAL_METHODS = frozenset([*ARITHMETIC, *ORDERINGS, *(f"__{name}__" for name in _OTHERS.split())])
 PLAIN_BASES = (int, float, str, bytes, tuple, frozenset)
 """The proxy for an instance of one of these holds a copy of its value, and compares as that does."""
+PASSES_FOR = {kind.__name__: kind for kind in (list, dict, set, types.GeneratorType, re.Match)}
+"""`isinstance` takes a proxy for one of these if its object is one."""
 
-_READABLE = frozenset(
-    f"__{name}__"
-    for name in ("name", "qualname", "doc", "wrapped", "members", "annotations", "dict")
-)
+_READABLE = re.compile("__(name|qualname|doc|wrapped|members|annotations|dict)__")
 
 
 class ProxyClass(type):
@@ -87,8 +88,10 @@ class Proxy:
         return self._ragenv_peer.ask("deepcopy", self)
 
 
-def mirror_class(peer: Any, name: str, bases: tuple[type, ...], methods: tuple[str, ...]) -> type:
-    """`methods` are the names of the special methods that the real class has."""
+def mirror_class(
+    peer: Any, name: str, bases: tuple[type, ...], methods: tuple[str, ...], like: str | None
+) -> type:
+    """`methods` are the special methods that the real class has. `like` is a key of `PASSES_FOR`."""
     bases = tuple(base for base in bases if base is not object)
     if not any(isinstance(base, ProxyClass) for base in bases):
         bases = (Proxy, *bases)
@@ -96,6 +99,9 @@ def mirror_class(peer: Any, name: str, bases: tuple[type, ...], methods: tuple[s
     if any(issubclass(base, PLAIN_BASES) for base in bases):
         forwarded &= {"__str__", "__repr__", "__format__"}
     body: dict[str, Any] = {method: _forwarder(method) for method in forwarded}
+    body |= {key: property(partial(_get, name=key)) for key in ("__doc__", "__dict__")}
+    if like:
+        body["__class__"] = PASSES_FOR[like]
     if "__eq__" in forwarded:
         body |= {"__hash__": _hash, "__ne__": object.__ne__}
     if "__await__" in forwarded:
@@ -110,15 +116,9 @@ def mirror_class(peer: Any, name: str, bases: tuple[type, ...], methods: tuple[s
     return mirror
 
 
-def state(proxy: Any) -> dict[str, Any]:
-    """The attributes that the proxy holds itself."""
-    attributes: dict[str, Any] = object.__getattribute__(proxy, "__dict__")
-    return attributes
-
-
 def _get(proxy: Any, name: str) -> Any:
     # Libraries probe for special attributes, such as `__array__`, and would act on the answer.
-    if name.startswith("__") and name.endswith("__") and name not in _READABLE:
+    if name.startswith("__") and name.endswith("__") and not _READABLE.fullmatch(name):
         raise AttributeError(name)
     return proxy._ragenv_peer.ask("getattr", proxy, name)
 
@@ -131,7 +131,7 @@ def _forwarder(method: str) -> Callable[..., Any]:
 
 
 def _hash(proxy: Proxy) -> int:
-    if (number := state(proxy)["_ragenv_hash"]) is None:
+    if (number := proxy._ragenv_peer.hashes.get(id(proxy))) is None:
         raise TypeError(f"unhashable type: '{type(proxy).__name__}'")
     return int(number)
 

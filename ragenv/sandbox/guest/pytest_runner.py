@@ -4,7 +4,6 @@ The tests share a folder with the program. So they are never written to a file, 
 folder is imported or read as configuration.
 """
 
-import ast
 import contextlib
 import functools
 import inspect
@@ -21,11 +20,11 @@ from typing import Any, NoReturn
 
 import pytest
 
-from . import wire
-from .codec import is_library
+from . import rewriting, wire
+from .codec import can_be_shared, is_library
 from .proxies import Proxy, ProxyClass
 from .scope import Scope, solution_module
-from .tests_side import TestsSide, is_plain_class
+from .tests_side import TestsSide
 
 _FILE = "/test_solution.py"
 _UNUSED_PLUGINS = """assertion cacheprovider doctest faulthandler junitxml pastebin setuponly setupplan
@@ -105,6 +104,7 @@ def prepare() -> tuple[pytest.Session, _Plugin]:
 def serve(host: socket.socket, request: dict[str, Any]) -> NoReturn:
     """Answer `request`, which is to collect tests, and all that follow."""
     tester = _Tester(TestsSide(host), request["to_define"])
+    reply: dict[str, Any]
     while True:
         try:
             if request["op"] == "collect":
@@ -133,10 +133,11 @@ class _Tester:
         self._items: list[pytest.Item] = []
         self._module = types.ModuleType("tests")
         self._has_run_setup = False
-        vars(self._module).update(__builtins__=self.scope, __file__=_FILE)
+        vars(self._module).update(__builtins__=self.scope, __file__=f"{Path.cwd()}{_FILE}")
         sys.modules.update(
             solution=solution_module(side, self.scope), tests=self._module, __main__=self._module
         )
+        self.scope.update(rewriting.helpers(side))
         side.namespace = vars(self._module)
         _import_nothing_from(Path.cwd())
         _leave_running_to_pytest()
@@ -155,7 +156,7 @@ class _Tester:
             self._has_run_setup = True
             self._run_setup(request["setup"])
         earlier = dict(names)
-        names["__name__"] = "__main__" if request["is_script"] else "tests"
+        names["__name__"] = "__main__" if request["as_main"] else "tests"
         self._execute(request["code"])
         self.plugin.helpers = {name for name in earlier if names.get(name) is earlier[name]}
         self.plugin.helpers.update(request["helpers"])
@@ -181,7 +182,7 @@ class _Tester:
         for name in self._to_define:
             names.pop(name, None)
             self.side.records.pop(name, None)
-        classes = filter(is_plain_class, names.values())
+        classes = filter(can_be_shared, names.values())
         self.side.records.update({kind.__name__: kind for kind in classes})
 
     def _execute(self, code: str) -> None:
@@ -189,31 +190,11 @@ class _Tester:
         self.side.expects_stop_iteration |= "StopIteration" in code
         self.side.surroundings.watch(code)
         linecache.cache[_FILE] = (len(code), None, code.splitlines(keepends=True), _FILE)
-        source = _ExplicitSuper().visit(ast.parse(code)) if "super(" in code else code
         try:
-            exec(compile(source, _FILE, "exec"), vars(self._module))
+            exec(compile(rewriting.rewritten(code), _FILE, "exec"), vars(self._module))
         except SystemExit as stop:  # A script may end so. The program may not end it.
             if stop.code or self.side.is_from_program(stop):
                 raise
-
-
-class _ExplicitSuper(ast.NodeTransformer):
-    """Rewrites `super()` in methods, so that it also works in a subclass of the program's class."""
-
-    def __init__(self) -> None:
-        self._instance = ""
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        outer = self._instance
-        self._instance = node.args.args[0].arg if node.args.args else ""
-        self.generic_visit(node)
-        self._instance = outer
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        if self._instance and ast.unparse(node) == "super()":
-            return ast.parse(f"_ragenv_super(__class__, {self._instance})", mode="eval").body
-        return self.generic_visit(node)
 
 
 def _items(node: Any) -> Generator[pytest.Item, None, None]:
@@ -248,7 +229,7 @@ def _import_nothing_from(folder: Path) -> None:
 
 def _leave_running_to_pytest() -> None:
     """A file of tests often ends by starting a runner, which would run them twice or exit."""
-    run_unittest = unittest.main
+    run_unittest: Any = unittest.main
 
     def main(*arguments: Any, exit: bool = True, **keywords: Any) -> Any:
         return None if exit else run_unittest(*arguments, exit=False, **keywords)

@@ -27,7 +27,7 @@ class Scope(dict[str, Any]):
     """
 
     def __init__(self, side: TestsSide, to_define: list[str]) -> None:
-        super().__init__(__import__=__import__, _ragenv_super=side.super_of)
+        super().__init__(__import__=__import__)
         self._side = side
         self._to_define = to_define
         self._wanted: dict[str, set[str]] = {}

@@ -16,7 +16,7 @@ from numbers import Number
 from typing import Any
 
 from . import proxies
-from .codec import is_library
+from .codec import has_plain_instances, is_library
 from .peer import Peer
 from .proxies import Proxy, ProxyClass
 from .surroundings import Surroundings
@@ -99,7 +99,7 @@ class TestsSide(Peer):
     def is_record(self, kind: type) -> bool:
         if self.records.get(kind.__name__) is kind:
             return True
-        if is_plain_class(kind) and not _has_behaviour(kind):
+        if has_plain_instances(kind) and not _has_behaviour(kind):
             return self.records.setdefault(kind.__name__, kind) is kind
         return False
 
@@ -155,12 +155,6 @@ class TestsSide(Peer):
             cell.cell_contents = made
         return made
 
-    def super_of(self, kind: Any, instance: Any) -> Any:
-        """`super(kind, instance)`, which for a mirrored class only the program's side can follow."""
-        if isinstance(kind, ProxyClass):
-            return _Super(lambda name: self.ask("inherited", kind, instance, name))
-        return super(kind, instance)
-
     def _equals(self, proxy: Proxy, other: Any) -> Any:
         if proxy is other:
             return True
@@ -201,26 +195,6 @@ class TestsSide(Peer):
     def _is_named(self, proxy: Proxy) -> bool:
         """Whether the tests have asked for the object's class, and so expect such objects."""
         return isinstance(proxy, tuple(self._named_classes))
-
-
-class _Super:
-    def __init__(self, look_up: Callable[[str], Any]) -> None:
-        self.look_up = look_up
-
-    def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(self, "look_up")(name)
-
-
-def is_plain_class(kind: Any) -> bool:
-    """Whether the tests define this class, and all that an instance holds is in its `__dict__`."""
-    return (
-        type(kind) is type
-        and kind is not object
-        and all(
-            not is_library(base.__module__) and "__slots__" not in vars(base)
-            for base in kind.__mro__[:-1]
-        )
-    )
 
 
 def _has_behaviour(kind: type) -> bool:

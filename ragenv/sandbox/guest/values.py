@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
@@ -70,9 +71,9 @@ def take_apart(value: Any) -> tuple[str, Sequence[Any]] | None:
 
 def rebuild(kind: str, parts: list[Any]) -> Any:
     if kind == "numpy":
-        return sys.modules["numpy"].frombuffer(parts[1], parts[0])[0]
+        return import_module("numpy").frombuffer(parts[1], parts[0])[0]
     if kind.startswith("sympy"):
-        return _formula(kind, parts, sys.modules["sympy"])
+        return _formula(kind, parts, import_module("sympy"))
     return _TYPES[TYPES[kind]][1](*parts)
 
 
