@@ -13,7 +13,7 @@ VERL_ANSWER = "reward_model.ground_truth"
 QUESTIONS = (
     (
         "question.stem", "question", "problem", "prompt", *CHAT_COLUMNS, "instruction", "query",
-        "problem_description", "problem_statement", "question_content",
+        "problem_description", "problem_statement", "question_content", "question_stem",
     ),
     ("text", "input"),
     ("description", "skeleton"),
@@ -31,7 +31,7 @@ CONTEXTS = (
     "context", "contexts", "passage", "passages", "paragraph", "paragraphs", "article", "story",
     "document", "documents", "background", "body", "table", "input", "starter_code",
 )  # fmt: skip
-CHOICES = ("choices", "options", "answer_choices", "question.choices")
+CHOICES = ("choices", "options", "answer_choices", "endings", "question.choices")
 ONE_CHOICE = ("option", "choice", "op", "answer", "")  # As in option_a, choice1 and a bare A.
 SOLUTIONS = (
     "canonical_solution", "solution", "code", "extra_info.solution", "extra_info.answer",
@@ -41,12 +41,8 @@ TEST_COLUMNS = (
     "extra_info.inputs_outputs", "inputs_outputs", "input_output", "extra_info.test_cases",
     "test_cases", "test_list", "tests", "test", "test_code",
 )  # fmt: skip
-WITH_TESTS = (
-    "entry_point",
-    "test_setup_code",
-    "test_imports",
-    "prompt",
-)  # What `read_tests` uses.
+# These have no role of their own, but are read: the first with the tests, and the others always.
+WITH_TESTS = ("entry_point", "test_setup_code", "test_imports", "prompt")
 WITH_ANY = ("data_source", "extra_info")
 USUAL = {
     "question": sum(QUESTIONS, ()),
