@@ -31,9 +31,9 @@ class RunError(_PrintableError, RuntimeError):
     """A run or an evaluation could not go on. Commands print the message and exit with status 1."""
 
 
-def check_format_version(found: object, known: int, where: object) -> None:
-    """Refuse a stored file whose format is not the one that this version reads."""
-    if found != known:
+def check_format_version(found: object, latest: int, where: object) -> None:
+    """Refuse a stored file whose format is neither the `latest` nor an earlier one."""
+    if found not in range(1, latest + 1):
         raise UsageError(f"{where} has format version {found}; upgrade ragenv to read it.")
 
 

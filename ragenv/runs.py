@@ -93,9 +93,7 @@ def read_stored_settings(path: Path) -> dict[str, Any]:
 
 def upgraded(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     """The settings that were stored in `path`, in today's format. A later format is refused."""
-    version = stored.get("format_version")
-    if version not in range(1, migrations.FORMAT_VERSION):
-        check_format_version(version, migrations.FORMAT_VERSION, path)
+    check_format_version(stored.get("format_version"), migrations.FORMAT_VERSION, path)
     return migrations.upgrade(stored, stored["format_version"])
 
 

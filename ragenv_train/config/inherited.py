@@ -76,10 +76,7 @@ def from_model(name: str, subfolder: str = "", *, offline: bool) -> Inherited | 
 
 def from_run(folder: Path, model: Inherited) -> Inherited:
     """A run that has begun goes on as it began, whatever has become of the `model` it started from."""
-    if not ((folder / "config.yaml").is_file() and (folder / "checkpoints").is_dir()):
-        return model
-    stored = unresolved(read_layer(folder / "config.yaml"))
-    if not stored.keys() >= {"format_version", "profile", "envs", "turn", "context"}:
+    if (stored := _settings_of_run(folder)) is None:
         return model
     of_model = dict(leaves(model.settings))
 
@@ -88,6 +85,25 @@ def from_run(folder: Path, model: Inherited) -> Inherited:
         return of_model.get(path, value) if isinstance(value, Reference) else escape(value)
 
     return Inherited(stored["profile"], map_leaves(stored, as_setting))
+
+
+def from_first_format(folder: Path) -> Layer | None:
+    """What a run that began in format 1 keeps, although the presets now say otherwise."""
+    stored = _settings_of_run(folder)
+    if stored is None or any(env.get("split_version") != 1 for env in stored["envs"].values()):
+        return None
+    envs = {tag: {"split_version": 1, "turn": env["turn"]} for tag, env in stored["envs"].items()}
+    penalties = {key: stored["turn"][key] for key in ("format_penalty", "length_penalty")}
+    return {"envs": envs, "turn": penalties}
+
+
+def _settings_of_run(folder: Path) -> Layer | None:
+    """None unless a run has begun in `folder`."""
+    if not ((folder / "config.yaml").is_file() and (folder / "checkpoints").is_dir()):
+        return None
+    stored = unresolved(read_layer(folder / "config.yaml"))
+    is_whole = stored.keys() >= {"format_version", "profile", "envs", "turn", "context"}
+    return stored if is_whole else None
 
 
 def find_prompt_format(name: str, subfolder: str = "", *, offline: bool = False) -> Layer | None:

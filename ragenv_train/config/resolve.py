@@ -59,18 +59,24 @@ def resolve(
     outside = UserSettings(file, given)
     env = None if is_saved_run and "envs" in file else outside.env
 
-    def build(kept: Inherited | None) -> tuple[RunSettings, list[str]]:
+    def build(
+        kept: Inherited | None, earlier: Layer | None = None
+    ) -> tuple[RunSettings, list[str]]:
         profile = _choose_profile(outside, has_gpu, kept)
         user = UserSettings(_read_config(config, profile_chain(profile)) if config else {}, given)
-        settings, notes = _merge_layers(profile, env, kept, user, given)
+        below = _profile_and_preset(profile, env, earlier)
+        settings, notes = _merge_layers(profile, below, kept, user, given)
         notes += idle_settings(settings, flatten(given if is_saved_run else user.ours))
         return _with_implied(settings), notes
 
     of_model = None if is_saved_run else _inherited_from_model(outside, offline)
     settings, notes = build(of_model)
-    if of_model:
-        kept = inherited.from_run(Path(str(settings.out)).expanduser(), of_model)
-        settings, notes = build(kept)
+    folder = Path(str(settings.out)).expanduser()
+    earlier = None if is_saved_run else inherited.from_first_format(folder)
+    kept = inherited.from_run(folder, of_model) if of_model else None
+    if earlier or kept:
+        settings, notes = build(kept, earlier)
+    if kept:
         if changes := kept.changes(settings):
             notes.append(f"The model was trained in another reply format: {', '.join(changes)}.")
         elif kept is of_model:
@@ -82,14 +88,24 @@ def resolve(
     return settings
 
 
+def _profile_and_preset(profile: str, env: str | None, earlier: Layer | None) -> Layer:
+    """`earlier` is what the run that is being resumed keeps in place of the preset's values."""
+    chain = profile_chain(profile)
+    layer = read_layer(PROFILES / f"{profile}.yaml")
+    if env:
+        layer = merge([layer, env_layer(env, chain)])
+    if earlier:
+        envs = {
+            tag: own | earlier["envs"].get(tag, {}) for tag, own in layer.get("envs", {}).items()
+        }
+        layer = merge([layer | {"envs": envs}, {"turn": earlier["turn"]}])
+    return layer
+
+
 def _merge_layers(
-    profile: str, env: str | None, kept: Inherited | None, user: UserSettings, given: Layer
+    profile: str, below: Layer, kept: Inherited | None, user: UserSettings, given: Layer
 ) -> tuple[RunSettings, list[str]]:
     """The settings, and notes for the user on how they came about."""
-    chain = profile_chain(profile)
-    below = read_layer(PROFILES / f"{profile}.yaml")
-    if env:
-        below = merge([below, env_layer(env, chain)])
     defaults = RunSettings.model_construct().model_dump(mode="json")
     layer, notes, mistakes = user.translate(merge([defaults, below]))
     if mistakes:
