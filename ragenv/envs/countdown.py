@@ -23,6 +23,7 @@ RIGHT_NUMBERS_REWARD = 0.1
 _TOLERANCE = Fraction(1, 100_000)
 _COLUMNS = ("nums", "numbers", "target", "reward_model")
 _MAX_NUMBERS = 12
+_GROUP_OF_THOUSANDS = re.compile(r"\d\.\d{3}(?!\d)|\d[, ]0\d\d(?!\d)")
 _FOUR_OPERATIONS = re.compile(r"(?!.*(?:\*\s*\*|/\s*/))[\d\s()+\-*/\u00d7\u00f7\u2212]+", re.DOTALL)
 
 
@@ -139,6 +140,12 @@ def _from_row(row: TableRow) -> Puzzle:
     target = row.find("target", "reward_model.ground_truth.target")
     if numbers is None or target is None:
         raise row.missing("nums" if numbers is None else "target")
+    for cell in (numbers, target):
+        if isinstance(cell, str) and _may_have_thousands(cell):
+            raise UsageError(
+                f"{row.place}: {cell!r:.80} could have a mark between thousands. Write each number "
+                "in digits alone, and part the numbers in one way."
+            )
     try:
         parts = numbers if isinstance(numbers, list) else re.findall(r"[^\s,;\[\]]+", str(numbers))
         *values, goal = (Fraction(str(part)) for part in (*parts, target))
@@ -151,3 +158,10 @@ def _from_row(row: TableRow) -> Puzzle:
         f"{row.place}: nums must be up to {_MAX_NUMBERS} whole numbers, none negative, and target "
         f"a whole number, not {json.dumps([numbers, target], default=str)[1:-1]}."
     )
+
+
+def _may_have_thousands(cell: str) -> bool:
+    """As `2.000`, `2 000` and `1,500 3` may. The commas of `1,500,3` part three numbers."""
+    separators = set(re.findall(r"(?<=\d)[\s,;]+(?=\d)", cell))
+    has_odd_comma = len(separators) > 1 and re.search(r"\d,\d{3}(?!\d)", cell)
+    return bool(has_odd_comma or _GROUP_OF_THOUSANDS.search(cell))

@@ -104,3 +104,11 @@ def test_a_bandit_with_several_pairs_of_arms():
             if env.step(env.actions[arm])[4]["success"]:
                 winners.add(env.actions[arm])
     assert winners == {"B", "D"}
+
+
+@pytest.mark.parametrize("row", ["1 1;2.000", "1.000 3;4", "1,500 3;504", "1 000 3;4"])
+def test_countdown_refuses_a_number_that_could_have_thousands(tmp_path, row):
+    path = tmp_path / "puzzles.csv"
+    path.write_text(f"nums;target\n1,500,3;504.0\n{row}\n")
+    with pytest.raises(UsageError, match=r"line 3: .* between thousands"):
+        gym.make("ragenv/Countdown-v0", dataset=path)
