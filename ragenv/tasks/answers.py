@@ -52,8 +52,14 @@ def _last_box(reply: str) -> tuple[int, str] | None:
         rest = reply[box.end() :]
         content = _until_closed(rest) if box["brace"] else _END_WITHOUT_BRACES.split(rest, 1)[0]
         if content is None or not _PLACEHOLDER.fullmatch(content):
-            return box.start(), (content or "").strip()
+            return box.start(), _without_second_braces((content or "").strip())
     return None
+
+
+def _without_second_braces(content: str) -> str:
+    """LaTeX does not show braces around a number. Around anything else, they may be a set's or JSON's."""
+    is_enclosed = content.startswith("{") and content.endswith("}")
+    return content[1:-1] if is_enclosed and as_number(content[1:-1]) is not None else content
 
 
 def _until_closed(text: str) -> str | None:

@@ -65,7 +65,7 @@ _MARKUP = re.compile(
 )
 _ENCLOSED = re.compile(
     r"""(\$\$?|`{1,3}|["']|\*\*)(?P<same>(?:(?!\1).)+)\1|\\[(\[](?P<math>(?:(?!\\[)\]]).)+)\\[)\]]"""
-    r"|[«「](?P<quoted>.+)[»」]|(?P<sentence>.*[^.])[.。।]|(?P<clause>.*\w),"
+    r"|[«「](?P<quoted>.+)[»」]|_(?P<emphasised>[^_]{2,})_|(?P<sentence>.*[^.])[.。।]|(?P<clause>.*\w),"
 )
 _SUPERSCRIPTS = re.compile("[\u00b2\u00b3\u00b9\u2070-\u207f]+")
 _SUBSCRIPTS = re.compile("[\u2080-\u209c]+")

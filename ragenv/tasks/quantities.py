@@ -16,7 +16,7 @@ _OPERAND = rf"(?:\{{ ?-?{_DECIMAL} ?\}}|\d)"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?:(?P<whole>\d+) )?(?P<over>{_DECIMAL}) ?/ ?(?P<under>-?{_DECIMAL})"
     rf"|(?P<units>\d+)? ?\\frac ?(?P<top>{_OPERAND}) ?(?P<bottom>{_OPERAND})"
-    rf"|(?P<plain>{_DECIMAL})(?: ?\\(?:times|cdot) ?10\^\{{?(?P<power>[-+]?\d{{1,3}})(?!\d)\}}?)?)"
+    rf"|(?P<plain>{_DECIMAL})(?: ?(?:\\times|\\cdot|[*x]) ?10\^\{{?(?P<power>[-+]?\d{{1,3}})(?!\d)\}}?)?)"
 )
 _NAME = re.compile(r"([^\W\d_](?:_\w)?) ?= ?(?!.*=)")
 _BASE = re.compile(r"\(?([A-F]*\d[\dA-F.]*)\)?(?: ?_\{?\(?| (?:in )?base )(\d{1,4})\)?\}?")

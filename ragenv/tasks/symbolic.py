@@ -54,12 +54,14 @@ _WARM_UP = (
 )
 _CONNECTIVE = re.compile(r",? ?(?<![\w\\])(and|or)\b")
 _INEQUALITY = re.compile(r"[<>]|\\[lgn]e\b")
+_VECTOR_PRODUCT = re.compile(r"\\(?:vec|hat)\b.*\\times.*\\(?:vec|hat)\b")
 _PAIR = re.compile(r"[(\[][^()\[\]]*,[^()\[\]]*[)\]]")
 _SET = re.compile(r"\\\{.*\\\}|[^(\[=<>]*,[^(\[=<>]*")
 _FUNCTION = re.compile(r"(?<![a-zA-Z\\])((?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp)\b")
 # A command stays as it is. Anything else that this matches is the name of a variable.
 _COMMAND_OR_NAME = re.compile(
-    r"(?P<name>\\(?:vec|hat|bar|dot|ddot|tilde|overline) ?(?:\{[^\W\d]+\}|[^\W\d])'*)"
+    r"(?P<name>\\(?:vec|hat|bar|dot|ddot|tilde|overline) ?(?:\{[^\W\d]+\}|[^\W\d])'*"
+    r"|\\(?:angle|triangle) ?[A-Z]+)"
     r"|\\(?:begin|end|mathbb|operatorname)\{\w+\}|\\(?:[a-zA-Z]+|.)"
     r"|(?P<word>[^\W\d_]{5,})|(?P<letter>[^\W\d_]'*)"
 )
@@ -67,8 +69,11 @@ _SMALL_LETTERS = [*string.ascii_lowercase, *filter(str.islower, GREEK)]
 # These have meanings of their own in math-verify.
 _RESERVED = ("d", "e", "i", r"\gamma", r"\pi", r"\epsilon", r"\iota", r"\upsilon")
 _SPARE_LETTERS = [each for each in _SMALL_LETTERS if GREEK.get(each, each) not in _RESERVED]
-# math-verify passes over quotes, percent signs, dots and bases, and reads a[0] as a product.
-_UNREADABLE = re.compile(r"""['"$%]|dots|\.\d*\.|(?<![\^_])\d_|\b\w\[""")
+# math-verify passes over quotes, percent signs, dots and bases. It reads a[0] as a product, and a
+# date as a subtraction or a division.
+_UNREADABLE = re.compile(
+    r"""['"$%]|dots|\.\d*\.|(?<![\^_])\d_|\b\w\[|\d{4}-\d\d-\d\d|/\d\d?/\d{4}"""
+)
 
 
 class FormulaComparer:
@@ -111,6 +116,8 @@ def _differ_in_form(texts: list[str]) -> bool:
     uses_or = {"or" in _CONNECTIVE.findall(text) for text in texts}
     if len(uses_or) > 1 and all(map(_INEQUALITY.search, texts)):
         return True  # It reads both "and" and "or" as a comma.
+    if any(_VECTOR_PRODUCT.search(text) for text in texts):
+        return True  # It takes both products of vectors for that of numbers.
     if all(":" in text for text in texts):
         return True  # It takes the time 3:30 for the ratio 1:10.
     if any(map(_PAIR.fullmatch, texts)) and any(map(_SET.fullmatch, texts)):

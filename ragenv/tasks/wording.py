@@ -12,6 +12,8 @@ _PUNCTUATION = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
         r"^\(([A-Za-z])\)$|^([A-Za-z])\)$": r"\1\2",  # The label of a choice: (C)
+        r"^\(?([A-Z])[):] ": r"\1 ",  # (C) Lima
+        r"(?<=\b[A-Z]\.) (?=[A-Z]\. ?[A-Z])": "",  # J. K. Rowling
         rf"(?<![\w.])({_LETTER})\.(?={_LETTER}\.|[A-Z]\b)": r"\1",  # U.S. Navy
         r"(?<=[A-Z])\.(?=[A-Z]\b)": "",  # U.S.A
         rf"(?<={_LETTER})\.(?=[ ,])": "",  # St. Louis
@@ -30,7 +32,9 @@ _TOKEN = re.compile(
 )
 _LONG_WORD = re.compile(rf"\b{_LETTER}-?{_WORD}")
 _OPERATOR = re.compile(r"[=+*/^_<>|\\]|\w\(")
-_NAME = re.compile(r"(?:[a-z]|[A-Z][a-z]*)(?:[A-Z][a-z]{2,})+|[A-Z]{2}[a-z]{4,}")  # McCoy, iPhone
+_NAME = re.compile(  # McCoy, iPhone, OBrien, OpenAI
+    r"(?:[a-z]|[A-Z][a-z]*)(?:[A-Z][a-z]{2,})+|[A-Z]{2}[a-z]{4,}|[A-Z][a-z]{3,}[A-Z]+"
+)
 _GENOTYPE = re.compile(r"(?i)(?![ivx]+$)(?:([a-z])\1)+|(?-i:Ii|Xx|Vv)")
 _CHOICES = tuple("ABCDE")
 
@@ -40,6 +44,8 @@ def same_text(answer: str, truth: str) -> bool:
     given, wanted = _tokens(answer), _tokens(truth)
     if len(wanted) == 1 and wanted[0] in _CHOICES:
         return [token.upper() for token in given] == wanted
+    if {*given[:1], *wanted[:1]} == {"a", "A"} and re.fullmatch(rf". {_WORD}", truth):
+        given[0] = wanted[0]  # "A dog" starts a sentence, though its word is too short for prose.
     is_prose = bool(_LONG_WORD.search(f"{answer} {truth}")) and not _OPERATOR.search(truth)
     return any(
         _same_tokens(one, other, is_prose)
