@@ -147,7 +147,7 @@ class ToolEnv(TaskEnv[Problem]):
         if not answer:
             return Grade(0.0, well_formed=False)
         task = self.task
-        right = any(self._grader.is_right(answer, truth, task.question) for truth in task.accepted)
+        right = self._grader.accepts(answer, task.accepted, task.wrong_choices, task.question)
         return Grade(float(right), well_formed=True)
 
     def begin(self, task: Problem) -> str:

@@ -90,9 +90,17 @@ class Item(NamedTuple):
         right = [self.choices[index].letter]
         right += [it.letter for it in self.choices if it.text == text and it.letter not in right]
         replies = [form for it in right for form in (it, f"({it})", f"{it}. {text}")]
-        # Among the blood types A, B and O, the reply "B" has to mean the second choice.
-        is_letter = any(it.letter == text.strip("(). ").upper() for it in self.choices)
-        return replies if is_letter else [*replies, text]
+        return replies if self._is_letter(text) else [*replies, text]
+
+    def wrong(self, way: AnswerAs) -> list[str]:
+        """The texts of the other choices."""
+        accepted = self.accepted(way)
+        texts = (choice.text for choice in self.choices)
+        return [text for text in texts if text not in accepted and not self._is_letter(text)]
+
+    def _is_letter(self, text: str) -> bool:
+        """Among the blood types A, B and O, the reply "B" has to mean the second choice."""
+        return any(it.letter == text.strip("(). ").upper() for it in self.choices)
 
 
 def way_of_answering(items: Sequence[Item], given: AnswerAs | None) -> AnswerAs:

@@ -29,7 +29,7 @@ ANSWERS = (
 )  # fmt: skip
 CONTEXTS = (
     "context", "contexts", "passage", "passages", "paragraph", "paragraphs", "article", "story",
-    "document", "documents", "background", "body", "table", "input", "starter_code",
+    "document", "documents", "background", "premise", "body", "table", "input", "starter_code",
 )  # fmt: skip
 CHOICES = ("choices", "options", "answer_choices", "endings", "question.choices")
 ONE_CHOICE = ("option", "choice", "op", "answer", "")  # As in option_a, choice1 and a bare A.

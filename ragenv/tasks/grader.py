@@ -7,6 +7,7 @@ the right answer is a formula, as mathematics.
 import functools
 import logging
 import re
+from collections.abc import Sequence
 
 from ragenv.errors import UsageError
 from ragenv.tasks.arithmetic import as_text
@@ -37,6 +38,17 @@ class Grader:
         self._isolation, self._mathematics = isolation, mathematics
         if mathematics:
             formula_comparer(isolation)  # What it lacks is an error now, and not in an episode.
+
+    def accepts(
+        self, answer: str, truths: Sequence[str], wrong_choices: Sequence[str], question: str
+    ) -> bool:
+        """Whether the answer is one of `truths`. If it fits a wrong choice too, as `5` fits both
+        `5 m` and `5 km`, it must be spelled as the right one."""
+        if not any(self.is_right(answer, truth, question) for truth in truths):
+            return False
+        if any(self.is_right(answer, wrong, question) for wrong in wrong_choices):
+            return _spelling(answer) in map(_spelling, truths)
+        return True
 
     def is_right(self, answer: str, truth: str, question: str = "") -> bool:
         """The `question` tells what may follow a number, as "people" may after "How many people?"."""
@@ -86,6 +98,10 @@ def _available_comparer(isolation: str) -> FormulaComparer | None:
     except UsageError as error:
         logger.warning("A formula is right only if it is written as in the dataset. %s", error)
         return None
+
+
+def _spelling(text: str) -> str:
+    return "".join(without_text_commands(normalised(text)).split())
 
 
 def _items(latex: str) -> list[Quantity]:

@@ -29,6 +29,7 @@ from ragenv.tasks.columns import (
     guess_column,
     may_be_answer,
 )
+from ragenv.tasks.quantities import as_number
 from ragenv.tasks.sheets import folded
 from ragenv.tasks.tables import TableRow, as_text, structured
 from ragenv.tasks.truths import read_truth
@@ -191,9 +192,12 @@ class _Finder:
         graded = layout.tests or layout.answer
         if graded and self._count_distinct([*shown, graded]) == prompts:
             return  # The rows that repeat a prompt repeat its task.
+        hidden = _unused(self._rows, sum(layout.roles().values(), ()))
+        if layout.solution == "code" and not layout.tests:  # The question may be about that code.
+            hidden.append("code")
         varied = [
             name
-            for name in _unused(self._rows, sum(layout.roles().values(), ()))
+            for name in hidden
             if self._count_distinct([name]) >= 2 * prompts and self._is_prose(name)
         ]
         if varied:
@@ -253,7 +257,24 @@ class _Finder:
                 is_weak = prefix in ("answer", "")
                 if len(run) >= 2 and (not is_weak or self._are_choices(run)):
                     return run
+                if len(run) >= 3 and self._may_be_choices(run, by_number=labels[0].isdigit()):
+                    self.doubts.append(
+                        f"The columns {', '.join(run)} may be the question's choices. Set "
+                        f"columns.choices=[{','.join(run)}] to show them, or columns.choices=false."
+                    )
         return []
+
+    def _may_be_choices(self, columns: Sequence[str], by_number: bool) -> bool:
+        """Whether each answer is the number of one of those columns, or else the words in one."""
+        column = guess_column("answer", self._sample)
+
+        def names_one(row: TableRow) -> bool:
+            answer = str(row.find(column or ""))
+            if by_number:
+                return answer in [name[-1] for name in columns]
+            return as_number(answer) is None and answer in map(row.find, columns)
+
+        return column is not None and all(map(names_one, self._sample))
 
     def _are_choices(self, columns: Sequence[str]) -> bool:
         """Whether their names end in A, B, C, or else the answers are those columns' letters."""

@@ -52,6 +52,8 @@ class Problem:
     place: str = ""
     other_answers: tuple[str, ...] = ()
     """These are accepted as well as `answer`."""
+    wrong_choices: tuple[str, ...] = ()
+    """The texts of a multiple-choice question's other choices."""
     row: Mapping[str, Any] = field(default_factory=dict)
     """All the columns of the dataset's row."""
     asked: str = ""
@@ -160,7 +162,7 @@ def _truths(
             raise
         return truths, []  # The user's own reward function reads the answers.
     for index, item in items.items():
-        truths[index] = Truth(item.accepted(way), truths[index].worked)
+        truths[index] = Truth(item.accepted(way), truths[index].worked, tuple(item.wrong(way)))
     return truths, [f"An answer names its choice by {way}."]
 
 
@@ -208,6 +210,7 @@ def _problem(
         ground_truth=_ground_truth(row, layout, truth),
         place=row.place,
         other_answers=tuple(truth.answers[1:]),
+        wrong_choices=truth.wrong_choices,
         row=row.values,
         asked=str(bare or asked).partition(_TO_DEFINE)[0],
         id_v1=_id_v1(row, question_v1, extra_info),

@@ -9,11 +9,13 @@ from ragenv.errors import UsageError
 from ragenv.reasoning import after_reasoning
 from ragenv.tasks.answers import final_answer
 from ragenv.tasks.chats import gold_reply, is_chat
+from ragenv.tasks.quantities import as_number
 from ragenv.tasks.sheets import folded
 from ragenv.tasks.tables import TableRow, cell_text, structured
 
 # What spreadsheets, pandas and R write where a value is missing or could not be computed.
 _NO_VALUE = re.compile(r"nan|NaN|NaT|<NA>|#?N/A|n/a|#[A-Z/0]+[!?]")
+_HEADING = re.compile(r"(?m)^#{4,}(?=.*\n\s*\S)")
 _PYTHON_LIST = re.compile(r"\['.*'\]", re.DOTALL)
 _MONEY = r"[$€£¥]?\s?(?:\d+(?:\.\d+)?|\d{1,3}(?:,\d{3})+\.\d+)\s?[%€]?"
 _ACCOUNTANTS_NEGATIVE = re.compile(rf"[$€£¥]?\s?\({_MONEY}\)|{_MONEY}(?:,\d+)?-")
@@ -33,17 +35,18 @@ class Truth(NamedTuple):
     """Each of these is accepted."""
     worked: str | None
     """The cell's whole text, if that is a worked solution which ends in the answer."""
+    wrong_choices: tuple[str, ...] = ()
 
 
 def read_truth(cell: Any, row: TableRow) -> Truth:
     if is_chat(cell):
         reply = gold_reply(cell, row) or ""
         said = after_reasoning(reply).strip()
-        return Truth([final_answer(said) or said] if said else [], reply or None)
+        return Truth([_marked_answer(said) or said] if said else [], reply or None)
     texts = (cell_text(value, row).strip() for value in _values(cell, row) if value is not None)
     answers = [text for text in texts if text]
-    if answers and final_answer(answers[0]):
-        return Truth([final_answer(answer) or answer for answer in answers], answers[0])
+    if answers and _marked_answer(answers[0]):
+        return Truth([_marked_answer(answer) or answer for answer in answers], answers[0])
     return Truth(answers, None)
 
 
@@ -53,7 +56,7 @@ def read_truths(rows: Sequence[TableRow], column: str, strict: bool) -> list[Tru
     has_decimal_commas = _has_decimal_commas(cells, rows[0].delimiter)
     truths = []
     for cell, row in zip(cells, rows, strict=True):
-        answers, worked = read_truth(cell, row)
+        answers, worked, _ = read_truth(cell, row)
         if strict:
             if not answers:
                 raise row.missing(column)
@@ -92,24 +95,53 @@ def refuse_totals(rows: Sequence[TableRow], question: str | None, answer: str | 
     """
     if not (question and answer and rows[0].delimiter):
         return
-    total, terms = 0.0, 0
+    whole, section = _Sum(), _Sum()
+    totals = []
     for row in rows:
         if (number := _number(row.find(answer))) is None:
             continue
-        label = str(row.find(question))
-        if (
-            terms >= 2
-            and math.isclose(number, total, rel_tol=1e-9)
-            and not re.search("[?\uff1f]", label)
-        ):
-            words = re.sub(r"\(.*\)", "", label).split()
-            is_label = len(words) <= 3 and not re.search(r"\d", "".join(words))
-            if is_label or (row is rows[-1] and terms >= 4):
-                raise UsageError(
-                    f"{row.place} has no question: {label!r:.80} stands beside the sum of the answers "
-                    "above it, as a total does. Remove it. If it is a task, move it to the top."
-                )
-        total, terms = total + number, terms + bool(number)
+        terms = max(whole.terms_in(number), section.terms_in(number))
+        if terms >= 2 and _is_label(str(row.find(question)), row is rows[-1] and terms >= 4):
+            totals.append(row)
+            section = _Sum()
+        else:
+            whole, section = whole.plus(number), section.plus(number)
+    if totals:
+        first, *others = totals
+        # All are named at once, as the later ones are not known by their sums without the first.
+        places = ", ".join(row.place.rpartition(", ")[2] for row in others)
+        raise UsageError(
+            f"{first.place} has no question: {str(first.find(question))!r:.80} stands beside the sum "
+            "of the answers above it, as a total does. Remove it. If it is a task, move it to the "
+            f"top.{f' The same goes for {places}.' if others else ''}"
+        )
+
+
+class _Sum(NamedTuple):
+    total: float = 0.0
+    terms: int = 0
+
+    def plus(self, number: float) -> "_Sum":
+        return _Sum(self.total + number, self.terms + bool(number))
+
+    def terms_in(self, number: float) -> int:
+        """How many terms add up to `number`. It is 0 if they add up to something else."""
+        return self.terms if math.isclose(number, self.total, rel_tol=1e-9) else 0
+
+
+def _is_label(text: str, may_be_long: bool) -> bool:
+    if re.search(r"[?\uff1f]|\d ?[+*] ?\d", text):
+        return False
+    words = re.sub(r"\(.*\)", "", text).split()
+    return may_be_long or (len(words) <= 3 and not re.search(r"\d", "".join(words)))
+
+
+def _marked_answer(text: str) -> str | None:
+    """A line of words after `####` is a Markdown heading if more text follows it."""
+    answer = final_answer(text)
+    if answer is None or as_number(answer) is not None:
+        return answer
+    return final_answer(_HEADING.sub("", text))
 
 
 def _values(cell: Any, row: TableRow) -> list[Any]:

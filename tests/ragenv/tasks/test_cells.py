@@ -84,6 +84,16 @@ def test_a_total_is_known_by_its_sum_and_not_by_its_words(saved, label, after):
         tasks(saved("a.csv", f"{rows}{label};13,5\n{after}"))
 
 
+def test_every_subtotal_is_named(saved):
+    text = "question,answer\nA?,2\nB?,3\nPart,5\nC?,8\nD?,1\nPart,9\nAll,14\n"
+    with pytest.raises(UsageError, match=r"line 4 has no question.* line 7, line 8\."):
+        tasks(saved("a.csv", text))
+
+
+def test_a_last_sum_is_a_task(saved):
+    assert len(tasks(saved("a.csv", "question,answer\n1+0,1\n1+1,2\n1+2,3\n2+2,4\n5+5,10"))) == 5
+
+
 def test_a_task_may_be_called_total_or_equal_a_sum(saved):
     text = "question,answer\n1+1,2\n2+2,4\n3+3,6\nA dozen?,12\nTotal,5\n"
     assert len(tasks(saved("a.csv", text))) == 5

@@ -286,3 +286,41 @@ def test_an_export_keeps_the_prompt_the_answers_and_the_id(saved, tmp_path, fiel
     [before], [after] = read(path), read(tmp_path / "out/train.jsonl")
     assert (after.id, after.accepted) == (before.id, before.accepted)
     assert after.messages == before.messages
+
+
+@pytest.mark.parametrize(
+    ("choices", "right", "wrong"),
+    [
+        (["5 km", "5 m"], ["5 m", "5 metres", "(B) 5 m", "B) 5 m", "B: 5 m"], ["5", "(A) 5 m"]),
+        (["2/4", "1/2"], ["1/2", "**1 / 2**", "B"], ["2/4", "0.5"]),
+        (["polish", "Polish"], ["Polish.", "b"], ["polish"]),
+    ],
+)
+def test_a_reply_that_fits_a_wrong_choice_is_wrong(saved, choices, right, wrong):
+    path = saved({"question": "Q?", "choices": choices, "answer": "B"})
+    assert rewards(path, right + wrong) == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("names", "answer"),
+    [("abc", {"answer": "Rome"}), (["answer1", "answer2", "answer3"], {"correct": 3})],
+)
+def test_columns_that_may_be_choices_are_not_left_out_unasked(saved, names, answer):
+    path = saved({"question": "Q?", **dict(zip(names, CITIES, strict=True)), **answer})
+    with pytest.raises(UsageError, match="may be the question's choices"):
+        read(path)
+    assert read(path, choices=list(names))[0].question == LISTED
+    assert read(path, choices=False)[0].question == "Q?"
+
+
+def test_one_question_about_many_programs_needs_its_code(saved):
+    rows = [{"question": "Output?", "code": f"print({n} + 1)", "answer": n + 1} for n in range(4)]
+    with pytest.raises(UsageError, match="the task may be in code"):
+        read(saved(*rows))
+    assert read(saved(*rows), context="code")[0].question == "print(0 + 1)\n\nOutput?"
+
+
+def test_a_heading_in_a_gold_reply_is_not_its_answer(saved):
+    replies = ["#### Overview\nIt is Rome.", "#### Steps\nLook.\n#### Rome", "#### 7\nSo it is 7."]
+    path = saved(*({"messages": chat(f"Q{n}?", reply)} for n, reply in enumerate(replies)))
+    assert [problem.answer for problem in read(path)] == [replies[0], "Rome", "7"]
