@@ -68,6 +68,27 @@ def outline(code: str, setup: str = "") -> Outline:
     )
 
 
+def unchecked_comparison(code: str) -> ast.Compare | None:
+    """A comparison that stands alone, or that a test returns, so that its `assert` is missing."""
+    body = statements(code)
+    called = {_last_name(call) for call in _calls(body)} if "return" in code else set()
+    tests = set(outline(code).tests) - called
+    waiting = [node for node in body if not isinstance(node, _Definition) or node.name in tests]
+    for (
+        node
+    ) in waiting:  # The list grows. Under `with` or `try`, a comparison may be meant to raise.
+        if isinstance(node, ast.Expr | ast.Return) and isinstance(node.value, ast.Compare):
+            return node.value
+        if isinstance(node, _Definition | ast.For | ast.While | ast.If):
+            waiting += [
+                each
+                for each in node.body
+                if not isinstance(each, _Definition)
+                or (isinstance(node, ast.ClassDef) and _is_test(each, []))
+            ]
+    return None
+
+
 def _is_test(node: _Definition, definitions: list[_Definition]) -> bool:
     if not isinstance(node, ast.ClassDef):
         return node.name.startswith("test") and "fixture" not in _decorators(node)

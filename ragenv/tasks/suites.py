@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from ragenv.errors import UsageError
-from ragenv.tasks.outlines import outline, statements
+from ragenv.tasks.outlines import outline, statements, unchecked_comparison
 from ragenv.tasks.programs import Tests
 from ragenv.tasks.tables import TableRow, structured
 
@@ -113,15 +113,17 @@ def _runnable(pieces: list[str], setup: str, entry_point: str, row: TableRow) ->
     """The pieces, each of which can fail. One that only prepares something joins the next."""
     runnable, waiting = [], ""
     for piece in pieces:
+        if comparison := unchecked_comparison(piece):
+            raise UsageError(
+                f"{row.place}: nothing checks {ast.unparse(comparison)!r:.80}, so a wrong program "
+                "would pass it. Put an assert before it."
+            )
         code = waiting + _with_call(piece, setup, entry_point)
         if outline(code, setup).can_fail:
             runnable.append(code)
             waiting = ""
-            continue
-        waiting = f"{code}\n"
-        expressions = [each.value for each in statements(piece) if isinstance(each, ast.Expr)]
-        if any(isinstance(each, ast.Compare) for each in expressions):  # Its `assert` is missing.
-            break
+        else:
+            waiting = f"{code}\n"
     if waiting:
         raise UsageError(
             f"{row.place}: a test checks nothing, so a wrong program would pass it. It needs an "

@@ -157,3 +157,16 @@ def test_a_copy_of_the_solution_in_the_tests_is_left_out(rewards, first_line):
 def test_tests_that_cannot_fail_are_refused(rewards, tests):
     with pytest.raises(UsageError, match=r"line 1: .* program would pass"):
         rewards({"tests": tests})
+
+
+@pytest.mark.parametrize(
+    "weak",
+    [
+        "add(1, 2) == 3",
+        "def test_b():\n    return add(1, 2) == 3",
+        "class TestB:\n    def test_b(self):\n        for n in (1, 2):\n            add(1, 2) == 3",
+    ],
+)
+def test_a_missing_assert_is_refused_beside_a_sound_test(rewards, weak):
+    with pytest.raises(UsageError, match=r"line 1: nothing checks 'add\(1, 2\) == 3'"):
+        rewards({"tests": f"def test_a():\n    assert add(0, 0) == 0\n{weak}"})
