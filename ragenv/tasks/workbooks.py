@@ -94,6 +94,10 @@ def _value(cell: Any) -> Any:
     if isinstance(value, str):  # Excel stores a carriage return as _x000D_.
         return value.replace("_x000D_\n", "\n").replace("\r\n", "\n")
     code = _LITERALS.sub("", cell.number_format.split(";")[0])
+    if isinstance(value, datetime.timedelta):
+        return Shown(value, "that duration in another form")
+    if isinstance(value, datetime.time) and not re.fullmatch(r"(?i)hh?:mm(?::ss)?", code):
+        return Shown(value, "that time in another form")  # As 3:30 PM does for 15:30.
     if isinstance(value, datetime.time) and not value.second:
         return f"{value.hour}:{value.minute:02d}"
     if isinstance(value, datetime.datetime) and not {"y", "d"} <= set(code.lower()):

@@ -252,3 +252,21 @@ def test_a_file_past_the_limit_is_refused_without_being_held(tmp_path, saved):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 16 << 20
+
+
+@pytest.mark.parametrize(
+    ("value", "code"),
+    [
+        (datetime.timedelta(hours=26), "[h]:mm"),
+        (datetime.time(15, 30), "h:mm AM/PM"),
+        (datetime.time(0, 3, 30), "mm:ss"),
+    ],
+)
+def test_a_time_that_is_shown_in_another_form_is_refused(tmp_path, value, code):
+    book = openpyxl.Workbook()
+    book.active.append(["question", "answer"])
+    book.active.append(["When?", value])
+    book.active["B2"].number_format = code
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UsageError, match=r"row 2: .* in another form"):
+        tasks(tmp_path / "a.xlsx")
