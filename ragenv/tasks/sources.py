@@ -113,7 +113,8 @@ def from_files(
     version = split_version()
     named: dict[Split, _Names | None] = {"train": files} if isinstance(files, str) else dict(files)
     if version == 1 or not named.get("train"):  # One held-out file then serves both splits.
-        named = {"val": named.get("test"), "test": named.get("val")} | named
+        named.setdefault("test", named.get("val"))
+        named.setdefault("val", named["test"])
     contents = tuple(
         _Content(each, names, tuple(map(read, (names,) if isinstance(names, str) else names)))
         for each, names in named.items()
