@@ -1,6 +1,7 @@
 """The environment in which the user's own agent plays a dataset's rows."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import math
@@ -19,6 +20,7 @@ from ragenv.errors import Outage, UsageError, require
 from ragenv.rollout import Ending
 from ragenv.rollout.recording import Recording
 from ragenv.splits import Split, task_id, text_id
+from ragenv.tasks.chats import before_reply, is_chat, read_chat
 from ragenv.tasks.columns import Columns, guess_column
 from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
@@ -74,6 +76,8 @@ class AgentTask:
     id_v1: str
     """Its id under the rules of `split_version` 1."""
     question: str
+    asked: str
+    """The question, or the user's last message if it is a chat. Empty if no column holds one."""
     row: TableRow
 
 
@@ -244,6 +248,22 @@ def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequenc
         if (question := row.find(column) if column else row.values) is None:
             raise row.missing(str(column))
         text = as_text(question)
-        tasks.append(AgentTask(text_id(text), task_id(" ".join(text.split())), text, row))
+        name, asked = _naming_texts(question, row)
+        id_v1 = task_id(" ".join(text.split()))
+        tasks.append(AgentTask(text_id(name), id_v1, text, asked if column else "", row))
     refuse_totals(rows, column, guess_column("answer", rows))
     return tasks
+
+
+def _naming_texts(question: Any, row: TableRow) -> tuple[str, str]:
+    """The text that makes a task what it is, and what the user asks in it.
+
+    The order of a row's columns is no part of the task, and nor is a reply at the end of a chat.
+    """
+    if is_chat(question):
+        with contextlib.suppress(UsageError):  # Only the agent has to be able to read it.
+            chat = before_reply(read_chat(question, row))
+            asked = [message.text for message in chat if message.role == "user"][-1]
+            return "\n".join(message.text for message in chat), asked
+    text = as_text(dict(sorted(question.items())) if isinstance(question, dict) else question)
+    return text, text

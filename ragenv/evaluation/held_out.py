@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 
 from ragenv.config import EnvSettings
+from ragenv.endpoint.env import AgentTask
 from ragenv.errors import UsageError
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
@@ -20,7 +21,9 @@ _HELD_OUT_SPLITS: tuple[Split, ...] = ("val", "test")
 # Generated tasks have no end, so only those that an evaluation plays first are looked for in a chat.
 _GENERATED_TASKS = 2000
 _SLOW_GENERATED_TASKS = 256
-_WORD_OR_SYMBOL = re.compile(r"\w+|\S")
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so each character counts as a word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD_OR_SYMBOL = re.compile(rf"[^\W{_UNSPACED}]+|\S")
 _SHORT_PHRASE = 3  # Words.
 
 
@@ -51,9 +54,9 @@ class HeldOut:
     def _questions(self) -> "Phrases":
         """A chat may lay out a passage or choices in its own way, so the bare question is enough."""
         listed = (task for _, pool in self._pools() for task in _listed(pool))
-        problems = {task.id: task for task in listed if isinstance(task, Problem)}.values()
-        bare = _unique(problem.asked for problem in problems)
-        return Phrases([*bare, *(problem.question for problem in problems)])
+        rows = {task.id: task for task in listed if isinstance(task, Problem | AgentTask)}.values()
+        bare = _unique(text for task in rows for text in _bare_questions(task))
+        return Phrases([*bare, *(task.question for task in rows)])
 
     @functools.cached_property
     def _starts(self) -> "Phrases":
@@ -83,10 +86,18 @@ def _listed(pool: EnvPool) -> Sequence[HasId]:
     return source.tasks if isinstance(source, Listed) else ()
 
 
+def _bare_questions(task: Problem | AgentTask) -> set[str]:
+    """If an agent's rows have no column for the question, any longer text in a row may be it."""
+    if task.asked or isinstance(task, Problem):
+        return {task.asked}
+    texts = (cell for cell in task.row.values.values() if isinstance(cell, str))
+    return {text for text in texts if len(_words(text)) > _SHORT_PHRASE}
+
+
 def _seeds_to_peek(split: Split, pool: EnvPool) -> range:
     """The seeds of the tasks that are known only by their first observation."""
     if listed := _listed(pool):
-        return range(0 if isinstance(listed[0], Problem) else len(listed))
+        return range(0 if isinstance(listed[0], Problem | AgentTask) else len(listed))
     count = _SLOW_GENERATED_TASKS if pool.is_slow else _GENERATED_TASKS
     count = min(count, pool.task_count or count) if split == "test" else 0
     return range(FIRST_HELD_OUT_SEED, FIRST_HELD_OUT_SEED + count)

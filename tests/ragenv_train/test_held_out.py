@@ -10,7 +10,8 @@ import pytest
 import ragenv
 from ragenv import UsageError
 from ragenv.config import EnvSettings, StreamSettings
-from ragenv.evaluation.held_out import Phrases
+from ragenv.endpoint import AgentEnv
+from ragenv.evaluation.held_out import HeldOut, Phrases
 from ragenv.evaluation.seen import Seen
 from ragenv.rollout import EnvStateManager
 from ragenv.splits import split_of, task_id, using_split_version
@@ -99,6 +100,40 @@ def test_what_a_warm_start_taught_counts_as_met(write, tmp_path):
     later = {"test": write("later.jsonl", range(100, 120), FORMS[:3])}
     result = ragenv.evaluate(model=tmp_path / "run", dataset=later, baselines=False, out=tmp_path / "e")  # fmt: skip
     assert result.metrics["seen"]["share"] == 1
+
+
+def as_ticket(number, reply):
+    cells = [("ticket", question(number)), ("shop", "the one on the corner")]
+    return dict(cells if reply == "brief" else reversed(cells))
+
+
+def as_chat(number, reply):
+    turns = {"system": "Be right.", "user": question(number), "assistant": reply}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        as_chat,
+        lambda number, reply: {"question": question(number), "answer": reply},
+        as_ticket,
+    ],
+)
+def test_an_agents_held_out_rows_are_found_in_chats(tmp_path, row):
+    rows = [row(number, reply) for number in range(60) for reply in ("brief", "kind")]
+    (path := tmp_path / "rows.json").write_text(json.dumps(rows))
+    options = {"dataset": str(path), "command": ["true"]}
+    held_out = HeldOut({"agent": EnvSettings(id="ragenv.endpoint:AgentEnv", options=options)}, {})
+    training = {number_in(task.question) for task in AgentEnv(split="train", **options).tasks.tasks}
+    allowed = {n for n in range(60) if not held_out.is_in_chat("", f"Say: {question(n)} Now.")}
+    assert allowed == training != set(range(60))
+
+
+def test_a_question_without_spaces_is_found_inside_a_line():
+    phrases = Phrases(["第7个盒子里有什么"])
+    assert phrases.occur_in("请问第7个盒子里有什么请简短回答")
+    assert not phrases.occur_in("请问第77个盒子里有什么")
 
 
 def test_files_keep_all_that_they_can(write, caplog):
