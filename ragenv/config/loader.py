@@ -5,7 +5,7 @@ Layers go in and out as plain dictionaries, so OmegaConf's objects stay inside t
 
 import itertools
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -40,8 +40,16 @@ def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.iterdir() if path.suffix in _SUFFIXES)
 
 
-def read_layer(path: Path, profiles: Sequence[str] = (), skipped: Container[str] = ()) -> Layer:
-    """Merge the files in a file's `defaults:`, the file itself, and its sections for `profiles`."""
+def read_layer(
+    path: Path,
+    profiles: Sequence[str] = (),
+    skipped: Container[str] = (),
+    change_preset: Callable[[Layer], Layer] = dict,
+) -> Layer:
+    """Merge the files in a file's `defaults:`, the file itself, and its sections for `profiles`.
+
+    `change_preset` is applied to each of ragenv's own files among them.
+    """
     files_read = itertools.count(1)
 
     def read(file: Path, parents: Sequence[Path]) -> Layer:
@@ -60,7 +68,8 @@ def read_layer(path: Path, profiles: Sequence[str] = (), skipped: Container[str]
         sections = _profile_sections(body.pop("profiles", None) or {}, file)
         names = [name for name in defaults if name != "_self_" and name not in skipped]
         bases = [read(_find(name, file), chain) for name in names]
-        return merge([*bases, body, *(sections.get(profile) or {} for profile in profiles)])
+        layer = merge([*bases, body, *(sections.get(profile) or {} for profile in profiles)])
+        return change_preset(layer) if file.is_relative_to(PRESETS) else layer
 
     return read(path, parents=())
 

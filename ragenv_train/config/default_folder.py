@@ -21,9 +21,10 @@ def default_folder(settings: RunSettings) -> Path:
     env = (settings.env or "+".join(settings.train.tags or settings.envs)).rpartition(":")[2]
     parts = (env, Path(settings.model.name).name, settings.seed)
     usual = Path("runs", "-".join(re.sub(r"[^\w.+-]", "_", str(part)) for part in parts))
-    digest = task_digest(settings.model_dump(mode="json"))
+    wanted = settings.model_dump(mode="json")
+    digest = task_digest(wanted)
     own = usual.with_name(f"{usual.name}-{digest}")
-    return own if own.exists() or _digest_of_run(usual) not in (None, digest) else usual
+    return own if own.exists() or _digest_of_run(usual, wanted) not in (None, digest) else usual
 
 
 def task_digest(settings: Layer) -> str:
@@ -51,11 +52,21 @@ def _shortest(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _digest_of_run(folder: Path) -> str | None:
+def _digest_of_run(folder: Path, wanted: Layer) -> str | None:
     """A run writes its digest into its lock as it starts. Failing that, its settings give it."""
     with contextlib.suppress(OSError):
         if digest := (folder / LOCK_FILE).read_text("utf-8"):
             return digest
     with contextlib.suppress(UsageError, KeyError):
-        return task_digest(unresolved(read_layer(folder / "config.yaml")))
+        stored = unresolved(read_layer(folder / "config.yaml"))
+        return task_digest(_with_added_columns(stored, wanted))
     return None
+
+
+def _with_added_columns(stored: Layer, wanted: Layer) -> Layer:
+    """A run of format 1 had its columns guessed. To name them now makes no other task of it."""
+    for tag, env in stored["envs"].items():
+        added = wanted["envs"].get(tag, {}).get("options", {}).get("columns")
+        if env["split_version"] == 1 and isinstance(added, dict):
+            env["options"]["columns"] = added | (env["options"].get("columns") or {})
+    return stored

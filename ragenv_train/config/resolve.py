@@ -63,8 +63,9 @@ def resolve(
         kept: Inherited | None, earlier: Layer | None = None
     ) -> tuple[RunSettings, list[str]]:
         profile = _choose_profile(outside, has_gpu, kept)
-        user = UserSettings(_read_config(config, profile_chain(profile)) if config else {}, given)
-        below = _profile_and_preset(profile, env, earlier)
+        of_file = _read_config(config, profile_chain(profile), earlier) if config else {}
+        user = UserSettings(of_file, given)
+        below = _as_it_began(_profile_and_preset(profile, env), earlier)
         settings, notes = _merge_layers(profile, below, kept, user, given)
         notes += idle_settings(settings, flatten(given if is_saved_run else user.ours))
         return _with_implied(settings), notes
@@ -88,18 +89,19 @@ def resolve(
     return settings
 
 
-def _profile_and_preset(profile: str, env: str | None, earlier: Layer | None) -> Layer:
-    """`earlier` is what the run that is being resumed keeps in place of the preset's values."""
-    chain = profile_chain(profile)
+def _profile_and_preset(profile: str, env: str | None) -> Layer:
     layer = read_layer(PROFILES / f"{profile}.yaml")
-    if env:
-        layer = merge([layer, env_layer(env, chain)])
-    if earlier:
-        envs = {
-            tag: own | earlier["envs"].get(tag, {}) for tag, own in layer.get("envs", {}).items()
-        }
-        layer = merge([layer | {"envs": envs}, {"turn": earlier["turn"]}])
-    return layer
+    return merge([layer, env_layer(env, profile_chain(profile))]) if env else layer
+
+
+def _as_it_began(preset: Layer, earlier: Layer | None) -> Layer:
+    """`earlier` is what the run that is being resumed keeps in place of the preset's values."""
+    if not earlier:
+        return preset
+    if envs := preset.get("envs"):
+        kept = {tag: own and own | earlier["envs"].get(tag, {}) for tag, own in envs.items()}
+        preset = preset | {"envs": kept}
+    return merge([preset, {"turn": earlier["turn"]}])
 
 
 def _merge_layers(
@@ -139,10 +141,12 @@ def _unknown_keys(layer: Layer) -> list[str]:
     return []
 
 
-def _read_config(path: Path, profiles: Sequence[str] = ()) -> Layer:
+def _read_config(path: Path, profiles: Sequence[str] = (), earlier: Layer | None = None) -> Layer:
     if path.suffix.lower() != ".toml":
         # RAGEN's files include verl's defaults by a link, and ragenv's defaults stand in for them.
-        return read_layer(path, profiles, skipped={"ppo_trainer"})
+        return read_layer(
+            path, profiles, {"ppo_trainer"}, lambda preset: _as_it_began(preset, earlier)
+        )
     try:
         return tomllib.loads(read_text(path, limits.MAX_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -87,6 +87,23 @@ def test_a_releases_run_is_found_by_the_command_that_started_it():
     assert settings(command + "[1,3]").out.startswith("runs/sokoban-base-0-")
 
 
+def test_a_releases_run_is_found_when_the_command_now_names_its_columns():
+    command = "env=qa model.name=tiny options.dataset=rows.jsonl options.columns.question="
+    path = Path(start(command + "q"), "config.yaml")
+    path.write_text(path.read_text().replace("format_version: 2", "format_version: 1"))
+    path.with_name(".lock").write_text("")
+    assert settings(command + "q options.columns.context=false").out == "runs/qa-tiny-0"
+    assert settings(command + "other").out.startswith("runs/qa-tiny-0-")
+
+
+def test_a_releases_run_keeps_the_penalties_of_a_preset_that_its_file_includes():
+    shutil.copytree(STORED / "ppo", "run")
+    (file := Path("mine.yaml")).write_text("defaults: [sokoban_grid]\nturn: {length_penalty: -2}")
+    resumed, new = (resolve(file, {"out": out}, lambda: False).turn for out in ("run", "new"))
+    assert (resumed.format_penalty, resumed.length_penalty) == (-0.1, -2)
+    assert new.format_penalty == -0.5
+
+
 @pytest.fixture
 def thinker():
     """A run of the tiny profile, whose model reasons and answers between tags."""
