@@ -1,6 +1,7 @@
 """What a run takes over from a model that ragenv trained: its profile, reply format and splits."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ class Inherited(NamedTuple):
     def layer(self, preset: Layer, envs: Layer) -> Layer:
         """What goes on top of `preset`, whose defaults are filled in, for a run that plays `envs`."""
         own = {tag: self._same_env(tag, env) for tag, env in envs.items()}
-        kept = {tag: _format_of_env(env) for tag, env in own.items() if env}
+        kept = {tag: _format_of_env(env, envs[tag]) for tag, env in own.items() if env}
         if len(kept) < len(envs):
             return {"envs": kept, **self._for_other_env(preset)}
         for tag, env in own.items():
@@ -124,6 +125,14 @@ def find_prompt_format(name: str, subfolder: str = "", *, offline: bool = False)
     return read_prompt_format(str(Path(file).parent)) if file else None
 
 
-def _format_of_env(env: Layer) -> Layer:
+def _format_of_env(env: Layer, now: Layer) -> Layer:
+    """What the environment `now` takes from `env`, in which the model was trained."""
     style = {key: value for key, value in env["options"].items() if key == "observation"}
+    files = now["options"].get("dataset") if isinstance(now.get("options"), dict) else None
+    if isinstance(files, dict) and _located(files) != _located(env["options"].get("dataset")):
+        return {"options": style}  # The first rules would train on what these files hold out.
     return {"options": style, "split_version": env["split_version"]}
+
+
+def _located(files: Any) -> Any:
+    return map_leaves(files, lambda _, name: os.path.realpath(str(name)))

@@ -90,8 +90,9 @@ def resolve(
 
 
 def _profile_and_preset(profile: str, env: str | None) -> Layer:
+    chain = profile_chain(profile)
     layer = read_layer(PROFILES / f"{profile}.yaml")
-    return merge([layer, env_layer(env, profile_chain(profile))]) if env else layer
+    return merge([layer, env_layer(env, chain)]) if env else layer
 
 
 def _as_it_began(preset: Layer, earlier: Layer | None) -> Layer:

@@ -136,3 +136,16 @@ def test_a_run_that_began_in_another_format_than_its_models_goes_on_in_that(thin
     shutil.copytree(STORED / "ppo", "begun")
     resumed = settings("env=sokoban model.name=thinker out=begun")
     assert (resumed.profile, resumed.context.dialect) == ("laptop", "bare")
+
+
+def test_a_releases_model_keeps_its_splits_unless_other_files_give_them():
+    shutil.copytree(STORED.with_name("92d634d") / "qa", "old")
+    stored = json.loads((path := Path("old/model/ragenv_prompt.json")).read_text())
+    path.write_text(json.dumps(stored | {"paths": {}}))
+
+    def version(dataset):
+        return settings(f"env=qa model.name=old {dataset}").envs["qa"].split_version
+
+    files = "options.dataset.train=./rows.jsonl options.dataset.test="
+    assert version(files + "test.jsonl") == version("options.dataset=more.jsonl") == 1
+    assert version(files + "other.jsonl") == 2
