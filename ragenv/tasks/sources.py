@@ -187,7 +187,10 @@ def _without_shared_tasks(
             continue
         shared = f"of the tasks in {names[loser]} are also in {names[winner]}"
         if not kept[loser]:
-            raise UsageError(f"All {shared}, so none is left for the {loser} split.")
+            raise UsageError(
+                f"All {shared}, so none is left for the {loser} split. Give that file alone, and "
+                "ragenv splits it."
+            )
         logger.warning("%d %s, and are left out of %s.", before - len(kept[loser]), shared, loser)
     return kept
 

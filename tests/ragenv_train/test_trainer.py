@@ -131,7 +131,8 @@ def test_training_on_validation_tasks_is_reported(tmp_path, level, caplog):
 
 def test_run_length_in_epochs(tmp_path):
     (tmp_path / "six.csv").write_text("question,answer\n" + "".join(f"Q{n},1\n" for n in range(6)))
-    files = f"options.dataset={{train: {tmp_path}/six.csv, val: {tmp_path}/six.csv}}"
+    (one := tmp_path / "one.csv").write_text("question,answer\nOther,1\n")
+    files = f"options.dataset={{train: {tmp_path}/six.csv, val: {one}, test: {one}}}"
     settings = [files, "epochs=2", "saved_groups=2", "filter.ratio=1", "context.max_reply_tokens=2"]
     assert train(tmp_path / "run", *settings, env="calculator") == 0
     steps = [read_episodes(path) for path in sorted((tmp_path / "run/episodes").glob("train-*"))]
