@@ -1,5 +1,7 @@
 import gc
+import multiprocessing.forkserver
 import os
+import sys
 
 import pytest
 
@@ -17,6 +19,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def game_cache(request):
     """Games are built once for all test processes, and never in the user's own cache."""
     os.environ["RAGENV_CACHE"] = str(request.config.cache.mkdir("ragenv"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(game_cache):
+    """Started by a test, it would keep that test's folder and variables, and fail to import `tests`."""
+    if "tests.processes" in sys.modules:
+        multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)

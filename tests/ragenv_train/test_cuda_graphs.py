@@ -74,7 +74,7 @@ def check_replays(config):
         assert_same(sample(paged, requests), sample(plain, requests))
         held += [cache.rows for cache in paged.runner.network.caches._of_layer.values()]
         paged.rest()
-    assert fake_cuda.launches["replay"] == 1 + 3 * 3 + 1
+    assert fake_cuda.launches["replay"] == 1 + 3 * 3 + 1, fake_cuda.launches
     assert not {"capture", "_attend", "empty_cache"} & fake_cuda.launches.keys()
 
     longer = [replace(request, prompt_ids=tuple(range(2, 40)))]  # Its pages need a wider table.
