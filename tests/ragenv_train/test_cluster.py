@@ -251,3 +251,14 @@ def test_what_cannot_be_placed_fails_before_anything_starts(tmp_path, capsys, mo
         cause in line
         for cause, line in zip(causes, capsys.readouterr().err.splitlines(), strict=True)
     )
+
+
+def test_ray_always_asks_for_a_token():
+    """Ray's clusters authenticate by default only from 2.61 on."""
+    root = Path(__file__).parents[2]
+    assert "    ray>=2.61\n" in (root / "setup.cfg").read_text("utf-8")
+    assert "RAY_AUTH_MODE=token" in (root / "docs/scaling.md").read_text("utf-8")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.delitem(sys.modules, "ray", raising=False)
+        with connection.private_environment(SimpleNamespace(workers=1)):
+            assert os.environ["RAY_AUTH_MODE"] == "token" and os.environ["RAY_AUTH_TOKEN"]
