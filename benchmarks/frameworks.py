@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import ragenv_train
-from ragenv.tools.calls import write_call
+from ragenv.chat.calls import write_call
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "frameworks"
 NAMES = ("openai", "anthropic", "agents_sdk", "langgraph")

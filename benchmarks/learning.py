@@ -11,16 +11,16 @@ from pathlib import Path
 
 from ragenv.config.loader import read_layer
 from ragenv.errors import require
-from ragenv.evaluation.evaluate import Contestant, Evaluation
+from ragenv.evaluation.evaluate import Evaluation, PlayerSettings
 from ragenv.evaluation.formats import settings_for
 from ragenv.evaluation.scores import Figures, paired
+from ragenv.files.runs import read_metrics
 from ragenv.rollout import Episode
-from ragenv.runs import read_metrics
 
 
 def tested(model: Path, tasks: int, lookup_tasks: int | None) -> tuple[Figures, list[Episode]]:
     """With no `lookup_tasks`, no baseline is played."""
-    player = Contestant(model=str(model))
+    player = PlayerSettings(model=str(model))
     evaluation = Evaluation(
         settings_for(player, None),
         player,

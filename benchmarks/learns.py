@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium
 
-from ragenv.runs import read_metrics
+from ragenv.files.runs import read_metrics
 from ragenv_train.cli import main as train
 from ragenv_train.config.algorithm import ESTIMATOR_NAMES, METRIC_FILTERS
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.learning import tested
-from ragenv.runs import read_metrics
+from ragenv.files.runs import read_metrics
 from ragenv_train.cli import main as train
 
 TEST_TASKS = 1000

@@ -15,13 +15,13 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+from ragenv.chat.calls import write_call
+from ragenv.chat.fences import fenced
 from ragenv.envs.calculator.env import CalculatorEnv
 from ragenv.envs.code.env import CodeSandboxEnv
 from ragenv.envs.sokoban.env import SokobanEnv
 from ragenv.tasks.grader import Grader
 from ragenv.tasks.quantities import as_number
-from ragenv.tools.calls import write_call
-from ragenv.tools.fences import fenced
 
 Checks = Iterator[tuple[str, bool]]
 

@@ -18,7 +18,7 @@ from random import Random
 
 import gymnasium
 
-from ragenv.tools.calls import write_call
+from ragenv.chat.calls import write_call
 
 CLIENTS = 64
 _ALLOWED_MIB, _ALLOWED_DESCRIPTORS = 16, 4

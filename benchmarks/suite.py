@@ -13,13 +13,13 @@ from pathlib import Path
 
 from ragenv.config.families import FAMILIES, plain_members
 from ragenv.config.loader import parse_overrides
+from ragenv.console.command import run_command
 from ragenv.errors import RunError, UsageError, first_line
 from ragenv.evaluation.api import public_url
 from ragenv.evaluation.baselines import POLICIES, has_valid_action
-from ragenv.evaluation.evaluate import Contestant, Evaluation
+from ragenv.evaluation.evaluate import Evaluation, PlayerSettings
 from ragenv.evaluation.formats import settings_for
 from ragenv.evaluation.scores import Figures
-from ragenv.terminal import run_command
 
 VERSION = 1
 """Raised whenever a set's tasks change. A test pins them."""
@@ -105,7 +105,7 @@ def main() -> int:
     if not any(name.startswith(tuple(args.only)) for name in sets):
         parser.error(f"no set's name starts with {' or '.join(args.only)}")
     player, results = (
-        Contestant(args.policy, args.model, args.api_base and public_url(args.api_base)),
+        PlayerSettings(args.policy, args.model, args.api_base and public_url(args.api_base)),
         {},
     )
     for name, (env, count, overrides) in sets.items():

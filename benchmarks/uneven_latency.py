@@ -18,10 +18,10 @@ import torch
 from ragenv import TextEnv
 from ragenv.config import ContextSettings, EnvSettings, StreamSettings, TurnSettings
 from ragenv.rollout import ContextManager, EnvStateManager, Sampler, Sampling, Turn
-from ragenv.rollout.agents import SamplingAgent
 from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.players import SamplingPlayer
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.tiny import tiny_model, tiny_tokenizer
 from ragenv_train.samplers.torch_engine import TorchEngine
@@ -44,7 +44,7 @@ class Uneven(TextEnv):
         return "Go on.", 0.0, False, False, {}
 
 
-class Lockstep(SamplingAgent):
+class Lockstep(SamplingPlayer):
     def __init__(self, context: ContextManager, sampler: Sampler) -> None:
         super().__init__(context, sampler, Sampling())
         self._barrier = asyncio.Barrier(EPISODES)
@@ -62,7 +62,7 @@ def main() -> None:
     context = ContextManager(
         tokenizer, ContextSettings(dialect="bare", think=False, restrict_actions=True)
     )
-    agent = SamplingAgent(context, engine, Sampling())
+    agent = SamplingPlayer(context, engine, Sampling())
     stream, turn = (
         StreamSettings(groups=EPISODES, group_size=1),
         TurnSettings(max_turns=TURNS, max_actions=1),

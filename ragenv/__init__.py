@@ -8,8 +8,8 @@ import gymnasium
 from ragenv.core import TextEnv
 from ragenv.errors import Outage, RunError, UsageError
 from ragenv.spaces import TextSpace
-from ragenv.user_code import Custom
-from ragenv.user_metrics import log_metric
+from ragenv.user.code import Custom
+from ragenv.user.metrics import log_metric
 
 if TYPE_CHECKING:
     from ragenv.evaluation.entry import EvaluationResult, evaluate

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
+from ragenv.chat.calls import FORM
 from ragenv.config.presets import play_settings
 from ragenv.errors import UsageError
 from ragenv.rollout.direct import DirectPlay
 from ragenv.rollout.pool import EnvPool
 from ragenv.splits import Split
-from ragenv.tools.calls import FORM
 
 
 def trl_factory(env: str, *, split: Split = "train", **options: Any) -> Callable[[], Any]:

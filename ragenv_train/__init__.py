@@ -12,13 +12,13 @@ from ragenv.config import EnvSettings
 from ragenv.config.loader import merge, nest
 from ragenv.config.presets import path_argument, python_settings, task_arguments
 from ragenv.errors import UsageError, missing_extra
+from ragenv.files.runs import read_metrics
+from ragenv.files.text import check_size
 from ragenv.rollout import Episode
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.threads import outside_event_loop
-from ragenv.runs import read_metrics
 from ragenv.tasks import tables
-from ragenv.textfiles import check_size
-from ragenv.user_code import UserCode
+from ragenv.user.code import UserCode
 
 if TYPE_CHECKING:
     from ragenv_train.config.settings import RunSettings

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ragenv.cli.arguments import add_own_task
 from ragenv.config.loader import parse_overrides
-from ragenv.terminal import run_command
+from ragenv.console.command import run_command
 from ragenv_train import _require_packages, self_test, train
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.config.presets import PlaySettings
-from ragenv.evaluation.evaluate import Contestant
+from ragenv.evaluation.evaluate import PlayerSettings
+from ragenv.files.runs import write_vocabulary
 from ragenv.rollout import Sampling
-from ragenv.rollout.agents import Agent, SamplingAgent
-from ragenv.runs import write_vocabulary
+from ragenv.rollout.players import Player, SamplingPlayer
 from ragenv_train import export
 from ragenv_train.config.inherited import find_prompt_format
 from ragenv_train.config.models import RANDOM_MODELS, TINY, EngineSettings
@@ -24,7 +24,7 @@ from ragenv_train.run_folder.export import export_checkpoint, prompt_format_of
 from ragenv_train.samplers.replica import make_engine
 from ragenv_train.sources.environments import EnvironmentSettings, load_context
 
-__all__ = ["default_profile", "export", "open_agent", "prompt_format"]
+__all__ = ["default_profile", "export", "open_player", "prompt_format"]
 
 
 def prompt_format(model: str) -> dict[str, Any] | None:
@@ -43,7 +43,9 @@ def default_profile(model: str) -> str:
 
 
 @contextlib.contextmanager
-def open_agent(play: PlaySettings, player: Contestant, folder: Path | None) -> Iterator[Agent]:
+def open_player(
+    play: PlaySettings, player: PlayerSettings, folder: Path | None
+) -> Iterator[Player]:
     """Load the player's model as an agent. Its vocabulary is written to `folder`, for the report."""
     with _as_model(str(player.model)) as model, hardware.tuned_process():
         settings = _run_settings(play, model, dict(player.local))
@@ -52,7 +54,7 @@ def open_agent(play: PlaySettings, player: Contestant, folder: Path | None) -> I
             settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
         )
         with contextlib.closing(engine):
-            yield SamplingAgent(context, engine, Sampling(player.temperature))
+            yield SamplingPlayer(context, engine, Sampling(player.temperature))
     if folder is not None:
         write_vocabulary(folder, tokenizer)
 

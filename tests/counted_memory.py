@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from ragenv.user_code import current_user_code
+from ragenv.user.code import current_user_code
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.workers.ray import actors
 

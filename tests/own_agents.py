@@ -9,7 +9,7 @@ import pytest
 
 from ragenv.config import EnvSettings
 from ragenv.config.own_tasks import AGENT_ENV
-from ragenv.user_code import UserCode
+from ragenv.user.code import UserCode
 from tests.scripted import run
 
 END = "<|im_end|>"

@@ -18,13 +18,13 @@ from ragenv import cli, splits
 from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.own_tasks import AGENT_ENV
 from ragenv.config.presets import PROFILES, standard_tags
+from ragenv.config.validation import Settings
 from ragenv.endpoint.server import ROUTES
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.sampling import ActionGrammar
 from ragenv.server.app import ObservationRequest, make_app
 from ragenv.server.episodes import EpisodeStore
 from ragenv.tools import Tool
-from ragenv.validation import Settings
 from ragenv_train.algorithms.estimators import Experience
 from ragenv_train.algorithms.filters import FILTERS, Groups
 from ragenv_train.algorithms.losses import POLICY_LOSSES, Tokens

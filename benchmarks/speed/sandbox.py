@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import gymnasium
 
 from benchmarks.speed.work import Done
-from ragenv.tools.calls import write_call
+from ragenv.chat.calls import write_call
 
 _PROGRAM = "import numpy, sympy\nprint(numpy.arange(10).sum(), sympy.factorint(360))"
 

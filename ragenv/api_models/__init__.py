@@ -2,7 +2,3 @@
 
 `client.ApiClient` is the one way in which ragenv asks such a model.
 """
-
-from ragenv.api_models.settings import ApiModel
-
-__all__ = ["ApiModel"]

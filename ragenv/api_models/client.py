@@ -20,7 +20,7 @@ from ragenv.api_models.keys import (
     without_secrets,
 )
 from ragenv.api_models.replies import ApiError, ApiReply, PromptTooLong, read_reply, says_too_long
-from ragenv.api_models.settings import OPENAI_KEY, ApiModel
+from ragenv.config.api_model import OPENAI_KEY, ApiModel
 from ragenv.errors import first_line
 
 _TIMED_OUT = 408

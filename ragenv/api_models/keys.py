@@ -13,7 +13,7 @@ import socket
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from ragenv.api_models.settings import OPENAI_KEY, ApiModel
+from ragenv.config.api_model import OPENAI_KEY, ApiModel
 from ragenv.errors import UsageError, required_variable
 
 _OPENAI_HOST = re.compile(r"([a-z]+\.)?api\.openai\.com")  # It has regions, such as `eu`.

@@ -17,14 +17,14 @@ from typing import Any, Literal, NamedTuple
 from gymnasium.utils.env_checker import check_env
 
 from ragenv.authoring.references import IDLE_PROGRAMS, tests_programs
+from ragenv.chat.calls import write_call
 from ragenv.config import EnvSettings, TurnSettings
 from ragenv.errors import first_line
 from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env, EnvPool
 from ragenv.rollout.threads import in_thread
 from ragenv.splits import Split, task_id
-from ragenv.tools.calls import write_call
-from ragenv.user_code import UserCode, current_user_code
+from ragenv.user.code import UserCode, current_user_code
 
 JUNK = (
     "", " ", "\n", "\0", "\\", "😀 √", "x" * 5000, "0", "-1", "9" * 400, "9**9**9**9", "{", "[]",

@@ -15,14 +15,14 @@ from ragenv.envs.textworld.env import TextWorldEnv
 from ragenv.envs.textworld.games import SPLIT_FILES
 from ragenv.envs.tool_env import ToolEnv
 from ragenv.errors import Outage, UsageError
+from ragenv.files.text import write_text
 from ragenv.rollout import Ending, EnvStateManager
-from ragenv.rollout.agents import TextAgent, oracle
 from ragenv.rollout.conversation import append_message
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.players import TextAgent, oracle
 from ragenv.splits import Split
 from ragenv.tasks.parquet import write_parquet
-from ragenv.textfiles import write_text
 
 FORMAT_VERSION = 1
 DEMONSTRATIONS = "demonstrations.jsonl"

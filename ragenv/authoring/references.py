@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Mapping
 
+from ragenv.console.command import printable
 from ragenv.envs.code.env import CodeSandboxEnv
 from ragenv.rollout.pool import Env, EnvPool
-from ragenv.terminal import printable
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from ragenv.terminal import run_command
-from ragenv.user_code import UserCode
+from ragenv.console.command import run_command
+from ragenv.user.code import UserCode
 
 _COMMANDS = {
     "list": ("listing", "show or search the presets, environments, tasks, games and levels"),

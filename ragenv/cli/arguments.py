@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import PlaySettings, play_settings
-from ragenv.user_code import current_user_code
+from ragenv.user.code import current_user_code
 
 ENV_HELP = "a preset, a standard tag, a Gymnasium id, or a class such as file.py:MyEnv"
 

@@ -6,15 +6,15 @@ import json
 import sys
 from pathlib import Path
 
-from ragenv.api_models.settings import OPENAI_KEY
 from ragenv.cli.arguments import ENV_HELP, add_own_task, add_settings, at_least
+from ragenv.config.api_model import OPENAI_KEY
 from ragenv.config.loader import parse_overrides
+from ragenv.console.command import interrupted_by_sigterm
 from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.baselines import POLICIES
 from ragenv.evaluation.entry import UNTRAINED, evaluate
 from ragenv.evaluation.results import read_played
-from ragenv.terminal import interrupted_by_sigterm
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,9 @@ import random
 from contextlib import closing
 
 from ragenv.cli.arguments import add_env, at_least, settings_of
+from ragenv.console.command import printable
 from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env, EnvPool
-from ragenv.terminal import printable
 
 _HELP = "Type an action. :hint shows the oracle's, \\n is a line break, and :quit or Ctrl-D leaves."
 

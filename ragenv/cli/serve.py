@@ -6,12 +6,12 @@ from typing import Any
 
 from ragenv.cli.arguments import ENV_HELP, add_settings, at_least, settings_of
 from ragenv.config.loader import parse_overrides
+from ragenv.config.validation import Settings
 from ragenv.errors import UsageError, require
 from ragenv.sandbox import SandboxSettings
 from ragenv.server.episodes import EpisodeStore
 from ragenv.tools.loading import load_tools
 from ragenv.tools.remote import ROUTE, TOKEN_VARIABLE
-from ragenv.validation import Settings
 
 
 class _Overrides(Settings):

@@ -16,8 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ragenv.config import limits
 from ragenv.errors import UsageError, first_line, suggest
-from ragenv.runs import upgraded
-from ragenv.textfiles import read_text
+from ragenv.files.runs import upgraded
+from ragenv.files.text import read_text
 
 Layer = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from ragenv.commands import as_words
+from ragenv.config.commands import as_words
 from ragenv.config.families import FAMILIES
 from ragenv.config.giving_way import IN_PLAYING, give_way
 from ragenv.config.loader import (
@@ -24,7 +24,7 @@ from ragenv.config.own_tasks import AGENT_ENV, AGENT_PRESET, check_own_tasks
 from ragenv.config.settings import ContextSettings, EnvSettings, JudgeSettings, TurnSettings
 from ragenv.config.storable import StorableSettings
 from ragenv.errors import UsageError, suggest
-from ragenv.user_code import current_user_code
+from ragenv.user.code import current_user_code
 
 logger = logging.getLogger(__name__)
 

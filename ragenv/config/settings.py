@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ragenv.api_models import ApiModel
+from ragenv.config.api_model import ApiModel
+from ragenv.config.validation import Settings
 from ragenv.splits import SplitVersion
-from ragenv.validation import Settings
 
 MAX_EPISODES = 2_000_000
 

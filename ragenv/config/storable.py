@@ -21,9 +21,9 @@ from ragenv.config.references import (
     unresolved,
     variables_in,
 )
+from ragenv.config.validation import Settings
 from ragenv.errors import UsageError
 from ragenv.splits import task_id
-from ragenv.validation import Settings
 
 _FREE_TEXT = re.compile(
     r"(custom|judge\.request|envs\..+\.options)\..+"

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 
 from pydantic import PositiveInt, model_validator
 
-from ragenv.commands import Command
+from ragenv.config.commands import Command
+from ragenv.config.validation import Settings
 from ragenv.endpoint import open_files
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.reward_functions import Score, read_score
@@ -25,8 +26,7 @@ from ragenv.tasks.columns import Columns, guess_column
 from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
 from ragenv.tasks.truths import refuse_totals
-from ragenv.user_code import UserCode, current_user_code
-from ragenv.validation import Settings
+from ragenv.user.code import UserCode, current_user_code
 
 logger = logging.getLogger(__name__)
 

@@ -29,9 +29,9 @@ import openai
 from ragenv.endpoint.processes import forget, kill_tree, noting_processes, start_watcher
 from ragenv.endpoint.proxies import exempt_loopback
 from ragenv.errors import Outage, UsageError, first_in_group
-from ragenv.imports import as_object
-from ragenv.tracebacks import with_frames, with_user_frames
-from ragenv.user_code import UserCode, current_user_code, custom_argument
+from ragenv.user.code import UserCode, current_user_code, custom_argument
+from ragenv.user.imports import as_object
+from ragenv.user.tracebacks import with_frames, with_user_frames
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from ragenv.config.validation import Settings
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.splits import Split, task_id
 from ragenv.tasks.sources import Listed
-from ragenv.validation import Settings
 
 
 class BanditOptions(Settings):

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ragenv.config.validation import Settings
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.errors import UsageError
 from ragenv.splits import Split, task_id
 from ragenv.tasks.arithmetic import ExpressionError, evaluate
 from ragenv.tasks.sources import Files, Generated, from_files
 from ragenv.tasks.tables import Table, TableRow, read_table
-from ragenv.validation import Settings
 
 RIGHT_NUMBERS_REWARD = 0.1
 

@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ragenv.config.validation import Settings
 from ragenv.envs import coordinates
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.splits import Split, canonical_grid, task_id
 from ragenv.tasks.sources import Generated
-from ragenv.validation import Settings
 
 Cell = tuple[int, int]
 

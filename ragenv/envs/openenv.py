@@ -9,15 +9,14 @@ from typing import Any, Literal, get_args
 from gymnasium.error import ResetNeeded
 from pydantic import Field
 
+from ragenv.chat.calls import CallError, is_call, read_call
 from ragenv.core import TextEnv
 from ragenv.envs.base import Step, check_split
 from ragenv.envs.openenv_client import Client, InvalidAction, ServerSettings
 from ragenv.errors import Outage, UsageError, suggest
 from ragenv.splits import Split, split_of, split_version, task_id
 from ragenv.tasks.tables import as_text
-from ragenv.tools.calls import is_call, read_call
-from ragenv.tools.protocol import CallError
-from ragenv.user_metrics import numbers_in
+from ragenv.user.metrics import numbers_in
 
 _TEST_SEEDS = 1 << 30
 _NOT_SHOWN = ("metadata", "done", "reward")

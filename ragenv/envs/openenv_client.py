@@ -11,8 +11,8 @@ import httpx
 from pydantic import PositiveFloat
 
 from ragenv.api_models.keys import bearer, is_loopback, without_secrets
+from ragenv.config.validation import Settings, Url
 from ragenv.errors import Outage, UsageError, first_line, require
-from ragenv.validation import Settings, Url
 
 _SECONDS_BETWEEN_TRIES = 2
 

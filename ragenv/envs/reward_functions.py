@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ragenv.config.validation import Settings
 from ragenv.errors import UsageError
-from ragenv.imports import as_object
 from ragenv.tasks.problems import Problem
 from ragenv.tools.protocol import finish
-from ragenv.user_code import custom_argument
-from ragenv.user_metrics import numbers_in
-from ragenv.validation import Settings
+from ragenv.user.code import custom_argument
+from ragenv.user.imports import as_object
+from ragenv.user.metrics import numbers_in
 
 BUILT_IN = "builtin"
 

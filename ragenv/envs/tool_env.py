@@ -7,6 +7,9 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from ragenv.chat.calls import CallError, is_call, read_call, without_answer_mark
+from ragenv.chat.reasoning import END_THINK, after_reasoning
+from ragenv.config.validation import Settings
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.reward_functions import (
     BUILT_IN,
@@ -17,7 +20,6 @@ from ragenv.envs.reward_functions import (
 )
 from ragenv.envs.transcript import Transcript
 from ragenv.errors import UsageError
-from ragenv.reasoning import END_THINK, after_reasoning
 from ragenv.sandbox import SandboxSettings
 from ragenv.splits import Split
 from ragenv.tasks.answers import final_answer
@@ -25,13 +27,10 @@ from ragenv.tasks.grader import Grader
 from ragenv.tasks.problems import Columns, Problem, problems
 from ragenv.tasks.sources import Files, Generated, from_files
 from ragenv.tasks.tables import read_table
-from ragenv.tools.calls import is_call, read_call, without_answer_mark
 from ragenv.tools.loading import load_tools
-from ragenv.tools.protocol import CallError
 from ragenv.tools.remote import ToolServerSettings
 from ragenv.tools.toolbox import Toolbox, check_switches
-from ragenv.user_metrics import Means, numbers_in
-from ragenv.validation import Settings
+from ragenv.user.metrics import Means, numbers_in
 
 _Penalty = Annotated[float, Field(le=0)]
 _Entries = Annotated[

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from ragenv.chat.calls import is_well_formed, read_call
 from ragenv.tasks.problems import Problem
-from ragenv.tools.calls import is_well_formed, read_call
 
 
 class Transcript:

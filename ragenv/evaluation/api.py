@@ -9,25 +9,24 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ragenv.api_models import ApiModel
 from ragenv.api_models.client import ApiClient
 from ragenv.api_models.replies import ApiError, ApiReply, PromptTooLong
-from ragenv.api_models.settings import OPENAI_KEY
+from ragenv.chat.call_formats import CallFormat
 from ragenv.config import ContextSettings
+from ragenv.config.api_model import OPENAI_KEY, ApiModel
+from ragenv.config.validation import plain_url
+from ragenv.console.command import printable
 from ragenv.errors import Outage, UsageError
 from ragenv.evaluation import api_messages
 from ragenv.evaluation.api_messages import Completion
+from ragenv.files.runs import append_line, read_lines
 from ragenv.rollout import Ending, Stop, Turn
-from ragenv.rollout.agents import text_answer, text_move
-from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.chat import Answer, LimitReached, ModelCall, Refusal
 from ragenv.rollout.conversation import make_conversation
 from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
-from ragenv.runs import append_line, read_lines
+from ragenv.rollout.players import text_answer, text_move
 from ragenv.splits import task_id
-from ragenv.terminal import printable
-from ragenv.validation import plain_url
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def public_url(url: str) -> str:
         raise UsageError(f"--api-base: {error} {advice}") from None
 
 
-class ApiAgent:
+class ApiPlayer:
     """Asks an endpoint for each reply. Each goes to `log` at once, and is never asked for again."""
 
     def __init__(

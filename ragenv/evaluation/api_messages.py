@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from ragenv.api_models.replies import ApiReply
-from ragenv.reasoning import END_THINK, THINK, in_reasoning
+from ragenv.chat import calls
+from ragenv.chat.calls import CallError
+from ragenv.chat.dialects import AnswerTags, Dialect
+from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
 from ragenv.rollout import Stop, Turn
 from ragenv.rollout.chat import ChatRequest
 from ragenv.rollout.conversation import Conversation
-from ragenv.rollout.dialects import AnswerTags, Dialect
 from ragenv.rollout.situation import Situation
 from ragenv.tasks.chats import ChatMessage
-from ragenv.tools import calls
-from ragenv.tools.protocol import CallError
 
 Completion = dict[str, Any]
 """A line of the log: `text`, `calls`, `cut`, and the token counts `prompt` and `completion`.

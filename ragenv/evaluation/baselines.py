@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from statistics import fmean
 
+from ragenv.chat.calls import is_call
 from ragenv.config import EnvSettings
 from ragenv.config.presets import PlaySettings
 from ragenv.evaluation import scores
@@ -15,11 +16,10 @@ from ragenv.evaluation.blind import Plan, beam_search, outcome
 from ragenv.evaluation.lookup import LookupTable
 from ragenv.evaluation.seen import first_observation
 from ragenv.rollout import Episode, Turn
-from ragenv.rollout.agents import TextAgent, oracle, portion
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.players import TextAgent, oracle, portion
 from ragenv.rollout.pool import EnvPool
-from ragenv.tools.calls import is_call
 
 POLICIES = ("random", "blind", "lookup", "oracle")
 

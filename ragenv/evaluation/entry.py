@@ -12,22 +12,22 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ragenv.api_models.settings import OPENAI_KEY
+from ragenv.config.api_model import OPENAI_KEY
 from ragenv.config.loader import Layer, merge
 from ragenv.config.presets import path_argument, python_settings, task_arguments
+from ragenv.config.validation import Settings
 from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
 from ragenv.evaluation.baselines import POLICIES
-from ragenv.evaluation.evaluate import Contestant, Evaluation, local_models
+from ragenv.evaluation.evaluate import Evaluation, PlayerSettings, local_models
 from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import PLAN, read_played
 from ragenv.rollout import Episode
 from ragenv.rollout.threads import outside_event_loop
 from ragenv.splits import Split, task_id
-from ragenv.user_code import UserCode, current_user_code
-from ragenv.validation import Settings
+from ragenv.user.code import UserCode, current_user_code
 
 UNTRAINED = "untrained"
 
@@ -163,7 +163,7 @@ def _player(
     policy: str | None,
     temperature: float,
     local: Mapping[str, str],
-) -> Contestant:
+) -> PlayerSettings:
     if bool(policy) == bool(model) or (api_base and not model):
         raise UsageError("Say who plays: --model M, --api-base URL --model NAME, or --policy.")
     if not 0 <= temperature < math.inf:
@@ -171,8 +171,8 @@ def _player(
     if not model:
         if policy not in POLICIES:
             raise UsageError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}.")
-        return Contestant(policy=policy)
-    player = Contestant(model=path_argument("model", model), temperature=temperature)
+        return PlayerSettings(policy=policy)
+    player = PlayerSettings(model=path_argument("model", model), temperature=temperature)
     if api_base:
         return dataclasses.replace(player, api_base=public_url(api_base))
     return dataclasses.replace(player, local=local)
@@ -185,7 +185,7 @@ def _rival(
     if (Path(name).expanduser() / PLAN).is_file():
         return Path(name).expanduser()
     if name in POLICIES:
-        player = Contestant(policy=name)
+        player = PlayerSettings(policy=name)
     elif name == UNTRAINED:
         player = _untrained(first.player)
     else:
@@ -194,7 +194,7 @@ def _rival(
     return dataclasses.replace(first, settings=settings, player=player, baselines=False)
 
 
-def _untrained(player: Contestant) -> Contestant:
+def _untrained(player: PlayerSettings) -> PlayerSettings:
     stored = local_models().prompt_format(player.model) if player.local else None
     if stored is None:
         raise UsageError(f"--against {UNTRAINED} needs a --model that ragenv trained.")

@@ -9,28 +9,28 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ragenv.commands import as_words
 from ragenv.config import StreamSettings
+from ragenv.config.commands import as_words
 from ragenv.config.files import named_files
 from ragenv.config.presets import PlaySettings
 from ragenv.config.storable import StorableSettings, without_typed_secrets
+from ragenv.console.progress import progress_bar
 from ragenv.errors import UsageError, first_in_group, missing_extra
 from ragenv.evaluation import scores
-from ragenv.evaluation.api import ApiAgent
+from ragenv.evaluation.api import ApiPlayer
 from ragenv.evaluation.baselines import Baselines
+from ragenv.evaluation.judge import Judge
 from ragenv.evaluation.limits import limits_met
 from ragenv.evaluation.results import ResultFolder, without_secrets
 from ragenv.evaluation.seen import Seen
-from ragenv.judge import Judge
-from ragenv.progress import progress_bar
 from ragenv.rollout import Ending, EnvStateManager, Episode
-from ragenv.rollout.agents import Agent
 from ragenv.rollout.instance import VALIDATION_ROUND, Slot
 from ragenv.rollout.loop import play_one
+from ragenv.rollout.players import Player
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
 from ragenv.splits import Split
-from ragenv.tracebacks import with_user_frames
-from ragenv.user_code import current_user_code
+from ragenv.user.code import current_user_code
+from ragenv.user.tracebacks import with_user_frames
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _EPISODES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Contestant:
+class PlayerSettings:
     """Who plays: a `policy`, a local `model`, or a `model` at `api_base`."""
 
     policy: str | None = None
@@ -63,7 +63,7 @@ class Contestant:
 @dataclass(frozen=True)
 class Evaluation:
     settings: PlaySettings
-    player: Contestant
+    player: PlayerSettings
     split: Split = "test"
     tasks: int = 256
     samples: int = 1
@@ -169,7 +169,7 @@ class Evaluation:
             return None
         waiting = iter(missing)
 
-        async def worker(agent: Agent) -> None:
+        async def worker(agent: Player) -> None:
             for slot in waiting:
                 episode = await play_one(manager.instance(slot), agent)
                 if judge:
@@ -186,21 +186,21 @@ class Evaluation:
                             workers.create_task(worker(agent))
             except ExceptionGroup as errors:
                 raise first_in_group(errors) from None
-            return agent.tokens if isinstance(agent, ApiAgent) else None
+            return agent.tokens if isinstance(agent, ApiPlayer) else None
 
     def _judge(self) -> contextlib.AbstractAsyncContextManager[Judge | None]:
         settings = self.settings.judge
         return contextlib.aclosing(Judge(settings)) if settings else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
-    async def _agent(self, folder: ResultFolder, baselines: Baselines) -> AsyncIterator[Agent]:
+    async def _agent(self, folder: ResultFolder, baselines: Baselines) -> AsyncIterator[Player]:
         player = self.player
         if player.policy:
             yield baselines.agent(player.policy)
         elif player.api_base:
             if folder.path is None:
                 raise UsageError("An evaluation through an API needs a folder for its answers.")
-            yield ApiAgent(
+            yield ApiPlayer(
                 player.api_base,
                 str(player.model),
                 self.settings.context,
@@ -209,7 +209,7 @@ class Evaluation:
                 **self.api,
             )
         else:
-            with local_models().open_agent(self.settings, player, folder.path) as agent:
+            with local_models().open_player(self.settings, player, folder.path) as agent:
                 yield agent
 
 

@@ -7,9 +7,9 @@ from ragenv.config.loader import Layer, escape, merge, read_layer
 from ragenv.config.presets import PlaySettings, env_layer, play_settings, profile_chain
 from ragenv.config.trained import is_own, run_of, trained_with
 from ragenv.errors import UsageError
-from ragenv.evaluation.evaluate import Contestant, local_models
+from ragenv.evaluation.evaluate import PlayerSettings, local_models
 from ragenv.evaluation.trust import needs_consent
-from ragenv.runs import PROMPT_FORMAT_FILE
+from ragenv.files.runs import PROMPT_FORMAT_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _FORMAT_OF_ENV = ("instructions", "extra_instructions", "turn", "context")
 
 
 def settings_for(
-    player: Contestant,
+    player: PlayerSettings,
     env: str | None,
     given: Layer | None = None,
     config: Path | None = None,
@@ -61,7 +61,7 @@ def settings_for(
 
 
 def settings_beside(
-    first: PlaySettings, rival: Contestant, given: Layer, config: Path | None
+    first: PlaySettings, rival: PlayerSettings, given: Layer, config: Path | None
 ) -> PlaySettings:
     """The tasks of `first`, in the rival's own format if ragenv trained it on that environment."""
     if (stored := _stored(rival)) is None:
@@ -80,11 +80,11 @@ def settings_beside(
     return play_settings(None, given, config=config, profile=stored["profile"], stored=both)
 
 
-def _is_local(player: Contestant) -> bool:
+def _is_local(player: PlayerSettings) -> bool:
     return player.model is not None and not player.api_base
 
 
-def _stored(player: Contestant) -> Layer | None:
+def _stored(player: PlayerSettings) -> Layer | None:
     return local_models().prompt_format(player.model) if _is_local(player) else None
 
 
@@ -93,7 +93,7 @@ def _registered(env: str) -> str:
     return env.rpartition(":")[2]
 
 
-def _carried(player: Contestant, own: Layer, envs: Layer) -> Layer:
+def _carried(player: PlayerSettings, own: Layer, envs: Layer) -> Layer:
     """What a model keeps on a variant of its environment: its prompt format and observation style."""
     [trained, *others] = own["envs"].values()
     if others or any(_registered(env["id"]) != _registered(trained["id"]) for env in envs.values()):

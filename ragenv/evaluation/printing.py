@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Iterator
 
+from ragenv.console.command import printable
 from ragenv.evaluation.limits import describe_limits
 from ragenv.evaluation.scores import Figures
-from ragenv.terminal import printable
 
 
 def lines(result: Figures) -> Iterator[str]:

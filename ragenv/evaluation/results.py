@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ragenv import migrations
 from ragenv.config.loader import escape
 from ragenv.config.presets import PlaySettings
 from ragenv.config.storable import StorableSettings
 from ragenv.errors import UsageError
-from ragenv.locks import contents, locked
+from ragenv.files import migrations
+from ragenv.files.locks import contents, locked
+from ragenv.files.runs import append_line, read_lines, read_stored_settings
+from ragenv.files.text import write_text
 from ragenv.rollout import Episode
 from ragenv.rollout.storage import from_record, to_record
-from ragenv.runs import append_line, read_lines, read_stored_settings
-from ragenv.textfiles import write_text
 
 FORMAT_VERSION = 1
 PLAN, RESULT, EPISODES = "plan.json", "result.json", "episodes.jsonl"

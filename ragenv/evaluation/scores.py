@@ -12,7 +12,7 @@ from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import Ending, Episode, Stop
 from ragenv.rollout.rewards import spread
-from ragenv.user_metrics import Means
+from ragenv.user.metrics import Means
 
 Figures = dict[str, Any]
 Task = tuple[str, str | None, int]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ragenv.api_models.settings import OPENAI_KEY
+from ragenv.config.api_model import OPENAI_KEY
 from ragenv.config.files import named_files
 from ragenv.config.loader import Layer, flatten
 from ragenv.config.own_tasks import AGENT_ENV

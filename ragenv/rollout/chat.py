@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ragenv.reasoning import END_THINK, THINK, after_reasoning
-from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.dialects import Dialect
+from ragenv.chat import calls
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.dialects import Dialect
+from ragenv.chat.reasoning import END_THINK, THINK, after_reasoning
 from ragenv.rollout.episode import Ending, Ids, Move, Stop
 from ragenv.rollout.situation import Briefing
 from ragenv.tasks.chats import ChatMessage
-from ragenv.tools import calls
 
 Finish = Literal["end", "calls", "stop_string", "length"]
 

@@ -6,9 +6,10 @@ Both go through the same steps, so a warm start teaches the very tokens that the
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.dialects import Demand
+from ragenv.chat.reasoning import END_THINK
 from ragenv.errors import UsageError
-from ragenv.reasoning import END_THINK
-from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.chat import (
     Answer,
     ChatRequest,
@@ -18,7 +19,6 @@ from ragenv.rollout.chat import (
     read_reply,
     scripted_reply,
 )
-from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ending, Ids, Move, Prompt, Reply, Stop, stored_prompt
 from ragenv.rollout.prompter import LONGEST_TOKEN, Prompter
 from ragenv.rollout.sampling import Request, Sampling

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Hashable, Iterable, Sequence
 
+from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings, RewardSettings
 from ragenv.rollout.chat_prompter import ChatPrompter
 from ragenv.rollout.episode import Episode
 from ragenv.rollout.rewards import normalize
 from ragenv.rollout.rows import JoinedRows, Row, join_episodes
 from ragenv.rollout.situation import Briefing
-from ragenv.rollout.template import ChatTemplate, Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ragenv.config import ContextSettings
-from ragenv.errors import UsageError
-from ragenv.reasoning import END_THINK, THINK
-from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.dialects import (
+from ragenv.chat import calls, fences
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.dialects import (
     AnswerTags,
     BareLine,
     CodeFences,
     Dialect,
     FunctionCalls,
 )
+from ragenv.chat.reasoning import END_THINK, THINK
+from ragenv.config import ContextSettings
+from ragenv.errors import UsageError
 from ragenv.rollout.episode import Turn
 from ragenv.rollout.situation import Briefing, Message, Situation
 from ragenv.tasks.chats import ChatMessage
-from ragenv.tools import calls, fences
 
 
 class Exchange(NamedTuple):

@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ragenv.chat.calls import write_call
+from ragenv.chat.dialects import Demand
 from ragenv.config import TurnSettings
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout.actions import listed_spelling
-from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ending, Outcome
 from ragenv.rollout.pool import Env, EnvPool
 from ragenv.rollout.results import BadResult, checked_reset, checked_step
 from ragenv.rollout.situation import CUT_MARK, Briefing, Situation
 from ragenv.rollout.table import Table
 from ragenv.rollout.threads import in_thread
-from ragenv.tools.calls import write_call
-from ragenv.tracebacks import with_user_frames
+from ragenv.user.tracebacks import with_user_frames
 
 if TYPE_CHECKING:
     from ragenv.rollout.recording import Recording

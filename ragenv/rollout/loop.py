@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from ragenv.errors import Outage
-from ragenv.rollout.agents import Agent, SamplingAgent
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.episode import Ending, Episode, Stop, Turn, with_added
 from ragenv.rollout.instance import Instance, Slot
+from ragenv.rollout.players import Player, SamplingPlayer
 from ragenv.rollout.recording import Recording
 from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.state_manager import EnvStateManager
-from ragenv.user_metrics import collect_metrics
+from ragenv.user.metrics import collect_metrics
 
 
 async def play(
@@ -25,11 +25,11 @@ async def play(
     sampling: Sampling | None = None,
 ) -> list[Episode]:
     """Play all the groups of one step. The episodes come back group by group."""
-    agent = SamplingAgent(context, sampler, sampling or Sampling())
+    agent = SamplingPlayer(context, sampler, sampling or Sampling())
     return await play_all(manager.instances(step), agent)
 
 
-async def play_all(instances: Iterable[Instance], agent: Agent) -> list[Episode]:
+async def play_all(instances: Iterable[Instance], agent: Player) -> list[Episode]:
     episodes = [asyncio.ensure_future(play_one(instance, agent)) for instance in instances]
     try:
         return await asyncio.gather(*episodes)
@@ -39,7 +39,7 @@ async def play_all(instances: Iterable[Instance], agent: Agent) -> list[Episode]
         await asyncio.gather(*episodes, return_exceptions=True)
 
 
-async def play_one(instance: Instance, agent: Agent) -> Episode:
+async def play_one(instance: Instance, agent: Player) -> Episode:
     slot = instance.slot
     turns: list[Turn] = []
     error = None
@@ -77,7 +77,7 @@ async def play_one(instance: Instance, agent: Agent) -> Episode:
     )
 
 
-async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> None:
+async def _play_turns(instance: Instance, agent: Player, turns: list[Turn]) -> None:
     """Play to the end. Each turn is added to `turns` at once, so that a failure loses none."""
     seeds = _turn_seeds(instance.slot)
     await instance.wait_for_turn()
@@ -97,7 +97,7 @@ async def _play_turns(instance: Instance, agent: Agent, turns: list[Turn]) -> No
     await instance.finish()
 
 
-async def _record_own_agent(instance: Instance, model: Agent, turns: list[Turn]) -> None:
+async def _record_own_agent(instance: Instance, model: Player, turns: list[Turn]) -> None:
     """Let the user's own agent play. Its calls to the model become the turns."""
     recording = Recording(instance, model)
     try:

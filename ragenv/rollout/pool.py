@@ -12,11 +12,11 @@ from gymnasium.envs.registration import load_env_creator
 
 from ragenv.config import EnvSettings
 from ragenv.errors import Outage, UsageError
-from ragenv.imports import load_module, load_object
 from ragenv.rollout.results import checked_reset
 from ragenv.splits import Split, using_split_version
-from ragenv.tracebacks import with_user_frames
-from ragenv.user_code import NO_MODULE, current_user_code, custom_argument
+from ragenv.user.code import NO_MODULE, current_user_code, custom_argument
+from ragenv.user.imports import load_module, load_object
+from ragenv.user.tracebacks import with_user_frames
 
 Env = gymnasium.Env[Any, Any]
 

@@ -9,17 +9,17 @@ import functools
 import logging
 from collections.abc import Iterable, Sequence
 
+from ragenv.chat import calls
+from ragenv.chat.call_formats.native import ONE_CALL
+from ragenv.chat.dialects import Demand
+from ragenv.chat.reasoning import END_THINK, THINK
+from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
-from ragenv.reasoning import END_THINK, THINK
-from ragenv.rollout.call_formats.native import ONE_CALL
 from ragenv.rollout.conversation import make_conversation
-from ragenv.rollout.dialects import Demand
 from ragenv.rollout.episode import Ids, Move, Prompt, Reply, Stop, Turn, context_ids, stored_prompt
 from ragenv.rollout.sampling import ActionGrammar, Request, Sampling
 from ragenv.rollout.situation import CUT_MARK, Briefing, Message, Situation
-from ragenv.rollout.template import ChatTemplate, Tokenizer
-from ragenv.tools import calls
 
 logger = logging.getLogger(__name__)
 

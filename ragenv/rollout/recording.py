@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ragenv.rollout.agents import Agent, CountsTokens
 from ragenv.rollout.chat import (
     Answer,
     ChatReply,
@@ -26,6 +25,7 @@ from ragenv.rollout.chat import (
 )
 from ragenv.rollout.episode import Ending, Ids, Outcome, Turn, stored_prompt
 from ragenv.rollout.instance import Instance
+from ragenv.rollout.players import CountsTokens, Player
 from ragenv.splits import task_id
 from ragenv.tasks.chats import ChatMessage
 
@@ -52,7 +52,7 @@ class _Call:
 class Recording:
     """Its methods run on the event loop that made it."""
 
-    def __init__(self, instance: Instance, model: Agent) -> None:
+    def __init__(self, instance: Instance, model: Player) -> None:
         self._instance, self._model = instance, model
         self._calls: list[_Call] = []
         self._times_asked: Counter[str] = Counter()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ragenv.rollout.dialects import Demand
+from ragenv.chat.dialects import Demand
 
 CUT_MARK = "[...]"
 

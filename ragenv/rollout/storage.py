@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ragenv.errors import UsageError, check_format_version
+from ragenv.files.text import read_text, replacing
 from ragenv.rollout.episode import Episode
-from ragenv.textfiles import read_text, replacing
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from ragenv.validation import Settings
+from ragenv.config.validation import Settings
 
 
 class SandboxSettings(Settings):

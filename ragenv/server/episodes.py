@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ragenv.chat.calls import TAGGED, CallError, is_call, read_call
+from ragenv.chat.fences import find_code, wrap_output
 from ragenv.errors import first_line
 from ragenv.tasks.problems import without_nulls
-from ragenv.tools.calls import TAGGED, is_call, read_call
-from ragenv.tools.fences import find_code, wrap_output
-from ragenv.tools.protocol import CallError, Tool
+from ragenv.tools.protocol import Tool
 from ragenv.tools.remote import CALL_NUMBER
 from ragenv.tools.toolbox import Toolbox
-from ragenv.user_metrics import numbers_in
+from ragenv.user.metrics import numbers_in
 
 MAX_EPISODES = 4096
 

@@ -16,7 +16,7 @@ from ragenv.rollout.direct import DirectPlay
 from ragenv.rollout.pool import EnvPool
 from ragenv.server.app import refusal_of
 from ragenv.splits import Split
-from ragenv.user_code import UserCode, current_user_code
+from ragenv.user.code import UserCode, current_user_code
 
 
 class RagenvAction(Action):  # type: ignore[misc]

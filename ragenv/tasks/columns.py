@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from ragenv.config.validation import Names, Settings
 from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, gold_reply
 from ragenv.tasks.choices import AnswerAs
 from ragenv.tasks.tables import TableRow
-from ragenv.validation import Names, Settings
 
 VERL_ANSWER = "reward_model.ground_truth"
 # Each inner tuple is a rank. A name counts only if the dataset has none of a higher rank.

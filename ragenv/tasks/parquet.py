@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ragenv.errors import UsageError, check_format_version, first_line, require
-from ragenv.textfiles import replacing
+from ragenv.files.text import replacing
 
 FORMAT_VERSION = 1
 

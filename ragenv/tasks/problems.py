@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ragenv.console.command import printable
 from ragenv.errors import UsageError
 from ragenv.splits import task_id, text_id
 from ragenv.tasks.chats import before_reply, gold_reply, is_chat, read_chat
@@ -27,7 +28,6 @@ from ragenv.tasks.sheets import folded
 from ragenv.tasks.suites import read_tests, unnamed_definitions
 from ragenv.tasks.tables import Table, TableRow, as_text, cell_text, structured
 from ragenv.tasks.truths import Truth, read_truths, refuse_totals, remarks_on_answers
-from ragenv.terminal import printable
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ragenv.errors import UsageError
-from ragenv.textfiles import read_text
+from ragenv.files.text import read_text
 
 ROWS_TO_SEARCH, _CHARACTERS_TO_SEARCH = 20, 1 << 16
 _MARKDOWN_FENCE = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.errors import UsageError, first_line, require
+from ragenv.files.text import read_text
 from ragenv.tasks import hub
 from ragenv.tasks.parquet import read_parquet, rows_of
 from ragenv.tasks.sheets import Record, Shown, folded, read_csv
 from ragenv.tasks.workbooks import read_workbook
-from ragenv.textfiles import read_text
 
 MAX_BYTES = 4 << 30
 

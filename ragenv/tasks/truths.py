@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ragenv.chat.reasoning import after_reasoning
 from ragenv.errors import UsageError
-from ragenv.reasoning import after_reasoning
 from ragenv.tasks.answers import final_answer
 from ragenv.tasks.chats import gold_reply, is_chat
 from ragenv.tasks.quantities import as_number

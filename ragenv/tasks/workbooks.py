@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.errors import UsageError, first_line, require
+from ragenv.files.text import too_large
 from ragenv.tasks.sheets import ROWS_TO_SEARCH, Line, Record, Shown, find_header, under_header
-from ragenv.textfiles import too_large
 
 _DELIMITER = "\t"  # Text in a cell is read as it is in a TSV file.
 _LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')

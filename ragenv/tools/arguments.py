@@ -17,7 +17,8 @@ from pydantic import ConfigDict, FiniteFloat, TypeAdapter
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from ragenv.tools.protocol import CallError, Tool
+from ragenv.chat.calls import CallError
+from ragenv.tools.protocol import Tool
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,13 @@
 import re
 from typing import Any
 
+from ragenv.chat.calls import function_schema
 from ragenv.errors import UsageError
 from ragenv.tasks.answers import final_answer
 from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
 from ragenv.tasks.grader import Grader
 from ragenv.tasks.quantities import as_number
-from ragenv.tools.protocol import Tool, ToolResult, function_schema
+from ragenv.tools.protocol import Tool, ToolResult
 
 
 class Calculator(Tool):

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from ragenv.config.loader import read_layer
 from ragenv.errors import UsageError, first_line, suggest
-from ragenv.imports import load_object
 from ragenv.sandbox import SandboxSettings
 from ragenv.tools import python
 from ragenv.tools.calculator import AnswerChecker, Calculator
@@ -17,8 +16,9 @@ from ragenv.tools.mcp import McpSettings, mcp_tools
 from ragenv.tools.protocol import Tool, ToolResult, finish, function_tool
 from ragenv.tools.remote import RemoteTool, ToolServerSettings, connect
 from ragenv.tools.search import Search, SearchSettings
-from ragenv.user_code import UserCode, current_user_code
-from ragenv.user_metrics import numbers_in
+from ragenv.user.code import UserCode, current_user_code
+from ragenv.user.imports import load_object
+from ragenv.user.metrics import numbers_in
 
 _BUILT_IN: dict[str, Callable[[SandboxSettings], Tool]] = {
     "calculator": lambda _: Calculator(),

@@ -13,7 +13,9 @@ from urllib.parse import urlsplit
 from pydantic import Field, PositiveFloat
 
 from ragenv.api_models.keys import bearer, unlike_words, without_secrets
-from ragenv.commands import Command
+from ragenv.chat.calls import CallError
+from ragenv.config.commands import Command
+from ragenv.config.validation import Settings
 from ragenv.errors import (
     Outage,
     UsageError,
@@ -23,8 +25,7 @@ from ragenv.errors import (
     required_variable,
     suggest,
 )
-from ragenv.tools.protocol import CallError, Tool, ToolResult
-from ragenv.validation import Settings
+from ragenv.tools.protocol import Tool, ToolResult
 
 _NAME_OF_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 

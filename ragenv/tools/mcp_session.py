@@ -20,8 +20,9 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 
 from ragenv.api_models.keys import is_loopback
+from ragenv.chat.calls import CallError
 from ragenv.errors import first_line
-from ragenv.tools.protocol import CallError, ToolResult
+from ragenv.tools.protocol import ToolResult
 
 
 class SessionLost(Exception):

@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
 
+from ragenv.chat.calls import CallError
 from ragenv.errors import UsageError, first_line
-from ragenv.user_code import Custom, custom_argument
+from ragenv.user.code import Custom, custom_argument
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +58,6 @@ class Tool:
 
     def release(self, state: Any, **kwargs: Any) -> None:
         """End an episode."""
-
-
-def function_schema(name: str, description: str, **strings: str) -> dict[str, Any]:
-    """A schema with string parameters, each with its description. Only the first is required."""
-    properties = {key: {"type": "string", "description": text} for key, text in strings.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(strings)[:1]}
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
 
 
 def function_tool(function: Callable[..., Any]) -> Tool:
@@ -120,7 +113,3 @@ class _FunctionTool(Tool):
         if isinstance(result, ToolResult | str):
             return result
         return json.dumps(result, default=str, ensure_ascii=False)
-
-
-class CallError(ValueError):
-    """A call that cannot be made. Its message is meant for the model."""

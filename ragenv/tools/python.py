@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ragenv.chat.calls import function_schema
 from ragenv.sandbox import Run, Sandbox, SandboxSettings, Session
-from ragenv.tools.protocol import Tool, ToolResult, function_schema
+from ragenv.tools.protocol import Tool, ToolResult
 
 SCHEMA = function_schema(
     "python",

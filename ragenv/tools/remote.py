@@ -20,12 +20,12 @@ from urllib.parse import urlsplit
 from pydantic import NonNegativeInt, PositiveFloat, model_validator
 
 from ragenv.api_models.keys import bearer_if_set, without_secrets
+from ragenv.chat.calls import CLOSE, OPEN, CallError, write_call
+from ragenv.chat.fences import unwrap_output
+from ragenv.config.validation import Settings, Url
 from ragenv.errors import Outage, UsageError, first_line
-from ragenv.tools.calls import CLOSE, OPEN, write_call
-from ragenv.tools.fences import unwrap_output
-from ragenv.tools.protocol import CallError, Tool, ToolResult
-from ragenv.user_metrics import numbers_in
-from ragenv.validation import Settings, Url
+from ragenv.tools.protocol import Tool, ToolResult
+from ragenv.user.metrics import numbers_in
 
 ROUTE = "/get_observation"
 TOKEN_VARIABLE = "RAGENV_TOOL_TOKEN"

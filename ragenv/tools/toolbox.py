@@ -5,10 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ragenv.chat.calls import CallError
 from ragenv.errors import Outage, UsageError, suggest
 from ragenv.tools.arguments import checked_arguments
-from ragenv.tools.protocol import CallError, Tool, ToolResult
-from ragenv.user_code import custom_argument
+from ragenv.tools.protocol import Tool, ToolResult
+from ragenv.user.code import custom_argument
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ragenv.errors import UsageError, suggest
-from ragenv.imports import load_object
-from ragenv.user_code import custom_argument
+from ragenv.user.code import custom_argument
+from ragenv.user.imports import load_object
 
 Function = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ragenv.validation import Settings
+from ragenv.config.validation import Settings
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo", "reinforce_pp_baseline")
 CRITIC_ESTIMATORS = ("gae", "turn_gae", "bi_level_gae")

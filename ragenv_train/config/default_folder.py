@@ -11,7 +11,7 @@ from ragenv.config.loader import Layer, read_layer
 from ragenv.config.references import unresolved
 from ragenv.config.storable import without_typed_secrets
 from ragenv.errors import UsageError
-from ragenv.locks import LOCK_FILE
+from ragenv.files.locks import LOCK_FILE
 from ragenv.splits import task_id
 from ragenv_train.config.settings import RunSettings
 

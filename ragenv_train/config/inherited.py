@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ragenv.config.loader import Layer, Reference, escape, read_layer
 from ragenv.config.references import KeyPath, leaves, map_leaves, unresolved
 from ragenv.config.trained import trained_with
-from ragenv.runs import PROMPT_FORMAT_FILE, read_prompt_format
+from ragenv.files.runs import PROMPT_FORMAT_FILE, read_prompt_format
 from ragenv_train.config.models import RANDOM_MODELS
 from ragenv_train.config.settings import RunSettings
 

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ragenv.validation import Settings, Url
+from ragenv.config.validation import Settings, Url
 from ragenv_train.config.algorithm import OptimizerSettings
 
 TINY, MICRO = "tiny", "micro"

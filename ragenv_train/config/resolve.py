@@ -12,9 +12,9 @@ from ragenv.config import limits
 from ragenv.config.giving_way import IN_PLAYING, Conflict, give_way
 from ragenv.config.loader import PRESETS, Layer, flatten, interpolate, merge, names_in, read_layer
 from ragenv.config.presets import PROFILES, completed, env_layer, profile_chain
+from ragenv.config.validation import UNKNOWN, Mistakes
 from ragenv.errors import UsageError
-from ragenv.textfiles import read_text
-from ragenv.validation import UNKNOWN, Mistakes
+from ragenv.files.text import read_text
 from ragenv_train.config import inherited
 from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS, GROUP_ESTIMATORS
 from ragenv_train.config.default_folder import default_folder

@@ -16,9 +16,9 @@ from ragenv.config import ContextSettings, EnvSettings, RewardSettings, StreamSe
 from ragenv.config.own_tasks import check_own_tasks
 from ragenv.config.settings import JudgeSettings
 from ragenv.config.storable import StorableSettings
+from ragenv.config.validation import Names, Settings
 from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED, SEEDS_PER_RUN, groups_per_tag
-from ragenv.validation import Names, Settings
 from ragenv_train import kernels
 from ragenv_train.config.algorithm import (
     FIXED_SHARE_FILTERS,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ragenv.validation import Settings
+from ragenv.config.validation import Settings
 
 
 class CurriculumSettings(Settings):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ragenv.rollout import Episode
-from ragenv.user_metrics import collect_metrics
+from ragenv.user.metrics import collect_metrics
 from ragenv_train.algorithms.advantages import Floats, Mask, relative_spreads, turn_starts
 from ragenv_train.algorithms.aspo import aspo
 from ragenv_train.algorithms.estimators import Experience, estimate_advantages, uses_critic

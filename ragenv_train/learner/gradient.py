@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ragenv.user_metrics import Means, collect_metrics
+from ragenv.user.metrics import Means, collect_metrics
 from ragenv_train.algorithms import losses
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.algorithms.kl import kl_estimate

@@ -9,7 +9,7 @@ import numpy as np
 
 from ragenv.rollout import ContextManager, Ending, Episode, Stop
 from ragenv.rollout.rewards import members_by_group, spread
-from ragenv.user_metrics import collect_metrics
+from ragenv.user.metrics import collect_metrics
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.algorithms.aspo import first_tool_use
 from ragenv_train.algorithms.filters import Groups, groups_with_spread, kept_groups

@@ -15,8 +15,8 @@ from safetensors import safe_open
 from ragenv.config.files import checksum
 from ragenv.config.loader import read_layer
 from ragenv.errors import UsageError, check_format_version
+from ragenv.files.text import writing
 from ragenv.rollout.state_manager import first_seeds, groups_per_tag
-from ragenv.textfiles import writing
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.guards import Guards
 from ragenv_train.run_folder.inputs import Inputs

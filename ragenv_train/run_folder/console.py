@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ragenv.console.command import printable
+from ragenv.console.progress import progress_bar
 from ragenv.evaluation.limits import describe_limits, limits_met
 from ragenv.evaluation.statistics import wilson_interval
-from ragenv.progress import progress_bar
+from ragenv.files.runs import read_lines, read_metrics, tasks_have_changed
 from ragenv.rollout import Episode
-from ragenv.runs import read_lines, read_metrics, tasks_have_changed
-from ragenv.terminal import printable
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.checkpoints import Checkpoints
 

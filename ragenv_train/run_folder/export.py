@@ -12,8 +12,8 @@ from ragenv.config.references import references_in
 from ragenv.config.trained import is_own, note_as_own
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.seen import Seen
-from ragenv.runs import PROMPT_FORMAT_FILE
-from ragenv.textfiles import read_text, write_text
+from ragenv.files.runs import PROMPT_FORMAT_FILE
+from ragenv.files.text import read_text, write_text
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import Networks, load_policy
 from ragenv_train.learner.ranks import Ranks

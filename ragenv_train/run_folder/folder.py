@@ -12,10 +12,10 @@ from typing import Any
 from ragenv.config.loader import dump
 from ragenv.errors import UsageError
 from ragenv.evaluation.results import PLAN
-from ragenv.locks import LOCK_FILE, contents, locked
+from ragenv.files.locks import LOCK_FILE, contents, locked
+from ragenv.files.runs import BASELINES_FILE, append_line, read_prompt_format, write_vocabulary
+from ragenv.files.text import read_text, write_text, writing
 from ragenv.rollout import Episode, write_episodes
-from ragenv.runs import BASELINES_FILE, append_line, read_prompt_format, write_vocabulary
-from ragenv.textfiles import read_text, write_text, writing
 from ragenv_train.config.default_folder import task_digest
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.checkpoints import LOGS, Checkpoint

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from ragenv.terminal import Terminated
+from ragenv.console.command import Terminated
 
 logger = logging.getLogger(__name__)
 

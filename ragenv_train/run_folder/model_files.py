@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from ragenv.textfiles import write_text
+from ragenv.files.text import write_text
 from ragenv_train.models.weights import Weights, by_layer
 
 FILE_BYTES = 4 << 30

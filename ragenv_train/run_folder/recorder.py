@@ -15,9 +15,9 @@ from ragenv.errors import RunError
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import without_secrets
 from ragenv.evaluation.seen import Seen
+from ragenv.files.runs import PROMPT_FORMAT_FILE, read_metrics
 from ragenv.rollout import Episode, episode_metrics
-from ragenv.runs import PROMPT_FORMAT_FILE, read_metrics
-from ragenv.user_code import current_user_code
+from ragenv.user.code import current_user_code
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import source_of
 from ragenv_train.run_folder.checkpoints import Checkpoint

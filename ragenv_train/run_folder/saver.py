@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ragenv.config.trained import note_as_own
 from ragenv.errors import UsageError
+from ragenv.files.runs import TASKS_CHANGED
 from ragenv.rollout import read_episodes, write_episodes
-from ragenv.runs import TASKS_CHANGED
 from ragenv_train.algorithms.kl import KlController
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.imitation import Imitation

@@ -7,10 +7,10 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 
+from ragenv.files.runs import read_versioned
+from ragenv.files.text import write_text
 from ragenv.rollout import Episode
-from ragenv.runs import read_versioned
 from ragenv.splits import task_id
-from ragenv.textfiles import write_text
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.state import load_state, save_state
 from ragenv_train.run_folder.folder import RunFolder

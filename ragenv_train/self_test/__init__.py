@@ -18,8 +18,8 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from ragenv.console.command import Terminated, printable
 from ragenv.errors import first_line
-from ragenv.terminal import Terminated, printable
 
 CHECKS = (
     "device", "precision", "packing", "torch_sampler", "resume", "export",

@@ -12,9 +12,9 @@ from ragenv.errors import UsageError
 from ragenv.evaluation.baselines import Baselines
 from ragenv.evaluation.held_out import HeldOut
 from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler, Sampling
-from ragenv.rollout.agents import SamplingAgent
 from ragenv.rollout.instance import VALIDATION_ROUND
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.players import SamplingPlayer
 from ragenv.rollout.state_manager import Task
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.config.settings import TrainSettings, ValSettings
@@ -46,7 +46,7 @@ class EnvPlayer(Player):
 
     async def play(self, sampler: Sampler, step: int, tasks: Mapping[int, Task]) -> list[Episode]:
         round_index = VALIDATION_ROUND if self.is_validation else step - 1
-        agent = SamplingAgent(self.context, sampler, self.sampling)
+        agent = SamplingPlayer(self.context, sampler, self.sampling)
         instances = self.manager.instances(round_index, tasks, self_play=not self.is_validation)
         return await play_all(instances, agent)
 

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from ragenv.config.settings import JudgeSettings
-from ragenv.judge import Judge
+from ragenv.evaluation.judge import Judge
 from ragenv.rollout import Episode, Sampler
 from ragenv.rollout.state_manager import Task
 from ragenv_train.sources.tasks import Player

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ragenv.progress import progress_bar
+from ragenv.console.progress import progress_bar
 from ragenv.rollout import Episode
 from ragenv_train.config.settings import WarmStartSettings
 from ragenv_train.learner.batch import Batch

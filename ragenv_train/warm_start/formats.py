@@ -18,10 +18,10 @@ from typing import NamedTuple, TypeVar
 
 from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout import Ending, EnvStateManager, Episode, Turn
-from ragenv.rollout.agents import ScriptedTokenAgent, oracle, portion
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.players import ScriptedTokenAgent, oracle, portion
 from ragenv.rollout.situation import Briefing
 from ragenv.rollout.state_manager import TEST_SEEDS, name_by_seed
 from ragenv.rollout.storage import from_record

@@ -7,10 +7,10 @@ import json
 import httpx
 import pytest
 
-from ragenv.api_models import ApiModel
 from ragenv.api_models.client import ApiClient
 from ragenv.api_models.keys import is_loopback
 from ragenv.api_models.replies import ApiError, PromptTooLong, says_too_long
+from ragenv.config.api_model import ApiModel
 from ragenv.errors import UsageError
 from tests.ragenv.evaluation.test_api import completion
 from tests.servers import stand_in

@@ -8,18 +8,18 @@ import gymnasium
 import pytest
 
 from ragenv import UsageError
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.dialects import AnswerTags, BareLine, CodeFences, Demand, FunctionCalls
+from ragenv.chat.fences import find_code, last_program
 from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import play_settings
 from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.textworld.commands import Refusal, clean
-from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.dialects import AnswerTags, BareLine, CodeFences, Demand, FunctionCalls
 from ragenv.tasks.answers import final_answer
 from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
 from ragenv.tasks.grader import Grader
 from ragenv.tasks.problems import Columns, problems
 from ragenv.tasks.tables import read_table
-from ragenv.tools.fences import find_code, last_program
 from ragenv.tools.loading import load_tools
 from ragenv_train.config.resolve import resolve
 

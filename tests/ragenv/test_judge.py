@@ -8,7 +8,7 @@ import pytest
 
 import ragenv
 from ragenv.config.settings import JudgeSettings
-from ragenv.judge import Judge
+from ragenv.evaluation.judge import Judge
 from ragenv.rollout import Ending
 from tests.own_agents import END
 from tests.ragenv.evaluation.test_api import completion

@@ -1,7 +1,7 @@
 import pytest
 
 from ragenv import UsageError
-from ragenv.textfiles import read_text
+from ragenv.files.text import read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

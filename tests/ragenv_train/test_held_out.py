@@ -161,7 +161,7 @@ def test_a_stored_run_keeps_its_splits(write, tmp_path):
     assert played(str(path), "test") != then
 
     fresh = run_settings()
-    stored = ragenv.migrations.upgrade(fresh.model_dump(mode="json"), 1)
+    stored = ragenv.files.migrations.upgrade(fresh.model_dump(mode="json"), 1)
     assert fill_in(fresh, RunSettings.parse(stored)).envs["sokoban"].split_version == 1
 
 

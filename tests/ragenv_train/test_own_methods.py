@@ -16,7 +16,7 @@ import ragenv_train
 from ragenv import UsageError
 from ragenv.cli import main as command
 from ragenv.tools import Tool
-from ragenv.user_metrics import collect_metrics
+from ragenv.user.metrics import collect_metrics
 from ragenv_train.algorithms import estimators, filters, losses
 from tests.runs import call_train, metrics, names, train, weights
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ragenv.console.command import Terminated
 from ragenv.errors import RunError
 from ragenv.rollout import Sampling
-from ragenv.terminal import Terminated
 from ragenv_train import self_test
 from ragenv_train.cli import main
 from ragenv_train.models.backbone import Backbone

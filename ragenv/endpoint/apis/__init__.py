@@ -12,9 +12,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from ragenv.chat.calls import write_call
 from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
 from ragenv.tasks.chats import ChatMessage
-from ragenv.tools.calls import write_call
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
+from ragenv.chat.calls import read_call
 from ragenv.endpoint.apis import (
     ApiRequest,
     Function,
@@ -20,7 +21,6 @@ from ragenv.endpoint.apis import (
     new_id,
 )
 from ragenv.rollout.chat import ChatReply, ChatRequest
-from ragenv.tools.calls import read_call
 
 _FINISH_REASONS = {"end": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from ragenv.chat.calls import read_call
 from ragenv.endpoint.apis import (
     ApiRequest,
     Function,
@@ -19,7 +20,6 @@ from ragenv.endpoint.apis import (
     new_id,
 )
 from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
-from ragenv.tools.calls import read_call
 
 _STOP_REASONS = {
     "end": "end_turn",

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter
 
+from ragenv.chat.calls import read_call
 from ragenv.endpoint.apis import (
     ApiRequest,
     Function,
@@ -21,7 +22,6 @@ from ragenv.endpoint.apis import (
 )
 from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
 from ragenv.tasks.chats import ChatMessage
-from ragenv.tools.calls import read_call
 
 
 class _Message(Part):

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from ragenv.config.validation import Settings
 from ragenv.envs.babyai.view import describe
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.own_globals import OwnGlobals
 from ragenv.errors import UsageError, require, suggest
 from ragenv.splits import Split, task_id
 from ragenv.tasks.sources import Generated
-from ragenv.validation import Settings
 
 ACTIONS = ("left", "right", "forward", "pick up", "drop", "toggle")
 """In the order of minigrid's numbers for them."""

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ragenv.chat.calls import write_call
 from ragenv.envs.calculator.generator import generate
 from ragenv.envs.tool_env import ToolEnv, ToolOptions
 from ragenv.splits import Split
-from ragenv.tools.calls import write_call
 
 _STEP = re.compile(r"<<([^<>=]+)=[^<>]*>>")
 

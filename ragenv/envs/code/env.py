@@ -6,14 +6,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ragenv.chat.calls import write_call
+from ragenv.chat.fences import fenced, last_program
 from ragenv.envs.code import code_tasks, math_tasks
 from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
 from ragenv.errors import suggest
 from ragenv.splits import Split
 from ragenv.tasks.outlines import statements
 from ragenv.tasks.programs import Result, grading_sandbox, run_tests
-from ragenv.tools.calls import write_call
-from ragenv.tools.fences import fenced, last_program
 
 _KINDS: dict[str, Mapping[str, object]] = {"code": code_tasks.KINDS, "math": math_tasks.KINDS}
 _INSTRUCTIONS = {

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from random import Random
 
+from ragenv.chat.fences import fenced
 from ragenv.splits import task_id
 from ragenv.tasks.problems import Problem
-from ragenv.tools.fences import fenced
 
 _Exercise = tuple[str, str, int | Fraction]
 """The question, the program and the answer."""

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
+from ragenv.chat.calls import without_answer_mark
+from ragenv.chat.reasoning import after_reasoning
+from ragenv.config.validation import Names, Settings
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.reasoning_gym.library import Entry, Task, names
-from ragenv.reasoning import after_reasoning
 from ragenv.splits import Split, task_id
 from ragenv.tasks.answers import tagged_answer
 from ragenv.tasks.sources import Generated
-from ragenv.tools.calls import without_answer_mark
-from ragenv.validation import Names, Settings
 
 
 class ReasoningGymOptions(Settings):

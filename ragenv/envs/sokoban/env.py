@@ -10,6 +10,7 @@ from gymnasium.error import ResetNeeded
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from ragenv.config.validation import Settings
 from ragenv.envs import coordinates
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.sokoban import views
@@ -19,7 +20,6 @@ from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.sokoban.search import solve
 from ragenv.splits import Split
 from ragenv.tasks.sources import Files, from_files
-from ragenv.validation import Settings
 
 STEP_REWARD = -0.1
 BOX_REWARD = 1.0

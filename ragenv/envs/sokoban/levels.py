@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ragenv.envs.sokoban.board import DIRECTIONS, Board
 from ragenv.errors import UsageError
-from ragenv.textfiles import read_text
+from ragenv.files.text import read_text
 
 MAX_SIDE = 128
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from ragenv.config.validation import Settings
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.textarena.games import Game, find_game
 from ragenv.envs.textarena.match import MOVE_LIST, Match
@@ -16,7 +17,6 @@ from ragenv.envs.textarena.opponents import ModelOpponent, make_opponent
 from ragenv.errors import Outage, UsageError
 from ragenv.splits import Split, task_id
 from ragenv.tasks.sources import Generated, Source
-from ragenv.validation import Settings
 
 _PROBES, _MOST_REPEATS = 12, 1
 _MOST_MOVES_OF_OTHERS = 500

@@ -10,13 +10,13 @@ from typing import Any
 
 from pydantic import NonNegativeFloat
 
-from ragenv.api_models import ApiModel
 from ragenv.api_models.client import ApiClient
+from ragenv.chat.reasoning import after_reasoning
+from ragenv.config.api_model import ApiModel
 from ragenv.envs.textarena.match import BRACKETED, Match
 from ragenv.errors import Outage, UsageError
-from ragenv.imports import as_object
-from ragenv.reasoning import after_reasoning
 from ragenv.tasks.answers import tagged_answer
+from ragenv.user.imports import as_object
 
 Opponent = Callable[[Match, Random], str]
 

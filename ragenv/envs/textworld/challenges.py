@@ -4,7 +4,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from ragenv.validation import Settings
+from ragenv.config.validation import Settings
 
 Challenge = Literal["cooking", "coin_collector", "treasure_hunter"]
 

@@ -9,16 +9,16 @@ from typing import Annotated, Any, Literal, Self
 from gymnasium.utils.seeding import np_random
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from ragenv.config.validation import Settings
+from ragenv.console.progress import progress_bar
 from ragenv.envs.base import Step, TaskEnv
 from ragenv.envs.textworld import challenges, games
 from ragenv.envs.textworld.commands import Refusal, clean
 from ragenv.envs.textworld.games import Game
 from ragenv.envs.textworld.workers import CUSTOM_TASK, State, worker_for, workers
 from ragenv.errors import UsageError, missing_extra
-from ragenv.progress import progress_bar
 from ragenv.splits import Split
 from ragenv.tasks.sources import paths_as_text
-from ragenv.validation import Settings
 
 _Id = Annotated[int, Field(ge=0, lt=1 << 32)]
 _Folder = Annotated[str, BeforeValidator(paths_as_text)]

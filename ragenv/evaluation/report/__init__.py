@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from ragenv.evaluation.report.data import collect
-from ragenv.textfiles import write_text
+from ragenv.files.text import write_text
 
 
 def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:

@@ -13,9 +13,7 @@ from typing import Any, TypeVar
 from ragenv.errors import UsageError
 from ragenv.evaluation import results, scores
 from ragenv.evaluation.statistics import wilson_interval
-from ragenv.rollout import Episode, Turn
-from ragenv.rollout.storage import from_record
-from ragenv.runs import (
+from ragenv.files.runs import (
     BASELINES_FILE,
     VOCABULARY_FILE,
     read_lines,
@@ -23,7 +21,9 @@ from ragenv.runs import (
     read_versioned,
     tasks_have_changed,
 )
-from ragenv.textfiles import read_text
+from ragenv.files.text import read_text
+from ragenv.rollout import Episode, Turn
+from ragenv.rollout.storage import from_record
 
 T = TypeVar("T")
 

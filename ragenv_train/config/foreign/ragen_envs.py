@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ragenv.config.validation import Mistakes
 from ragenv.errors import suggest
-from ragenv.validation import Mistakes
 
 TAGS = "custom_envs"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ragenv.textfiles import read_text
+from ragenv.files.text import read_text
 
 ENV = "<env>."
 """A key of ours that starts with this belongs to the run's one environment."""

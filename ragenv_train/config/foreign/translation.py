@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ragenv.config.loader import Layer, flatten, interpolate, merge, nest
 from ragenv.config.presets import env_layer
+from ragenv.config.validation import MAX_MISTAKES, UNKNOWN, Mistakes
 from ragenv.errors import UsageError, suggest
-from ragenv.validation import MAX_MISTAKES, UNKNOWN, Mistakes
 from ragenv_train.config.foreign.ragen_envs import TAGS, translate_tag
 from ragenv_train.config.foreign.rules import ENV, NoEffect, Theirs, apply_rule
 from ragenv_train.config.foreign.table import MODEL_KEYS, TABLE, VERL_DEFAULTS, implied_env

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ragenv.rollout import Episode, Reply, Request, Sampler
 from ragenv.rollout.state_manager import Task
-from ragenv.user_code import UserCode
+from ragenv.user.code import UserCode
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner, LearnerSettings

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ragenv.errors import Outage, RunError, UsageError, first_line
 from ragenv.rollout import Episode, Reply, Request, Sampler
 from ragenv.rollout.state_manager import Task
-from ragenv.user_code import current_user_code
+from ragenv.user.code import current_user_code
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan.placement import Needs

@@ -23,7 +23,7 @@ from ragenv.endpoint.programs import Program
 from ragenv.rollout import Ending
 from ragenv.rollout.pool import EnvPool
 from ragenv.splits import split_of, task_id
-from ragenv.user_code import UserCode
+from ragenv.user.code import UserCode
 from tests.own_agents import TOOLS, ask, has_ended, user, write_rows
 from tests.ragenv.evaluation.test_api import completion
 from tests.servers import stand_in

@@ -11,7 +11,7 @@ from ragenv import TextEnv, UsageError
 from ragenv.config import EnvSettings
 from ragenv.envs.bandit import BanditEnv
 from ragenv.rollout.pool import EnvPool
-from ragenv.user_code import UserCode
+from ragenv.user.code import UserCode
 from tests.scripted import BARE, run
 
 CLASS = "import gymnasium, ragenv\nclass {}(ragenv.TextEnv):\n    instructions = 'Mine.'\n"

@@ -7,10 +7,10 @@ import gymnasium as gym
 import pytest
 
 from ragenv import UsageError
+from ragenv.chat.calls import write_call
+from ragenv.chat.fences import fenced
 from ragenv.envs.code import code_tasks, math_tasks
 from ragenv.tasks.arithmetic import evaluate
-from ragenv.tools.calls import write_call
-from ragenv.tools.fences import fenced
 
 CALCULATOR, CODE = "ragenv/Calculator-v0", "ragenv/CodeSandbox-v0"
 SUM = write_call("calculator", {"expression": "6*7"})

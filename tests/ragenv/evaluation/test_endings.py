@@ -70,7 +70,7 @@ def test_a_failure_in_the_baselines_loses_no_result(tmp_path):
 def test_escape_codes_in_an_error_stay_out_of_the_terminal():
     code = """
 import logging, threading
-from ragenv.terminal import run_command
+from ragenv.console.command import run_command
 
 def fail():
     raise KeyError("first") from OSError("red \\x1b[31m")

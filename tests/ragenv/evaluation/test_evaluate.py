@@ -17,7 +17,7 @@ from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import play_settings
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import beam_search, outcome
-from ragenv.evaluation.evaluate import Contestant
+from ragenv.evaluation.evaluate import PlayerSettings
 from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import EnvStateManager, read_episodes
@@ -221,7 +221,7 @@ def test_a_strangers_model_runs_no_code_and_reads_no_variable(tmp_path):
     model = shutil.copytree(Path(__file__).parents[2] / "stored/v1/ppo/model", tmp_path / "model")
     stored, player = (
         json.loads((path := model / "ragenv_prompt.json").read_text()),
-        Contestant(model=str(model)),
+        PlayerSettings(model=str(model)),
     )
     stored["context"]["system_message"] = "${oc.env:HOME}"
     path.write_text(json.dumps(stored))
@@ -255,7 +255,7 @@ def test_a_trained_rival_plays_the_same_tasks_in_its_own_format(evaluate, tmp_pa
     assert all("#" not in first[task] and "#" in second[task] for task in first)
     assert json.loads((rival / "plan.json").read_text())["context"]["history_window"] == 3
     other = play_settings("bandit")
-    assert settings_beside(other, Contestant(model="grid"), {}, None) == other
+    assert settings_beside(other, PlayerSettings(model="grid"), {}, None) == other
 
 
 def test_an_own_environment_that_is_moved_and_then_edited(evaluate, tmp_path):
@@ -265,7 +265,7 @@ def test_an_own_environment_that_is_moved_and_then_edited(evaluate, tmp_path):
     assert train(tmp_path / "run", *given, steps=0) == 0
     shutil.copytree(tmp_path / "run/model", tmp_path / "copy")
     path = (tmp_path / "old.py").rename(tmp_path / "new.py")
-    settings = settings_for(Contestant(model="copy"), "./new.py:Moved-v0")
+    settings = settings_for(PlayerSettings(model="copy"), "./new.py:Moved-v0")
     assert settings.envs["Moved"].options == {"width": 4}
     assert (settings.context.max_reply_tokens, settings.turn.max_actions) == (3, 1)
     for folders, edit in ((1, ""), (1, ""), (2, "\n")):

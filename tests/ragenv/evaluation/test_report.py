@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from ragenv.cli import main
+from ragenv.files.runs import write_vocabulary
 from ragenv.rollout import write_episodes
-from ragenv.runs import write_vocabulary
 from tests.runs import metrics, train
 from tests.scripted import BARE, run, scripted_env
 

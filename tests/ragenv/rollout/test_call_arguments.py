@@ -7,8 +7,8 @@ from importlib.resources import files
 import pytest
 
 from benchmarks.chat_templates import tokenizer_for
-from ragenv.rollout.call_formats import CallFormat
-from ragenv.tools.calls import is_well_formed, read_call, write_call
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.calls import is_well_formed, read_call, write_call
 from tests.ragenv.rollout.test_call_formats import TEMPLATES, context_for
 
 TEXT, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}

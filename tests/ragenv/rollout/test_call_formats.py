@@ -16,8 +16,8 @@ from benchmarks.chat_templates import (
 )
 from ragenv.config import ContextSettings, EnvSettings, StreamSettings
 from ragenv.rollout import ContextManager, EnvStateManager
-from ragenv.rollout.agents import ScriptedTokenAgent, oracle
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.players import ScriptedTokenAgent, oracle
 from tests.scripted import run
 
 RESULT = "<|im_start|>tool\n{{ m.content }}<|im_end|>\n"

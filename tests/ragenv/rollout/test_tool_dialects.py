@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from ragenv import UsageError
 from ragenv.config import ContextSettings, EnvSettings, StreamSettings
 from ragenv.rollout import ContextManager, Ending, EnvStateManager, Stop, episode_metrics
-from ragenv.rollout.agents import ScriptedTokenAgent, oracle
 from ragenv.rollout.loop import play_all
+from ragenv.rollout.players import ScriptedTokenAgent, oracle
 from tests.scripted import BARE, run, scripted_env, sokoban
 
 END = "<|im_end|>"

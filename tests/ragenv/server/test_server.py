@@ -7,10 +7,10 @@ import gymnasium as gym
 import pytest
 
 from ragenv import Outage, UsageError
+from ragenv.chat.calls import write_call
 from ragenv.cli import main
 from ragenv.server.episodes import EpisodeStore
 from ragenv.tools.calculator import Calculator
-from ragenv.tools.calls import write_call
 from tests.servers import ask, stand_in, tool_server
 
 COUNT = write_call("python", {"code": "n = globals().get('n', 0) + 1; print(n)"})

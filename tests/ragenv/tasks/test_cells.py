@@ -13,7 +13,7 @@ import pytest
 from pyarrow import parquet
 
 from ragenv import UsageError
-from ragenv.textfiles import read_text
+from ragenv.files.text import read_text
 
 
 def tasks(path):

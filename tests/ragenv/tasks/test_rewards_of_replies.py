@@ -7,7 +7,7 @@ import gymnasium as gym
 import pytest
 
 from ragenv import UsageError
-from ragenv.tools.fences import fenced
+from ragenv.chat.fences import fenced
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ragenv import UsageError
+from ragenv.chat.fences import fenced
 from ragenv.envs.code.env import CodeSandboxEnv
-from ragenv.tools.fences import fenced
 
 # Each program has one spot, «right|wrong», at which the right and the wrong version differ.
 ADD = "def add(a, b):\n    return a «+|-» b"

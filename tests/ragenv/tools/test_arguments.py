@@ -2,9 +2,9 @@
 
 import pytest
 
+from ragenv.chat.calls import CallError
 from ragenv.tools import Tool
 from ragenv.tools.arguments import checked_arguments
-from ragenv.tools.protocol import CallError
 from tests.servers import stand_in
 
 

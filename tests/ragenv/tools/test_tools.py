@@ -4,12 +4,12 @@ from typing import Literal
 import pytest
 
 from ragenv import Outage, UsageError
+from ragenv.chat.calls import CallError, function_schema
 from ragenv.config import EnvSettings
 from ragenv.rollout import Ending
 from ragenv.sandbox import SandboxSettings
 from ragenv.tools import Tool, ToolResult, function_tool
 from ragenv.tools.loading import load_tools
-from ragenv.tools.protocol import CallError, function_schema
 from ragenv.tools.toolbox import Toolbox
 from tests.scripted import run
 

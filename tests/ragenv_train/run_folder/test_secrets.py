@@ -11,7 +11,7 @@ import ragenv_train
 from ragenv import UsageError
 from ragenv.config.loader import dump, flatten, interpolate, nest, read_layer
 from ragenv.config.presets import play_settings
-from ragenv.evaluation.evaluate import Contestant
+from ragenv.evaluation.evaluate import PlayerSettings
 from ragenv.evaluation.formats import settings_for
 from tests.runs import call_train
 
@@ -63,7 +63,7 @@ def test_a_run_stores_no_secret_and_still_resumes_exports_and_evaluates(monkeypa
     result = ragenv.evaluate(model="run", episodes=16, baselines=False)
     assert "refused ('[hidden]', '[hidden]')" in result.metrics["first_error"]
     for model in ("exported", "run/checkpoints/step-000002"):
-        assert settings_for(Contestant(model=model), "mine.py:Guarded").custom["ticket"] == KEY
+        assert settings_for(PlayerSettings(model=model), "mine.py:Guarded").custom["ticket"] == KEY
 
     assert read_layer(Path("run/config.yaml"))["custom"]["ticket"] == "${oc.env:TICKET}"
     for file in filter(Path.is_file, Path().rglob("*")):
@@ -71,8 +71,8 @@ def test_a_run_stores_no_secret_and_still_resumes_exports_and_evaluates(monkeypa
 
     shutil.copytree("run", "downloaded")
     with pytest.raises(UsageError, match="not trained here"):
-        settings_for(Contestant(model="downloaded"), None)
-    trusted = settings_for(Contestant(model="downloaded"), None, config=Path("run/config.yaml"))
+        settings_for(PlayerSettings(model="downloaded"), None)
+    trusted = settings_for(PlayerSettings(model="downloaded"), None, config=Path("run/config.yaml"))
     assert trusted.custom["ticket"] == KEY
 
 
@@ -118,7 +118,7 @@ def someone_elses_run(changes, references=()):
     stored = json.loads((path := Path(run, "model/ragenv_prompt.json")).read_text())
     stored["envs"]["sokoban"]["options"] |= changes.pop("options", {})
     path.write_text(json.dumps(stored | changes | {"references": references}))
-    return Contestant(model=run)
+    return PlayerSettings(model=run)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ragenv.reasoning import END_THINK, THINK, in_reasoning
-from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.call_formats.rendering import CallRenderer
-from ragenv.rollout.call_formats.syntax import CallSyntax
-from ragenv.tools import calls
-from ragenv.tools.protocol import CallError
+from ragenv.chat import calls
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.call_formats.rendering import CallRenderer
+from ragenv.chat.call_formats.syntax import CallSyntax
+from ragenv.chat.calls import CallError
+from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
 
 ONE_CALL = "one call"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
-from ragenv.validation import Settings, Url
+from ragenv.config.validation import Settings, Url
 
 OPENAI_KEY = "OPENAI_API_KEY"
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ragenv import migrations
 from ragenv.errors import UsageError, check_format_version
-from ragenv.textfiles import read_text, write_text, writing
+from ragenv.files import migrations
+from ragenv.files.text import read_text, write_text, writing
 
 PROMPT_FORMAT_FILE = "ragenv_prompt.json"
 BASELINES_FILE = "baselines.json"

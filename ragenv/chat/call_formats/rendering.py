@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ragenv.chat import calls
+from ragenv.chat.call_formats.pieces import TAG, common_start
+from ragenv.chat.call_formats.syntax import KEY, NAME, TEXT
+from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.errors import UsageError
-from ragenv.reasoning import END_THINK, THINK
-from ragenv.rollout.call_formats.pieces import TAG, common_start
-from ragenv.rollout.call_formats.syntax import KEY, NAME, TEXT
-from ragenv.tools import calls
-from ragenv.tools.protocol import function_schema
 
 Render = Callable[[Sequence[dict[str, Any]], Sequence[Any], str], str]
 """(messages, tools, prompt ending) -> the conversation. It raises `UsageError` if it cannot."""
@@ -18,7 +17,7 @@ Render = Callable[[Sequence[dict[str, Any]], Sequence[Any], str], str]
 _QUESTION, _RESULT, _THOUGHT = "RagenvQuestion", "RagenvResult", "RagenvThought"
 _EMPTY_REASONING = re.compile(rf"^\s*(?:{THINK})?\s*{END_THINK}")
 _ASKING = {"role": "user", "content": _QUESTION}
-PROBE_TOOLS = [function_schema(NAME, "Probes.", **{KEY: "Any"})]
+PROBE_TOOLS = [calls.function_schema(NAME, "Probes.", **{KEY: "Any"})]
 _CALL = calls.write_call(NAME, {KEY: TEXT})
 
 

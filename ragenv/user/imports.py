@@ -9,8 +9,8 @@ from typing import Any
 
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.splits import task_id
-from ragenv.tracebacks import with_user_frames
-from ragenv.user_code import NO_MODULE, current_user_code, missing_object
+from ragenv.user.code import NO_MODULE, current_user_code, missing_object
+from ragenv.user.tracebacks import with_user_frames
 
 _loaded: dict[Path, tuple[bytes, ModuleType]] = {}
 """The latest module made from each file, with its source."""

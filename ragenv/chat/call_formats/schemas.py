@@ -12,7 +12,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from ragenv.rollout.call_formats.values import literal
+from ragenv.chat.call_formats.values import literal
 
 _TYPE_NAMES = {
     str: "string", int: "number", float: "number", bool: "boolean", type(None): "null",

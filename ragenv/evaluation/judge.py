@@ -13,16 +13,16 @@ from typing import Any
 
 from ragenv.api_models.client import ApiClient
 from ragenv.api_models.replies import ApiReply, PromptTooLong
+from ragenv.chat.reasoning import THINK, in_reasoning
 from ragenv.config.files import cache_root
 from ragenv.config.settings import JudgeSettings
 from ragenv.errors import Outage
-from ragenv.reasoning import THINK, in_reasoning
+from ragenv.files.text import read_text, write_text
 from ragenv.rollout import Ending, Episode
 from ragenv.rollout.episode import with_added
 from ragenv.rollout.rewards import members_by_group
 from ragenv.rollout.situation import CUT_MARK
 from ragenv.splits import task_id
-from ragenv.textfiles import read_text, write_text
 
 _TRIES_FOR_A_VERDICT = 2
 _CACHE_VERSION = 2

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from ragenv.errors import Outage, RunError, UsageError, printable
-from ragenv.tracebacks import with_user_frames
+from ragenv.user.tracebacks import with_user_frames
 
 __all__ = ["Terminated", "interrupted_by_sigterm", "printable", "run_command"]
 

@@ -14,10 +14,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ragenv.rollout.call_formats.pieces import TAG, common_end, common_start, loosely, pieces
-from ragenv.rollout.call_formats.schemas import Parameters
-from ragenv.rollout.call_formats.values import literal, with_json_quotes
-from ragenv.tools import calls
+from ragenv.chat import calls
+from ragenv.chat.call_formats.pieces import TAG, common_end, common_start, loosely, pieces
+from ragenv.chat.call_formats.schemas import Parameters
+from ragenv.chat.call_formats.values import literal, with_json_quotes
 
 NAME, KEY, TEXT = "ragenv_tool", "ragenv_first", "RagenvText"
 _SECOND_KEY, _NUMBER = "ragenv_second", 73737

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ragenv.tools.protocol import CallError
-
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 FORM = '{"name": NAME, "arguments": {...}}'
 ANSWER_MARK = "Answer: "
@@ -20,6 +18,18 @@ TAGGED = re.compile(rf"{OPEN}({_JSON_OBJECT}|.*?)(?:{CLOSE}|(?={OPEN})|\Z)", re.
 _ATTEMPT = re.compile(rf"\s*(?:{OPEN}|\{{\s*[\"'])")
 _BEFORE_OBJECT = re.compile(r"[\s;,]*(?=\{)")
 _DECODER = json.JSONDecoder(strict=False)  # Models write real line breaks inside code strings.
+
+
+class CallError(ValueError):
+    """A call that cannot be made. Its message is meant for the model."""
+
+
+def function_schema(name: str, description: str, **strings: str) -> dict[str, Any]:
+    """A schema with string parameters, each with its description. Only the first is required."""
+    properties = {key: {"type": "string", "description": text} for key, text in strings.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(strings)[:1]}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def is_call(action: str) -> bool:

@@ -12,18 +12,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from ragenv.chat import calls
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.call_formats.native import ONE_CALL, NativeCallFormat
+from ragenv.chat.call_formats.rendering import PROBE_TOOLS, CallRenderer
+from ragenv.chat.dialects import Dialect
+from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
-from ragenv.reasoning import END_THINK, THINK
-from ragenv.rollout.call_formats import CallFormat
-from ragenv.rollout.call_formats.native import ONE_CALL, NativeCallFormat
-from ragenv.rollout.call_formats.rendering import PROBE_TOOLS, CallRenderer
+from ragenv.files.text import read_text
 from ragenv.rollout.conversation import results_in_tags
-from ragenv.rollout.dialects import Dialect
 from ragenv.rollout.episode import Ids
 from ragenv.rollout.situation import Message
-from ragenv.textfiles import read_text
-from ragenv.tools import calls
 
 _REPLY, _SYSTEM = "RagenvReplyProbe", "RagenvSystemProbe"
 _SPLIT = "\ufdd0"  # A Unicode noncharacter. The text on either side is encoded separately.

@@ -5,9 +5,9 @@ Whatever the format, the environment gets each call as the same JSON action.
 
 from collections.abc import Mapping, Sequence
 
-from ragenv.reasoning import END_THINK, THINK, in_reasoning
-from ragenv.rollout.call_formats.pieces import common_start, pieces
-from ragenv.tools import calls
+from ragenv.chat import calls
+from ragenv.chat.call_formats.pieces import common_start, pieces
+from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
 
 
 class CallFormat:

@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, runtime_checkable
 
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.dialects import Demand, Dialect
 from ragenv.config import ContextSettings
-from ragenv.rollout.call_formats import CallFormat
 from ragenv.rollout.chat import Answer, ChatRequest, ModelCall, read_reply, scripted_reply
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.conversation import Conversation, make_conversation
-from ragenv.rollout.dialects import Demand, Dialect
 from ragenv.rollout.episode import Move, Prompt, Reply, Stop, Turn
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.prompter import Prompter
@@ -19,7 +19,7 @@ Script = Callable[[Instance, Sequence[Turn], int], Awaitable[str | Sequence[str]
 """(instance, turns so far, seed) -> the next reply's text, or its actions."""
 
 
-class Agent(Protocol):
+class Player(Protocol):
     async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
         """The reply to `instance.situations`; None if there is no room for one."""
         ...
@@ -31,14 +31,14 @@ class Agent(Protocol):
 
 @runtime_checkable
 class CountsTokens(Protocol):
-    """An `Agent` that has the model's tokenizer."""
+    """An `Player` that has the model's tokenizer."""
 
     def count_tokens(self, call: ModelCall) -> int:
         """The length of the prompt for this call."""
         ...
 
 
-class SamplingAgent:
+class SamplingPlayer:
     """Asks a sampler for each reply."""
 
     def __init__(self, context: ContextManager, sampler: Sampler, sampling: Sampling) -> None:

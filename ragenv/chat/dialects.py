@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from ragenv.reasoning import END_THINK, THINK, in_reasoning
-from ragenv.rollout.call_formats import CallFormat
-from ragenv.tools import calls, fences
-from ragenv.tools.protocol import CallError
+from ragenv.chat import calls, fences
+from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.calls import CallError
+from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
 
 _TAG = re.compile(r"</?(?:think|answer)>")
 _ANSWER = re.compile(r"\s*<answer>(.*?)</answer>", re.DOTALL)

@@ -11,7 +11,7 @@ from ragenv.errors import printable
 
 _MAX_FRAMES = 4
 _PACKAGES = ("site-packages", "dist-packages")
-_RAGENV = Path(__file__).parent
+_RAGENV = Path(__file__).parents[1]
 _NEVER_THE_USERS = (_RAGENV, _RAGENV.with_name("ragenv_train"), Path(gymnasium.__file__).parent)
 
 
