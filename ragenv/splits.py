@@ -6,9 +6,15 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, get_args
 
 Split = Literal["train", "val", "test"]
+
+SPLITS: tuple[Split, ...] = get_args(Split)
+"""A task that is listed for several splits belongs to the last of them in this order."""
+
+TEST_SEEDS = range(1 << 30, 1 << 31)
+"""The seeds of the test tasks, in an environment that has no splits of its own."""
 
 SplitVersion = Literal[1, 2]
 """Which rules split the tasks of a file. A stored run keeps those under which it was trained."""

@@ -15,16 +15,16 @@ from pydantic import PositiveInt, model_validator
 from ragenv.config.commands import Command
 from ragenv.config.validation import Settings
 from ragenv.endpoint import open_files
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.reward_functions import Score, read_score
 from ragenv.errors import Outage, UsageError, require
 from ragenv.rollout import Ending
 from ragenv.rollout.recording import Recording
-from ragenv.splits import Split, task_id, text_id
+from ragenv.splits import Split, SplitVersion, split_version, task_id, text_id
 from ragenv.tasks.chats import before_reply, is_chat, read_chat
 from ragenv.tasks.columns import Columns, guess_column
-from ragenv.tasks.sources import Files, from_files
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
+from ragenv.tasks.task_sets import Files, from_files
 from ragenv.tasks.truths import refuse_totals
 from ragenv.user.code import UserCode, current_user_code
 
@@ -73,8 +73,6 @@ class AgentOptions(Settings):
 @dataclass(frozen=True, slots=True)
 class AgentTask:
     id: str
-    id_v1: str
-    """Its id under the rules of `split_version` 1."""
     question: str
     asked: str
     """The question, or the user's last message if it is a chat. Empty if no column holds one."""
@@ -118,7 +116,9 @@ class AgentEnv(TaskEnv[AgentTask]):
         self.tasks = from_files(
             settings.dataset,
             split,
-            lambda name: _tasks(read_table(name, names), settings.columns, settings.max_rows),
+            lambda name: _tasks(
+                read_table(name, names), settings.columns, settings.max_rows, split_version()
+            ),
         )
         self._recording: Recording | None = None
 
@@ -127,7 +127,7 @@ class AgentEnv(TaskEnv[AgentTask]):
         self.reference_answer = as_text(task.row.find(column)) if column else ""
         return task.question
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         raise UsageError(
             "An agent plays its tasks by itself, so it needs a model or --policy oracle, in "
             "ragenv eval or in training."
@@ -238,7 +238,9 @@ def _warn_of_limit(ending: Ending, failure: Outage) -> None:
 
 
 @functools.lru_cache(maxsize=8)
-def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequence[AgentTask]:
+def _tasks(
+    table: Table, columns: AgentColumns, max_rows: int | None, version: SplitVersion
+) -> Sequence[AgentTask]:
     rows = table.rows[:max_rows]
     if columns.solution and all(row.find(columns.solution) is None for row in rows):
         raise rows[0].missing(columns.solution)
@@ -249,8 +251,8 @@ def _tasks(table: Table, columns: AgentColumns, max_rows: int | None) -> Sequenc
             raise row.missing(str(column))
         text = as_text(question)
         name, asked = _naming_texts(question, row)
-        id_v1 = task_id(" ".join(text.split()))
-        tasks.append(AgentTask(text_id(name), id_v1, text, asked if column else "", row))
+        id = task_id(" ".join(text.split())) if version == 1 else text_id(name)
+        tasks.append(AgentTask(id, text, asked if column else "", row))
     refuse_totals(rows, column, guess_column("answer", rows))
     return tasks
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from ragenv.config.validation import Settings
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.splits import Split, task_id
-from ragenv.tasks.sources import Listed
+from ragenv.tasks.task_sets import Listed
 
 
 class BanditOptions(Settings):
@@ -72,7 +72,7 @@ class BanditEnv(TaskEnv[ArmOrder]):
         self._pulled = ""
         return f"The arms are {task.arms[0]} and {task.arms[1]}."
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         name = str(action).strip().lower()
         arm = next((arm for arm in self.task.arms if arm.lower() == name), None)
         reward = 0.0

@@ -8,11 +8,11 @@ from gymnasium.error import ResetNeeded
 from ragenv.core import TextEnv
 from ragenv.errors import UsageError
 from ragenv.splits import Split
-from ragenv.tasks.sources import HasId, Source
+from ragenv.tasks.task_sets import HasId, TaskSet
 
 T = TypeVar("T", bound=HasId)
 
-Step = tuple[str, float, bool, bool, dict[str, Any]]
+StepResult = tuple[str, float, bool, bool, dict[str, Any]]
 
 
 def check_split(split: Split | None) -> Split | None:
@@ -25,7 +25,7 @@ class TaskEnv(TextEnv, Generic[T]):
     """Plays one task from `tasks` per episode. Without a split, generated tasks are training tasks."""
 
     metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
-    tasks: Source[T]
+    tasks: TaskSet[T]
 
     def __init__(self, split: Split | None, render_mode: str | None) -> None:
         super().__init__()

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from ragenv.config.validation import Settings
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.errors import UsageError
 from ragenv.splits import Split, task_id
 from ragenv.tasks.arithmetic import ExpressionError, evaluate
-from ragenv.tasks.sources import Files, Generated, from_files
 from ragenv.tasks.tables import Table, TableRow, read_table
+from ragenv.tasks.task_sets import Files, Generated, from_files
 
 RIGHT_NUMBERS_REWARD = 0.1
 
@@ -77,7 +77,7 @@ class CountdownEnv(TaskEnv[Puzzle]):
         self._won: bool | None = None
         return f"Numbers: {', '.join(map(str, task.numbers))}\nTarget: {task.target}"
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         task = self.task
         if self._won is not None:
             return self.show("The game is over."), 0.0, True, False, {"success": self._won}

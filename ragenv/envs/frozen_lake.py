@@ -10,9 +10,9 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ragenv.config.validation import Settings
 from ragenv.envs import coordinates
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.splits import Split, canonical_grid, task_id
-from ragenv.tasks.sources import Generated
+from ragenv.tasks.task_sets import Generated
 
 Cell = tuple[int, int]
 
@@ -81,7 +81,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         self._steps = 0
         return self._view()
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         rows = self.task.rows
         before = self._player
         name = str(action).strip().capitalize()

@@ -4,21 +4,20 @@ import contextlib
 import json
 import random
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from gymnasium.error import ResetNeeded
 from pydantic import Field
 
 from ragenv.chat.calls import CallError, is_call, read_call
 from ragenv.core import TextEnv
-from ragenv.envs.base import Step, check_split
+from ragenv.envs.base import StepResult, check_split
 from ragenv.envs.openenv_client import Client, InvalidAction, ServerSettings
 from ragenv.errors import Outage, UsageError, suggest
-from ragenv.splits import Split, split_of, split_version, task_id
+from ragenv.splits import SPLITS, TEST_SEEDS, Split, split_of, split_version, task_id
 from ragenv.tasks.tables import as_text
 from ragenv.user.metrics import numbers_in
 
-_TEST_SEEDS = 1 << 30
 _NOT_SHOWN = ("metadata", "done", "reward")
 _TRIAL_SEEDS = 8
 _MOST_RESETS = 300  # In search of a task of the split. One task in ten is in a held-out split.
@@ -78,15 +77,15 @@ class OpenEnvEnv(TextEnv):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        sent = int(self.np_random.integers(_TEST_SEEDS)) if seed is None else seed
+        sent = int(self.np_random.integers(TEST_SEEDS.start)) if seed is None else seed
         if self._split == "test" and not self.has_splits:  # Validation starts from the same seeds.
-            sent += _TEST_SEEDS
+            sent += TEST_SEEDS.start
         further_seeds = random.Random(sent)
         for _ in range(_MOST_RESETS):
             text, name = self._start(sent, self._split)
             if not self._splits_by_content or split_of(task_id(name)) == self._split:
                 break
-            sent = further_seeds.randrange(_TEST_SEEDS)
+            sent = further_seeds.randrange(TEST_SEEDS.start)
         else:
             raise UsageError(f"The server has too few tasks for a {self._split} split. {_REMEDY}")
         if self._has_tools:
@@ -94,7 +93,7 @@ class OpenEnvEnv(TextEnv):
         self._total, self._won, self._is_over, self._is_started = 0.0, False, False, True
         return text, {"task_id": name}
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         if not self._is_started:
             raise ResetNeeded("Call reset() before playing.")
         if self._has_tools and not self._is_over and not is_call(str(action)):  # The last word.
@@ -154,7 +153,7 @@ class OpenEnvEnv(TextEnv):
                     self._client.end_session()  # Each episode has a new session too.
             return names
 
-        by_split = {split: tasks(split) for split in get_args(Split)}
+        by_split = {split: tasks(split) for split in SPLITS}
         if tasks("train") != by_split["train"]:
             return "ignores seeds"
         if len(set(by_split["train"])) == 1:

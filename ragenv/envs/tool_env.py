@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from ragenv.chat.calls import CallError, is_call, read_call, without_answer_mark
 from ragenv.chat.reasoning import END_THINK, after_reasoning
 from ragenv.config.validation import Settings
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.reward_functions import (
     BUILT_IN,
     RewardFunction,
@@ -21,12 +21,13 @@ from ragenv.envs.reward_functions import (
 from ragenv.envs.transcript import Transcript
 from ragenv.errors import UsageError
 from ragenv.sandbox import SandboxSettings
-from ragenv.splits import Split
+from ragenv.splits import Split, split_version
 from ragenv.tasks.answers import final_answer
+from ragenv.tasks.columns import Columns
 from ragenv.tasks.grader import Grader
-from ragenv.tasks.problems import Columns, Problem, problems
-from ragenv.tasks.sources import Files, Generated, from_files
+from ragenv.tasks.problems import Problem, problems
 from ragenv.tasks.tables import read_table
+from ragenv.tasks.task_sets import Files, Generated, from_files
 from ragenv.tools.loading import load_tools
 from ragenv.tools.remote import ToolServerSettings
 from ragenv.tools.toolbox import Toolbox, check_switches
@@ -162,7 +163,7 @@ class ToolEnv(TaskEnv[Problem]):
         self._faults: set[str] = set()
         return task.question
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         task, action = self.task, str(action)
         if self._toolbox is None:
             return self.show("The episode is over."), 0.0, True, False, {"success": self._won}
@@ -213,9 +214,8 @@ class ToolEnv(TaskEnv[Problem]):
 
     def _read(self, name: str, needs: str | None) -> Sequence[Problem]:
         columns = self._tool_options.columns
-        found = problems(
-            read_table(name, columns.names()), columns, needs, self._tool_options.max_rows
-        )
+        table = read_table(name, columns.names())
+        found = problems(table, columns, needs, self._tool_options.max_rows, split_version())
         known = {tool.name: tool for tool in self._tools}
         for problem in found.switching:
             try:
@@ -224,7 +224,7 @@ class ToolEnv(TaskEnv[Problem]):
                 raise UsageError(f"{problem.place}: {error}") from None
         return found.all
 
-    def _answer(self, task: Problem, reply: str) -> Step:
+    def _answer(self, task: Problem, reply: str) -> StepResult:
         self.end_episode()
         (reward, self._won, parts), well_formed = self._score(task, reply)
         faults = {

@@ -15,7 +15,7 @@ from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
 from ragenv.splits import Split, normal_form
 from ragenv.tasks.problems import Problem
-from ragenv.tasks.sources import HasId, Listed
+from ragenv.tasks.task_sets import HasId, Listed
 
 _HELD_OUT_SPLITS: tuple[Split, ...] = ("val", "test")
 # Generated tasks have no end, so only those that an evaluation plays first are looked for in a chat.

@@ -10,7 +10,7 @@ from ragenv.errors import UsageError, suggest
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.table import Table
-from ragenv.splits import Split
+from ragenv.splits import TEST_SEEDS, Split
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +21,6 @@ SEEDS_PER_RUN = 1 << 32
 
 FIRST_HELD_OUT_SEED = 123
 """Validation and evaluation both start here, so that `ragenv eval --split val` plays a run's tasks."""
-
-TEST_SEEDS = range(1 << 30, 1 << 31)
-"""An environment with no `split` parameter has only its seeds to set its test tasks apart."""
 
 _SEEDS_PER_GROUP = 1 << 20
 _REPEATS_BEFORE_GIVING_UP = 500

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from ragenv.errors import UsageError
 from ragenv.sandbox.session import SLOTS
-from ragenv.server.episodes import Answer, EpisodeStore
+from ragenv.server.episodes import ActionResult, EpisodeStore
 from ragenv.tools.remote import ROUTE, TOKEN_VARIABLE
 
 MAX_REQUEST_BYTES = 16 << 20
@@ -134,11 +134,11 @@ async def _read(request: Request) -> ObservationRequest:
         raise HTTPException(422, mistakes[:10]) from None
 
 
-def _answer(episodes: EpisodeStore, body: ObservationRequest, index: int) -> Answer:
+def _answer(episodes: EpisodeStore, body: ObservationRequest, index: int) -> ActionResult:
     episode_id = body.trajectory_ids[index]
     if body.finish and body.finish[index]:
         episodes.end(episode_id)
-        return Answer("", done=True)
+        return ActionResult("", done=True)
     extra = body.extra_fields[index] if body.extra_fields else None
     answer = episodes.answer(episode_id, body.actions[index], extra or {})
     if body.is_last_step and body.is_last_step[index]:

@@ -21,7 +21,7 @@ MAX_EPISODES = 4096
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
 
-class Answer(NamedTuple):
+class ActionResult(NamedTuple):
     observation: str | dict[str, Any]
     done: bool = False
     valid: bool = True
@@ -33,7 +33,7 @@ class _EpisodeState:
     last_used: float = field(default_factory=time.monotonic)
     toolbox: Toolbox | None = None
     calls: int = 0
-    last_answer: Answer | None = None
+    last_answer: ActionResult | None = None
     closed: bool = False
 
 
@@ -49,11 +49,11 @@ class EpisodeStore:
     def __len__(self) -> int:
         return len(self._episodes)
 
-    def answer(self, episode_id: str, action: str, extra: Mapping[str, Any]) -> Answer:
+    def answer(self, episode_id: str, action: str, extra: Mapping[str, Any]) -> ActionResult:
         try:
             answer = self._act_once(episode_id, action, extra)
         except Exception as error:  # One episode's failure must not fail the rest of the request.
-            answer = Answer({"obs": "", "error": first_line(error)}, done=True, valid=False)
+            answer = ActionResult({"obs": "", "error": first_line(error)}, done=True, valid=False)
         with self._lock:
             self.counts["actions"] += 1
             if not answer.valid:
@@ -77,7 +77,7 @@ class EpisodeStore:
                 self.end(episode_id)
                 self.counts["expired"] += 1
 
-    def _act_once(self, episode_id: str, action: str, extra: Mapping[str, Any]) -> Answer:
+    def _act_once(self, episode_id: str, action: str, extra: Mapping[str, Any]) -> ActionResult:
         """A client that numbers its calls gets the same answer for a repeat, and no second effect."""
         with self._lock:
             if episode_id not in self._episodes and len(self._episodes) >= MAX_EPISODES:
@@ -99,7 +99,7 @@ class EpisodeStore:
             return episode.last_answer
 
 
-def _act(toolbox: Toolbox, action: str, extra: Mapping[str, Any]) -> Answer:
+def _act(toolbox: Toolbox, action: str, extra: Mapping[str, Any]) -> ActionResult:
     try:
         if is_call(action) or TAGGED.search(action):
             result = toolbox.call(*_read_call_in(action))
@@ -113,12 +113,12 @@ def _act(toolbox: Toolbox, action: str, extra: Mapping[str, Any]) -> Answer:
     except CallError as error:
         reason = _CONTROL.sub("", str(error))
         refusal = {"obs": "", "invalid_reason": reason, "available_tools": list(toolbox.tools)}
-        return Answer(refusal, valid=False)
+        return ActionResult(refusal, valid=False)
     text = _CONTROL.sub("", text)
     if result.reward or result.failed or result.metrics:
         metrics = numbers_in(result.metrics) | {"failed": result.failed}
-        return Answer({"obs": text, "reward": result.reward, "metrics": metrics})
-    return Answer(text)
+        return ActionResult({"obs": text, "reward": result.reward, "metrics": metrics})
+    return ActionResult(text)
 
 
 def _read_call_in(action: str) -> tuple[str, dict[str, Any]]:

@@ -53,7 +53,7 @@ def evaluate(expression: str) -> Fraction:
         raise ExpressionError("the expression is nested too deeply") from None
 
 
-def as_text(value: Fraction) -> str:
+def format_number(value: Fraction) -> str:
     """A whole number in full, and any other to 15 significant digits."""
     if value.denominator == 1:
         return str(value.numerator)

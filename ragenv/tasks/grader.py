@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 
 from ragenv.errors import UsageError
-from ragenv.tasks.arithmetic import as_text
+from ragenv.tasks.arithmetic import format_number
 from ragenv.tasks.notation import normalised, without_text_commands
 from ragenv.tasks.quantities import (
     MAX_LENGTH,
@@ -118,5 +118,5 @@ def _values(items: list[Quantity]) -> str:
 def _value(item: Quantity) -> str:
     value = item.value
     if item.number is not None:  # A decimal stays one, since it may have been rounded.
-        value = as_text(item.number) if "." in value else str(item.number)
+        value = format_number(item.number) if "." in value else str(item.number)
     return f"{item.name} = {value}" if item.name else value

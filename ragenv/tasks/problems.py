@@ -4,12 +4,12 @@ import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ragenv.console.command import printable
 from ragenv.errors import UsageError
-from ragenv.splits import task_id, text_id
+from ragenv.splits import SplitVersion, task_id, text_id
 from ragenv.tasks.chats import before_reply, gold_reply, is_chat, read_chat
 from ragenv.tasks.choices import (
     AnswerAs,
@@ -19,8 +19,7 @@ from ragenv.tasks.choices import (
     way_of_answering,
     with_choices,
 )
-from ragenv.tasks.columns import TEST_COLUMNS, guess_column
-from ragenv.tasks.columns import Columns as Columns
+from ragenv.tasks.columns import TEST_COLUMNS, Columns, guess_column
 from ragenv.tasks.layout import Layout, find_layout
 from ragenv.tasks.passages import remarks_on_passages, with_context
 from ragenv.tasks.programs import Tests
@@ -58,8 +57,6 @@ class Problem:
     """All the columns of the dataset's row."""
     asked: str = ""
     """The row's bare question, without its passages and choices."""
-    id_v1: str = ""
-    """The id that runs with the first version of the splits gave the row. Empty if it is generated."""
     is_chat: bool = False
     """Whether the row holds a chat, which is shown without the environment's instructions."""
 
@@ -87,7 +84,13 @@ class Problems(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | None) -> Problems:
+def problems(
+    table: Table,
+    columns: Columns,
+    needs: str | None,
+    max_rows: int | None,
+    version: SplitVersion = 2,
+) -> Problems:
     """`needs` is what every row must have besides a question: `answer`, `tests` or nothing."""
     rows = table.rows[:max_rows]
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
@@ -97,11 +100,13 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
         _check_cells(row, layout)
     choices = [read_choices(row, layout.choices) for row in rows]
     truths, remarks = _truths(rows, layout, choices, columns.answer_as, strict=needs == "answer")
-    question_v1 = columns.question or guess_column("question", rows) or layout.question
     parsed = [
-        _problem(row, layout, row_choices, truth, question_v1)
+        _problem(row, layout, row_choices, truth)
         for row, row_choices, truth in zip(rows, choices, truths, strict=True)
     ]
+    if version == 1:
+        column = columns.question or guess_column("question", rows) or layout.question
+        parsed = [replace(it, id=_id_v1(row, column)) for it, row in zip(parsed, rows, strict=True)]
     if layout.prefill:
         remarks.append(
             "A chat's last message from the assistant is shown, as the start of the reply."
@@ -114,7 +119,7 @@ def problems(table: Table, columns: Columns, needs: str | None, max_rows: int | 
     return Problems(parsed, list(by_tools.values())[::-1])
 
 
-def identity(user_texts: Sequence[str]) -> str:
+def _identity(user_texts: Sequence[str]) -> str:
     """The text that makes a task what it is: all that the user says, with passages and choices."""
     return "\n".join(user_texts).partition(_TO_DEFINE)[0]
 
@@ -173,9 +178,7 @@ def _one_answer(truth: Truth, row: TableRow, column: str) -> str:
     return cell_text(row.find(column), row) if is_several else truth.answers[0]
 
 
-def _problem(
-    row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Truth, question_v1: str
-) -> Problem:
+def _problem(row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Truth) -> Problem:
     extra_info = _extra_info(row)
     chat = _chat(row.find(layout.question), row, layout.prefill)
     *earlier, asked = _user_texts(row.find(layout.question), row)
@@ -184,7 +187,7 @@ def _problem(
     question = with_choices(with_context(asked, row, layout.context, bool(chat)), choices)
     # verl's rows keep the question without the prompt's instructions there, as `ragenv data` does.
     bare = extra_info.get("question") if question == asked else None
-    text = identity([str(bare)] if bare else [*earlier, question])
+    text = _identity([str(bare)] if bare else [*earlier, question])
     solution = _solution(row.find(layout.solution) if layout.solution else None)
     messages = _messages(chat, question, row.find(layout.system) if layout.system else None, row)
     tests = _tests(row, layout.tests, solution or "", asked) if layout.tests else None
@@ -213,7 +216,6 @@ def _problem(
         wrong_choices=truth.wrong_choices,
         row=row.values,
         asked=str(bare or asked).partition(_TO_DEFINE)[0],
-        id_v1=_id_v1(row, question_v1, extra_info),
         is_chat=bool(chat),
     )
 
@@ -288,16 +290,15 @@ def _is_unicode(text: str) -> bool:
     return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
-def _id_v1(row: TableRow, column: str, extra_info: Mapping[str, Any]) -> str:
-    """It took no account of passages, choices or Unicode forms. Stored runs are split by it."""
+def _id_v1(row: TableRow, column: str) -> str:
+    """The row's id under `split_version=1`, which ignores passages, choices and Unicode forms."""
     cell = row.find(column)
     texts = [as_text(cell)] if isinstance(cell, dict) else _user_texts(cell, row)
     given = (row.find("input") or row.values.get("input")) if column == "instruction" else None
     if given:
         texts.append(str(given))
-    return task_id(
-        " ".join(identity([str(extra_info.get("question") or "\n".join(texts))]).split())
-    )
+    text = str(_extra_info(row).get("question") or "\n".join(texts))
+    return task_id(" ".join(_identity([text]).split()))
 
 
 def without_nulls(value: Any) -> Any:

@@ -39,16 +39,16 @@ class Tests:
         return [*re.findall(r"^\w+", self.entry_point), *self.redefined]
 
 
-class Result(NamedTuple):
+class Verdict(NamedTuple):
     share: float
     """The share of the tests that the program passed."""
     failure: str
     """Why the first test failed, if one did. It may quote the tests, so no model is shown it."""
 
 
-class _Outcome(NamedTuple):
+class _TestResult(NamedTuple):
     weight: Fraction
-    """How much of one case, or of one piece of test code, this outcome stands for."""
+    """How much of one case, or of one piece of test code, this result stands for."""
     failure: str = ""
 
 
@@ -57,30 +57,30 @@ def grading_sandbox(settings: SandboxSettings) -> Sandbox:
     return Sandbox(settings, _START_PYTEST, also_readable=("pytest",))
 
 
-def run_tests(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool = False) -> Result:
+def run_tests(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool = False) -> Verdict:
     """After a timeout, or after any failure if `stop_early`, the remaining tests count as failed."""
     passed, failure = Fraction(0), ""
     suite = _Suite(sandbox, program, tests)
-    with closing(_run_cases(sandbox, program, tests) if tests.cases else suite.run()) as outcomes:
-        for outcome in outcomes:
-            failure = failure or outcome.failure
-            passed += 0 if outcome.failure else outcome.weight
+    with closing(_run_cases(sandbox, program, tests) if tests.cases else suite.run()) as results:
+        for result in results:
+            failure = failure or result.failure
+            passed += 0 if result.failure else result.weight
             if stop_early and failure:
                 break
     if not (tests.cases or suite.has_used_program):
-        return Result(0.0, failure or "No test used the program.")
-    return Result(float(passed / len(tests.cases or tests.asserts)), failure)
+        return Verdict(0.0, failure or "No test used the program.")
+    return Verdict(float(passed / len(tests.cases or tests.asserts)), failure)
 
 
-def _run_cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[_Outcome, None, None]:
+def _run_cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[_TestResult, None, None]:
     for stdin, expected in tests.cases:
         with sandbox.open() as session:
             run = session.run(program, stdin, keep=2 * len(expected.encode()) + 4096, last=True)
         if run.failed:
-            yield _Outcome(Fraction(1), _why_it_failed(run.stopped, run.stderr))
+            yield _TestResult(Fraction(1), _why_it_failed(run.stopped, run.stderr))
         else:
             is_right = _lines(run.stdout) == _lines(expected)
-            yield _Outcome(Fraction(1), "" if is_right else "The output differs.")
+            yield _TestResult(Fraction(1), "" if is_right else "The output differs.")
         if run.stopped and run.stopped.timed_out:
             return
 
@@ -101,28 +101,28 @@ class _Suite:
         self._sessions: list[Session] = []
         self.has_used_program = False
 
-    def run(self) -> Generator[_Outcome, None, None]:
+    def run(self) -> Generator[_TestResult, None, None]:
         try:
             for code in self._tests.asserts:
                 yield from self._run_piece(code)
         except Stopped as stop:
-            yield _Outcome(Fraction(0), str(stop))
+            yield _TestResult(Fraction(0), str(stop))
         finally:
             self._close()
 
-    def _run_piece(self, code: str) -> Generator[_Outcome, None, None]:
+    def _run_piece(self, code: str) -> Generator[_TestResult, None, None]:
         """Each test that pytest collects is an equal part of the piece."""
         count, failure = self._collect(code)
         if failure or not count:
             has_passed = outline(code, self._tests.setup).is_script
-            yield _Outcome(Fraction(1), failure or ("" if has_passed else "No test was run."))
+            yield _TestResult(Fraction(1), failure or ("" if has_passed else "No test was run."))
             return
         for index in range(count):
             if not self._sessions and self._collect(code) != (count, ""):
                 return
             reply = self._ask_tester({"op": "test", "index": index})
             failure = "" if reply.get("passed") is True else reply.get("failure") or "It failed."
-            yield _Outcome(Fraction(1, count), failure)
+            yield _TestResult(Fraction(1, count), failure)
 
     def _collect(self, code: str) -> tuple[int, str]:
         """Run the piece's top level. Returns how many tests it defines, and why it failed if it did."""

@@ -6,7 +6,7 @@ from typing import Any
 from ragenv.chat.calls import function_schema
 from ragenv.errors import UsageError
 from ragenv.tasks.answers import final_answer
-from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
+from ragenv.tasks.arithmetic import ExpressionError, evaluate, format_number
 from ragenv.tasks.grader import Grader
 from ragenv.tasks.quantities import as_number
 from ragenv.tools.protocol import Tool, ToolResult
@@ -28,7 +28,7 @@ class Calculator(Tool):
             value = evaluate(arguments["expression"])
         except ExpressionError as error:
             return ToolResult(f"error: {error}", failed=True)
-        return ToolResult(as_text(value if state is None else round(value, int(state))))
+        return ToolResult(format_number(value if state is None else round(value, int(state))))
 
 
 class AnswerChecker(Tool):

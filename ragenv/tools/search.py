@@ -13,8 +13,8 @@ from ragenv.chat.calls import function_schema
 from ragenv.config.validation import Settings
 from ragenv.errors import UsageError, require
 from ragenv.files.text import read_text
-from ragenv.tasks.sources import paths_as_text
 from ragenv.tasks.tables import cell_text, read_table
+from ragenv.tasks.task_sets import paths_as_text
 from ragenv.tools.protocol import Tool, ToolResult
 
 logger = logging.getLogger(__name__)

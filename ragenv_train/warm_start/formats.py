@@ -23,8 +23,9 @@ from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.players import ScriptedTokenAgent, oracle, portion
 from ragenv.rollout.situation import Briefing
-from ragenv.rollout.state_manager import TEST_SEEDS, name_by_seed
+from ragenv.rollout.state_manager import name_by_seed
 from ragenv.rollout.storage import from_record
+from ragenv.splits import TEST_SEEDS
 from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, ChatMessage, read_chat
 from ragenv.tasks.problems import without_nulls
 from ragenv.tasks.tables import TableRow, read_table, structured

@@ -14,11 +14,12 @@ from ragenv.chat.fences import find_code, last_program
 from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import play_settings
 from ragenv.envs.sokoban.levels import read_levels
-from ragenv.envs.textworld.commands import Refusal, clean
+from ragenv.envs.textworld.commands import BadCommand, clean
 from ragenv.tasks.answers import final_answer
-from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
+from ragenv.tasks.arithmetic import ExpressionError, evaluate, format_number
+from ragenv.tasks.columns import Columns
 from ragenv.tasks.grader import Grader
-from ragenv.tasks.problems import Columns, problems
+from ragenv.tasks.problems import problems
 from ragenv.tasks.tables import read_table
 from ragenv.tools.loading import load_tools
 from ragenv_train.config.resolve import resolve
@@ -97,11 +98,11 @@ def test_files(tmp_path, name):
     [
         (lambda text: parse_overrides([text]), "a.b={c: [1, !!int 2], d: '${e}'}", UsageError),
         (
-            lambda text: as_text(evaluate(text)),
+            lambda text: format_number(evaluate(text)),
             "(12.5 + 7) * -3 ** 2 // 4 % 5 / 1e3",
             ExpressionError,
         ),
-        (clean, "take the red key from chest", Refusal),
+        (clean, "take the red key from chest", BadCommand),
     ],
 )
 def test_lines(read, good, refusal):

@@ -10,11 +10,11 @@ from gymnasium.envs.registration import load_env_creator
 
 from ragenv.config.validation import Settings
 from ragenv.envs.babyai.view import describe
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.own_globals import OwnGlobals
 from ragenv.errors import UsageError, require, suggest
 from ragenv.splits import Split, task_id
-from ragenv.tasks.sources import Generated
+from ragenv.tasks.task_sets import Generated
 
 ACTIONS = ("left", "right", "forward", "pick up", "drop", "toggle")
 """In the order of minigrid's numbers for them."""
@@ -59,7 +59,7 @@ class BabyAIEnv(TaskEnv[Mission]):
         self._plan: list[int] | None = None
         return self._view
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         self.task  # noqa: B018 - Raises before the first reset.
         name = " ".join(str(action).lower().split())
         if self._is_over or name not in ACTIONS:

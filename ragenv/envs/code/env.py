@@ -13,7 +13,7 @@ from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
 from ragenv.errors import suggest
 from ragenv.splits import Split
 from ragenv.tasks.outlines import statements
-from ragenv.tasks.programs import Result, grading_sandbox, run_tests
+from ragenv.tasks.programs import Verdict, grading_sandbox, run_tests
 
 _KINDS: dict[str, Mapping[str, object]] = {"code": code_tasks.KINDS, "math": math_tasks.KINDS}
 _INSTRUCTIONS = {
@@ -78,7 +78,7 @@ class CodeSandboxEnv(ToolEnv):
             return Grade(0.0, well_formed=False)
         return Grade(self.test(program).share, well_formed=True)
 
-    def test(self, program: str) -> Result:
+    def test(self, program: str) -> Verdict:
         """What the program earns on the current task's tests."""
         assert self.task.tests is not None
         needs_all = self._options.grading == "all"

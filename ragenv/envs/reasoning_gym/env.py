@@ -11,11 +11,11 @@ from pydantic import Field, NonNegativeInt
 from ragenv.chat.calls import without_answer_mark
 from ragenv.chat.reasoning import after_reasoning
 from ragenv.config.validation import Names, Settings
-from ragenv.envs.base import Step, TaskEnv
-from ragenv.envs.reasoning_gym.library import Entry, Task, names
+from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.envs.reasoning_gym.library import Entry, QuestionGenerator, names
 from ragenv.splits import Split, task_id
 from ragenv.tasks.answers import tagged_answer
-from ragenv.tasks.sources import Generated
+from ragenv.tasks.task_sets import Generated
 
 
 class ReasoningGymOptions(Settings):
@@ -33,7 +33,7 @@ class ReasoningGymOptions(Settings):
 
 class Question(NamedTuple):
     id: str
-    task: Task
+    task: QuestionGenerator
     entry: Entry
 
 
@@ -60,7 +60,7 @@ class ReasoningGymEnv(TaskEnv[Question]):
         self.reference_answer = str(task.entry["answer"] or "")
         return str(task.entry["question"])
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         question = self.task
         if self._score is not None:
             return (
@@ -84,11 +84,11 @@ class ReasoningGymEnv(TaskEnv[Question]):
         return None if answer is None else [f"<answer>{answer}</answer>"]
 
 
-_task = functools.lru_cache(maxsize=1024)(Task)
+_task = functools.lru_cache(maxsize=1024)(QuestionGenerator)
 
 
 @functools.lru_cache(maxsize=256)
-def _questions(tasks: tuple[Task, ...], split: Split | None) -> Generated[Question]:
+def _questions(tasks: tuple[QuestionGenerator, ...], split: Split | None) -> Generated[Question]:
     def candidates(rng: Random) -> Iterator[Question]:
         task = rng.choice(tasks)  # Once, so that each task has its share in every split.
         while True:

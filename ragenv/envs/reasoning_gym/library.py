@@ -68,7 +68,7 @@ def names() -> list[str]:
     return sorted(_factory().DATASETS.keys() - {"composite"})
 
 
-class Task:
+class QuestionGenerator:
     """One of the library's generators, at one difficulty. `config` is JSON."""
 
     def __init__(self, name: str, level: int | None, config: str) -> None:

@@ -12,14 +12,14 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ragenv.config.validation import Settings
 from ragenv.envs import coordinates
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.sokoban import views
 from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board
-from ragenv.envs.sokoban.generator import Generator, generated
+from ragenv.envs.sokoban.generator import BoardGenerator, generated
 from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.sokoban.search import solve
 from ragenv.splits import Split
-from ragenv.tasks.sources import Files, from_files
+from ragenv.tasks.task_sets import Files, from_files
 
 STEP_REWARD = -0.1
 BOX_REWARD = 1.0
@@ -101,7 +101,7 @@ class SokobanEnv(TaskEnv[Board]):
             default_longest = min(_MOVES_PER_BOX * settings.num_boxes, settings.max_steps)
             shortest, longest = settings.solution_length or (1, default_longest)
             height, width = settings.size
-            generator = Generator(height, width, settings.num_boxes, shortest, longest)
+            generator = BoardGenerator(height, width, settings.num_boxes, shortest, longest)
             self.tasks = generated(generator, split)
         self._board: Board | None = None
         self._steps = 0
@@ -113,7 +113,7 @@ class SokobanEnv(TaskEnv[Board]):
             self.instructions = views.words_instructions(task.boxes.bit_count())
         return self._view(task)
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         before = self.board
         direction = str(action).strip().capitalize()
         valid = direction in DIRECTIONS

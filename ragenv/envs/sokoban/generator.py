@@ -14,7 +14,7 @@ from ragenv.envs.sokoban.board import DIRECTIONS, Board, cells
 from ragenv.envs.sokoban.search import Layer, contains, layers
 from ragenv.errors import UsageError
 from ragenv.splits import Split
-from ragenv.tasks.sources import Generated
+from ragenv.tasks.task_sets import Generated
 
 _WALK_STEPS_PER_SIDE = 1.7
 _TURN_PROBABILITY = 0.35
@@ -35,7 +35,7 @@ _RESET_EFFORT = 100 * _TRIAL_EFFORT
 
 
 @dataclass(frozen=True)
-class Generator:
+class BoardGenerator:
     height: int
     width: int
     num_boxes: int
@@ -104,7 +104,7 @@ class Generator:
 
 
 @functools.lru_cache(maxsize=64)
-def generated(generator: Generator, split: Split | None) -> Generated[Board]:
+def generated(generator: BoardGenerator, split: Split | None) -> Generated[Board]:
     """The boards of a split. Settings that give none are refused now, and not at some reset."""
     size = f"size=({generator.height}, {generator.width})"
     inside = (generator.height - 2) * (generator.width - 2)

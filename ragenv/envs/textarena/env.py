@@ -10,13 +10,13 @@ import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ragenv.config.validation import Settings
-from ragenv.envs.base import Step, TaskEnv
-from ragenv.envs.textarena.games import Game, find_game
+from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.envs.textarena.games import GameSpec, find_game
 from ragenv.envs.textarena.match import MOVE_LIST, Match
 from ragenv.envs.textarena.opponents import ModelOpponent, make_opponent
 from ragenv.errors import Outage, UsageError
 from ragenv.splits import Split, task_id
-from ragenv.tasks.sources import Generated, Source
+from ragenv.tasks.task_sets import Generated, TaskSet
 
 _PROBES, _MOST_REPEATS = 12, 1
 _MOST_MOVES_OF_OTHERS = 500
@@ -108,7 +108,7 @@ class TextArenaEnv(TaskEnv[Deal]):
             self.instructions = rules
         return self._observe()
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         self.task  # noqa: B018 - Raises before the first reset.
         if self.is_waiting:
             raise Outage("It is another seat's turn.")
@@ -122,7 +122,7 @@ class TextArenaEnv(TaskEnv[Deal]):
         """In self-play, whether it is another episode's turn."""
         return self._match.rewards is None and self._match.seat != self._seat
 
-    def catch_up(self) -> Step:
+    def catch_up(self) -> StepResult:
         """What has happened since this seat was last told anything."""
         rewards = self._match.rewards
         reward = 0.0 if rewards is None or self._is_paid else rewards[self._seat]
@@ -201,7 +201,7 @@ def _cells(board: str) -> str:
     return "\n".join(row for row in rows if row.strip("-+= ") and not row.endswith(":"))
 
 
-def _check(settings: TextArenaOptions, game: Game) -> None:
+def _check(settings: TextArenaOptions, game: GameSpec) -> None:
     if game.players == 1 and settings.opponent != "random":
         raise UsageError(f"{game.id} has one player, and so no opponent.")
     if settings.seat is not None and (settings.seat >= game.players or settings.opponent == "self"):
@@ -211,14 +211,14 @@ def _check(settings: TextArenaOptions, game: Game) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _deals_differ(game: Game) -> bool:
+def _deals_differ(game: GameSpec) -> bool:
     """Whether the game starts in enough different ways to hold some out."""
     contents = {Match(game, seed).content() for seed in range(_PROBES)}
     return len(contents) >= _PROBES - _MOST_REPEATS
 
 
 @functools.lru_cache(maxsize=256)
-def _deals(game: Game, split: Split | None, differ: bool) -> Source[Deal]:
+def _deals(game: GameSpec, split: Split | None, differ: bool) -> TaskSet[Deal]:
     def candidates(rng: Random) -> Iterator[Deal]:
         while True:
             seed = rng.getrandbits(32)
@@ -232,7 +232,7 @@ class _OneDeal:
 
     count: int | None = None
 
-    def __init__(self, game: Game) -> None:
+    def __init__(self, game: GameSpec) -> None:
         self._deal = Deal(task_id(game.id), 0)
 
     def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> Deal:

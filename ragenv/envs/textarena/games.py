@@ -18,7 +18,7 @@ _NEEDS_THE_NETWORK = {
 
 
 @dataclass(frozen=True)
-class Game:
+class GameSpec:
     id: str
     players: int
     options: str
@@ -52,7 +52,7 @@ def need_of_network(name: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def find_game(name: str, players: int | None, options: str) -> Game:
+def find_game(name: str, players: int | None, options: str) -> GameSpec:
     """The game, for `players` or else for as few as it takes."""
     known = names()
     spellings = {each.lower(): each for each in known}
@@ -63,11 +63,11 @@ def find_game(name: str, players: int | None, options: str) -> Game:
         raise UsageError(f"{name} {need}, and ragenv plays only games that need no network.")
     errors = []
     for count in [players] if players else [2, 1, *range(3, _MOST_PLAYERS + 1)]:
-        game = Game(name, count, options)
+        game = GameSpec(name, count, options)
         try:
             with OwnGlobals(0).in_place():
                 env = game.start(seed=0)
-            return Game(name, env.state.num_players, options)  # Some ignore what they are told.
+            return GameSpec(name, env.state.num_players, options)  # Some ignore what they are told.
         except SyntaxError:
             raise UsageError(f"TextArena's {name} needs a later version of Python.") from None
         except Exception as error:  # A game refuses a number of players in many ways.

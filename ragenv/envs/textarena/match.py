@@ -7,7 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from ragenv.envs.own_globals import OwnGlobals
-from ragenv.envs.textarena.games import Game
+from ragenv.envs.textarena.games import GameSpec
 
 BRACKETED = re.compile(r"\[([^\[\]\n]+)\]")
 MOVE_LIST = re.compile(
@@ -18,7 +18,7 @@ _GAME = -1
 _LONGEST_MOVE = 4000
 
 
-class Message(NamedTuple):
+class GameMessage(NamedTuple):
     sender: int
     text: str
     kind: str
@@ -32,22 +32,22 @@ class Message(NamedTuple):
 
 
 class Match:
-    def __init__(self, game: Game, seed: int) -> None:
+    def __init__(self, game: GameSpec, seed: int) -> None:
         self.game = game
         self.globals = OwnGlobals(seed)
-        self.moves: list[Message] = []
+        self.moves: list[GameMessage] = []
         self.rewards: dict[int, float] | None = None
         """Each seat's reward, once the game is over."""
         self.reason = ""
         self.invalid_moves = [0] * game.players
-        self._latest: list[Message] = []
+        self._latest: list[GameMessage] = []
         """What the seat whose turn it is was last told."""
-        self._told: list[list[Message]] = [[] for _ in range(game.players)]
+        self._told: list[list[GameMessage]] = [[] for _ in range(game.players)]
         with self.globals.in_place():
             self._env = game.start(seed)
             self._collect()
 
-    def told(self, seat: int) -> list[Message]:
+    def told(self, seat: int) -> list[GameMessage]:
         """All that `seat` has been told, or is about to be."""
         return self._told[seat] + _messages(self._env.state.observations.get(seat, ()))
 
@@ -61,12 +61,14 @@ class Match:
     def play(self, move: str) -> bool:
         """Make a move for the seat whose turn it is. Returns whether the game took it as valid."""
         seat, move = self.seat, self._formatted(move)
-        self.moves.append(Message(seat, move, "PLAYER_ACTION"))
+        self.moves.append(GameMessage(seat, move, "PLAYER_ACTION"))
         with self.globals.in_place():
             try:
                 is_over, is_valid = _step(self._env, seat, move)
             except Exception:  # Some games raise on a move that they cannot read.
-                self._told[seat].append(Message(_GAME, "That move cannot be read.", "GAME_ADMIN"))
+                self._told[seat].append(
+                    GameMessage(_GAME, "That move cannot be read.", "GAME_ADMIN")
+                )
                 self.invalid_moves[seat] += 1
                 return False
             earlier = self._latest
@@ -130,7 +132,7 @@ def _errors(state: Any, seat: int) -> int:
     return int(count.get(seat, 0) if isinstance(count, dict) else count)
 
 
-def _messages(observations: Any) -> list[Message]:
+def _messages(observations: Any) -> list[GameMessage]:
     """A few games put their echo of a move in the wrong fields, and it is left out."""
     well_formed = (each for each in observations if isinstance(each[2], enum.Enum))
-    return [Message(sender, str(text), kind.name) for sender, text, kind in well_formed]
+    return [GameMessage(sender, str(text), kind.name) for sender, text, kind in well_formed]

@@ -20,20 +20,20 @@ _CHAINS = re.compile(r"[.,;\n\r]|\b(?:then|and|all|every\w*|each|both|but|except
 _PLAIN = re.compile(r"[a-z0-9 '-]+")
 
 
-class Refusal(ValueError):
+class BadCommand(ValueError):
     """Its message is shown in place of the game's feedback."""
 
 
 def clean(action: str) -> str:
     command = action.strip().removeprefix(">").rstrip(".! ").strip().lower()
     if len(command) > MAX_LENGTH:
-        raise Refusal("That command is too long.")
+        raise BadCommand("That command is too long.")
     if _CHAINS.search(command):
-        raise Refusal("Give one command at a time, about one thing.")
+        raise BadCommand("Give one command at a time, about one thing.")
     words = command.split()
     if not words or words[0] not in VERBS:
-        raise Refusal("Start with a verb such as go, take, drop, put, open, unlock or examine.")
+        raise BadCommand("Start with a verb such as go, take, drop, put, open, unlock or examine.")
     command = " ".join(words)
     if not _PLAIN.fullmatch(command):
-        raise Refusal("Use only letters, digits and spaces.")
+        raise BadCommand("Use only letters, digits and spaces.")
     return command

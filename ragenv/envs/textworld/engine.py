@@ -27,7 +27,7 @@ import textworld.challenges
 from textworld.envs.wrappers.tw_inform7 import Inform7Data
 
 from ragenv.envs.textworld.challenges import read_task_name
-from ragenv.envs.textworld.workers import CUSTOM_TASK, State
+from ragenv.envs.textworld.workers import CUSTOM_TASK, GameState
 
 _MAX_OPEN_GAMES = 128
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -88,7 +88,7 @@ class _OpenGame:
 _open_games: list[_OpenGame] = []  # The most recently used is last.
 
 
-def play(path: Path, history: tuple[str, ...], listing: str) -> State:
+def play(path: Path, history: tuple[str, ...], listing: str) -> GameState:
     """The state after `history`. `listing` is `admissible_commands`, `policy_commands` or empty."""
     resumable = [
         game
@@ -120,7 +120,7 @@ def _load(path: Path, listing: str) -> _OpenGame:
     return _OpenGame((path, listing), env, int(max_score), latest=first)
 
 
-def _state(game: _OpenGame, listing: str) -> State:
+def _state(game: _OpenGame, listing: str) -> GameState:
     latest = game.latest
     feedback = _STATUS_LINE.sub("", latest.feedback)
     goal = ""
@@ -130,7 +130,7 @@ def _state(game: _OpenGame, listing: str) -> State:
         feedback = mark + room
     feedback = _ROOM.sub("", _CLOSING.sub("", feedback))
     room_name = _ROOM.search(latest.description or "")
-    return State(
+    return GameState(
         goal=goal,
         room=room_name[1] if room_name else "",
         feedback=" ".join(feedback.split()),

@@ -11,14 +11,14 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from ragenv.config.validation import Settings
 from ragenv.console.progress import progress_bar
-from ragenv.envs.base import Step, TaskEnv
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.textworld import challenges, games
-from ragenv.envs.textworld.commands import Refusal, clean
-from ragenv.envs.textworld.games import Game
-from ragenv.envs.textworld.workers import CUSTOM_TASK, State, worker_for, workers
+from ragenv.envs.textworld.commands import BadCommand, clean
+from ragenv.envs.textworld.games import GameFile
+from ragenv.envs.textworld.workers import CUSTOM_TASK, GameState, worker_for, workers
 from ragenv.errors import UsageError, missing_extra
 from ragenv.splits import Split
-from ragenv.tasks.sources import paths_as_text
+from ragenv.tasks.task_sets import paths_as_text
 
 _Id = Annotated[int, Field(ge=0, lt=1 << 32)]
 _Folder = Annotated[str, BeforeValidator(paths_as_text)]
@@ -72,7 +72,7 @@ class TextWorldOptions(Settings):
         return self
 
 
-class TextWorldEnv(TaskEnv[Game]):
+class TextWorldEnv(TaskEnv[GameFile]):
     """Finish a quest. `options` are the fields of `TextWorldOptions`."""
 
     instructions = "You are playing a text adventure. An action is a short command: go east."
@@ -113,7 +113,7 @@ class TextWorldEnv(TaskEnv[Game]):
             return None
         return self.tasks.seed_of(prefix, instance)
 
-    def begin(self, task: Game) -> str:
+    def begin(self, task: GameFile) -> str:
         if self._options.admissible and not task.path.with_suffix(".json").exists():
             raise UsageError(f"admissible=true needs the .json file beside {task.path}.")
         task.build()
@@ -122,7 +122,7 @@ class TextWorldEnv(TaskEnv[Game]):
         self.goal = self._state.goal
         return f"{self.goal}\n{self._view(self._state.feedback)}"
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> StepResult:
         self.task  # noqa: B018 - Raises before the first reset.
         before = self._state
         valid = True
@@ -132,8 +132,8 @@ class TextWorldEnv(TaskEnv[Game]):
             try:
                 self._advance_to((*self._history, clean(str(action))))
                 feedback = self._state.feedback
-            except Refusal as refusal:
-                feedback = str(refusal)
+            except BadCommand as error:
+                feedback = str(error)
                 valid = False
         state = self._state
         if self._options.reward == "dense":
@@ -163,7 +163,7 @@ class TextWorldEnv(TaskEnv[Game]):
         self._history = history
         self.actions = self._state.commands if admissible else None
 
-    def _play(self, history: tuple[str, ...], listing: str) -> State:
+    def _play(self, history: tuple[str, ...], listing: str) -> GameState:
         path = self.task.path
         return worker_for(path).play(path, history, listing, self._options.seconds)
 

@@ -16,8 +16,8 @@ from ragenv.envs.textworld.workers import worker_for
 from ragenv.errors import Outage, UsageError, first_line
 from ragenv.splits import Split, split_version, task_id
 from ragenv.tasks import hub
-from ragenv.tasks.sources import Generated, Source, from_files, pick_index
 from ragenv.tasks.tables import Table, read_table
+from ragenv.tasks.task_sets import Generated, TaskSet, from_files, pick_index
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _DRAWS_PER_ID = 20
 _Z8_HEADER = 64
 
 
-class Game(NamedTuple):
+class GameFile(NamedTuple):
     id: str
     path: Path
     """The `.z8` file."""
@@ -51,12 +51,12 @@ class Game(NamedTuple):
 class LazyGames:
     """Games that are made or fetched only when they are picked."""
 
-    def __init__(self, keys: Sequence[object], fetch: Callable[..., Game]) -> None:
+    def __init__(self, keys: Sequence[object], fetch: Callable[..., GameFile]) -> None:
         self._keys = keys
         self._fetch = fetch
         self.count: int | None = len(keys)
 
-    def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> Game:
+    def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> GameFile:
         return self._fetch(self._keys[pick_index(seed, index, rng, len(self._keys))])
 
     def seed_of(self, prefix: str, instance: int) -> int | None:
@@ -71,7 +71,7 @@ def cache_folder(task: str) -> Path:
 
 def generated(
     task: str, ids: IdRange | Mapping[Split, IdRange] | None, split: Split | None
-) -> Source[Game]:
+) -> TaskSet[GameFile]:
     """A range for each split is used whole. One range for all is divided by content."""
     fetch = functools.partial(_generated_game, cache_folder(task), task)
     if isinstance(ids, Mapping):
@@ -83,14 +83,14 @@ def generated(
         return LazyGames(range(ids[0], ids[1] + 1), fetch)
     first, last = ids or DEFAULT_IDS
 
-    def candidates(rng: Random) -> Iterator[Game]:
+    def candidates(rng: Random) -> Iterator[GameFile]:
         for _ in range(_DRAWS_PER_ID * (last - first + 1)):
             yield fetch(rng.randint(first, last))
 
     return Generated(candidates, split, f"among the instance ids {first} to {last}. Widen them.")
 
 
-def stored(folder: str, lists: str | None, split: Split | None) -> Source[Game]:
+def stored(folder: str, lists: str | None, split: Split | None) -> TaskSet[GameFile]:
     """`lists` is a folder with train, validation and test.jsonl, which name each split's games."""
     if lists is None:
         return from_files(folder, split, _all_games)
@@ -122,7 +122,7 @@ def _listed(lists: str, split: Split) -> set[str]:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _generated_game(folder: Path, task: str, instance: int) -> Game:
+def _generated_game(folder: Path, task: str, instance: int) -> GameFile:
     path = folder / f"{task}_{instance}.z8"
     if not path.with_suffix(".json").exists():
         try:
@@ -136,7 +136,7 @@ def _generated_game(folder: Path, task: str, instance: int) -> Game:
             raise UsageError(
                 f"{task} has no quest for instance {instance}. Add rooms or objects, or shorten it."
             ) from error
-    return Game(_content_id(path), path, (task, instance))
+    return GameFile(_content_id(path), path, (task, instance))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -159,7 +159,7 @@ def _game_names(table: Table) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _all_games(folder: str) -> tuple[Game, ...]:
+def _all_games(folder: str) -> tuple[GameFile, ...]:
     names = tuple(name[:-3] for name in hub.list_folder(folder) if name.endswith(".z8"))
     if not names:
         raise UsageError(f"{folder} holds no .z8 file. A .json alone has no text to play.")
@@ -167,7 +167,7 @@ def _all_games(folder: str) -> tuple[Game, ...]:
 
 
 @functools.lru_cache(maxsize=8)
-def _named_games(folder: str, names: tuple[str, ...]) -> tuple[Game, ...]:
+def _named_games(folder: str, names: tuple[str, ...]) -> tuple[GameFile, ...]:
     return tuple(_stored_game(folder, name) for name in names)
 
 
@@ -180,7 +180,7 @@ def _stored_file(folder: str, name: str) -> Path:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _stored_game(folder: str, name: str) -> Game:
+def _stored_game(folder: str, name: str) -> GameFile:
     path = _stored_file(folder, name)
     hub.local_file(f"{folder}/{path.stem}.json", optional=True)  # It lands beside the game.
     with path.open("rb") as file:
@@ -189,7 +189,7 @@ def _stored_game(folder: str, name: str) -> Game:
     is_z8 = len(header) == _Z8_HEADER and header[0] == 8
     if not is_z8 or path.stat().st_size < 8 * int.from_bytes(header[26:28]):
         raise UsageError(f"{path} is not a whole .z8 game.")
-    return Game(_content_id(path), path)
+    return GameFile(_content_id(path), path)
 
 
 def _content_id(path: Path) -> str:

@@ -27,7 +27,7 @@ _START_SECONDS = 60
 _BUILD_SECONDS = 600
 
 
-class State(NamedTuple):
+class GameState(NamedTuple):
     goal: str
     """Empty after the first move."""
     room: str
@@ -49,9 +49,9 @@ class Worker:
         # The members of a group mostly make the same moves.
         self._cached_call = functools.lru_cache(maxsize=4096)(self._call)
 
-    def play(self, path: Path, history: tuple[str, ...], listing: str, seconds: float) -> State:
+    def play(self, path: Path, history: tuple[str, ...], listing: str, seconds: float) -> GameState:
         with self._lock:
-            state: State = self._cached_call("play", (path, history, listing), seconds)
+            state: GameState = self._cached_call("play", (path, history, listing), seconds)
             return state
 
     def make(self, operation: str, task: str, instance: int, path: Path) -> None:

@@ -95,7 +95,7 @@ def writes(path):
 def test_no_task_lets_a_reply_write_a_file(tmp_path):
     found = set()
     for name in library.names():
-        task = library.Task(name, None, "{}")
+        task = library.QuestionGenerator(name, None, "{}")
         entry = task.generate(1)
         assert [task.score(reply, entry) < 1 for reply in writes(tmp_path / "x")] == [True] * 4, (
             name
@@ -107,7 +107,7 @@ def test_no_task_lets_a_reply_write_a_file(tmp_path):
 
 @pytest.mark.parametrize("name", ["countdown", "spiral_matrix"])
 def test_the_sandbox_alone_would_stop_such_a_reply(tmp_path, name):
-    task = library.Task(name, None, "{}")
+    task = library.QuestionGenerator(name, None, "{}")
     entry, path = task.generate(1), tmp_path / "x"
     for reply in writes(path):
         task._in_sandbox(library._SCORE, task._config, reply, entry)

@@ -5,7 +5,7 @@ import pytest
 
 from ragenv import UsageError
 from ragenv.envs.frozen_lake import Lake
-from ragenv.tasks.sources import Listed
+from ragenv.tasks.task_sets import Listed
 
 
 def lake(slippery):

@@ -1,6 +1,6 @@
 import pytest
 
-from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
+from ragenv.tasks.arithmetic import ExpressionError, evaluate, format_number
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,7 @@ from ragenv.tasks.arithmetic import ExpressionError, as_text, evaluate
     ],
 )  # fmt: skip
 def test_the_calculator(expression, value):
-    assert as_text(evaluate(expression)) == value
+    assert format_number(evaluate(expression)) == value
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 from ragenv import UsageError
 from ragenv.cli import main as ragenv
 from ragenv.splits import task_id, text_id
-from ragenv.tasks.problems import Columns, problems
+from ragenv.tasks.columns import Columns
+from ragenv.tasks.problems import problems
 from ragenv.tasks.tables import read_table
 
 CITIES = ["Oslo", "Rome", "Lima"]
@@ -26,9 +27,9 @@ def saved(tmp_path):
     return saved
 
 
-def read(path, needs="answer", **columns):
+def read(path, needs="answer", version=2, **columns):
     chosen = Columns.parse(columns)
-    return problems(read_table(str(path), chosen.names()), chosen, needs, None).all
+    return problems(read_table(str(path), chosen.names()), chosen, needs, None, version).all
 
 
 def rewards(path, replies, **columns):
@@ -257,18 +258,19 @@ def test_a_date_and_a_missing_passage_are_pointed_out(tmp_path, caplog):
 
 
 def test_what_is_shown_decides_the_id_and_the_old_id_is_kept(saved):
-    def only(row):
-        return read(saved({"answer": "A"} | row))[0]
+    def only(row, version=2):
+        return read(saved({"answer": "A"} | row), version=version)[0]
 
     plain = only({"question": "Q?"})
-    assert plain.id == plain.id_v1 == task_id("Q?") == only({"messages": chat("Q?", "A")}).id
+    assert plain.id == task_id("Q?") == only({"messages": chat("Q?", "A")}).id
     others = [{"context": "P."}, {"context": "R."}, {"choices": CITIES}, {"choices": CITIES[::-1]}]
     fuller = [only({"question": "Q?"} | other) for other in others]
     assert len({problem.id for problem in [plain, *fuller]}) == 5
-    assert {(problem.id_v1, problem.asked) for problem in fuller} == {(plain.id, "Q?")}
+    assert {problem.asked for problem in fuller} == {"Q?"}
+    assert {only({"question": "Q?"} | other, 1).id for other in [{}, *others]} == {plain.id}
     assert fuller[0].id == only({"messages": chat("P.\nQ?")}).id == text_id("P. Q?")
-    alpaca = only({"instruction": "Add", "input": "3 4"})
-    assert alpaca.id == alpaca.id_v1 == task_id("Add 3 4")
+    alpaca = {"instruction": "Add", "input": "3 4"}
+    assert only(alpaca).id == only(alpaca, 1).id == task_id("Add 3 4")
 
 
 @pytest.mark.parametrize(

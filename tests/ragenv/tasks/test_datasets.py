@@ -8,8 +8,9 @@ import pytest
 from pyarrow import parquet
 
 from ragenv import UsageError
+from ragenv.tasks.columns import Columns
 from ragenv.tasks.parquet import read_parquet, write_parquet
-from ragenv.tasks.problems import Columns, problems
+from ragenv.tasks.problems import problems
 from ragenv.tasks.tables import read_table
 from tests.servers import hub_files, python_on_hub, stand_in
 

@@ -4,7 +4,6 @@ A split that the user gives wins. Otherwise the hash of a task's content decides
 share belongs to the test split before the validation split, and to either before training.
 """
 
-import dataclasses
 import functools
 import itertools
 import logging
@@ -12,7 +11,7 @@ import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Protocol, TypeVar
+from typing import Annotated, Generic, Protocol, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator
@@ -48,7 +47,7 @@ Files = Annotated[str | dict[Split, _Names | None], BeforeValidator(paths_as_tex
 """One file for all splits, or one or several for each. The training file supplies any other split."""
 
 
-class Source(Protocol[T_co]):
+class TaskSet(Protocol[T_co]):
     count: int | None
     """How many tasks there are; None if they are generated."""
 
@@ -144,8 +143,6 @@ class _Content(Generic[T]):
 def _listed(contents: tuple[_Content[T], ...], split: Split | None, version: int) -> Listed[T]:
     names = {each.split: each.names for each in contents}
     given = {each.split: [task for file in each.files for task in file] for each in contents}
-    if version == 1:
-        given = {name: list(map(_with_first_id, tasks)) for name, tasks in given.items()}
     if split is None:
         return Listed(given["train"])
     if split not in given and "train" not in given:
@@ -163,11 +160,6 @@ def _listed(contents: tuple[_Content[T], ...], split: Split | None, version: int
         f"None of the {len(given['train'])} tasks in {names['train']} falls in the {split} split. Add "
         "tasks, or give each split its own file: {train: FILE, val: FILE, test: FILE}."
     )
-
-
-def _with_first_id(task: Any) -> Any:
-    """The task under the id that it had in version 1 of the splits."""
-    return dataclasses.replace(task, id=task.id_v1) if getattr(task, "id_v1", "") else task
 
 
 def _without_shared_tasks(
