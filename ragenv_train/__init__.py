@@ -16,7 +16,7 @@ from ragenv.files.runs import read_metrics
 from ragenv.files.text import check_size
 from ragenv.rollout import Episode
 from ragenv.rollout.pool import EnvPool
-from ragenv.rollout.threads import outside_event_loop
+from ragenv.runtime.threads import outside_event_loop
 from ragenv.tasks import tables
 from ragenv.user.code import UserCode
 

@@ -22,7 +22,7 @@ from ragenv.config import EnvSettings, TurnSettings
 from ragenv.errors import first_line
 from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env, EnvPool
-from ragenv.rollout.threads import in_thread
+from ragenv.runtime.threads import in_thread
 from ragenv.splits import Split, task_id
 from ragenv.user.code import UserCode, current_user_code
 

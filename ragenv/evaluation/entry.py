@@ -25,7 +25,7 @@ from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import PLAN, read_played
 from ragenv.rollout import Episode
-from ragenv.rollout.threads import outside_event_loop
+from ragenv.runtime.threads import outside_event_loop
 from ragenv.splits import Split, task_id
 from ragenv.user.code import UserCode, current_user_code
 

@@ -18,7 +18,7 @@ from ragenv.rollout.pool import Env, EnvPool
 from ragenv.rollout.results import BadResult, checked_reset, checked_step
 from ragenv.rollout.situation import CUT_MARK, Briefing, Situation
 from ragenv.rollout.table import Table
-from ragenv.rollout.threads import in_thread
+from ragenv.runtime.threads import in_thread
 from ragenv.user.tracebacks import with_user_frames
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """What a tool is."""
 
-import asyncio
 import inspect
 import json
 import re
@@ -12,6 +11,7 @@ from pydantic import ConfigDict, PydanticUserError, ValidationError, create_mode
 
 from ragenv.chat.calls import CallError
 from ragenv.errors import UsageError, first_line
+from ragenv.runtime.threads import run_async
 from ragenv.user.code import Custom, custom_argument
 
 
@@ -67,7 +67,7 @@ def function_tool(function: Callable[..., Any]) -> Tool:
 
 def finish(result: Any) -> Any:
     """The result of a call that may have been to a coroutine function."""
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    return run_async(result) if inspect.iscoroutine(result) else result
 
 
 class _FunctionTool(Tool):

@@ -1,6 +1,5 @@
 """Makes Ctrl-C, SIGTERM and similar signals stop a run at a point from which it can be saved."""
 
-import asyncio
 import contextlib
 import logging
 import signal
@@ -9,6 +8,7 @@ import threading
 from collections.abc import Iterator
 
 from ragenv.console.command import Terminated
+from ragenv.runtime.threads import running_loop
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Interrupts:
     """Takes over the signals. The first raises its error at a safe moment, and a second at once."""
 
     def __init__(self) -> None:
+        self._callers_loop = running_loop()  # Such as a notebook's, which waits for the run.
         self._was_signalled = False
         self._is_deferring = False
         self._reminder: threading.Timer | None = None
@@ -74,7 +75,7 @@ class Interrupts:
         self._pending = error
         if self._is_deferring:
             logger.warning("Finishing the step and saving. Ctrl-C again stops at once.")
-        elif loop := asyncio._get_running_loop():
+        elif (loop := running_loop()) and loop is not self._callers_loop:
             # It is raised between two tasks, so that none of them ends in this error.
             loop.call_soon_threadsafe(self._raise_pending)
             self._reminder = threading.Timer(_SECONDS_OF_PATIENCE, self._remind, [number])

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from ragenv.rollout import Episode, Sampler
-from ragenv.rollout.threads import in_thread
+from ragenv.runtime.threads import in_thread
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner, LearnerSettings
