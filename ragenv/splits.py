@@ -11,7 +11,6 @@ from typing import Literal, get_args
 Split = Literal["train", "val", "test"]
 
 SPLITS: tuple[Split, ...] = get_args(Split)
-"""A task that is listed for several splits belongs to the last of them in this order."""
 
 TEST_SEEDS = range(1 << 30, 1 << 31)
 """The seeds of the test tasks, in an environment that has no splits of its own."""
@@ -43,6 +42,11 @@ def normal_form(text: str) -> str:
 def split_of(task_id: str) -> Split:
     """One tenth of all tasks are for validation and one tenth for testing."""
     return _SPLIT_BY_REMAINDER.get(int(task_id, 16) % 10, "train")
+
+
+def later_splits(split: Split) -> tuple[Split, ...]:
+    """The splits that take a task away from `split` if both list it: test first, then validation."""
+    return SPLITS[: SPLITS.index(split) : -1]
 
 
 def canonical_grid(rows: Sequence[str]) -> str:

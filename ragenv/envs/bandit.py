@@ -69,25 +69,16 @@ class BanditEnv(TaskEnv[ArmOrder]):
 
     def begin(self, task: ArmOrder) -> str:
         self.actions = task.arms
-        self._pulled = ""
         return f"The arms are {task.arms[0]} and {task.arms[1]}."
 
-    def step(self, action: str) -> StepResult:
-        name = str(action).strip().lower()
-        arm = next((arm for arm in self.task.arms if arm.lower() == name), None)
-        reward = 0.0
-        effective = arm is not None and not self._pulled
-        if self._pulled:
-            observation = "The game is over."
-        elif arm is None:
-            observation = "There is no such arm."
-        else:
-            self._pulled = arm
-            reward = self._payout(arm)
-            observation = f"{arm} paid {reward:g}."
-        won = self._pulled == self.task.high_arm
-        info = {"success": won, "valid": arm is not None, "effective": effective}
-        return self.show(observation), reward, bool(self._pulled), False, info
+    def play(self, action: str) -> StepResult:
+        arm = next((arm for arm in self.task.arms if arm.lower() == action.strip().lower()), None)
+        valid = arm is not None
+        info = {"success": arm == self.task.high_arm, "valid": valid, "effective": valid}
+        if arm is None:
+            return "There is no such arm.", 0.0, False, False, info
+        reward = self._payout(arm)
+        return f"{arm} paid {reward:g}.", reward, True, False, info
 
     def _payout(self, arm: str) -> float:
         if arm != self.task.high_arm:
@@ -96,4 +87,4 @@ class BanditEnv(TaskEnv[ArmOrder]):
         return self._options.high_reward * float(pays)
 
     def solve(self) -> list[str] | None:
-        return None if self._pulled else [self.task.high_arm]
+        return None if self.is_over else [self.task.high_arm]

@@ -1,41 +1,43 @@
-"""What the built-in environments share."""
+"""The base class of the built-in environments."""
 
 import functools
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, TypeVar
 
 from gymnasium.error import ResetNeeded
 
 from ragenv.core import TextEnv
 from ragenv.errors import UsageError
-from ragenv.splits import Split
+from ragenv.splits import SPLITS, Split
 from ragenv.tasks.task_sets import HasId, TaskSet
 
 T = TypeVar("T", bound=HasId)
 
 StepResult = tuple[str, float, bool, bool, dict[str, Any]]
-
-
-def check_split(split: Split | None) -> Split | None:
-    if split not in (None, *get_args(Split)):
-        raise UsageError(f"split={split!r}: choose train, val or test.")
-    return split
+"""The observation, the reward, `terminated`, `truncated` and `info`."""
 
 
 class TaskEnv(TextEnv, Generic[T]):
-    """Plays one task from `tasks` per episode. Without a split, generated tasks are training tasks."""
+    """Plays one of its `tasks` in each episode. A subclass gives the rules, in `begin` and `play`.
+
+    This class counts the steps, and ignores any action after the end of the episode.
+    """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
     tasks: TaskSet[T]
+    max_steps: int | None = None
+    """An episode is truncated after this many steps."""
+    is_over = False
 
     def __init__(self, split: Split | None, render_mode: str | None) -> None:
         super().__init__()
-        check_split(split)
+        if split not in (None, *SPLITS):
+            raise UsageError(f"split={split!r}: choose train, val or test.")
         modes = self.metadata["render_modes"]
         if render_mode not in (None, *modes):
             raise UsageError(f"render_mode={render_mode!r}: choose {' or '.join(modes)}.")
         self.render_mode = render_mode
         self._task: T | None = None
-        self._last_observation = ""
+        self._observation = ""
 
     @property
     def task(self) -> T:
@@ -47,21 +49,38 @@ class TaskEnv(TextEnv, Generic[T]):
     def task_count(self) -> int | None:  # type: ignore[override]
         return self.tasks.count
 
+    def pick_task(self, seed: int | None, index: object) -> T:
+        return self.tasks.pick(seed, index, self.np_random)
+
     def begin(self, task: T) -> str:
         """Set up an episode, and return its first observation."""
+        raise NotImplementedError
+
+    def play(self, action: str) -> StepResult:
+        """Apply one action to an episode that is still running. `info` must hold `success`."""
         raise NotImplementedError
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        self._task = self.tasks.pick(seed, (options or {}).get("index"), self.np_random)
-        return self.show(self.begin(self._task)), {"task_id": self._task.id}
+        self._task = self.pick_task(seed, (options or {}).get("index"))
+        self._observation = self.begin(self._task)
+        self._steps, self._success, self.is_over = 0, False, False
+        return self._observation, {"task_id": self._task.id}
 
-    def show(self, observation: str) -> str:
-        """Remember `observation` for `render`, and return it."""
-        self._last_observation = observation
-        return observation
+    def step(self, action: str) -> StepResult:
+        if self._task is None:
+            raise ResetNeeded("Call reset() before playing.")
+        if self.is_over:
+            return self._observation, 0.0, True, False, {"success": self._success}
+        self._observation, reward, terminated, truncated, info = self.play(str(action))
+        self._steps += 1
+        truncated = not terminated and (truncated or self._steps == self.max_steps)
+        if terminated or truncated:
+            self._success, self.is_over = info["success"], True
+            self.end_episode()
+        return self._observation, reward, terminated, truncated, info
 
     def render(self) -> Any:
-        return self._last_observation if self.render_mode else None
+        return self._observation if self.render_mode else None

@@ -74,14 +74,11 @@ class CountdownEnv(TaskEnv[Puzzle]):
             self.tasks = Generated(draw, split, "with so few numbers. Raise count or largest.")
 
     def begin(self, task: Puzzle) -> str:
-        self._won: bool | None = None
         return f"Numbers: {', '.join(map(str, task.numbers))}\nTarget: {task.target}"
 
-    def step(self, action: str) -> StepResult:
+    def play(self, action: str) -> StepResult:
         task = self.task
-        if self._won is not None:
-            return self.show("The game is over."), 0.0, True, False, {"success": self._won}
-        expression = str(action).partition("=")[0]
+        expression = action.partition("=")[0]
         reward = 0.0
         try:
             value = evaluate(expression)
@@ -90,13 +87,12 @@ class CountdownEnv(TaskEnv[Puzzle]):
             valid = False
         if valid and sorted(map(int, re.findall(r"\d+", expression))) == sorted(task.numbers):
             reward = 1.0 if abs(value - task.target) < _TOLERANCE else RIGHT_NUMBERS_REWARD
-        self._won = reward == 1
-        info = {"success": self._won, "valid": valid, "effective": valid}
-        return self.show("Right." if self._won else "Wrong."), reward, True, False, info
+        info = {"success": reward == 1, "valid": valid, "effective": valid}
+        return "Right." if reward == 1 else "Wrong.", reward, True, False, info
 
     def solve(self) -> list[str] | None:
         expression = _signed_sum(self.task.numbers, self.task.target)
-        return [expression] if expression and self._won is None else None
+        return [expression] if expression and not self.is_over else None
 
 
 def _puzzle(numbers: Sequence[int], target: int) -> Puzzle:

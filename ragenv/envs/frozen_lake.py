@@ -63,6 +63,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         super().__init__(split, render_mode)
         self._options = settings = FrozenLakeOptions.parse(options)
         self.tasks = _generated(settings.size, settings.ice, split)
+        self.max_steps = settings.max_steps
         self.deterministic = not settings.slippery or settings.success_rate == 1
         warning = ""
         if not self.deterministic:
@@ -78,24 +79,17 @@ class FrozenLakeEnv(TaskEnv[Lake]):
 
     def begin(self, task: Lake) -> str:
         self._player = task.start
-        self._steps = 0
         return self._view()
 
-    def step(self, action: str) -> StepResult:
-        rows = self.task.rows
+    def play(self, action: str) -> StepResult:
         before = self._player
-        name = str(action).strip().capitalize()
-        if self._ground() == "_":
-            self._steps += 1
-            if name in _MOVES:
-                slip = self._slip()
-                self._player = _move(rows, before, _NAMES[(_NAMES.index(name) + slip) % 4])
+        name = action.strip().capitalize()
+        if name in _MOVES:
+            direction = _NAMES[(_NAMES.index(name) + self._slip()) % 4]
+            self._player = _move(self.task.rows, before, direction)
         won = self._ground() == "G"
-        over = self._ground() != "_"
-        moved = self._player != before
-        info = {"success": won, "valid": name in _MOVES, "effective": moved}
-        truncated = not over and self._steps >= self._options.max_steps
-        return self.show(self._view()), float(won and moved), over, truncated, info
+        info = {"success": won, "valid": name in _MOVES, "effective": self._player != before}
+        return self._view(), float(won), self._ground() != "_", False, info
 
     def solve(self) -> list[str] | None:
         """A shortest path, which wins for certain only if the ice is not slippery."""
@@ -110,7 +104,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         return self.task.rows[row][column]
 
     def _slip(self) -> int:
-        """By how many quarter turns a move goes astray."""
+        """How a move slips: -1 or 1 for a quarter turn to either side, and 0 for not at all."""
         if not self._options.slippery:
             return 0
         if (rate := self._options.success_rate) is None:
@@ -134,9 +128,9 @@ class FrozenLakeEnv(TaskEnv[Lake]):
 @functools.lru_cache(maxsize=64)
 def _generated(size: int, ice: float, split: Split | None) -> Generated[Lake]:
     remedy = f"with size={size} and ice={ice}. Raise either."
-    source = Generated(functools.partial(_lakes, size, ice), split, remedy)
-    source.draw(0)  # Settings that give no lake fail now, and not at some later reset.
-    return source
+    lakes = Generated(functools.partial(_lakes, size, ice), split, remedy)
+    lakes.draw(0)  # Settings that give no lake fail now, and not at some later reset.
+    return lakes
 
 
 def _lakes(size: int, ice: float, rng: random.Random) -> Iterator[Lake]:

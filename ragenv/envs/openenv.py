@@ -4,14 +4,12 @@ import contextlib
 import json
 import random
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from gymnasium.error import ResetNeeded
 from pydantic import Field
 
 from ragenv.chat.calls import CallError, is_call, read_call
-from ragenv.core import TextEnv
-from ragenv.envs.base import StepResult, check_split
+from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.openenv_client import Client, InvalidAction, ServerSettings
 from ragenv.errors import Outage, UsageError, suggest
 from ragenv.splits import SPLITS, TEST_SEEDS, Split, split_of, split_version, task_id
@@ -44,78 +42,78 @@ class OpenEnvOptions(ServerSettings):
     server's first observation. If false, all splits may play the same tasks."""
 
 
-class OpenEnvEnv(TextEnv):
+class _Start(NamedTuple):
+    """The task that the server has just begun."""
+
+    id: str
+    observation: str
+
+
+class OpenEnvEnv(TaskEnv[_Start]):
     """Each episode holds one of the server's sessions. `options` are the fields of `OpenEnvOptions`."""
 
     blocking = True
+    task_count = None
 
     def __init__(
-        self, *, split: Split | None = None, render_mode: None = None, **options: Any
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
     ) -> None:
-        super().__init__()
-        self._split = check_split(split) or "train"
+        super().__init__(split, render_mode)
+        self._split = split or "train"
         self._options = settings = OpenEnvOptions.parse(options)
         self._client = Client(settings)
         action, observation = self._client.schemas["action"], self._client.schemas["observation"]
-        self._is_ours = observation.get("title") == "RagenvObservation"
+        self._is_ragenv = observation.get("title") == "RagenvObservation"
         self._has_tools = {"tool_name", "arguments"} <= action.get("properties", {}).keys()
         self._action_field = _text_field(action, settings.action_field)
         if self._action_field is None and not self._has_tools:
             form = json.dumps(_without_metadata(action))
             self.instructions = f"An action is a JSON object with this schema: {form}"
-        self._shown_field = settings.observation_field or ("text" if self._is_ours else None)
+        self._shown_field = settings.observation_field or ("text" if self._is_ragenv else None)
         fields = observation.get("properties", {})
         if self._shown_field and self._shown_field not in fields:
             hint = suggest(self._shown_field, fields)
             raise UsageError(f"The server's observation has no field {self._shown_field}. {hint}")
-        self._is_started = False
-        self.has_splits, self._splits_by_content = self._is_ours, False
-        if split and settings.held_out and not self._is_ours and split_version() > 1:
+        self.has_splits, self._splits_by_content = self._is_ragenv, False
+        if split and settings.held_out and not self._is_ragenv and split_version() > 1:
             self._keep_splits_apart()
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
-        super().reset(seed=seed)
+    def pick_task(self, seed: int | None, index: object) -> _Start:
         sent = int(self.np_random.integers(TEST_SEEDS.start)) if seed is None else seed
-        if self._split == "test" and not self.has_splits:  # Validation starts from the same seeds.
+        if self._split == "test" and not self.has_splits:  # Or it would get validation's seeds.
             sent += TEST_SEEDS.start
         further_seeds = random.Random(sent)
         for _ in range(_MOST_RESETS):
-            text, name = self._start(sent, self._split)
-            if not self._splits_by_content or split_of(task_id(name)) == self._split:
-                break
+            task = self._start(sent, self._split)
+            if not self._splits_by_content or split_of(task_id(task.id)) == self._split:
+                return task
             sent = further_seeds.randrange(TEST_SEEDS.start)
-        else:
-            raise UsageError(f"The server has too few tasks for a {self._split} split. {_REMEDY}")
+        raise UsageError(f"The server has too few tasks for a {self._split} split. {_REMEDY}")
+
+    def begin(self, task: _Start) -> str:
         if self._has_tools:
             self.tools = self._list_tools()
-        self._total, self._won, self._is_over, self._is_started = 0.0, False, False, True
-        return text, {"task_id": name}
+        self._total = 0.0
+        return task.observation
 
-    def step(self, action: str) -> StepResult:
-        if not self._is_started:
-            raise ResetNeeded("Call reset() before playing.")
-        if self._has_tools and not self._is_over and not is_call(str(action)):  # The last word.
-            self._is_over, self._won = True, self._total > 0
-        if self._is_over:
-            return "The episode is over.", 0.0, True, False, {"success": self._won}
+    def play(self, action: str) -> StepResult:
+        if self._has_tools and not is_call(action):  # A reply with no call ends the episode.
+            return "The episode is over.", 0.0, True, False, {"success": self._total > 0}
         try:
-            result = self._client.step(self._as_fields(str(action)))
+            result = self._client.step(self._as_fields(action))
         except (InvalidAction, CallError) as error:
             return f"error: {error}", 0.0, False, False, {"success": False, "valid": False}
         metadata = result.observation.get("metadata") or {}
         reward = float(result.reward or 0)
         self._total += reward
-        self._is_over = bool(result.done)
-        self._won = self._is_over and bool(metadata.get("success", self._total > 0))
-        truncated = self._is_over and bool(metadata.get("truncated"))
+        done = bool(result.done)
+        won = done and bool(metadata.get("success", self._total > 0))
+        truncated = done and bool(metadata.get("truncated"))
         info = {key: metadata[key] for key in ("valid", "effective") if key in metadata}
         if self._has_tools and result.observation.get("error"):
             info["effective"] = False
-        info |= {"success": self._won, "metrics": numbers_in(metadata.get("metrics") or {})}
-        terminated = self._is_over and not truncated
-        return self._read(result.observation), reward, terminated, truncated, info
+        info |= {"success": won, "metrics": numbers_in(metadata.get("metrics") or {})}
+        return self._read(result.observation), reward, done and not truncated, truncated, info
 
     def on_idle(self) -> None:
         """Give the session back, so that another episode can have it."""
@@ -146,11 +144,11 @@ class OpenEnvEnv(TextEnv):
             names = []
             for seed in range(_TRIAL_SEEDS):
                 try:
-                    names.append(self._start(seed, split)[1])
+                    names.append(self._start(seed, split).id)
                 except Outage as error:
                     raise UsageError(f"{error} {_REMEDY}") from None
                 finally:
-                    self._client.end_session()  # Each episode has a new session too.
+                    self._client.end_session()  # As after an episode.
             return names
 
         by_split = {split: tasks(split) for split in SPLITS}
@@ -162,12 +160,11 @@ class OpenEnvEnv(TextEnv):
         are_apart = len(set.union(*sets)) == sum(map(len, sets))
         return "has splits" if are_apart else "ignores splits"
 
-    def _start(self, seed: int, split: Split) -> tuple[str, str]:
-        """A task's first observation, and its id."""
+    def _start(self, seed: int, split: Split) -> _Start:
         result = self._client.reset({"seed": seed, "split": split} | self._options.reset)
         text = self._read(result.observation)
         metadata = result.observation.get("metadata") or {}
-        return text, str(metadata.get("task_id") or task_id(ascii(text)))
+        return _Start(str(metadata.get("task_id") or task_id(ascii(text))), text)
 
     def _list_tools(self) -> list[dict[str, Any]]:
         listed = self._client.step({"type": "list_tools"}).observation["tools"]
@@ -190,7 +187,7 @@ class OpenEnvEnv(TextEnv):
         raise InvalidAction("the action must be a JSON object")
 
     def _read(self, observation: Mapping[str, Any]) -> str:
-        if self._is_ours:
+        if self._is_ragenv:
             self.instructions = observation["instructions"]
             self.actions, self.tools = observation["actions"], observation["tools"]
         if self._shown_field:

@@ -46,9 +46,10 @@ def read_score(result: Any) -> Score | None:
 
 
 def weighted_sum(scores: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
-    """The first score decides whether the episode is a success.
+    """Add up the scores of several reward functions. The first decides whether it is a success.
 
-    Each score becomes a part under its name. One that has no name only passes on its own parts.
+    `parts` gets each score under its name, and that score's own parts under `name/part`. A lone
+    `reward_function` has the empty name, and its parts keep their names.
     """
     parts = {}
     for name, score in scores.items():

@@ -100,13 +100,13 @@ class Grade(NamedTuple):
 
 
 class ToolEnv(TaskEnv[Problem]):
-    """An action is a tool call in JSON, or else the final answer."""
+    """The base of QA, Calculator and CodeSandbox. An action is a tool call in JSON, or the answer."""
 
     only_answers = False
     """Whether every action is the final answer, even one that looks like a call."""
 
     asks_for_a_marked_answer = True
-    """Whether the instructions ask for a box. If not, a reply that marks no answer is the answer."""
+    """Whether the instructions ask for a box. If not, a reply without one is the answer as a whole."""
 
     def __init__(
         self,
@@ -118,8 +118,11 @@ class ToolEnv(TaskEnv[Problem]):
         generate: Callable[[Random], Iterator[Problem]] | None,
         mathematics: bool = False,
     ) -> None:
+        """`own_tools` are offered by default. `needs` is what a dataset's rows must have for grading:
+        `answer`, `tests` or nothing. `generate` makes the problems if there is no dataset."""
         super().__init__(split, render_mode)
         self._tool_options = options
+        self.max_steps = options.max_steps
         entries = own_tools if options.tools is None else options.tools
         self._tools = load_tools(entries, options.sandbox, options.tool_server)
         self.tools = [tool.schema for tool in self._tools]
@@ -140,7 +143,7 @@ class ToolEnv(TaskEnv[Problem]):
             raise UsageError("This environment needs its questions: give --dataset FILE.")
 
     def grade(self, reply: str) -> Grade:
-        """`reply` is the final one, without its reasoning."""
+        """Grade the final reply, which comes without its reasoning."""
         answer = final_answer(reply)
         if answer is None and not self.asks_for_a_marked_answer:
             answer = reply.strip()
@@ -159,17 +162,13 @@ class ToolEnv(TaskEnv[Problem]):
         self._transcript = Transcript(task)
         self._tool_metrics = Means()
         self.calls: list[tuple[str, dict[str, Any]]] = []
-        self._steps, self._won = 0, False
         self._faults: set[str] = set()
         return task.question
 
-    def step(self, action: str) -> StepResult:
-        task, action = self.task, str(action)
-        if self._toolbox is None:
-            return self.show("The episode is over."), 0.0, True, False, {"success": self._won}
-        self._steps += 1
+    def play(self, action: str) -> StepResult:
         if self.only_answers or not is_call(action):
-            return self._answer(task, without_answer_mark(action))
+            return self._answer(self.task, without_answer_mark(action))
+        assert self._toolbox is not None
         info: dict[str, Any] = {"success": False, "valid": True, "effective": True}
         try:
             name, arguments = read_call(action)
@@ -187,18 +186,16 @@ class ToolEnv(TaskEnv[Problem]):
             text, reward = f"error: {error}", self._charge("invalid_action")
             info["valid"] = info["effective"] = False
         self._transcript.add_call(action, text)
-        if truncated := self._steps >= self._tool_options.max_steps:
-            self.end_episode()
-        return self.show(text), reward, False, truncated, info
+        return text, reward, False, False, info
 
     def note_reply(self, text: str) -> None:
-        """Is told of each whole reply, before `step` gets the actions in it."""
         self._transcript.add_reply(text)
 
     def offers(self, tool: str) -> bool:
         return self._toolbox is not None and tool in self._toolbox.tools
 
     def end_episode(self) -> None:
+        self.is_over = True
         toolbox, self._toolbox = self._toolbox, None
         if toolbox is not None:
             toolbox.close()
@@ -207,7 +204,7 @@ class ToolEnv(TaskEnv[Problem]):
         self.end_episode()
 
     def _charge(self, fault: str) -> float:
-        """A penalty is paid at once, so that it counts however the episode ends, and only once."""
+        """The penalty for a fault, the first time that it is made in an episode. After that, 0."""
         cost = 0.0 if fault in self._faults else getattr(self._tool_options.penalties, fault)
         self._faults.add(fault)
         return cost
@@ -217,7 +214,7 @@ class ToolEnv(TaskEnv[Problem]):
         table = read_table(name, columns.names())
         found = problems(table, columns, needs, self._tool_options.max_rows, split_version())
         known = {tool.name: tool for tool in self._tools}
-        for problem in found.switching:
+        for problem in found.one_per_tool_set:
             try:
                 check_switches(known, problem.tools_kwargs or {})
             except UsageError as error:
@@ -226,7 +223,7 @@ class ToolEnv(TaskEnv[Problem]):
 
     def _answer(self, task: Problem, reply: str) -> StepResult:
         self.end_episode()
-        (reward, self._won, parts), well_formed = self._score(task, reply)
+        (reward, won, parts), well_formed = self._score(task, reply)
         faults = {
             "think_format": reply.count(END_THINK) != 1,
             "answer_format": not well_formed,
@@ -236,8 +233,8 @@ class ToolEnv(TaskEnv[Problem]):
         metrics = self._tool_metrics.result() | parts
         if self._tools:
             metrics["execution_error"] = float("execution_error" in self._faults)
-        info = {"success": self._won, "valid": well_formed, "effective": True, "metrics": metrics}
-        return self.show("Right." if self._won else "Wrong."), reward, True, False, info
+        info = {"success": won, "valid": well_formed, "effective": True, "metrics": metrics}
+        return "Right." if won else "Wrong.", reward, True, False, info
 
     def _score(self, task: Problem, reply: str) -> tuple[Score, bool]:
         """The final reply's score, and whether it was in the form that was asked for."""

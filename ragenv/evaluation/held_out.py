@@ -1,23 +1,23 @@
-"""A run's validation and test tasks, by which it recognises one that is about to be trained on."""
+"""Recognises a run's validation and test tasks, so that they can be kept out of training."""
 
 import bisect
 import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 from ragenv.config import EnvSettings
 from ragenv.endpoint.env import AgentTask
 from ragenv.errors import UsageError
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
-from ragenv.splits import Split, normal_form
+from ragenv.splits import Split, later_splits, normal_form
 from ragenv.tasks.problems import Problem
 from ragenv.tasks.task_sets import HasId, Listed
 
-_HELD_OUT_SPLITS: tuple[Split, ...] = ("val", "test")
 # Generated tasks have no end, so only those that an evaluation plays first are looked for in a chat.
 _GENERATED_TASKS = 2000
 _SLOW_GENERATED_TASKS = 256
@@ -27,8 +27,18 @@ _WORD_OR_SYMBOL = re.compile(rf"[^\W{_UNSPACED}]+|\S")
 _SHORT_PHRASE = 3  # Words.
 
 
+class _HeldOutSplit(NamedTuple):
+    """The validation or the test tasks of one environment."""
+
+    pool: EnvPool
+    listed: Sequence[HasId]
+    """The tasks, if they come from files."""
+    seeds: range
+    """The seeds of the tasks that have no question, and are known by their first observation."""
+
+
 class HeldOut:
-    """Each set is made when it is first needed."""
+    """Knows a held-out task by its id, its question or its first observation. It reads them lazily."""
 
     def __init__(self, envs: Mapping[str, EnvSettings], validation: Mapping[str, str]) -> None:
         self._envs = envs
@@ -38,7 +48,7 @@ class HeldOut:
     @functools.cached_property
     def listed_ids(self) -> frozenset[str]:
         """The ids of all the held-out tasks that come from files."""
-        return frozenset(task.id for _, pool in self._pools() for task in _listed(pool))
+        return frozenset(task.id for split in self._splits for task in split.listed)
 
     def has_id(self, task_id: str | None) -> bool:
         return task_id in self.validation or task_id in self.listed_ids
@@ -46,14 +56,15 @@ class HeldOut:
     def is_in_chat(self, opening: str, whole: str) -> bool:
         """Whether a chat poses a held-out task. `opening` is what it says before the first reply.
 
-        Later in a game, a position may be another task's start, and that does not count.
+        A first observation counts only in the opening, since a game can pass through the position
+        that another task starts from.
         """
         return self._questions.occur_in(whole) or self._starts.occur_in(opening)
 
     @functools.cached_property
     def _questions(self) -> "Phrases":
         """A chat may lay out a passage or choices in its own way, so the bare question is enough."""
-        listed = (task for _, pool in self._pools() for task in _listed(pool))
+        listed = (task for split in self._splits for task in split.listed)
         rows = {task.id: task for task in listed if isinstance(task, Problem | AgentTask)}.values()
         bare = _unique(text for task in rows for text in _bare_questions(task))
         return Phrases([*bare, *(task.question for task in rows)])
@@ -61,50 +72,51 @@ class HeldOut:
     @functools.cached_property
     def _starts(self) -> "Phrases":
         observations: dict[str | None, str] = dict(self.validation.items())
-        for split, pool in self._pools():
-            seeds = _seeds_to_peek(split, pool)
-            pool.prepare(seeds)
-            observations.update(map(pool.peek, seeds))
+        for pool, _, seeds in self._splits:
+            if seeds:
+                with closing(pool):
+                    pool.prepare(seeds)
+                    observations.update(map(pool.peek, seeds))
         return Phrases(_unique(observations.values()))
 
-    def _pools(self) -> Iterator[tuple[Split, EnvPool]]:
-        """One for each held-out split of each environment that keeps its splits apart."""
-        for (tag, env), split in itertools.product(self._envs.items(), _HELD_OUT_SPLITS):
+    @functools.cached_property
+    def _splits(self) -> list[_HeldOutSplit]:
+        """Those of the environments that keep their splits apart."""
+        splits = []
+        for (tag, env), split in itertools.product(self._envs.items(), later_splits("train")):
             try:
                 pool = EnvPool(tag, env, split)
             except UsageError:  # It has no task in this split.
                 continue
             with closing(pool):
                 if pool.takes_split and pool.has_splits:
-                    yield split, pool
+                    splits.append(_read_split(pool, split))
+        return splits
 
 
-def _listed(pool: EnvPool) -> Sequence[HasId]:
+def _read_split(pool: EnvPool, split: Split) -> _HeldOutSplit:
     env = pool.acquire()
     pool.release(env)
-    source = getattr(env.unwrapped, "tasks", None)
-    return source.tasks if isinstance(source, Listed) else ()
+    tasks = getattr(env.unwrapped, "tasks", None)
+    if isinstance(tasks, Listed):
+        has_questions = isinstance(tasks.tasks[0], Problem | AgentTask)
+        return _HeldOutSplit(pool, tasks.tasks, range(0 if has_questions else len(tasks.tasks)))
+    count = _SLOW_GENERATED_TASKS if pool.is_slow else _GENERATED_TASKS
+    # The validation tasks that a run plays are known already.
+    count = min(count, pool.task_count or count) if split == "test" else 0
+    return _HeldOutSplit(pool, (), range(FIRST_HELD_OUT_SEED, FIRST_HELD_OUT_SEED + count))
 
 
 def _bare_questions(task: Problem | AgentTask) -> set[str]:
-    """If an agent's rows have no column for the question, any longer text in a row may be it."""
+    """The row's question. In an agent's row with no such column, each longer text counts as one."""
     if task.asked or isinstance(task, Problem):
         return {task.asked}
     texts = (cell for cell in task.row.values.values() if isinstance(cell, str))
     return {text for text in texts if len(_words(text)) > _SHORT_PHRASE}
 
 
-def _seeds_to_peek(split: Split, pool: EnvPool) -> range:
-    """The seeds of the tasks that are known only by their first observation."""
-    if listed := _listed(pool):
-        return range(0 if isinstance(listed[0], Problem | AgentTask) else len(listed))
-    count = _SLOW_GENERATED_TASKS if pool.is_slow else _GENERATED_TASKS
-    count = min(count, pool.task_count or count) if split == "test" else 0
-    return range(FIRST_HELD_OUT_SEED, FIRST_HELD_OUT_SEED + count)
-
-
 def _unique(texts: Iterable[str]) -> list[str]:
-    """A text that several tasks have, such as "Which is true?", stands for none of them."""
+    """The texts that occur once. One that tasks share, such as "Which is true?", identifies none."""
     return [text for text, count in Counter(texts).items() if count == 1]
 
 

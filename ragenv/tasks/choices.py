@@ -99,7 +99,7 @@ class Item(NamedTuple):
         return [text for text in texts if text not in accepted and not self._is_letter(text)]
 
     def _is_letter(self, text: str) -> bool:
-        """Among the blood types A, B and O, the reply "B" has to mean the second choice."""
+        """Whether a choice's text is also a letter, as blood type B is. The reply "B" means the letter."""
         return any(it.letter == text.strip("(). ").upper() for it in self.choices)
 
 

@@ -41,7 +41,7 @@ TEST_COLUMNS = (
     "extra_info.inputs_outputs", "inputs_outputs", "input_output", "extra_info.test_cases",
     "test_cases", "test_list", "tests", "test", "test_code",
 )  # fmt: skip
-# These have no role of their own, but are read: the first with the tests, and the others always.
+# Columns that are read though they have no role: those that go with tests, and those of any row.
 WITH_TESTS = ("entry_point", "test_setup_code", "test_imports", "prompt")
 WITH_ANY = ("data_source", "extra_info")
 USUAL = {
@@ -103,7 +103,7 @@ class Columns(Settings):
 
 
 def guess_column(role: Literal["question", "answer"], rows: Sequence[TableRow]) -> str | None:
-    """The first usual column that the rows have. It serves to name a task, and never to grade one."""
+    """The first column with a usual name for this role. Grading uses the stricter `find_layout`."""
     rows = rows[:_ROWS_TO_GUESS_FROM]
     if role == "question":
         names: Iterable[str] = _GUESSED_QUESTIONS

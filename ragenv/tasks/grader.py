@@ -34,10 +34,10 @@ _PERHAPS_A_FORMULA = re.compile(r"[\d\\^=<>+*/(,π]|(?<![^\W\d])[a-z]?-")
 
 class Grader:
     def __init__(self, isolation: str = "auto", mathematics: bool = False) -> None:
-        """With `mathematics`, every answer but words is a formula, so that `6*7` is right for 42."""
+        """With `mathematics`, numbers are compared as formulas too, so that `6*7` is right for 42."""
         self._isolation, self._mathematics = isolation, mathematics
         if mathematics:
-            formula_comparer(isolation)  # What it lacks is an error now, and not in an episode.
+            formula_comparer(isolation)  # Fails now, and not in an episode, if it cannot run.
 
     def accepts(
         self, answer: str, truths: Sequence[str], wrong_choices: Sequence[str], question: str
@@ -92,7 +92,7 @@ class Grader:
 
 @functools.cache
 def _available_comparer(isolation: str) -> FormulaComparer | None:
-    """Questions of general knowledge need no math-verify, though a few answers may be formulas."""
+    """The comparer of formulas, or None if it cannot run. Most datasets have few formulas or none."""
     try:
         return formula_comparer(isolation)
     except UsageError as error:

@@ -151,7 +151,7 @@ class _Finder:
         return None
 
     def tests(self) -> str | None:
-        """A dataset may have one task's tests in several forms. An entry point belongs to `test`."""
+        """The column of tests. Of several, `test` is taken if there is an `entry_point` for it."""
         candidates = self.present(TEST_COLUMNS)
         if "test" in candidates and self.present(["entry_point"]):
             return "test"
@@ -186,7 +186,7 @@ class _Finder:
         return context or (), choices or (), system or None
 
     def check_that_questions_differ(self, layout: Layout) -> None:
-        """A column that many different tasks share is a header or an instruction, and no question."""
+        """Object if many different tasks have the same question. That column may be an instruction."""
         shown = [layout.question, *layout.context, *layout.choices, layout.system]
         prompts = self._count_distinct(shown)
         graded = layout.tests or layout.answer

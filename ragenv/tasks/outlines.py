@@ -74,9 +74,8 @@ def unchecked_comparison(code: str) -> ast.Compare | None:
     called = {_last_name(call) for call in _calls(body)} if "return" in code else set()
     tests = set(outline(code).tests) - called
     waiting = [node for node in body if not isinstance(node, _Definition) or node.name in tests]
-    for (
-        node
-    ) in waiting:  # The list grows. Under `with` or `try`, a comparison may be meant to raise.
+    # `with` and `try` are not entered, since a comparison there may be meant to raise.
+    for node in waiting:  # The list grows.
         if isinstance(node, ast.Expr | ast.Return) and isinstance(node.value, ast.Compare):
             return node.value
         if isinstance(node, _Definition | ast.For | ast.While | ast.If):
@@ -106,7 +105,7 @@ def _is_test(node: _Definition, definitions: list[_Definition]) -> bool:
 
 
 def _helpers(definitions: list[_Definition], top_level: list[ast.stmt]) -> list[str]:
-    """pytest would run these a second time, or take their parameters for fixtures."""
+    """The `test...` functions that the code calls by itself. pytest must not collect them."""
     names = [node.name for node in definitions if node.name.startswith("test")]
     if not names:
         return []

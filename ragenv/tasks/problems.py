@@ -79,8 +79,8 @@ class Problem:
 
 class Problems(NamedTuple):
     all: list[Problem]
-    switching: list[Problem]
-    """One problem for each distinct set of tools that the rows switch on: the first that has it."""
+    one_per_tool_set: list[Problem]
+    """The first problem with each set of tools, so that a set is checked once and not in each row."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -91,7 +91,7 @@ def problems(
     max_rows: int | None,
     version: SplitVersion = 2,
 ) -> Problems:
-    """`needs` is what every row must have besides a question: `answer`, `tests` or nothing."""
+    """A problem for each row. `needs` is what a row must have besides a question: `answer` or `tests`."""
     rows = table.rows[:max_rows]
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
     layout = find_layout(rows, columns, needs)
@@ -120,7 +120,7 @@ def problems(
 
 
 def _identity(user_texts: Sequence[str]) -> str:
-    """The text that makes a task what it is: all that the user says, with passages and choices."""
+    """The text that is hashed for a task's id: the user's messages, with passages and choices."""
     return "\n".join(user_texts).partition(_TO_DEFINE)[0]
 
 
@@ -172,7 +172,10 @@ def _truths(
 
 
 def _one_answer(truth: Truth, row: TableRow, column: str) -> str:
-    """A list of several choices could ask for any or for all of them, so it names no one choice."""
+    """The answer to match with the choices. A list of several stays whole, and so is refused later.
+
+    It could mean any of them, or all of them.
+    """
     cell = structured(row.find(column))
     is_several = isinstance(cell, list) and len(cell) > 1 and truth.worked is None
     return cell_text(row.find(column), row) if is_several else truth.answers[0]
@@ -235,7 +238,7 @@ def _solution(cell: Any) -> str | None:
 
 
 def _ground_truth(row: TableRow, layout: Layout, truth: Truth) -> Any:
-    """The answer's cell, but of a whole chat only the reply."""
+    """The answer's cell. If that holds a chat, it is the assistant's last reply."""
     cell = row.find(layout.answer) if layout.answer else None
     return truth.worked if is_chat(cell) else cell
 

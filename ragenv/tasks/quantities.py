@@ -33,7 +33,7 @@ class Quantity(NamedTuple):
 
     value: str
     number: Fraction | None = None
-    """The value, if it is a plain number. A sum is none."""
+    """The value, if it is a plain number and not an expression such as `1 + 2`."""
     label: str = ""
     currency: str = ""
     name: str = ""
@@ -71,7 +71,7 @@ def read_quantity(latex: str, scaled: bool = True) -> Quantity:
 
 
 def surroundings_agree(answer: Quantity, truth: Quantity, question: str) -> bool:
-    """Whether the two say the same, their values aside. What one leaves out is no disagreement."""
+    """Whether the bases, names, currencies and labels agree. One that only one side has may pass."""
     if answer.base and answer.base != (truth.base or 10):
         return False
     if answer.name and truth.name and answer.name != truth.name:
@@ -88,7 +88,7 @@ def surroundings_agree(answer: Quantity, truth: Quantity, question: str) -> bool
 
 
 def same_quantity(answer: Quantity, truth: Quantity, question: str) -> bool:
-    """False unless both are plain numbers."""
+    """Whether both are plain numbers, with the same value and unit. 50% equals 0.5."""
     if answer.number is None or truth.number is None:
         return False
     if _same_number(answer.number, truth.number):

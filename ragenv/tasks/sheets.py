@@ -90,7 +90,7 @@ def _csv_lines(text: str, delimiter: str, path: Path) -> Iterator[Line]:
 
 
 def _tsv_lines(text: str, path: Path) -> list[Line]:
-    """Spreadsheets quote a TSV file's cells as in CSV. Scripts mostly do not, and then a quote is text."""
+    """Read with CSV's quoting, as spreadsheets write it. If that fails, a quote is plain text."""
     try:
         lines = list(_csv_lines(text, "\t", path))
     except UsageError:

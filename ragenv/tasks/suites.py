@@ -78,7 +78,7 @@ def unnamed_definitions(tests: Tests, solution: str, prompt: str) -> list[str]:
 
 
 def _is_named(name: str, prompt: str) -> bool:
-    """A class that is only mentioned does not count, since the prompt then lacks its methods."""
+    """Whether the prompt shows a call or a definition of `name`. A mere mention does not count."""
     name = re.escape(name)
     return bool(re.search(rf"\b{name}\(|\bclass {name}:", prompt))
 
@@ -105,7 +105,7 @@ def _setup(pieces: list[str], question: str, row: TableRow) -> str:
 
 
 def _defines_something(code: str) -> bool:
-    """A question of one word is Python too."""
+    """Whether the text is Python that defines or imports something. A single word also parses."""
     return any(not isinstance(node, ast.Expr | ast.AnnAssign) for node in statements(code))
 
 
@@ -134,7 +134,7 @@ def _runnable(pieces: list[str], setup: str, entry_point: str, row: TableRow) ->
 
 
 def _with_call(piece: str, setup: str, entry_point: str) -> str:
-    """pytest calls neither HumanEval's `check` nor the examples of a doctest."""
+    """The piece, with a call that runs HumanEval's `check` or a doctest. pytest would run neither."""
     body = statements(piece)
     if not body:
         return _RUN_EXAMPLES.format(text=piece)
@@ -151,7 +151,7 @@ def _with_call(piece: str, setup: str, entry_point: str) -> str:
 
 
 def _without_copies(pieces: list[str], setup: str, solution: str, entry_point: str) -> list[str]:
-    """Some tests hold a copy of the solution, and would test that in place of the program."""
+    """The pieces without any copy of the solution, which they would test in place of the program."""
     nodes = _nodes(setup, *pieces)
     copies = {entry_point, *_taken_from_solution(nodes)}
     if not (entry_point or _may_use_program(nodes)):
@@ -204,7 +204,7 @@ def _taken_from_solution(nodes: list[ast.AST]) -> list[str]:
 
 
 def _imports_solution(nodes: list[ast.AST]) -> bool:
-    """`solution` is also the usual name for an instance of `Solution`."""
+    """Whether `solution` is an imported module here. It often names an instance of `Solution`."""
     return any(isinstance(node, ast.Import) and "solution" in _bound_names(node) for node in nodes)
 
 
@@ -218,7 +218,7 @@ def _is_given(name: str) -> bool:
 
 
 def _as_called(nodes: list[ast.AST]) -> dict[str, str]:
-    """With no reference program, a call shows only how many arguments there are."""
+    """Signatures such as `def f(arg1, arg2)`, guessed from the calls in the tests."""
     signatures = {}
     for node in nodes:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):

@@ -9,15 +9,15 @@ import itertools
 import logging
 import os
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Generic, Protocol, TypeVar
+from typing import Annotated, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator
 
 from ragenv.errors import UsageError
-from ragenv.splits import Split, split_of, split_version
+from ragenv.splits import SPLITS, Split, later_splits, split_of, split_version, task_id
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +57,13 @@ class TaskSet(Protocol[T_co]):
 
 @dataclass(eq=False)
 class Generated(Generic[T]):
-    """The first task of the split among those that `candidates` yields for a seeded generator."""
+    """Tasks without end. A seed gives the first of its `candidates` that falls in the split."""
 
     candidates: Callable[[random.Random], Iterable[T]]
     split: Split | None
+    """None means the training split."""
     remedy: str
+    """How the error "Found no val task ..." ends."""
     count: int | None = None
 
     def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> T:
@@ -78,8 +80,28 @@ class Generated(Generic[T]):
         raise UsageError(f"Found no {split} task {self.remedy}")
 
 
+class SeededTask(NamedTuple):
+    """A task that another library makes from a seed."""
+
+    id: str
+    seed: int
+
+
+def from_seeds(
+    content: Callable[[int], str], split: Split | None, remedy: str
+) -> Generated[SeededTask]:
+    """Another library's tasks. `content(seed)` is the text that tells one task from another."""
+
+    def candidates(rng: random.Random) -> Iterator[SeededTask]:
+        while True:
+            seed = rng.getrandbits(32)
+            yield SeededTask(task_id(content(seed)), seed)
+
+    return Generated(candidates, split, remedy)
+
+
 class Listed(Generic[T]):
-    """An index follows the file's order. Consecutive seeds meet every task once, shuffled."""
+    """A fixed list of tasks. An index follows its order. Consecutive seeds give each once, shuffled."""
 
     def __init__(self, tasks: Sequence[T]) -> None:
         self.tasks = tasks
@@ -107,7 +129,7 @@ def from_files(
 ) -> Listed[T]:
     """The tasks of `split`; with no split, those of the one file or of the training file.
 
-    `read` must cache.
+    `read` must return the same object for a file that has not changed.
     """
     version = split_version()
     named: dict[Split, _Names | None] = {"train": files} if isinstance(files, str) else dict(files)
@@ -119,9 +141,7 @@ def from_files(
         for each, names in named.items()
         if names
     )
-    if split is None and isinstance(files, str):
-        return _listed(contents, None, version)
-    return _listed(contents, split or "train", version)
+    return _listed(contents, split if isinstance(files, str) else split or "train", version)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,46 +165,38 @@ def _listed(contents: tuple[_Content[T], ...], split: Split | None, version: int
     given = {each.split: [task for file in each.files for task in file] for each in contents}
     if split is None:
         return Listed(given["train"])
-    if split not in given and "train" not in given:
+    file = split if split in given else "train"
+    if file not in given:
         raise UsageError(f"There is no file for the {split} split.")
-    if version > 1:
-        given = _without_shared_tasks(given, names, split)
-    if split != "train" and split in given:
-        return Listed(given[split])
-
-    lacking: list[Split] = [each for each in ("val", "test") if each not in given]
-    split_by_id = _split_by_hash(given["train"], lacking, at_least_one=version > 1)
-    if tasks := [task for task in given["train"] if split_by_id[task.id] == split]:
+    tasks = given[file]
+    for other in later_splits(file) if version > 1 else ():
+        is_one_set = file == "val" and names[file] == names.get(other)  # As the user asked.
+        if other in given and not is_one_set:
+            ids = {task.id for task in given[other]}
+            before, tasks = len(tasks), [task for task in tasks if task.id not in ids]
+            if file == split and len(tasks) < before:
+                _report_shared(before - len(tasks), not tasks, names[file], names[other], split)
+    if file != "train":
         return Listed(tasks)
+
+    lacking = [each for each in SPLITS[1:] if each not in given]
+    split_by_id = _split_by_hash(tasks, lacking, at_least_one=version > 1)
+    if in_split := [task for task in tasks if split_by_id[task.id] == split]:
+        return Listed(in_split)
     raise UsageError(
-        f"None of the {len(given['train'])} tasks in {names['train']} falls in the {split} split. Add "
+        f"None of the {len(tasks)} tasks in {names['train']} falls in the {split} split. Add "
         "tasks, or give each split its own file: {train: FILE, val: FILE, test: FILE}."
     )
 
 
-def _without_shared_tasks(
-    given: Mapping[Split, list[T]], names: Mapping[Split, _Names], wanted: Split
-) -> dict[Split, list[T]]:
-    """Take the test tasks out of the other two files, and the validation tasks out of training's."""
-    kept = dict(given)
-    pairs: list[tuple[Split, Split]] = [("val", "test"), ("train", "test"), ("train", "val")]
-    for loser, winner in pairs:
-        if loser not in given or winner not in given:
-            continue
-        if loser == "val" and names[loser] == names[winner]:  # The user asked for one set.
-            continue
-        ids = {task.id for task in given[winner]}
-        before, kept[loser] = len(kept[loser]), [t for t in kept[loser] if t.id not in ids]
-        if loser != wanted or before == len(kept[loser]):
-            continue
-        shared = f"of the tasks in {names[loser]} are also in {names[winner]}"
-        if not kept[loser]:
-            raise UsageError(
-                f"All {shared}, so none is left for the {loser} split. Give that file alone, and "
-                "ragenv splits it."
-            )
-        logger.warning("%d %s, and are left out of %s.", before - len(kept[loser]), shared, loser)
-    return kept
+def _report_shared(count: int, is_all: bool, file: _Names, other: _Names, split: Split) -> None:
+    shared = f"of the tasks in {file} are also in {other}"
+    if is_all:
+        raise UsageError(
+            f"All {shared}, so none is left for the {split} split. Give that file alone, and "
+            "ragenv splits it."
+        )
+    logger.warning("%d %s, and are left out of %s.", count, shared, split)
 
 
 def _split_by_hash(

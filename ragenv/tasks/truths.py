@@ -51,7 +51,7 @@ def read_truth(cell: Any, row: TableRow) -> Truth:
 
 
 def read_truths(rows: Sequence[TableRow], column: str, strict: bool) -> list[Truth]:
-    """Each row's answers. With `strict`, ragenv is to grade by them, so doubt is an error."""
+    """Each row's answers. With `strict`, a cell that could be misread is an error."""
     cells = [row.find(column) for row in rows]
     has_decimal_commas = _has_decimal_commas(cells, rows[0].delimiter)
     truths = []
@@ -137,7 +137,7 @@ def _is_label(text: str, may_be_long: bool) -> bool:
 
 
 def _marked_answer(text: str) -> str | None:
-    """A line of words after `####` is a Markdown heading if more text follows it."""
+    """The final answer in a worked solution. Words after `####`, with more text below, are a heading."""
     answer = final_answer(text)
     if answer is None or as_number(answer) is not None:
         return answer

@@ -30,7 +30,7 @@ _ONE_LETTER_UNITS = ("m", "m^2", "m^3", *"sghlLAJKNVWΩÅ°")
 
 
 def labels_agree(one: str, other: str, question: str) -> bool:
-    """Whether the two say the same, or one goes on with something that may be left out."""
+    """Whether two labels are equal, apart from a last part that an answer may leave out."""
     if is_unit(one) and is_unit(other):
         return _same_unit(one, other)
     shorter, longer = sorted((one.split(), other.split()), key=len)
@@ -93,7 +93,7 @@ def _same_word(one: str, other: str) -> bool:
 
 
 def _may_be_left_out(label: str, question: str) -> bool:
-    """A unit may, and so may a plural noun, and words that the question itself uses."""
+    """Whether an answer is whole without `label`: a unit, a plural noun, or words from the question."""
     if not label or label in _ONE_LETTER_UNITS:
         return True
     if all(unicodedata.category(letter) == "Lo" for letter in label) and label in question:

@@ -40,7 +40,7 @@ _CHOICES = tuple("ABCDE")
 
 
 def same_text(answer: str, truth: str) -> bool:
-    """Both are `normalised`, and have no text commands."""
+    """Whether the two say the same. Both must be `normalised`, and have no text commands."""
     given, wanted = _tokens(answer), _tokens(truth)
     if len(wanted) == 1 and wanted[0] in _CHOICES:
         return [token.upper() for token in given] == wanted
@@ -90,11 +90,11 @@ def _case_counts(one: str, other: str, is_prose: bool, is_all_capitals: bool) ->
         return True
     if len(one) > 2 or one.lower() == "no":
         return False
-    if is_prose:  # Of is of, and II is ii, but Co is not CO.
+    if is_prose:  # `Of` equals `of`, and `II` equals `ii`, but `Co` differs from `CO`.
         return not (one.islower() or other.islower() or is_all_capitals)
-    # A short word can be spoken, and may start with a capital: Go is go, but Mg is not mg.
-    is_spoken = not one.isascii() or any(letter in "aeiou" for letter in one.lower())
-    return one.isupper() or other.isupper() or not is_spoken
+    # A short word with a vowel may start with a capital: `Go` equals `go`, but `Mg` differs from `mg`.
+    has_vowel = not one.isascii() or any(letter in "aeiou" for letter in one.lower())
+    return one.isupper() or other.isupper() or not has_vowel
 
 
 def _is_word(token: str) -> bool:

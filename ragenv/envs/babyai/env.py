@@ -1,9 +1,7 @@
 """`ragenv/BabyAI-v0`."""
 
 import functools
-from collections.abc import Iterator
-from random import Random
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -13,8 +11,8 @@ from ragenv.envs.babyai.view import describe
 from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.own_globals import OwnGlobals
 from ragenv.errors import UsageError, require, suggest
-from ragenv.splits import Split, task_id
-from ragenv.tasks.task_sets import Generated
+from ragenv.splits import Split
+from ragenv.tasks.task_sets import Generated, SeededTask, from_seeds
 
 ACTIONS = ("left", "right", "forward", "pick up", "drop", "toggle")
 """In the order of minigrid's numbers for them."""
@@ -25,12 +23,7 @@ class BabyAIOptions(Settings):
     """The level's name, which is minigrid's id without `BabyAI-` and the version."""
 
 
-class Mission(NamedTuple):
-    id: str
-    seed: int
-
-
-class BabyAIEnv(TaskEnv[Mission]):
+class BabyAIEnv(TaskEnv[SeededTask]):
     """Carry out an instruction in a grid world. `options` are the fields of `BabyAIOptions`."""
 
     instructions = (
@@ -52,31 +45,28 @@ class BabyAIEnv(TaskEnv[Mission]):
             raise UsageError(f"BabyAI has no level '{self._level}'. {hint}")
         self.tasks = _missions(self._level, split)
 
-    def begin(self, task: Mission) -> str:
+    def begin(self, task: SeededTask) -> str:
         self._world, seen = _start(self._level, task.seed)
         self._view = describe(seen)
-        self._is_over = self._won = False
         self._plan: list[int] | None = None
         return self._view
 
-    def step(self, action: str) -> StepResult:
-        self.task  # noqa: B018 - Raises before the first reset.
-        name = " ".join(str(action).lower().split())
-        if self._is_over or name not in ACTIONS:
-            info = {"success": self._won, "valid": name in ACTIONS, "effective": False}
-            return self.show(self._view), 0.0, self._is_over, False, info
+    def play(self, action: str) -> StepResult:
+        name = " ".join(action.lower().split())
+        if name not in ACTIONS:
+            info = {"success": False, "valid": False, "effective": False}
+            return self._view, 0.0, False, False, info
         number, place = ACTIONS.index(name), self._place()
         seen, reward, terminated, truncated, _ = self._world.step(number)
         self._plan = self._plan[1:] if self._plan and self._plan[0] == number else None
-        self._is_over, self._won = terminated or truncated, terminated and reward > 0
         before, self._view = self._view, describe(seen)
         changed = self._view != before or self._place() != place
-        info = {"success": self._won, "valid": True, "effective": changed}
-        return self.show(self._view), float(reward), terminated, truncated and not terminated, info
+        info = {"success": terminated and reward > 0, "valid": True, "effective": changed}
+        return self._view, float(reward), terminated, truncated, info
 
     def solve(self) -> list[str] | None:
         """The play of BabyAI's own bot, which explores as a player must. None if it fails."""
-        if self._plan is None and not self._is_over:
+        if self._plan is None and not self.is_over:
             self._plan = require("ragenv.envs.babyai.oracle", "babyai").plan(self._world)
         return [ACTIONS[number] for number in self._plan] if self._plan else None
 
@@ -102,11 +92,9 @@ def _start(level: str, seed: int) -> tuple[Any, dict[str, Any]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _missions(level: str, split: Split | None) -> Generated[Mission]:
-    def candidates(rng: Random) -> Iterator[Mission]:
-        while True:
-            seed = rng.getrandbits(32)
-            world, _ = _start(level, seed)
-            yield Mission(task_id(f"{world.mission}\n{world.hash()}"), seed)
+def _missions(level: str, split: Split | None) -> Generated[SeededTask]:
+    def content(seed: int) -> str:
+        world, _ = _start(level, seed)
+        return f"{world.mission}\n{world.hash()}"
 
-    return Generated(candidates, split, f"in {level}.")
+    return from_seeds(content, split, f"in {level}.")

@@ -58,7 +58,7 @@ class CodeSandboxEnv(ToolEnv):
         generate = math_tasks.generate if self._is_math else code_tasks.generate
         draw = functools.partial(generate, settings.kinds, settings.level)
         needs = "answer" if self._is_math else "tests"
-        # A generated problem needs a plain number, or its question would pass for its answer.
+        # A generated problem's answer must be a plain number, or copying its formula would win.
         mathematics = self._is_math and bool(settings.dataset)
         super().__init__(split, render_mode, settings, ("python",), needs, draw, mathematics)
         self.instructions = _INSTRUCTIONS[settings.task]

@@ -33,7 +33,7 @@ class ReasoningGymOptions(Settings):
 
 class Question(NamedTuple):
     id: str
-    task: QuestionGenerator
+    generator: QuestionGenerator
     entry: Entry
 
 
@@ -51,48 +51,41 @@ class ReasoningGymEnv(TaskEnv[Question]):
         super().__init__(split, render_mode)
         self._options = settings = ReasoningGymOptions.parse(options)
         chosen = tuple(names()) if settings.task == ("all",) else settings.task
-        tasks = tuple(_task(name, settings.level, json.dumps(settings.config)) for name in chosen)
-        self.tasks = _questions(tasks, split)
-        self.blocking = any(task.runs_replies for task in tasks)
+        config = json.dumps(settings.config)
+        generators = tuple(_generator(name, settings.level, config) for name in chosen)
+        self.tasks = _questions(generators, split)
+        self.blocking = any(generator.runs_replies for generator in generators)
 
     def begin(self, task: Question) -> str:
-        self._score: float | None = None
         self.reference_answer = str(task.entry["answer"] or "")
         return str(task.entry["question"])
 
-    def step(self, action: str) -> StepResult:
+    def play(self, action: str) -> StepResult:
         question = self.task
-        if self._score is not None:
-            return (
-                self.show("The episode is over."),
-                0.0,
-                True,
-                False,
-                {"success": self._score >= 1},
-            )
-        reply = after_reasoning(without_answer_mark(str(action)))
-        answer = tagged_answer(reply).strip()
-        self._score = score = question.task.score(answer, question.entry)
+        answer = tagged_answer(after_reasoning(without_answer_mark(action))).strip()
+        score = question.generator.score(answer, question.entry)
         won = score >= 1
         reward = score if self._options.partial_credit else float(won)
-        metrics = {"score": score, question.task.name: float(won)}
+        metrics = {"score": score, question.generator.name: float(won)}
         info = {"success": won, "valid": bool(answer), "effective": True, "metrics": metrics}
-        return self.show("Right." if won else "Wrong."), reward, True, False, info
+        return "Right." if won else "Wrong.", reward, True, False, info
 
     def solve(self) -> list[str] | None:
-        answer = self.task.task.solution(self.task.entry)
+        answer = self.task.generator.solution(self.task.entry)
         return None if answer is None else [f"<answer>{answer}</answer>"]
 
 
-_task = functools.lru_cache(maxsize=1024)(QuestionGenerator)
+_generator = functools.lru_cache(maxsize=1024)(QuestionGenerator)
 
 
 @functools.lru_cache(maxsize=256)
-def _questions(tasks: tuple[QuestionGenerator, ...], split: Split | None) -> Generated[Question]:
+def _questions(
+    generators: tuple[QuestionGenerator, ...], split: Split | None
+) -> Generated[Question]:
     def candidates(rng: Random) -> Iterator[Question]:
-        task = rng.choice(tasks)  # Once, so that each task has its share in every split.
+        generator = rng.choice(generators)  # Once, so that each has its share in every split.
         while True:
-            entry = task.generate(rng.getrandbits(31))
-            yield Question(task_id(entry["question"]), task, entry)
+            entry = generator.generate(rng.getrandbits(31))
+            yield Question(task_id(entry["question"]), generator, entry)
 
     return Generated(candidates, split, "at this level. Raise it.")

@@ -57,7 +57,8 @@ def _is_no_code(answer: str) -> bool:
     return True
 
 
-# The sandbox protects the host. These tests keep a reply from forging its own score in there.
+# Some scorers evaluate the answer as Python. They run in a sandbox, and only on an answer that passes
+# the test for their call, since code could print a score of its own.
 _IS_HARMLESS: dict[str, Callable[[str], object]] = {
     "parse_expr(": _MATHEMATICS.fullmatch,
     "eval(": _is_no_code,
@@ -160,7 +161,7 @@ def _configured(name: str, config_class: Any, level: int | None, changes: dict[s
 
 
 def _without_syntax_warnings() -> Any:
-    """The library compiles other people's code, which is none of the user's concern."""
+    """Hide the warnings that the library causes when it compiles its bundled code."""
     return warnings.catch_warnings(action="ignore", category=SyntaxWarning)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from gymnasium.error import ResetNeeded
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -81,7 +80,7 @@ class SokobanEnv(TaskEnv[Board]):
     ) -> None:
         super().__init__(split, render_mode)
         settings = SokobanOptions.parse(options)
-        self._max_steps = settings.max_steps
+        self.max_steps = settings.max_steps
         gap = "" if settings.observation == "compact" else " "
         self._grid = functools.partial(views.as_grid, settings.symbols, gap)
         self._in_words = settings.observation == "words"
@@ -103,26 +102,19 @@ class SokobanEnv(TaskEnv[Board]):
             height, width = settings.size
             generator = BoardGenerator(height, width, settings.num_boxes, shortest, longest)
             self.tasks = generated(generator, split)
-        self._board: Board | None = None
-        self._steps = 0
 
     def begin(self, task: Board) -> str:
-        self._board = task
-        self._steps = 0
+        self.board = task
         if self._in_words:
             self.instructions = views.words_instructions(task.boxes.bit_count())
         return self._view(task)
 
-    def step(self, action: str) -> StepResult:
-        before = self.board
-        direction = str(action).strip().capitalize()
+    def play(self, action: str) -> StepResult:
+        direction = action.strip().capitalize()
         valid = direction in DIRECTIONS
-        board, reward, solved, moved = _play(before, direction if valid else None)
-        self._board = board
-        self._steps += 1
-        truncated = not solved and self._steps >= self._max_steps
+        self.board, reward, solved, moved = _play(self.board, direction if valid else None)
         info = {"success": solved, "valid": valid, "effective": moved}
-        return self._view(board), reward, solved, truncated, info
+        return self._view(self.board), reward, solved, False, info
 
     def render(self) -> str | NDArray[np.uint8] | None:
         if self.render_mode is None:
@@ -138,18 +130,10 @@ class SokobanEnv(TaskEnv[Board]):
     def picture(self) -> str:  # type: ignore[override]
         return views.as_grid(NOTATION, "", self.board)
 
-    @property
-    def board(self) -> Board:
-        if self._board is None:
-            raise ResetNeeded("Call reset() before playing.")
-        return self._board
-
 
 @functools.lru_cache(maxsize=4096)  # The episodes of a group keep meeting the same positions.
 def _play(before: Board, direction: str | None) -> tuple[Board, float, bool, bool]:
     """The next position, the reward, whether the board is solved, and whether anything moved."""
-    if before.solved:
-        return before, 0.0, True, False
     board = before.move(direction) if direction else before
     reward = STEP_REWARD + BOX_REWARD * (board.placed - before.placed)
     return board, reward + WIN_REWARD * board.solved, board.solved, board is not before

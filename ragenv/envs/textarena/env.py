@@ -2,11 +2,10 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from random import Random
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ragenv.config.validation import Settings
@@ -16,7 +15,7 @@ from ragenv.envs.textarena.match import MOVE_LIST, Match
 from ragenv.envs.textarena.opponents import ModelOpponent, make_opponent
 from ragenv.errors import Outage, UsageError
 from ragenv.splits import Split, task_id
-from ragenv.tasks.task_sets import Generated, TaskSet
+from ragenv.tasks.task_sets import Generated, Listed, SeededTask, from_seeds
 
 _PROBES, _MOST_REPEATS = 12, 1
 _MOST_MOVES_OF_OTHERS = 500
@@ -49,15 +48,11 @@ class TextArenaOptions(Settings):
     """If true, the moves that the game lists become the listed actions."""
 
 
-class Deal(NamedTuple):
-    id: str
-    seed: int
-
-
-class TextArenaEnv(TaskEnv[Deal]):
+class TextArenaEnv(TaskEnv[SeededTask]):
     """Play one seat of a game. `options` are the fields of `TextArenaOptions`."""
 
     is_slow = True
+    task_count = None
 
     def __init__(
         self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
@@ -72,8 +67,9 @@ class TextArenaEnv(TaskEnv[Deal]):
         self.blocking = isinstance(fixed, ModelOpponent)
         self.self_play_seats = self._game.players if plays_itself else 1
         """In training, this many episodes share each game."""
-        self.has_splits = _deals_differ(self._game)
-        self.tasks = _deals(self._game, split if self.has_splits else None, self.has_splits)
+        self.has_splits = _starts_differ(self._game)
+        whole_game = SeededTask(task_id(self._game.id), seed=0)
+        self.tasks = _starts(self._game, split) if self.has_splits else Listed([whole_game])
         self._split = split or "train"
 
     def reset(
@@ -89,8 +85,8 @@ class TextArenaEnv(TaskEnv[Deal]):
             info |= {"seat": self._seat, "metrics": self._results()}
         return observation, info
 
-    def begin(self, task: Deal) -> str:
-        # Where all deals are alike, only chance can set the splits apart.
+    def begin(self, task: SeededTask) -> str:
+        # In a game that always starts alike, the splits differ only in their random numbers.
         self._rng = Random(f"{self._split} {self.np_random.integers(1 << 62)}")
         turn = self._rng.randrange(1 << 30) if self._seed is None else self._seed
         self._seat = turn % self._game.players if self._given_seat is None else self._given_seat
@@ -108,11 +104,10 @@ class TextArenaEnv(TaskEnv[Deal]):
             self.instructions = rules
         return self._observe()
 
-    def step(self, action: str) -> StepResult:
-        self.task  # noqa: B018 - Raises before the first reset.
+    def play(self, action: str) -> StepResult:
         if self.is_waiting:
             raise Outage("It is another seat's turn.")
-        is_valid = self._match.rewards is not None or self._match.play(str(action))
+        is_valid = self._match.rewards is not None or self._match.play(action)
         self._let_others_play()
         observation, reward, terminated, truncated, info = self.catch_up()
         return observation, reward, terminated, truncated, info | {"valid": is_valid}
@@ -123,7 +118,7 @@ class TextArenaEnv(TaskEnv[Deal]):
         return self._match.rewards is None and self._match.seat != self._seat
 
     def catch_up(self) -> StepResult:
-        """What has happened since this seat was last told anything."""
+        """The result of the moves since this seat's last observation, in the form that `step` gives."""
         rewards = self._match.rewards
         reward = 0.0 if rewards is None or self._is_paid else rewards[self._seat]
         self._is_paid = rewards is not None
@@ -132,14 +127,14 @@ class TextArenaEnv(TaskEnv[Deal]):
         if self._game.players > 1:
             invalid = self._match.invalid_moves
             info["metrics"] = results | {"others_invalid": sum(invalid) - invalid[self._seat]}
-        return self.show(self._observe()), reward, rewards is not None, False, info
+        return self._observe(), reward, rewards is not None, False, info
 
     def forfeit(self) -> None:
         """In self-play, end the game because the seat whose turn it is has left."""
         self._match.forfeit()
 
     def _start_alone(self, seed: int) -> None:
-        """A game that is over before the model's first move says nothing of it, and starts again."""
+        """Play up to the model's first move. A game that ends before that move is started again."""
         for _ in range(_MOST_STARTS):
             self._match = Match(self._game, seed)
             self._let_others_play()
@@ -156,7 +151,7 @@ class TextArenaEnv(TaskEnv[Deal]):
         raise Outage(f"The other seats made {_MOST_MOVES_OF_OTHERS} moves in a row.")
 
     def _results(self) -> dict[str, float]:
-        """A game counts as lost until it is over, so that stalling is no way out."""
+        """`win`, `draw` and `loss`, as 0 or 1. An unfinished game is a loss, so stalling gains nothing."""
         rewards = self._match.rewards
         if rewards is None:
             return {"win": 0.0, "draw": 0.0, "loss": 1.0}
@@ -211,29 +206,12 @@ def _check(settings: TextArenaOptions, game: GameSpec) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _deals_differ(game: GameSpec) -> bool:
+def _starts_differ(game: GameSpec) -> bool:
     """Whether the game starts in enough different ways to hold some out."""
     contents = {Match(game, seed).content() for seed in range(_PROBES)}
     return len(contents) >= _PROBES - _MOST_REPEATS
 
 
 @functools.lru_cache(maxsize=256)
-def _deals(game: GameSpec, split: Split | None, differ: bool) -> TaskSet[Deal]:
-    def candidates(rng: Random) -> Iterator[Deal]:
-        while True:
-            seed = rng.getrandbits(32)
-            yield Deal(task_id(game.id + Match(game, seed).content()), seed)
-
-    return Generated(candidates, split, f"in {game.id}.") if differ else _OneDeal(game)
-
-
-class _OneDeal:
-    """For a game whose start is always the same, or one of a few. Its episodes go by their seeds."""
-
-    count: int | None = None
-
-    def __init__(self, game: GameSpec) -> None:
-        self._deal = Deal(task_id(game.id), 0)
-
-    def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> Deal:
-        return self._deal
+def _starts(game: GameSpec, split: Split | None) -> Generated[SeededTask]:
+    return from_seeds(lambda seed: game.id + Match(game, seed).content(), split, f"in {game.id}.")

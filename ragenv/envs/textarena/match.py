@@ -123,7 +123,7 @@ def _step(env: Any, seat: int, move: str) -> tuple[bool, bool]:
 
 
 def _as_reward(given: Any) -> float:
-    """A few games give their complaint about a second invalid move where its reward should be."""
+    """A seat's reward. After a second invalid move, a few games give an error message: a loss."""
     return -1.0 if isinstance(given, str) else float(given)
 
 

@@ -98,7 +98,7 @@ def _varied(blank: str, numbers: Sequence[str], rng: Random) -> str:
 
 
 def _model_move(settings: ModelOpponent, client: ApiClient, match: Match, rng: Random) -> str:
-    """A reply that holds no move is an outage. As an invalid move, it would give the game away."""
+    """Ask the model for a move. A reply with none is an outage, or the policy would win for free."""
     message = {"role": "user", "content": f"{_view(match)}\n\nReply with your move only."}
     reply = client.complete(
         {"messages": [message], "temperature": settings.temperature, "seed": rng.getrandbits(31)}

@@ -84,6 +84,7 @@ class TextWorldEnv(TaskEnv[GameFile]):
         super().__init__(split, render_mode)
         self._options = settings = TextWorldOptions.parse(options)
         _check_version()
+        self.max_steps = settings.max_steps
         if settings.games:
             self.tasks = games.stored(settings.games, settings.lists, split)
         else:
@@ -117,53 +118,44 @@ class TextWorldEnv(TaskEnv[GameFile]):
         if self._options.admissible and not task.path.with_suffix(".json").exists():
             raise UsageError(f"admissible=true needs the .json file beside {task.path}.")
         task.build()
-        self._steps = 0
         self._advance_to(())
         self.goal = self._state.goal
         return f"{self.goal}\n{self._view(self._state.feedback)}"
 
-    def step(self, action: str) -> StepResult:
-        self.task  # noqa: B018 - Raises before the first reset.
+    def play(self, action: str) -> StepResult:
         before = self._state
-        valid = True
-        feedback = "The game is over."
-        if not (before.won or before.lost):
-            self._steps += 1
-            try:
-                self._advance_to((*self._history, clean(str(action))))
-                feedback = self._state.feedback
-            except BadCommand as error:
-                feedback = str(error)
-                valid = False
+        try:
+            self._advance_to((*self._history, clean(action)))
+            feedback, valid = self._state.feedback, True
+        except BadCommand as error:
+            feedback, valid = str(error), False
         state = self._state
         if self._options.reward == "dense":
             reward = (state.score - before.score) / max(state.max_score, 1)
         else:
-            reward = float(state.won and not before.won)
-        over = state.won or state.lost
+            reward = float(state.won)
         changed = state._replace(goal="", feedback="") != before._replace(goal="", feedback="")
         info = {"success": state.won, "valid": valid, "effective": changed}
-        truncated = not over and self._steps >= self._options.max_steps
-        return self.show(self._view(feedback)), reward, over, truncated, info
+        return self._view(feedback), reward, state.won or state.lost, False, info
 
     def solve(self) -> list[str] | None:
         """None if the quest can no longer be finished, or the game has no `.json`."""
         if not self.task.path.with_suffix(".json").exists():
             return None
-        # The game's own plan knows the recipe without reading the cookbook, as no player could.
+        # The walkthrough reads the cookbook, as a player must. TextWorld's own plan skips that.
         walkthrough = games.cooking_walkthrough(self.task.path)
         if walkthrough and walkthrough[: len(self._history)] == self._history:
             return list(walkthrough[len(self._history) :])
-        commands = self._play(self._history, "policy_commands").commands
+        commands = self._state_after(self._history, "policy_commands").commands
         return list(commands) if commands or self._state.won else None
 
     def _advance_to(self, history: tuple[str, ...]) -> None:
         admissible = self._options.admissible
-        self._state = self._play(history, "admissible_commands" if admissible else "")
+        self._state = self._state_after(history, "admissible_commands" if admissible else "")
         self._history = history
         self.actions = self._state.commands if admissible else None
 
-    def _play(self, history: tuple[str, ...], listing: str) -> GameState:
+    def _state_after(self, history: tuple[str, ...], listing: str) -> GameState:
         path = self.task.path
         return worker_for(path).play(path, history, listing, self._options.seconds)
 

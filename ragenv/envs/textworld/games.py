@@ -1,9 +1,8 @@
-"""Where games come from: the generator with its cache, or a folder of someone else's."""
+"""TextWorld's games: generated into a cache, or read from a folder."""
 
 import functools
 import importlib.metadata
 import json
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from random import Random
@@ -14,23 +13,16 @@ import numpy as np
 from ragenv.config.files import cache_root
 from ragenv.envs.textworld.workers import worker_for
 from ragenv.errors import Outage, UsageError, first_line
-from ragenv.splits import Split, split_version, task_id
+from ragenv.splits import Split, later_splits, split_version, task_id
 from ragenv.tasks import hub
 from ragenv.tasks.tables import Table, read_table
 from ragenv.tasks.task_sets import Generated, TaskSet, from_files, pick_index
-
-logger = logging.getLogger(__name__)
 
 IdRange = tuple[int, int]
 
 SPLIT_FILES: dict[Split, str] = {"train": "train", "val": "validation", "test": "test"}
 DEFAULT_IDS = (1, 100_000)
 
-_GIVES_WAY_TO: dict[Split, tuple[Split, ...]] = {
-    "train": ("val", "test"),
-    "val": ("test",),
-    "test": (),
-}
 _DRAWS_PER_ID = 20
 _Z8_HEADER = 64
 
@@ -39,13 +31,13 @@ class GameFile(NamedTuple):
     id: str
     path: Path
     """The `.z8` file."""
-    recipe: tuple[str, int] | None = None
+    made_from: tuple[str, int] | None = None
     """The task and instance id that build it, if it is generated."""
 
     def build(self) -> None:
         """Compile a generated game, unless it is in the cache already."""
-        if self.recipe and not self.path.exists():
-            worker_for(self.path).make("build", *self.recipe, self.path)
+        if self.made_from and not self.path.exists():
+            worker_for(self.path).make("build", *self.made_from, self.path)
 
 
 class LazyGames:
@@ -98,8 +90,6 @@ def stored(folder: str, lists: str | None, split: Split | None) -> TaskSet[GameF
     names = _game_names(read_table(f"{lists}/{SPLIT_FILES[split]}.jsonl"))
     if split_version() > 1:
         names = _without_held_out(names, lists, split)
-    elif split != "train" and (overlap := len(set(names) & _listed(lists, "train"))):
-        logger.warning("%d of the %d %s games are also training games.", overlap, len(names), split)
     if not folder.startswith(hub.PREFIX):
         for name in names:
             _stored_file(folder, name)  # A missing game fails now, and not in the middle of a run.
@@ -108,7 +98,7 @@ def stored(folder: str, lists: str | None, split: Split | None) -> TaskSet[GameF
 
 def _without_held_out(names: Sequence[str], lists: str, split: Split) -> tuple[str, ...]:
     """A game that several lists name is a test game, or else a validation game."""
-    held_out = {name for other in _GIVES_WAY_TO[split] for name in _listed(lists, other)}
+    held_out = {name for other in later_splits(split) for name in _listed(lists, other)}
     kept = tuple(name for name in names if name not in held_out)
     if not kept:
         raise UsageError(f"{lists} leaves no {split} game: each is also in a held-out list.")

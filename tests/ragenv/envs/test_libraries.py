@@ -72,7 +72,7 @@ def test_levels_mixes_and_settings():
         return max(question.count(" + ") + question.count(" - ") + 1 for question in questions)
 
     assert terms(level=0) < terms(level=3) and terms(level=3, config={"max_terms": 2}) == 2
-    tasks = {reasoning(["gcd", "lcm"], seed)[0].unwrapped.task.task.name for seed in range(9)}
+    tasks = {reasoning(["gcd", "lcm"], seed)[0].unwrapped.task.generator.name for seed in range(9)}
     assert tasks == {"gcd", "lcm"}
     levels = play_settings(
         "reasoning_gym_levels", {"envs": {"level0": {"options": {"task": "gcd"}}}}
