@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ragenv.errors import Outage
+from ragenv.runtime.http import HttpError
 
 # Some servers refuse the turn after a call unless these fields of the reply come back.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
@@ -28,20 +28,7 @@ _TOO_LARGE = re.compile(
 _OTHER_LIMIT = re.compile(r"rate ?limit|quota|per (min|hour|day)|deadline|time ?out|timed out")
 
 
-class ApiError(Outage):
-    """A request that got no chat completion. Its message holds no key."""
-
-    def __init__(
-        self, message: str, status: int | None = None, retry_after: float | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        """The HTTP status. It is 408 after a timeout, and None if no connection was made or kept."""
-        self.retry_after = retry_after
-        """How many seconds the server asked the client to wait."""
-
-
-class PromptTooLong(ApiError):
+class PromptTooLong(HttpError):
     """The prompt and the longest reply that was asked for do not fit in the model's context."""
 
 

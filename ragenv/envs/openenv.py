@@ -10,7 +10,7 @@ from pydantic import Field
 
 from ragenv.chat.calls import CallError, is_call, read_call
 from ragenv.envs.base import StepResult, TaskEnv
-from ragenv.envs.openenv_client import Client, InvalidAction, ServerSettings
+from ragenv.envs.openenv_client import InvalidAction, OpenEnvClient, ServerSettings
 from ragenv.errors import Outage, UsageError, suggest
 from ragenv.splits import SPLITS, TEST_SEEDS, Split, split_of, split_version, task_id
 from ragenv.tasks.tables import as_text
@@ -61,7 +61,7 @@ class OpenEnvEnv(TaskEnv[_Start]):
         super().__init__(split, render_mode)
         self._split = split or "train"
         self._options = settings = OpenEnvOptions.parse(options)
-        self._client = Client(settings)
+        self._client = OpenEnvClient(settings)
         action, observation = self._client.schemas["action"], self._client.schemas["observation"]
         self._is_ragenv = observation.get("title") == "RagenvObservation"
         self._has_tools = {"tool_name", "arguments"} <= action.get("properties", {}).keys()

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-import httpx
 from pydantic import PositiveFloat
 
-from ragenv.api_models.keys import bearer, is_loopback, without_secrets
 from ragenv.config.validation import Settings, Url
 from ragenv.errors import Outage, UsageError, first_line, require
+from ragenv.runtime.http import HttpClient, HttpError
+from ragenv.runtime.secrets import bearer, without_secrets
 
 _SECONDS_BETWEEN_TRIES = 2
 
@@ -37,7 +37,7 @@ class InvalidAction(Exception):
     """The server refused an action, and the episode goes on."""
 
 
-class Client:
+class OpenEnvClient:
     """`reset` opens a session if none is open. Results are OpenEnv's `StepResult`."""
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -95,17 +95,11 @@ class Client:
 
 @functools.lru_cache(maxsize=16)
 def _schemas(url: str, token_variable: str | None, seconds: float) -> dict[str, Any]:
-    headers = _headers(token_variable)
+    http = HttpClient(url, "It", _headers(token_variable), seconds, public=True)
     try:
-        response = httpx.get(
-            f"{url.rstrip('/')}/schema",
-            headers=headers,
-            timeout=seconds,
-            trust_env=not is_loopback(url),
-        )
-        schemas = response.raise_for_status().json()
+        schemas = http.read_object(http.request("/schema"))
         return {name: dict(schemas[name]) for name in ("action", "observation")}
-    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+    except (HttpError, ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{url} is no OpenEnv server: {first_line(error)}") from None
 
 

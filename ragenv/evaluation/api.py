@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ragenv.api_models.client import ApiClient
-from ragenv.api_models.replies import ApiError, ApiReply, PromptTooLong
+from ragenv.api_models.replies import ApiReply, PromptTooLong
 from ragenv.chat.call_formats import CallFormat
 from ragenv.config import ContextSettings
 from ragenv.config.api_model import OPENAI_KEY, ApiModel
@@ -26,6 +26,7 @@ from ragenv.rollout.conversation import make_conversation
 from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.players import text_answer, text_move
+from ragenv.runtime.http import HttpError
 from ragenv.splits import task_id
 
 logger = logging.getLogger(__name__)
@@ -151,7 +152,7 @@ class ApiPlayer:
                     await self._send({"messages": [{"role": "user", "content": "Hi"}]}, limit)
                 self._warn_once("Such an episode counts as lost at the length limit.", str(error))
                 return None
-        except ApiError as error:
+        except HttpError as error:
             raise self._failure(error) from None
         if reply.is_filtered:  # That is the server's doing, not the model's.
             raise Outage(f"{self._url} withheld the reply (content_filter).")
@@ -165,7 +166,7 @@ class ApiPlayer:
         fields = {"temperature": self._temperature, **request, self._limit_name: limit}
         try:
             reply = await self._client.acomplete(fields)
-        except ApiError as error:
+        except HttpError as error:
             # OpenAI's reasoning models know the limit only by a newer name, and say so.
             asks_for_it = error.status == 400 and "max_completion_tokens" in str(error)
             if isinstance(error, PromptTooLong) or not asks_for_it or "max_tokens" not in fields:
@@ -181,7 +182,7 @@ class ApiPlayer:
             self._warned_of.add(consequence)
             logger.warning("%s %s", printable(event), consequence)
 
-    def _failure(self, error: ApiError) -> Exception:
+    def _failure(self, error: HttpError) -> Exception:
         """An outage ends one episode. Before any answer, or after many outages, the evaluation stops."""
         self._failures_in_a_row += 1
         if self._has_answered:

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat
 
-from ragenv.api_models.keys import bearer, unlike_words, without_secrets
 from ragenv.chat.calls import CallError
 from ragenv.config.commands import Command
 from ragenv.config.validation import Settings
@@ -25,6 +24,7 @@ from ragenv.errors import (
     required_variable,
     suggest,
 )
+from ragenv.runtime.secrets import bearer, unlike_words, without_secrets
 from ragenv.tools.protocol import Tool, ToolResult
 
 _NAME_OF_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)

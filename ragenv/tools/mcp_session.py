@@ -19,9 +19,9 @@ from mcp import types
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 
-from ragenv.api_models.keys import is_loopback
 from ragenv.chat.calls import CallError
 from ragenv.errors import first_line
+from ragenv.runtime.http import is_loopback
 from ragenv.tools.protocol import ToolResult
 
 

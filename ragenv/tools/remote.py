@@ -6,24 +6,22 @@ ragenv's, which recognises a repeated call by its number and returns the stored 
 
 import contextlib
 import functools
-import http.client
-import json
+import os
 import re
 import threading
-import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import NonNegativeInt, PositiveFloat, model_validator
 
-from ragenv.api_models.keys import bearer_if_set, without_secrets
 from ragenv.chat.calls import CLOSE, OPEN, CallError, write_call
 from ragenv.chat.fences import unwrap_output
 from ragenv.config.validation import Settings, Url
-from ragenv.errors import Outage, UsageError, first_line
+from ragenv.errors import Outage, UsageError
+from ragenv.runtime.http import TIMED_OUT, HttpClient, HttpError, NotSent, retrying
+from ragenv.runtime.secrets import bearer_if_set
 from ragenv.tools.protocol import Tool, ToolResult
 from ragenv.user.metrics import numbers_in
 
@@ -33,7 +31,6 @@ CALL_NUMBER = "ragenv_call"
 
 _MAX_RESPONSE_BYTES = 32 << 20
 _MAX_CALLS = 256
-_FIRST_PAUSE = 0.25
 # verl-tool reports a failed program only in its output.
 _FAILURE = re.compile(
     r"Traceback \(|^\s*(?:Execution (?:blocked|timed out)|(?:Syntax|Indentation|Tab)Error:)",
@@ -55,21 +52,17 @@ class ToolServerSettings(Settings):
         return {"url": value} if isinstance(value, str) else value
 
 
-class _NotSent(Outage):
-    """No connection was made, so it is always safe to try again."""
+class ToolServer:
+    """The connection to one tool server, which all the episodes of a process share."""
 
-
-class _Refused(Outage):
-    """Trying again would get the same answer."""
-
-
-class Client:
     def __init__(self, settings: ToolServerSettings) -> None:
-        self._settings = settings
-        self._url = urlsplit(settings.url.rstrip("/").removesuffix(ROUTE))
+        url = settings.url.rstrip("/").removesuffix(ROUTE)
+        name = f"The tool server at {settings.url}"
+        self._http = HttpClient(url, name, bearer_if_set(TOKEN_VARIABLE), settings.seconds)
+        self._request_with_retries = retrying(settings.retries, self._should_retry)(self._request)
         try:
-            health = self._request("/health", None)
-        except Outage as error:
+            health = self._request("/health")
+        except HttpError as error:
             raise UsageError(str(error)) from error
         self._safe_to_repeat = "schemas" in health  # Only ragenv's server lists them.
         self.persistent = bool(health.get("persistent"))
@@ -81,61 +74,36 @@ class Client:
         """The observation, whether the server is done with the episode, and whether it was valid."""
         body = {"trajectory_ids": [episode], "actions": [action], "extra_fields": [extra]}
         with self._slots:
-            reply = self._request_with_retries(body)
+            reply = self._request_with_retries(ROUTE, body)
         try:
             return reply["observations"][0], reply["dones"][0], reply["valids"][0]
         except (KeyError, IndexError, TypeError):
-            raise Outage(f"{self._settings.url} does not speak verl-tool's protocol.") from None
+            raise Outage(f"{self._http.name} does not speak verl-tool's protocol.") from None
 
     def end(self, episode: str) -> None:
         body = {"trajectory_ids": [episode], "actions": [""], "finish": [True]}
-        with contextlib.suppress(Outage):  # The server drops an abandoned episode by itself.
+        with contextlib.suppress(HttpError):  # The server drops an abandoned episode by itself.
             self._request(ROUTE, {**body, "is_last_step": [True]})
 
-    def _request_with_retries(self, body: object) -> dict[str, Any]:
-        for attempt in range(self._settings.retries):
-            try:
-                return self._request(ROUTE, body)
-            except Outage as error:
-                safe = self._safe_to_repeat or isinstance(error, _NotSent)
-                if not safe or isinstance(error, _Refused):
-                    raise
-                time.sleep(_FIRST_PAUSE * 2**attempt)
-        return self._request(ROUTE, body)
+    def _request(self, route: str, body: object = None) -> dict[str, Any]:
+        response = self._http.request(route, body)
+        if response.status == 401:
+            raise self._http.error_for(response, f"Set {TOKEN_VARIABLE} to its token.")
+        return self._http.read_object(response)
 
-    def _request(self, route: str, body: object) -> dict[str, Any]:
-        url = self._url
-        server = f"The tool server at {self._settings.url}"
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        secrets = bearer_if_set(TOKEN_VARIABLE)
-        headers = {"Content-Type": "application/json", **secrets}
-        connected = False
-        try:
-            with contextlib.closing(kind(url.netloc, timeout=self._settings.seconds)) as connection:
-                connection.connect()
-                connected = True
-                data = None if body is None else json.dumps(body)
-                connection.request("POST" if data else "GET", url.path + route, data, headers)
-                response = connection.getresponse()
-                text = response.read(_MAX_RESPONSE_BYTES).decode(errors="replace")
-        except (OSError, http.client.HTTPException) as error:
-            failure = Outage if connected else _NotSent
-            raise failure(f"{server} did not answer: {first_line(error)}.") from error
-        if response.status != 200:
-            hint = f" Set {TOKEN_VARIABLE} to its token." if response.status == 401 else ""
-            failure = _Refused if response.status < 500 else Outage
-            shown = without_secrets(text, secrets)[:200]
-            raise failure(f"{server} answered {response.status}: {shown}{hint}")
-        with contextlib.suppress(ValueError):
-            reply = json.loads(text)
-            if isinstance(reply, dict):
-                return reply
-        raise _Refused(f"{server} did not answer with a JSON object.")
+    def _should_retry(self, error: HttpError) -> bool:
+        is_temporary = error.status in (None, TIMED_OUT) or (error.status or 0) >= 500
+        return isinstance(error, NotSent) or (self._safe_to_repeat and is_temporary)
+
+
+def connect(settings: ToolServerSettings) -> ToolServer:
+    return _shared_server(settings, os.environ.get(TOKEN_VARIABLE))
 
 
 @functools.lru_cache(maxsize=16)
-def connect(settings: ToolServerSettings) -> Client:
-    return Client(settings)
+def _shared_server(settings: ToolServerSettings, _token: str | None) -> ToolServer:
+    """The token is part of the cache's key, since a notebook's user may change it."""
+    return ToolServer(settings)
 
 
 @dataclass
@@ -148,11 +116,11 @@ class _RemoteState:
 class RemoteTool(Tool):
     """Stands in for a tool that a tool server runs."""
 
-    def __init__(self, schema: Mapping[str, Any], client: Client) -> None:
-        self.schema, self._client = schema, client
-        self.refuses_unlisted_arguments = not client.schemas  # ragenv's server decides for itself.
-        if client.schemas and self.name not in client.schemas:
-            offered = ", ".join(client.schemas)
+    def __init__(self, schema: Mapping[str, Any], server: ToolServer) -> None:
+        self.schema, self._server = schema, server
+        self.refuses_unlisted_arguments = not server.schemas  # ragenv's server decides for itself.
+        if server.schemas and self.name not in server.schemas:
+            offered = ", ".join(server.schemas)
             raise UsageError(f"The tool server offers {offered}, but not '{self.name}'.")
 
     def create(self, **kwargs: Any) -> _RemoteState:
@@ -162,12 +130,12 @@ class RemoteTool(Tool):
         tool_kwargs = {"create_kwargs": state.create_kwargs, "execute_kwargs": kwargs}
         extra = {"tools_kwargs": {self.name: tool_kwargs}, CALL_NUMBER: state.calls}
         action = f"{OPEN}{write_call(self.name, arguments)}{CLOSE}"
-        as_code = self.name == "python" and not self._client.schemas
+        as_code = self.name == "python" and not self._server.schemas
         if as_code:  # The only form that verl-tool's own Python tool reads.
             action = f"<python>{arguments['code']}</python>"
             extra["stdin"] = arguments.get("stdin", state.create_kwargs.get("stdin", ""))
         state.calls += 1
-        observation, done, valid = self._client.send(state.episode, action, extra)
+        observation, done, valid = self._server.send(state.episode, action, extra)
         fields = observation if isinstance(observation, dict) else {"obs": observation}
         if not valid and done and fields.get("error"):
             raise Outage(f"The tool server failed: {fields['error']}")
@@ -183,4 +151,4 @@ class RemoteTool(Tool):
 
     def release(self, state: Any, **kwargs: Any) -> None:
         if state.calls:
-            self._client.end(state.episode)
+            self._server.end(state.episode)

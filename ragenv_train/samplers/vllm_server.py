@@ -1,18 +1,14 @@
 """Samples from a running vLLM server, and replaces its weights through its development routes."""
 
 import asyncio
-import contextlib
-import ssl
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx
-
-from ragenv.api_models.keys import bearer_if_set, without_secrets
-from ragenv.errors import Outage, UsageError, first_line
+from ragenv.errors import Outage, UsageError
 from ragenv.rollout.episode import Ids
+from ragenv.runtime.http import HttpClient, HttpError
+from ragenv.runtime.secrets import bearer_if_set
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import context_limit
 from ragenv_train.models.weights import Weights
@@ -29,15 +25,12 @@ class VllmServer(VllmBase):
         super().__init__(settings, tokenizer)
         url = urlsplit(str(settings.sampler.url))
         self._name = f"The vLLM server at {url.netloc}"
-        self._secrets = bearer_if_set("VLLM_API_KEY")
-        # A client per request: a shared pool belongs to one event loop, and a long queue for it is slow.
-        self._client_options: dict[str, Any] = {
-            "base_url": f"{url.scheme}://{url.netloc}",
-            "headers": self._secrets,
-            "timeout": _START_UP_SECONDS,
-            "verify": ssl.create_default_context(),  # The system's certificates, read only once.
-            "trust_env": False,  # No proxies.
-        }
+        self._http = HttpClient(
+            f"{url.scheme}://{url.netloc}",
+            self._name,
+            bearer_if_set("VLLM_API_KEY"),
+            _START_UP_SECONDS,
+        )
         self._slots = asyncio.Semaphore(min(settings.sampler.max_replies, _MAX_CONNECTIONS))
         try:
             self._model = self._checked_model(settings, tokenizer)
@@ -48,15 +41,13 @@ class VllmServer(VllmBase):
         except UsageError:
             self.close()
             raise
-        self._client_options["timeout"] = settings.sampler.seconds
+        self._http.seconds = settings.sampler.seconds
 
     async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
-        route = "/v1/completions"
         body = {"model": self._model, "prompt": prompt, "return_token_ids": True, **parameters}
-        with self._failures_as_outages(route):
-            async with self._slots, httpx.AsyncClient(**self._client_options) as client:
-                answer = self._read(route, await client.post(route, json=body))
-        [choice] = answer["choices"]
+        async with self._slots:
+            response = await self._http.arequest("/v1/completions", body)
+        [choice] = self._http.read_object(response)["choices"]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
     def load(self, weights: Weights) -> None:
@@ -116,23 +107,8 @@ class VllmServer(VllmBase):
                 f"texts, and the learner does not. {advice}"
             )
 
-    def _call(self, route: str, body: object = None) -> Any:
-        method = "GET" if body is None else "POST"
-        with self._failures_as_outages(route), httpx.Client(**self._client_options) as client:
-            return self._read(route, client.request(method, route, json=body))
-
-    def _read(self, route: str, response: httpx.Response) -> Any:
-        if response.status_code != 200:
-            answer = (
-                f"{response.status_code}: {without_secrets(response.text, self._secrets)[:300]}"
-            )
-            raise Outage(f"{self._name} answered {route} with {answer}")
-        return (response.json() if response.content else None) or {}
-
-    @contextlib.contextmanager
-    def _failures_as_outages(self, route: str) -> Iterator[None]:
+    def _call(self, route: str, body: object = None) -> dict[str, Any]:
         try:
-            yield
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
-            cause = "timed out" if isinstance(error, httpx.TimeoutException) else first_line(error)
-            raise Outage(f"{self._name} did not answer {route}: {cause.rstrip('.')}.") from error
+            return self._http.read_object(self._http.request(route, body))
+        except HttpError as error:
+            raise Outage(f"{error} (The route was {route}.)") from error

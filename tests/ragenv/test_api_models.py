@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 from ragenv.api_models.client import ApiClient
-from ragenv.api_models.keys import is_loopback
-from ragenv.api_models.replies import ApiError, PromptTooLong, says_too_long
+from ragenv.api_models.replies import PromptTooLong, says_too_long
 from ragenv.config.api_model import ApiModel
 from ragenv.errors import UsageError
+from ragenv.runtime.http import HttpError, is_loopback
 from tests.ragenv.evaluation.test_api import completion
 from tests.servers import stand_in
 
@@ -90,7 +90,7 @@ def test_a_redirect_is_not_followed(ask, status):
     with (
         stand_in(lambda *_: reached.append(1) or completion("Hi")) as target,
         stand_in(lambda *_: (status, {}, {"Location": target})) as url,
-        pytest.raises(ApiError, match=f"redirects to {target}"),
+        pytest.raises(HttpError, match=f"redirects to {target}"),
     ):
         ask(url, key_variable="OWN_KEY")
     assert not reached
@@ -105,7 +105,7 @@ def test_loopback_is_not_proxied_and_another_host_is(ask, monkeypatch):
             monkeypatch.setenv(name, proxy)
         monkeypatch.setenv("no_proxy", "")
         assert ask(url).text == ask(url.replace("127.0.0.1", "localhost")).text == "direct"
-        monkeypatch.setattr("ragenv.api_models.client.is_loopback", lambda _: False)
+        monkeypatch.setattr("ragenv.runtime.http.is_loopback", lambda _: False)
         assert ask(url).text == "proxy"
 
 
@@ -134,7 +134,7 @@ def test_the_names_of_this_machine():
     ],
 )
 def test_no_error_holds_the_key(reply):
-    with stand_in(lambda *_: reply) as url, pytest.raises(ApiError) as caught:
+    with stand_in(lambda *_: reply) as url, pytest.raises(HttpError) as caught:
         client(url, key_variable="OWN_KEY").complete({})
     assert "[key]" in str(caught.value) and "own/" not in str(caught.value)
 
@@ -170,7 +170,7 @@ def test_a_mistake_is_named_without_the_key(monkeypatch, settings, message):
 def test_a_server_that_wants_a_key_gets_the_setting_named():
     with (
         stand_in(lambda *_: (401, {})) as url,
-        pytest.raises(ApiError, match=r"judge\.key_variable"),
+        pytest.raises(HttpError, match=r"judge\.key_variable"),
     ):
         client(url).complete({})
 
@@ -190,7 +190,7 @@ def test_only_what_may_pass_is_tried_again(ask):
         with pytest.raises(PromptTooLong):
             ask(url, retries=5)
         script += [(400, b"No such field", soon), completion("Hi")]
-        with pytest.raises(ApiError, match="400: No such field"):
+        with pytest.raises(HttpError, match="400: No such field"):
             ask(url, retries=5)
 
 

@@ -67,10 +67,10 @@ def test_the_key_is_neither_shown_nor_redirected(tokenizer, monkeypatch):
 @pytest.mark.parametrize(
     ("complete", "seconds", "cause"),
     [
-        (lambda _: (500, b"no memory"), 20, "answered /v1/completions with 500: no memory"),
-        (lambda _: (200, b"<html>"), 20, "did not answer /v1/completions: Expecting value"),
-        (lambda _: None, 20, "did not answer /v1/completions: Server disconnected"),
-        (lambda _: time.sleep(0.5), 0.05, "did not answer /v1/completions: timed out"),
+        (lambda _: (500, b"no memory"), 20, "answered 500: no memory"),
+        (lambda _: (200, b"<html>"), 20, "did not answer with a JSON object: <html>"),
+        (lambda _: None, 20, "did not answer.*Server disconnected"),
+        (lambda _: time.sleep(0.5), 0.05, "timed out after 0.05 seconds"),
     ],
 )
 def test_a_failed_request_is_an_outage(tokenizer, complete, seconds, cause):
