@@ -31,12 +31,12 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 from benchmarks.speed.models import run_settings
 from ragenv_train.kernels import drawing, flash, layers, paged_attention, paged_cache, softmax
 from ragenv_train.learner.trials import LayerTrial
-from ragenv_train.loop import learn
+from ragenv_train.loop import learn, play
 from ragenv_train.models import activations, attention, llama
 from ragenv_train.models.tiny import tiny_tokenizer
-from ragenv_train.run import open_trainer
 from ragenv_train.samplers.paged.graphs import Graphs
 from ragenv_train.self_test.speed import QWEN_SHAPE
+from ragenv_train.trainer import open_trainer
 
 _NARROW = {
     "hidden_size": 112,
@@ -123,9 +123,9 @@ def count_updates(model: str, fast: bool) -> list[Counter[str]]:
     passes = {"update": {"recompute_activations": True, "micro_batch_tokens": 4096}}
     with _as_on_a_gpu(launches) if fast else contextlib.nullcontext():
         settings = run_settings(argparse.Namespace(model=model, dtype="bfloat16"), _RECIPE | passes)
-        with open_trainer(settings) as (trainer, _):
+        with open_trainer(settings) as trainer:
             for step in (1, 2):
-                episodes = trainer.workers.play(trainer.source, step)
+                episodes = play(trainer, step)
                 launches.counts.clear()
                 with launches:
                     learn(trainer, step, episodes)

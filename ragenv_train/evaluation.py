@@ -19,10 +19,10 @@ from ragenv_train.learner.networks import load_policy
 from ragenv_train.models.loading import is_checkpoint, source_of
 from ragenv_train.plan import hardware
 from ragenv_train.plan.automatic import fill_in
+from ragenv_train.play.environments import load_context
 from ragenv_train.run_folder.checkpoints import Checkpoint
 from ragenv_train.run_folder.export import export_checkpoint, prompt_format_of
 from ragenv_train.samplers.replica import make_engine
-from ragenv_train.sources.environments import EnvironmentSettings, load_context
 
 __all__ = ["default_profile", "export", "open_player", "prompt_format"]
 
@@ -49,7 +49,7 @@ def open_player(
     """Load the player's model as an agent. Its vocabulary is written to `folder`, for the report."""
     with _as_model(str(player.model)) as model, hardware.tuned_process():
         settings = _run_settings(play, model, dict(player.local))
-        tokenizer, context = load_context(settings.part(EnvironmentSettings))
+        tokenizer, context = load_context(settings)
         engine = make_engine(
             settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
         )

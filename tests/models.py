@@ -10,11 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ragenv.config.loader import parse_overrides
 from ragenv.rollout import Row
 from ragenv_train.algorithms.estimators import estimate_advantages
-from ragenv_train.config.algorithm import AspoSettings
 from ragenv_train.config.resolve import resolve
 from ragenv_train.learner.batch import Batch
-from ragenv_train.learner.estimate import EstimateSettings, estimate
-from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.estimate import estimate
+from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.optimise import optimise
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.learner.score import score
@@ -63,7 +62,7 @@ def run_settings(*overrides):
 
 def make_learner(policy, *overrides):
     settings = run_settings("update.recompute_activations=false", *overrides)
-    return Learner(policy, settings.part(LearnerSettings), Ranks(policy.backbone.device))
+    return Learner(policy, settings, Ranks(policy.backbone.device))
 
 
 def make_batch(rows):
@@ -77,7 +76,7 @@ def update_on(learner, rows, step=1, estimator=None, has_loss=None, imitated=())
     """
     batch, settings = Batch(rows), learner.settings
     groups = [number // 3 for number in range(len(batch.mask_ET))]
-    episodes = [SimpleNamespace(group=group, turns=(), score=0) for group in groups]
+    episodes = [SimpleNamespace(group=group, turns=()) for group in groups]
     rng = np.random.default_rng([0, step])
     parts = cut_mini_batches(batch, groups, has_loss or [True] * len(groups), settings.update, rng)
 
@@ -86,11 +85,10 @@ def update_on(learner, rows, step=1, estimator=None, has_loss=None, imitated=())
         return map(batch.by_episode, estimator(batch, *given))
 
     scores = score(learner, batch, parts, step)
-    own = EstimateSettings(settings.advantage, AspoSettings(), settings.kl, settings.distill)
     used = stand_in if estimator else estimate_advantages
     with patch("ragenv_train.learner.estimate.estimate_advantages", used):
-        selection = Selection(episodes, batch, parts, [], {})
-        estimates = estimate(selection, scores, settings.kl.reward_coef, step, own)
+        selection = Selection(episodes, np.zeros(len(groups)), batch, parts, {})
+        estimates = estimate(selection, scores, settings.kl.reward_coef, step, settings, None)
     return estimates.metrics | optimise(learner, batch, parts, scores, estimates, step, imitated)
 
 

@@ -1,28 +1,43 @@
 """Scripted episodes, and what the learner's selection and estimation make of them."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
 import numpy as np
 
 from ragenv.rollout import ContextManager
-from ragenv_train.learner import select as selecting
-from ragenv_train.learner.estimate import EstimateSettings, estimate
-from ragenv_train.learner.score import TokenScores
+from ragenv_train import loop
+from ragenv_train.algorithms.kl import KlController
+from ragenv_train.learner.imitation import Imitation
+from ragenv_train.learner.score import TokenScores, score
+from ragenv_train.play.rewards import SeatBaselines
 from tests.models import run_settings
 from tests.scripted import BARE, run, scripted_env
 
 END = "<|im_end|>"
 
 
-def select(tokenizer, episodes, *overrides, teacher=None, reference=None):
+def select(tokenizer, episodes, *overrides, teacher=None, reference=None, baselines=None):
     """The selection, and its advantages and returns [N] when every value is 0.5."""
     overrides = [f"train.groups={episodes[-1].group + 1}", "filter.ratio=1", *overrides]
     settings = run_settings(*overrides)
-    context = ContextManager(tokenizer, settings.context, settings.reward)
-    selection = selecting.select(episodes, context, 1, settings.part(selecting.SelectSettings))
-    size = len(selection.batch)
-    scores = TokenScores(np.zeros(size), np.full(size, 0.5), reference, teacher)
-    estimates = estimate(
-        selection, scores, settings.kl.reward_coef, 1, settings.part(EstimateSettings)
+
+    def on_learner(function, batch, *_):
+        if function is score:
+            return TokenScores(np.zeros(len(batch)), np.full(len(batch), 0.5), reference, teacher)
+        return {}
+
+    trainer = SimpleNamespace(
+        settings=settings,
+        envs=SimpleNamespace(context=ContextManager(tokenizer, settings.context)),
+        workers=Mock(run=on_learner),
+        seat_baselines=baselines or SeatBaselines([], 1),
+        kl=KlController(settings.kl),
+        imitation=Imitation(settings.imitation, 0),
     )
+    with patch.object(loop, "with_advantages") as shown:
+        loop.learn(trainer, 1, episodes)
+    selection, estimates = shown.call_args.args
     return selection, estimates.advantages_N, estimates.returns_N
 
 

@@ -17,9 +17,9 @@ import torch
 from benchmarks.speed.models import run_settings
 from benchmarks.speed.work import Done
 from ragenv.errors import require
-from ragenv_train.loop import learn
+from ragenv_train.loop import learn, play
 from ragenv_train.models.loading import load_model, load_tokenizer
-from ragenv_train.run import open_trainer
+from ragenv_train.trainer import open_trainer
 
 PROMPTS, SAMPLES, REPLY_TOKENS = 4, 8, 16
 
@@ -47,9 +47,9 @@ def ragenv(args: argparse.Namespace) -> Iterator[Done]:
             "filter": {"ratio": 1},
             "loss": {"entropy": 0},
         }
-        with open_trainer(run_settings(args, changes)) as (trainer, _):
+        with open_trainer(run_settings(args, changes)) as trainer:
             for step in itertools.count(1):
-                episodes = trainer.workers.play(trainer.source, step)
+                episodes = play(trainer, step)
                 learn(trainer, step, episodes)
                 turns = [episode.turns[0] for episode in episodes]
                 prompt, reply = (

@@ -20,17 +20,18 @@ from torch import Tensor, nn
 from benchmarks.speed.models import PLAIN_SAMPLING, run_settings
 from benchmarks.speed.work import Done
 from ragenv.rollout import Episode, Reply, Request, Stop
+from ragenv.rollout.rewards import normalize_scores, place_rewards, sum_rewards, turn_rewards
 from ragenv_train.algorithms.estimators import Experience, estimate_advantages
 from ragenv_train.algorithms.losses import Tokens, ppo, value_loss
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import Batch
-from ragenv_train.learner.select import SelectSettings, select
-from ragenv_train.loop import learn
+from ragenv_train.learner.select import select
+from ragenv_train.loop import learn, play
 from ragenv_train.models.loading import load_model
 from ragenv_train.plan import hardware
-from ragenv_train.run import open_trainer
+from ragenv_train.play.environments import Environments
 from ragenv_train.samplers.engine import Decode, StopRule
-from ragenv_train.sources.environments import Environments, EnvironmentSettings
+from ragenv_train.trainer import open_trainer
 
 _CHANGES = {
     "context": {"max_reply_tokens": 100 if hardware.has_gpu() else 24},
@@ -42,26 +43,30 @@ _CPU_PASSES = {"update": {"micro_batch_tokens": 1536}}  # For ragenv.
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     changes = _CHANGES if hardware.has_gpu() else _CHANGES | _CPU_PASSES
-    with open_trainer(run_settings(args, changes)) as (trainer, _):
+    with open_trainer(run_settings(args, changes)) as trainer:
         if not hardware.has_gpu():
             yield Done()
         for step in itertools.count(1):
-            episodes = trainer.workers.play(trainer.source, step)
+            episodes = play(trainer, step)
             metrics = learn(trainer, step, episodes).metrics
             yield _done(episodes, int(metrics["learner/row_tokens"]))
 
 
 def plain(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args, _CHANGES)
-    envs, learner = Environments(settings.part(EnvironmentSettings)), _PaddedLearner(settings)
+    envs, learner = Environments(settings), _PaddedLearner(settings)
     sampling_model = copy.deepcopy(learner.policy).to(getattr(torch, settings.model.dtype))
     sampler = _Lockstep(sampling_model, envs.tokenizer.decode)
     if not hardware.has_gpu():
         yield Done()
     for step in itertools.count(1):
-        tasks = dict(enumerate(envs.training.manager.tasks(step - 1)))
-        episodes = asyncio.run(envs.training.play(sampler, step, tasks))
-        batch = select(episodes, envs.context, step, settings.part(SelectSettings)).batch
+        tasks = dict(enumerate(envs.training.tasks(step - 1)))
+        episodes = asyncio.run(envs.play(sampler, step - 1, tasks))
+        rewards = list(map(turn_rewards, episodes))
+        scores = sum_rewards(rewards)
+        normalized = normalize_scores(scores, episodes, settings.reward)
+        rewards = place_rewards(rewards, normalized, settings.reward)
+        batch = select(episodes, scores, rewards, step, settings).batch
         learner.update(batch)
         sampling_model.load_state_dict(learner.policy.state_dict())
         yield _done(episodes, sum(map(len, batch.rows)))

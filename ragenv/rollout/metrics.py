@@ -23,6 +23,10 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     return metrics
 
 
+def first_error(episodes: Sequence[Episode]) -> str | None:
+    return next((episode.error for episode in episodes if episode.error), None)
+
+
 def _summarize(episodes: Sequence[Episode], group_size: int) -> dict[str, float]:
     scored = [episode for episode in episodes if episode.ending is not Ending.ERROR]
     counts: dict[str, float] = {"episodes": len(scored), "errors": len(episodes) - len(scored)}

@@ -31,7 +31,7 @@ class Experience:
     states: Sequence[Hashable]
     """For each turn, episode by episode: a label for its group and its observation."""
     scores_E: Floats | None = None
-    """Each episode's raw score."""
+    """Each episode's score before normalisation. In self-play, its seat's baseline is taken off."""
     logprobs_ET: Floats | None = None
     """The log-prob with which each token was sampled."""
     reference_logprobs_ET: Floats | None = None

@@ -31,7 +31,7 @@ class Groups:
     """The groups of one step, without the episodes that failed."""
 
     scores: Sequence[Floats]
-    """The raw scores of each group's episodes."""
+    """Each group's scores before normalisation. In self-play, the seat's baseline is taken off."""
     played: int
     """How many groups were played. That is more than `len(scores)` if some failed as a whole."""
     step: int = 0

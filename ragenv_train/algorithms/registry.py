@@ -8,18 +8,16 @@ from ragenv.errors import UsageError, suggest
 from ragenv.user.code import custom_argument
 from ragenv.user.imports import load_object
 
-Function = Callable[..., Any]
-
 
 class Registry:
     """The choices for one setting. Each is called with a record of data, and its settings."""
 
-    def __init__(self, setting: str, record: str, built_in: dict[str, Function]) -> None:
+    def __init__(self, setting: str, record: str, built_in: dict[str, Callable[..., Any]]) -> None:
         self._setting = setting
         self._record = record
         self.built_in = built_in
 
-    def find(self, name: str) -> Function:
+    def find(self, name: str) -> Callable[..., Any]:
         if name in self.built_in:
             return self.built_in[name]
         if ":" not in name and "." not in name:
@@ -27,7 +25,7 @@ class Registry:
                 f"Unknown {self._setting} '{name}'. {suggest(name, self.built_in)} Your own is "
                 "module:name or file.py:name."
             )
-        function: Function = load_object(name)
+        function: Callable[..., Any] = load_object(name)
         try:
             inspect.signature(function).bind(None, None, **custom_argument(function))
         except TypeError as error:

@@ -1,35 +1,23 @@
 """Turns rewards and values into advantages and returns. It runs no network."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from ragenv.rollout import Episode
+from ragenv.rollout.episode import Ids
 from ragenv.user.metrics import collect_metrics
 from ragenv_train.algorithms.advantages import Floats, Mask, relative_spreads, turn_starts
-from ragenv_train.algorithms.aspo import aspo
+from ragenv_train.algorithms.aspo import aspo, first_tool_use
 from ragenv_train.algorithms.estimators import Experience, estimate_advantages, uses_critic
 from ragenv_train.algorithms.kl import kl_estimate
-from ragenv_train.config.algorithm import (
-    AdvantageSettings,
-    AspoSettings,
-    DistillSettings,
-    KlSettings,
-)
-from ragenv_train.learner.batch import Indices
+from ragenv_train.config.settings import RunSettings
+from ragenv_train.learner.batch import Batch, Indices
 from ragenv_train.learner.score import TokenScores
 from ragenv_train.learner.select import Selection
-
-
-@dataclass(frozen=True)
-class EstimateSettings:
-    advantage: AdvantageSettings
-    aspo: AspoSettings
-    kl: KlSettings
-    distill: DistillSettings
 
 
 @dataclass(frozen=True)
@@ -48,37 +36,37 @@ class Estimates:
 
 
 def estimate(
-    selection: Selection, scores: TokenScores, kl_coef: float, step: int, settings: EstimateSettings
+    selection: Selection,
+    scores: TokenScores,
+    kl_coef: float,
+    step: int,
+    settings: RunSettings,
+    decode: Callable[[Ids], str],
 ) -> Estimates:
-    batch = selection.batch
-    metrics, kl, kl_rewards_N = {}, None, None
+    """The numbered comments go on from those in `loop.py`. `decode` gives the text of some ids."""
+    batch, metrics, kl = selection.batch, {}, None
+    experience = _experience(selection, scores, step)
+    # 7. The KL from the reference model is taken off each token's reward.
     if settings.kl.reward_coef:
-        logprobs = torch.from_numpy(scores.logprobs_N.copy())
-        reference = torch.tensor(scores.reference_logprobs_N)
-        kl_N = kl_estimate(logprobs, reference, settings.kl.reward_estimator).numpy()
-        kl_rewards_N = -kl_coef * kl_N * batch.sampled_N
-        kl_E = batch.by_episode(kl_N).sum(axis=1) / batch.mask_ET.sum(axis=1)
-        kl = float(kl_E.mean())
+        experience, kl = add_kl_penalty(experience, batch, scores, kl_coef, settings)
         metrics = {"kl/reward": kl, "kl/coef": kl_coef}
-
-    experience = _experience(selection, scores, kl_rewards_N, step)
+    # 8. The estimator turns the rewards into advantages.
     with collect_metrics() as logged:
         advantages_ET, returns_ET = estimate_advantages(experience, settings.advantage)
+    # 9. ASPO favours the wins that called a tool early.
     if settings.aspo.enabled:
+        first_calls_E = [first_tool_use(each, settings.aspo, decode) for each in selection.episodes]
+        delta, k = settings.aspo.delta, settings.aspo.k
         advantages_ET = aspo(
-            advantages_ET,
-            batch.mask_ET,
-            experience.groups_E,
-            selection.first_calls,
-            settings.aspo.delta,
-            settings.aspo.k,
+            advantages_ET, batch.mask_ET, experience.groups_E, first_calls_E, delta, k
         )
+    # 10. Each group is weighed by the spread of its scores.
     if settings.advantage.weigh_by_spread:
-        assert experience.scores_E is not None
-        weights_E = relative_spreads(experience.scores_E, experience.groups_E)
+        weights_E = relative_spreads(selection.scores_E, experience.groups_E)
         advantages_ET = advantages_ET * weights_E[:, None]
+    # 11. `filter.scale_loss` makes up for the groups that the filter dropped.
     advantages_N = batch.by_token(advantages_ET) * selection.scale
-
+    # 12. Distillation favours the tokens that the teacher finds likelier than the policy did.
     if scores.teacher_logprobs_N is not None:
         log_ratio_N = (batch.sampler_logprobs_N - scores.teacher_logprobs_N) * batch.sampled_N
         advantages_N -= settings.distill.coef * log_ratio_N
@@ -95,6 +83,19 @@ def estimate(
     return Estimates(advantages_N, returns_N, has_target_N, kl, metrics)
 
 
+def add_kl_penalty(
+    experience: Experience, batch: Batch, scores: TokenScores, coef: float, settings: RunSettings
+) -> tuple[Experience, float]:
+    """Also returns the KL, as a mean over each episode's tokens and then over the episodes."""
+    logprobs, reference = map(torch.tensor, (scores.logprobs_N, scores.reference_logprobs_N))
+    kl_ET = batch.by_episode(kl_estimate(logprobs, reference, settings.kl.reward_estimator).numpy())
+    penalties_ET = -coef * kl_ET
+    penalised = dataclasses.replace(
+        experience, rewards_ET=experience.rewards_ET + penalties_ET, kl_rewards_ET=penalties_ET
+    )
+    return penalised, float((kl_ET.sum(axis=1) / batch.mask_ET.sum(axis=1)).mean())
+
+
 def with_advantages(selection: Selection, estimates: Estimates) -> Iterator[Episode]:
     """The selected episodes, with each sampled token's advantage written into its turn."""
     values = iter(estimates.advantages_N[selection.batch.sampled_N].round(4).tolist())
@@ -106,26 +107,22 @@ def with_advantages(selection: Selection, estimates: Estimates) -> Iterator[Epis
         yield dataclasses.replace(episode, turns=turns)
 
 
-def _experience(
-    selection: Selection, scores: TokenScores, kl_rewards_N: Floats | None, step: int
-) -> Experience:
+def _experience(selection: Selection, scores: TokenScores, step: int) -> Experience:
     """Estimators see only sampled tokens, so observations neither discount nor add to a return."""
     batch, episodes = selection.batch, selection.episodes
     reference_N = scores.reference_logprobs_N
-    rewards_N = batch.rewards_N if kl_rewards_N is None else batch.rewards_N + kl_rewards_N
     return Experience(
-        rewards_ET=batch.by_episode(rewards_N),
+        rewards_ET=batch.by_episode(batch.rewards_N),
         values_ET=batch.by_episode(scores.values_N),
         mask_ET=batch.mask_ET.copy(),
         turn_ends_ET=batch.by_episode(batch.turn_ends_N.astype(float)) > 0,
         groups_E=[episode.group for episode in episodes],
         states=[(each.group, turn.observation) for each in episodes for turn in each.turns],
-        scores_E=np.array([episode.score for episode in episodes], dtype=float),
+        scores_E=selection.scores_E.copy(),
         logprobs_ET=batch.by_episode(batch.sampler_logprobs_N),
         reference_logprobs_ET=None if reference_N is None else batch.by_episode(reference_N),
         step=step,
         episodes=episodes,
-        kl_rewards_ET=None if kl_rewards_N is None else batch.by_episode(kl_rewards_N),
     )
 
 

@@ -1,32 +1,21 @@
 """One rank's networks and optimisers. Every rank must be given every call, in the same order."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 
 from ragenv.rollout import Sampling
 from ragenv_train.algorithms.advantages import Floats
-from ragenv_train.config.algorithm import ImitationSettings, LossSettings
-from ragenv_train.config.settings import TrainSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import Batch, Indices
-from ragenv_train.learner.networks import NetworkSettings, build_networks
+from ragenv_train.learner.networks import build_networks
 from ragenv_train.learner.optimizer import Optimizer
 from ragenv_train.learner.passes import Passes
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.policy import Policy
 
 
-@dataclass(frozen=True)
-class LearnerSettings(NetworkSettings):
-    loss: LossSettings
-    imitation: ImitationSettings
-    train: TrainSettings
-    steps: int
-
-
 class Learner:
-    def __init__(self, policy: Policy, settings: LearnerSettings, ranks: Ranks) -> None:
+    def __init__(self, policy: Policy, settings: RunSettings, ranks: Ranks) -> None:
         self.settings = settings
         self.sampling = settings.train.sampling
         self.ranks = ranks

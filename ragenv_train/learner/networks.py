@@ -13,13 +13,9 @@ from transformers import PreTrainedModel
 from ragenv.errors import UsageError, first_line
 from ragenv_train import kernels
 from ragenv_train.algorithms.estimators import uses_critic
-from ragenv_train.config.algorithm import (
-    AdvantageSettings,
-    DistillSettings,
-    KlSettings,
-    UpdateSettings,
-)
-from ragenv_train.config.models import ActorSettings, CriticSettings, LoraSettings, ModelSettings
+from ragenv_train.config.algorithm import DistillSettings
+from ragenv_train.config.models import CriticSettings, ModelSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner import fast_paths
 from ragenv_train.learner.critic import Critic
 from ragenv_train.learner.ranks import Ranks
@@ -27,18 +23,6 @@ from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.loading import load_model, load_tokenizer, model_without_weights
 from ragenv_train.models.lora import add_adapter
 from ragenv_train.models.policy import Policy
-
-
-@dataclass(frozen=True)
-class NetworkSettings:
-    actor: ActorSettings
-    critic: CriticSettings
-    lora: LoraSettings
-    advantage: AdvantageSettings
-    kl: KlSettings
-    distill: DistillSettings
-    update: UpdateSettings
-    seed: int
 
 
 @dataclass
@@ -99,7 +83,7 @@ def check_teacher(model: ModelSettings, distill: DistillSettings) -> None:
         )
 
 
-def build_networks(policy: Policy, settings: NetworkSettings, ranks: Ranks) -> Networks:
+def build_networks(policy: Policy, settings: RunSettings, ranks: Ranks) -> Networks:
     networks = Networks(policy)
     if uses_critic(settings.advantage.estimator):
         networks.critic = Critic(

@@ -7,73 +7,56 @@ from statistics import fmean
 
 import numpy as np
 
-from ragenv.rollout import ContextManager, Ending, Episode, Stop
-from ragenv.rollout.rewards import members_by_group, spread
+from ragenv.rollout import Ending, Episode, Stop
+from ragenv.rollout.rewards import TurnRewards, members_by_group, spread
+from ragenv.rollout.rows import join_episodes
 from ragenv.user.metrics import collect_metrics
 from ragenv_train.algorithms.advantages import Floats
-from ragenv_train.algorithms.aspo import first_tool_use
 from ragenv_train.algorithms.filters import Groups, groups_with_spread, kept_groups
-from ragenv_train.config.algorithm import (
-    AspoSettings,
-    FilterSettings,
-    ImitationSettings,
-    LossSettings,
-    UpdateSettings,
-)
-from ragenv_train.config.models import SamplerSettings
-from ragenv_train.config.settings import TrainSettings
-from ragenv_train.config.sources import RefillSettings
+from ragenv_train.config.algorithm import LossSettings, UpdateSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import Batch, Indices
-
-
-@dataclass(frozen=True)
-class SelectSettings:
-    filter: FilterSettings
-    refill: RefillSettings
-    train: TrainSettings
-    loss: LossSettings
-    update: UpdateSettings
-    imitation: ImitationSettings
-    aspo: AspoSettings
-    sampler: SamplerSettings
-    seed: int
 
 
 @dataclass(frozen=True)
 class Selection:
     episodes: list[Episode]
     """The episodes of the groups that the filter kept."""
+    scores_E: Floats
+    """Their scores, before normalisation."""
     batch: Batch
     """Their tokens."""
     mini_batches: list[Indices]
     """The tokens of each optimiser step, over all epochs, as indices into the batch."""
-    first_calls: list[int | None]
-    """For ASPO: where each episode first used a tool, or None if it does not qualify."""
     metrics: dict[str, float]
     scale: float = 1.0
     """What the advantages are multiplied by, to make up for the groups that were dropped."""
 
 
 def select(
-    episodes: Sequence[Episode], context: ContextManager, step: int, settings: SelectSettings
+    episodes: Sequence[Episode],
+    scores_E: Floats,
+    rewards: Sequence[TurnRewards],
+    step: int,
+    settings: RunSettings,
 ) -> Selection:
-    trainable = [episode for episode in episodes if episode.trainable]
-    members = members_by_group([episode.group for episode in trainable])
-    grouped = [[trainable[index] for index in group] for group in members]
-    scores = [np.array([episode.score for episode in group], dtype=float) for group in grouped]
+    """The filter ranks the groups by `scores_E`. The tokens of those that it keeps get `rewards`."""
+    members = members_by_group([episode.group for episode in episodes])
+    grouped = [[episodes[index] for index in group] for group in members]
+    scores = [scores_E[group] for group in members]
     with collect_metrics() as logged:
         kept = [] if settings.imitation.alone else _filter(grouped, scores, step, settings)
 
     # If no group stays, the first is still scored, for the log-prob gap. It gets no loss.
     indices = sorted(index for group in kept or [0] for index in members[group])
-    chosen = [trainable[index] for index in indices]
-    # Scores are normalised over all the episodes, and only then are some of them dropped.
-    batch = Batch(context.joined_rows(trainable, indices), chosen)
+    chosen = [episodes[index] for index in indices]
+    chosen_rewards = [reward for index in indices for reward in rewards[index]]
+    rows = join_episodes(dict(enumerate(chosen)), chosen_rewards, settings.context.train_on)
+    batch = Batch(rows, chosen)
     has_loss_E = [bool(kept) and not _is_skipped(episode, settings.loss) for episode in chosen]
     rng = np.random.default_rng([settings.seed, step])
     groups_E = [episode.group for episode in chosen]
     mini_batches = cut_mini_batches(batch, groups_E, has_loss_E, settings.update, rng)
-    first_calls = [first_tool_use(each, settings.aspo, context.template.decode) for each in chosen]
 
     spreads = [spread(group) for group in scores]
     metrics = {
@@ -88,11 +71,11 @@ def select(
     kept_share = len(kept) / settings.train.groups
     scale = {"none": 1.0, "linear": kept_share, "sqrt": kept_share**0.5}[settings.filter.scale_loss]
     metrics |= logged.result("custom/")
-    return Selection(chosen, batch, mini_batches, first_calls, metrics, scale)
+    return Selection(chosen, scores_E[indices], batch, mini_batches, metrics, scale)
 
 
 def _filter(
-    grouped: list[list[Episode]], scores: list[Floats], step: int, settings: SelectSettings
+    grouped: list[list[Episode]], scores: list[Floats], step: int, settings: RunSettings
 ) -> list[int]:
     """The indices of the groups to train on. Of a refilled batch, the filter sees those with spread."""
     offered = list(range(len(grouped)))

@@ -8,7 +8,7 @@ from torch import nn
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.logprobs import LOGITS_PER_CHUNK
-from ragenv_train.learner.networks import Networks, NetworkSettings, build_networks
+from ragenv_train.learner.networks import Networks, build_networks
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone, layers_of
 from ragenv_train.models.loading import load_config, model_without_weights
@@ -45,7 +45,7 @@ class Shapes(NamedTuple):
         policy = Policy(model, getattr(torch, settings.model.dtype), packed=False)
         sampler, parameters = policy.sampling_copy(), model.num_parameters()
         with torch.device("meta") as meta:
-            networks = build_networks(policy, settings.part(NetworkSettings), Ranks(meta))
+            networks = build_networks(policy, settings, Ranks(meta))
         return cls(networks, sampler, parameters)
 
 

@@ -29,7 +29,16 @@ LOGS = ("config.yaml", "metrics.jsonl", "warnings.jsonl")
 """The files of the run's folder of which each checkpoint holds a copy."""
 
 
-class State(BaseModel):
+class UnfinishedWarmStart(BaseModel):
+    """How far a warm start has come."""
+
+    identity: str
+    """A hash of its settings and of its episodes' tokens."""
+    losses: list[float] = []
+    """The loss of each update so far."""
+
+
+class CheckpointState(BaseModel):
     """The small parts of a run's state. Every random draw follows from `step`."""
 
     format_version: int = FORMAT_VERSION
@@ -39,6 +48,7 @@ class State(BaseModel):
     wandb_id: str
     val_success: float | None = None
     source_position: dict[str, Any] = {}
+    """The position of the task order, and the seats' baselines under `seat_means`."""
     base_fingerprint: int | None = None
     checksums: dict[str, int] = {}
     inputs: Inputs = Inputs()
@@ -46,6 +56,8 @@ class State(BaseModel):
     """False if the run stopped after the step's update, and before its validation and its checks."""
     holds_part_of_next_step: bool = False
     """True if the run stopped in the next step's update, after some of its optimiser steps."""
+    warm_start: UnfinishedWarmStart | None = None
+    """Set in a checkpoint of step 0 that was saved before the warm start had ended."""
 
 
 class Damaged(UsageError):
@@ -54,7 +66,7 @@ class Damaged(UsageError):
 
 class Checkpoint(NamedTuple):
     path: Path
-    state: State
+    state: CheckpointState
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -68,8 +80,8 @@ class Checkpoint(NamedTuple):
         with safe_open(self.path / "rank-0.safetensors", "pt") as file:
             return any(name.startswith("critic.") for name in list(file.keys()))
 
-    def source_position(self, first_seed: int) -> dict[str, Any]:
-        """Where the source goes on, in a run whose `train.first_seed` is now `first_seed`."""
+    def task_position(self, first_seed: int) -> dict[str, Any]:
+        """Where the task order goes on, in a run whose `train.first_seed` is now `first_seed`."""
         before, position = self.settings(), self.state.source_position
         if not position:  # Its run played the same number of new tasks in every step.
             shares = groups_per_tag(before.envs, before.train)
@@ -143,7 +155,7 @@ class Checkpoints:
         best = self.best()
         return best is None or val_success > (best.state.val_success or 0.0)
 
-    def save(self, state: State, write_files: Callable[[Path], int | None]) -> Path:
+    def save(self, state: CheckpointState, write_files: Callable[[Path], int | None]) -> Path:
         """`write_files` fills a folder, and returns the fingerprint of the base weights."""
         for old in self.folder.glob("*.partial"):
             shutil.rmtree(old)
@@ -170,7 +182,9 @@ class Checkpoints:
             if best is None or path != best.path:
                 _remove(path)
 
-    def _fill(self, draft: Path, state: State, write_files: Callable[[Path], int | None]) -> None:
+    def _fill(
+        self, draft: Path, state: CheckpointState, write_files: Callable[[Path], int | None]
+    ) -> None:
         state.base_fingerprint = write_files(draft)
         for name in LOGS:
             shutil.copyfile(self.folder.parent / name, draft / name)
@@ -185,12 +199,12 @@ class Checkpoints:
         return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
 
 
-def _read_state(path: Path) -> State:
+def _read_state(path: Path) -> CheckpointState:
     try:
         stored = dict(json.loads((path / STATE).read_bytes()))
         if isinstance(version := stored.get("format_version"), int):
             check_format_version(version, FORMAT_VERSION, path)
-        return State.model_validate(stored)
+        return CheckpointState.model_validate(stored)
     except UsageError:
         raise
     except (OSError, ValueError, TypeError) as error:

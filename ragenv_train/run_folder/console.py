@@ -16,8 +16,8 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.run_folder.checkpoints import Checkpoints
 
 
-class Progress:
-    """A bar in a terminal or a notebook. In a log file, it is one line per step."""
+class StepBar:
+    """The progress bar of the steps. In a log file, it is one line per step."""
 
     def __init__(self, first: int, steps: int) -> None:
         self._bar = progress_bar(None, steps, "step", done=first)

@@ -11,25 +11,27 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ragenv.errors import RunError
+from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import without_secrets
 from ragenv.evaluation.seen import Seen
 from ragenv.files.runs import PROMPT_FORMAT_FILE, read_metrics
-from ragenv.rollout import Episode, episode_metrics
+from ragenv.rollout import Ending, Episode, episode_metrics
+from ragenv.rollout.metrics import first_error
 from ragenv.user.code import current_user_code
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import source_of
+from ragenv_train.play.environments import Environments
 from ragenv_train.run_folder.checkpoints import Checkpoint
-from ragenv_train.run_folder.console import Progress
+from ragenv_train.run_folder.console import StepBar
 from ragenv_train.run_folder.folder import RunFolder
 from ragenv_train.run_folder.guards import Guards
 from ragenv_train.run_folder.tracking import Tracker
-from ragenv_train.sources.environments import Environments
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = 30
+_MOST_FAILED_STEPS = 3
 
 
 class Learned(NamedTuple):
@@ -44,7 +46,7 @@ class Recorder:
     def __init__(self, settings: RunSettings, folder: RunFolder, envs: Environments) -> None:
         self._settings = settings
         self.folder = folder
-        self.envs = envs
+        self._envs = envs
         self.step = 0
         """The last step that was finished. Step 0 is what comes before training."""
         self.validation: list[Episode] = []
@@ -58,6 +60,7 @@ class Recorder:
         self.is_recorded = True
         """Whether the step's row of metrics is whole, written and checked."""
         self._has_row = True
+        self._failed_steps = 0  # In a row.
         self._metrics: dict[str, float] = {}
         self._unsaved: dict[str, list[Episode]] = {}
         self._next_report = 0.0
@@ -76,13 +79,13 @@ class Recorder:
             self.guards = checkpoint.state.guards
             self.seen = Seen.read(checkpoint.path)
             self.wandb_id = checkpoint.state.wandb_id
-        self.folder.begin(self._settings, self.envs.tokenizer, checkpoint)
+        self.folder.begin(self._settings, self._envs.tokenizer, checkpoint)
         if checkpoint and not checkpoint.state.is_recorded:
             self._reopen_row(checkpoint.state.step)
         self._tracker = Tracker(self._settings, self.folder.path, self.wandb_id)
         self._exit.callback(self._tracker.close)
-        self._progress = Progress(self.step, self._settings.steps)
-        self._exit.callback(self._progress.close)
+        self._bar = StepBar(self.step, self._settings.steps)
+        self._exit.callback(self._bar.close)
 
     def remaining_steps(self) -> Iterator[int]:
         """The numbers of the steps still to run. Each starts a new row of metrics."""
@@ -108,13 +111,24 @@ class Recorder:
         if self.seen:
             self.seen.add(episodes)
 
+    def check_failures(self, episodes: list[Episode]) -> None:
+        """Report a step's failed episodes, and stop a run that gets nothing to train on."""
+        self._report_failures(episodes)
+        has_failed = not any(episode.trainable for episode in episodes)
+        self._failed_steps = self._failed_steps + 1 if has_failed else 0
+        if self._failed_steps == _MOST_FAILED_STEPS:
+            raise RunError(
+                f"For {self._failed_steps} steps, every episode failed in its environment: "
+                f"{first_error(episodes)}"
+            )
+
     def add_training(self, step: int, episodes: list[Episode], learned: Learned) -> None:
         self.step, self.validation, self.val_success = step, [], None
         self.is_recorded = self._has_row = False
         self.add(learned.metrics)
         self.add_seen(episodes)
         self.add(episode_metrics(episodes), prefix="train/")
-        held_out = {each.task_id for each in episodes} & self.envs.held_out.validation.keys()
+        held_out = {each.task_id for each in episodes} & self._envs.held_out.validation.keys()
         turns = [turn for episode in episodes for turn in episode.turns]
         tokens = sum(len(turn.prompt.ids) + len(turn.reply.ids) for turn in turns)
         seconds = self._metrics["time/sample"] + self._metrics["time/learn"]
@@ -132,6 +146,7 @@ class Recorder:
             logger.warning("Nothing has read %s so far.", ", ".join(unread))
 
     def add_validation(self, episodes: list[Episode], after_warm_start: bool = False) -> None:
+        self._report_failures(episodes)
         metrics = episode_metrics(episodes)
         if self.seen and "success" in metrics:
             figures = self.seen.figures(episodes)
@@ -145,13 +160,13 @@ class Recorder:
     def check_last_validation(self) -> None:
         """A run must not end as a success with no result."""
         if self.step == self._settings.steps and self.val_success is None:
-            cause = self.validation[0].error
+            cause = first_error(self.validation)
             raise RunError(f"Every episode of the last validation failed: {cause}")
 
     def write_step(self) -> dict[str, float]:
         """Write what was added for this step, and return its row. A guard may stop the run."""
         self._write()
-        self._progress.show(self.step, self._metrics)
+        self._bar.show(self.step, self._metrics)
         known = len(self.guards.warnings)
         self.is_recorded = True
         try:
@@ -181,6 +196,13 @@ class Recorder:
     def write_report(self) -> None:
         write_report([self.folder.path])
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
+    def _report_failures(self, episodes: list[Episode]) -> None:
+        if failed := sum(episode.ending is Ending.ERROR for episode in episodes):
+            logger.warning("%d episodes failed and are left out: %s", failed, first_error(episodes))
+        elif not any(episode.trainable for episode in episodes):
+            limit = self._settings.context.max_tokens
+            raise UsageError(f"No first prompt fits in context.max_tokens={limit}.")
 
     def _write(self) -> None:
         training = self._unsaved.get("train", [])

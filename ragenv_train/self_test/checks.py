@@ -23,8 +23,8 @@ from ragenv_train.models.policy import Policy
 from ragenv_train.models.probe import probe, probe_plain_model
 from ragenv_train.plan import hardware
 from ragenv_train.plan.automatic import fill_in
-from ragenv_train.run import open_trainer
 from ragenv_train.self_test import Skipped, speed
+from ragenv_train.trainer import open_trainer
 
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # In nats per token, or as a share of a gradient.
 _SMALL_RUN = {
@@ -149,7 +149,7 @@ def vllm_sleep() -> str:
     if not hardware.has_gpu():
         raise Skipped("vLLM sleeps only on a GPU")
     at_first = torch.cuda.mem_get_info()[0]
-    with open_trainer(fill_in(resolve(None, given, hardware.has_gpu))) as (trainer, _):
+    with open_trainer(fill_in(resolve(None, given, hardware.has_gpu))) as trainer:
         trainer.workers.publish(0)
         awake = torch.cuda.mem_get_info()[0]
         trainer.workers.sleep_samplers()

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from ragenv.errors import RunError
 from ragenv.rollout import Request, Sampling
+from ragenv.runtime.threads import run_async
 from ragenv_train import kernels
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.learner.fast_paths import require_flash
@@ -129,7 +130,7 @@ def _sample(engine: BatchingEngine, device: str) -> None:
     async def together() -> None:
         await asyncio.gather(*map(engine.sample, requests))
 
-    asyncio.run(together())
+    run_async(together())
     engine.rest()
 
 

@@ -1,68 +1,60 @@
 """Supervised training on won episodes, before reinforcement learning begins."""
 
 import itertools
+import json
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from statistics import fmean
-from typing import Protocol
 
 import numpy as np
 
 from ragenv.console.progress import progress_bar
 from ragenv.rollout import Episode
-from ragenv_train.config.settings import WarmStartSettings
+from ragenv.splits import task_id
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.imitation import replies_of
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.likelihood import accumulate_likelihood
 from ragenv_train.learner.optimizer import Optimizer, learning_rate
-from ragenv_train.sources.environments import Environments
+from ragenv_train.learner.state import load_state
+from ragenv_train.run_folder.checkpoints import Checkpoint, UnfinishedWarmStart
+from ragenv_train.run_folder.saver import Saver
+from ragenv_train.trainer import Trainer
 from ragenv_train.warm_start.formats import Demonstrations
-from ragenv_train.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 
-class Progress(Protocol):
-    """Keeps a warm start's progress across a stop."""
-
-    losses: list[float]
-
-    def restore(self) -> None:
-        """Load the learner's state and `losses`, if an earlier try left them."""
-
-    def updating(self) -> AbstractContextManager[None]:
-        """Surrounds one update."""
-
-
-def demonstrations(envs: Environments, settings: WarmStartSettings) -> list[Episode]:
-    """The episodes of all the sources."""
-    reader = Demonstrations(envs, settings.episodes)
+def demonstrations(trainer: Trainer) -> list[Episode]:
+    """The episodes of all that `warm_start.source` names."""
+    settings = trainer.settings.warm_start
+    reader = Demonstrations(trainer.envs, settings.episodes)
     return [episode for source in settings.source for episode in reader.read(source)]
 
 
 def warm_start(
-    workers: Workers,
-    episodes: Sequence[Episode],
-    settings: WarmStartSettings,
-    seed: int,
-    progress: Progress,
+    trainer: Trainer, episodes: Sequence[Episode], saver: Saver, earlier: Checkpoint | None
 ) -> dict[str, float]:
-    """Train the policy to imitate the episodes, and return the metrics."""
+    """Train the policy to imitate the episodes, and return the metrics.
+
+    `earlier` is the checkpoint of a warm start that was stopped, if there is one.
+    """
+    workers, settings = trainer.workers, trainer.settings.warm_start
     batches_per_epoch = math.ceil(len(episodes) / settings.batch_episodes)
     updates = settings.epochs * batches_per_epoch
     tenth = max(1, updates // 10)
     workers.sleep_samplers()
-    workers.run(_begin, settings)
-    progress.restore()
-    losses = progress.losses
+    workers.run(_add_optimizer)
+    saver.warm_start = _start_or_resume(trainer, episodes, earlier)
+    losses = saver.warm_start.losses
     with progress_bar("Warm start", updates, "update", done=len(losses)) as bar:
-        batches = _batches(episodes, batches_per_epoch, settings.epochs, seed)
+        batches = _batches(episodes, batches_per_epoch, settings.epochs, trainer.settings.seed)
         for update, batch in itertools.islice(enumerate(batches, start=1), len(losses), None):
-            with progress.updating():
-                losses.append(workers.run(_imitate, batch, settings, update, updates))
+            with saver.interrupts.deferred():  # No checkpoint holds half an update.
+                losses.append(workers.run(_imitate, batch, update, updates))
+                saver.save_if_due()
             bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
             bar.update()
             if bar.disable and update % tenth == 0:
@@ -70,6 +62,28 @@ def warm_start(
     workers.run(_finish)
     workers.publish(version=0)
     return {"episodes": len(episodes), "first_loss": losses[0], "loss": fmean(losses[-tenth:])}
+
+
+def _start_or_resume(
+    trainer: Trainer, episodes: Sequence[Episode], earlier: Checkpoint | None
+) -> UnfinishedWarmStart:
+    """Load the `earlier` checkpoint if its warm start had the same settings and episodes."""
+    identity = _identity(trainer.settings, episodes)
+    if earlier and (stopped := earlier.state.warm_start):
+        if stopped.identity == identity:
+            trainer.workers.run(load_state, earlier.path, earlier.state.base_fingerprint)
+            logger.info("Going on with the warm start from update %d.", len(stopped.losses))
+            return stopped
+        logger.warning("The warm start has other settings or episodes now, so it begins anew.")
+    return UnfinishedWarmStart(identity=identity)
+
+
+def _identity(settings: RunSettings, episodes: Sequence[Episode]) -> str:
+    recipe = settings.model_dump_json(
+        include={"seed", "model", "lora", "actor", "critic", "kl", "advantage", "warm_start"}
+    )
+    tokens = [[(turn.prompt.ids, turn.reply.ids) for turn in each.turns] for each in episodes]
+    return task_id(recipe + json.dumps(tokens))
 
 
 def _batches(
@@ -81,18 +95,18 @@ def _batches(
             yield replies_of([episodes[index] for index in indices])
 
 
-def _begin(learner: Learner, settings: WarmStartSettings) -> None:
+def _add_optimizer(learner: Learner) -> None:
+    settings = learner.settings.warm_start
     learner.optimizers["warm_start"] = Optimizer(learner.networks.policy, settings)
 
 
-def _imitate(
-    learner: Learner, batch: Batch, settings: WarmStartSettings, update: int, updates: int
-) -> float:
+def _imitate(learner: Learner, batch: Batch, update: int, updates: int) -> float:
     """One supervised update, on an optimiser of its own. Returns the loss per token."""
     own_loss, _ = learner.passes.retry_if_out_of_memory(
         lambda: accumulate_likelihood(learner, batch)
     )
-    learner.optimizers["warm_start"].step(learning_rate(update, updates, settings))
+    optimizer = learner.optimizers["warm_start"]
+    optimizer.step(learning_rate(update, updates, optimizer.settings))
     return sum(learner.ranks.gather(own_loss))
 
 

@@ -29,7 +29,7 @@ from ragenv.splits import TEST_SEEDS
 from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, ChatMessage, read_chat
 from ragenv.tasks.problems import without_nulls
 from ragenv.tasks.tables import TableRow, read_table, structured
-from ragenv_train.sources.environments import Environments
+from ragenv_train.play.environments import Environments
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class _Replay(NamedTuple):
 class Demonstrations:
     def __init__(self, envs: Environments, max_episodes: int) -> None:
         self._envs = envs
-        self._tasks = envs.training.manager
+        self._tasks = envs.training
         self._max_episodes = max_episodes
         self._left_out: Counter[str] = Counter()
 

@@ -1,13 +1,12 @@
 """What is asked of the place where the learner and the samplers run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from ragenv.errors import RunError
 from ragenv.rollout import Episode, Sampler
-from ragenv_train.sources import Source
-from ragenv_train.sources.environments import EnvPlayer
-from ragenv_train.sources.tasks import Player
+from ragenv.rollout.state_manager import Task
+from ragenv_train.play.environments import Environments
 
 T = TypeVar("T")
 
@@ -17,16 +16,12 @@ class WorkerLost(RunError):
 
 
 class Backend(Protocol):
-    """Its samplers rest from the start, before the learner takes any memory, until a `publish`."""
+    """The samplers give back their memory before the learner is built, and rest until a `publish`."""
 
     @property
     def copies(self) -> Sequence[Sampler]:
         """The samplers that have their own copy of the weights."""
         ...
-
-    def distribute(self, player: EnvPlayer) -> Player:
-        """`player`, or one that plays the same episodes in other processes."""
-        return player
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function(learner, *args)` on every rank, and return the first rank's result."""
@@ -36,7 +31,15 @@ class Backend(Protocol):
         """Whether every rank has left the call that `run` ended with this error."""
         return False
 
-    async def play(self, source: Source, step: int) -> list[Episode]: ...
+    async def play(
+        self, envs: Environments, round_index: int, tasks: Mapping[int, Task]
+    ) -> list[Episode]:
+        """What `envs.play` gives with these samplers. Other processes may do the playing."""
+        ...
+
+    async def in_time(self, work: Awaitable[T]) -> T:
+        """Wait for `work`. If it takes so long that a worker must be hanging, raise `WorkerLost`."""
+        return await work
 
     async def publish(self, version: int) -> None:
         """Hand the samplers the learner's weights, and then offload those if that is asked for."""

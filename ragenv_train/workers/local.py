@@ -1,20 +1,21 @@
 """The learner and one sampler, both in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from ragenv.rollout import Episode, Sampler
+from ragenv.rollout.state_manager import Task
 from ragenv.runtime.threads import in_thread
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.weights import plain_weights
+from ragenv_train.play.environments import Environments
 from ragenv_train.samplers.replica import Replica, make_engine
-from ragenv_train.sources import Source
 from ragenv_train.workers.backend import Backend
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class LocalBackend(Backend):
         try:
             engine.rest()
             ranks = Ranks(torch.device(settings.model.device))
-            self.learner = Learner(policy, settings.part(LearnerSettings), ranks)
+            self.learner = Learner(policy, settings, ranks)
         except BaseException:
             self.close()
             raise
@@ -53,8 +54,10 @@ class LocalBackend(Backend):
         # Ctrl-C ends only the wait for the learner's thread.
         return not (self._samples_during_updates and isinstance(error, KeyboardInterrupt))
 
-    async def play(self, source: Source, step: int) -> list[Episode]:
-        return await source.play(self.replica, step)
+    async def play(
+        self, envs: Environments, round_index: int, tasks: Mapping[int, Task]
+    ) -> list[Episode]:
+        return await envs.play(self.replica, round_index, tasks)
 
     async def publish(self, version: int) -> None:
         self.learner.move(self._offloads)

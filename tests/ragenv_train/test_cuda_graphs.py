@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 from ragenv.rollout import Sampling
 from ragenv_train.kernels import drawing, layers, paged_attention, paged_cache, softmax
-from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.attention import FastPaths
 from ragenv_train.models.tiny import tiny_tokenizer
@@ -161,7 +161,7 @@ def test_the_check_at_the_start_finds_a_buffer_that_has_moved(on_device):
 
 def check_learner(dtype, capability, fast):
     recipe = ["model.device=cuda", "sampler.engine=torch", "update.micro_batch_tokens=300"]
-    settings, rows = run_settings(*recipe).part(LearnerSettings), random_rows(0, 6)
+    settings, rows = run_settings(*recipe), random_rows(0, 6)
     config = {
         "kind": "qwen2",
         "use_sliding_window": True,

@@ -13,7 +13,7 @@ import torch
 from ragenv.rollout import Request, Sampling
 from ragenv.rollout.sampling import ActionGrammar
 from ragenv_train.config.models import EngineSettings
-from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.probe import probe
 from ragenv_train.models.weights import plain_weights
@@ -41,7 +41,7 @@ def assert_products_were_in_bf16():
 
 def check_learner(*overrides):
     """One update gives what it gives on the CPU in fp32, and offloading empties the device."""
-    settings, rows = run_settings(*ON_CUDA, *overrides).part(LearnerSettings), random_rows(0, 6)
+    settings, rows = run_settings(*ON_CUDA, *overrides), random_rows(0, 6)
     step = settings.update.critic_warmup + 1
     plain = Learner(small_policy(**ONE_LAYER), settings, Ranks(torch.device("cpu")))
     expected = update_on(plain, rows, step)
@@ -71,7 +71,7 @@ def check_learner(*overrides):
 def check_every_preset():
     seen = []
     for env in GPU_PRESETS:
-        settings = run_settings(*ON_CUDA, f"env={env}").part(LearnerSettings)
+        settings = run_settings(*ON_CUDA, f"env={env}")
         if settings not in seen:
             seen.append(settings)
             check_learner(f"env={env}")

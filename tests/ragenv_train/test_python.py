@@ -21,7 +21,7 @@ from ragenv.cli import main as command
 from ragenv.config.loader import read_layer
 from ragenv.config.presets import play_settings
 from ragenv_train.cli import _parser
-from ragenv_train.sources.tasks import TaskSource
+from ragenv_train.play.environments import Environments
 from tests import runs
 from tests.runs import call_train, metrics, names, played_seeds, weights
 
@@ -165,17 +165,19 @@ def test_a_dry_run_returns_the_settings_and_writes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_a_source_goes_on_from_the_position_of_its_checkpoint(tmp_path, monkeypatch, staleness):
-    play, broken = TaskSource.play, []
+def test_the_task_order_goes_on_from_the_position_of_its_checkpoint(
+    tmp_path, monkeypatch, staleness
+):
+    play, broken = Environments.play, []
 
-    async def breaks_once(source, sampler, step):
-        episodes = await play(source, sampler, step)  # Its position has moved on by now.
-        if step == 3 and not broken:
-            broken.append(step)
-            raise ragenv.RunError("The source broke.")
+    async def breaks_once(envs, sampler, round_index, tasks):
+        episodes = await play(envs, sampler, round_index, tasks)  # The order has moved on by now.
+        if round_index == 2 and not broken:
+            broken.append(round_index)
+            raise ragenv.RunError("The step broke.")
         return episodes
 
-    monkeypatch.setattr(TaskSource, "play", breaks_once)
+    monkeypatch.setattr(Environments, "play", breaks_once)
     settings = {"sampler.staleness": staleness, "saved_groups": 2, "filter.ratio": 1}
     with pytest.raises(ragenv.RunError, match="broke"):
         call_train(tmp_path, settings, steps=4)

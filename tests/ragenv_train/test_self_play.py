@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from ragenv.rollout import Ending
+from ragenv_train.run_folder.checkpoints import Checkpoints
 from tests.runs import call_train, weights
 
 SMALL = {"train": {"groups": 4, "group_size": 6}, "val.groups": 2, "filter.ratio": 1}
@@ -41,13 +42,13 @@ def test_each_seat_is_a_group_and_the_two_tell_of_one_game(tmp_path):
 
 def test_each_seat_has_its_own_running_baseline_which_is_resumed(tmp_path):
     _, [first, second] = played(tmp_path / "whole", steps=2)
-    for seat in (0, 1):
-        mean = 0.0
-        for episode in first:
-            if episode.seat == seat:
-                mean = 0.95 * mean + 0.05 * episode.score
-        penalties = [e.turns[-1].outcome.penalty for e in second if e.seat == seat]
-        assert mean != 0 and penalties == pytest.approx([-mean] * 12)
+    assert {episode.score for episode in second} <= {-1, 0, 1}
+    means = {"tictactoe/0": 0.0, "tictactoe/1": 0.0}
+    for episode in first + second:
+        seat = f"tictactoe/{episode.seat}"
+        means[seat] = 0.95 * means[seat] + 0.05 * episode.score
+    stored = Checkpoints(tmp_path / "whole").latest().state.source_position["seat_means"]
+    assert all(means.values()) and stored == pytest.approx(means)
     call_train(
         tmp_path / "parts", SMALL, env="tictactoe", model="micro", on_step=lambda step: step.stop()
     )

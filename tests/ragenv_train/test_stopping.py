@@ -11,7 +11,7 @@ import pytest
 import ragenv
 from ragenv import UsageError
 from ragenv.cli import main as ragenv_command
-from ragenv_train import loop
+from ragenv_train import loop, warm_start
 from ragenv_train.run_folder.checkpoints import Checkpoints
 from tests.processes import signal_at_call, train_in_a_process
 from tests.runs import arguments, call_train, metrics, names, train, weights
@@ -139,10 +139,25 @@ def test_an_interrupted_warm_start_goes_on_bit_for_bit(tmp_path, recipe):
     in_update = ("ragenv_train.warm_start", "accumulate_likelihood", 5, signal.SIGTERM)
     stop = functools.partial(signal_at_call, *in_update)
     assert train_in_a_process(arguments(out, *given, steps=1), prepare=stop).returncode == 143
+    assert len(Checkpoints(out).latest().state.warm_start.losses) == 5
     done = train_in_a_process(arguments(out, *given, steps=1))
     assert "Going on with the warm start from update 5" in done.stderr
     assert weights(out) == weights(whole) and names(out) == names(whole)
     assert metrics(out, timings=False) == metrics(whole, timings=False)
+
+
+def test_a_stopped_warm_start_begins_anew_with_other_settings(tmp_path, monkeypatch, caplog):
+    def run(name, lr):
+        given = {"source": "oracle", "episodes": 4, "batch_episodes": 2, "lr": lr}
+        return call_train(tmp_path / name, {"warm_start": given}, model="micro", steps=0).out
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(warm_start, "_finish", lambda learner: 1 / 0)
+        run("stopped", lr=0.1)
+    assert Checkpoints(tmp_path / "stopped").best() is None and last_step(tmp_path / "stopped") == 0
+    assert weights(run("stopped", lr=0.01)) == weights(run("whole", lr=0.01))
+    assert "begins anew" in caplog.text
+    assert Checkpoints(tmp_path / "stopped").latest().state.warm_start is None
 
 
 def test_a_sweep_into_one_folder_does_not_report_the_first_arm_again(tmp_path, capsys):

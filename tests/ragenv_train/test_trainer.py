@@ -1,5 +1,6 @@
 import asyncio
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from ragenv import RunError
 from ragenv.config import EnvSettings
 from ragenv.rollout import read_episodes
 from ragenv_train.algorithms import losses
-from ragenv_train.run import open_trainer
+from ragenv_train.algorithms.aspo import aspo
 from ragenv_train.samplers.torch_engine import TorchEngine
+from ragenv_train.trainer import open_trainer
 from tests.models import run_settings
 from tests.runs import metrics, train
 from tests.scripted import BARE, run, scripted_env
@@ -72,10 +74,11 @@ def test_aspo_shifts_advantages_and_leaves_value_targets(tokenizer, tmp_path, ma
     scripts = (["1```1CALL", right], ["CALL", right], [f"```{right}"], ["CALL", "no"])
     episodes = calculator_episodes(tokenizer, tmp_path, *scripts)
     _, plain, plain_returns = select(tokenizer, episodes)
-    selection, shifted, returns = select(
-        tokenizer, episodes, "aspo.enabled=true", f"aspo.marks={marks}"
-    )
-    assert selection.first_calls == calls
+    with patch("ragenv_train.learner.estimate.aspo", wraps=aspo) as called:
+        _, shifted, returns = select(
+            tokenizer, episodes, "aspo.enabled=true", f"aspo.marks={marks}"
+        )
+    assert called.call_args.args[3] == calls
     assert (shifted[0] < plain[0], shifted[-1] == plain[-1]) == (True, True)
     assert (returns == plain_returns).all()
 
@@ -153,8 +156,8 @@ def test_a_sync_that_does_nothing_is_caught(device, monkeypatch, settings):
         for weight in learner.optimizers["policy"].weights.values():
             weight.data.add_(torch.randn_like(weight), alpha=0.003)
 
-    with open_trainer(run_settings(settings, "val.groups=1", f"model.device={device}")) as parts:
-        workers = parts[0].workers
+    with open_trainer(run_settings(settings, "val.groups=1", f"model.device={device}")) as trainer:
+        workers = trainer.workers
         for version in (1, 2):
             workers.run(nudge)
             workers.publish(version)

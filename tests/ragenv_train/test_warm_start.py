@@ -7,7 +7,7 @@ import pytest
 from ragenv import UsageError
 from ragenv.cli import main as ragenv
 from ragenv.rollout import write_episodes
-from ragenv_train.sources.environments import Environments, EnvironmentSettings
+from ragenv_train.play.environments import Environments
 from ragenv_train.warm_start.formats import Demonstrations
 from tests.models import run_settings
 from tests.ragenv.rollout.test_call_formats import TEMPLATES
@@ -18,7 +18,7 @@ GAMES = "options.instance_ids={train: [1, 2], val: [3, 3], test: [45, 45]}"
 
 def episodes(source, *overrides):
     settings = run_settings("val.groups=1", "warm_start={source: oracle, episodes: 4}", *overrides)
-    with Environments(settings.part(EnvironmentSettings)) as envs:
+    with Environments(settings) as envs:
         return Demonstrations(envs, settings.warm_start.episodes).read(str(source))
 
 
@@ -97,7 +97,7 @@ def test_meow_tea_taros_lists_and_no_held_out_game(tmp_path):
 
 def test_validation_tasks_are_never_taught(tmp_path):
     write_episodes(tmp_path / "val.jsonl", episodes("oracle", "options.split=val"))
-    with Environments(run_settings("val.groups=1").part(EnvironmentSettings)) as envs:
+    with Environments(run_settings("val.groups=1")) as envs:
         [board] = envs.held_out.validation.values()
     chat = [{"role": "user", "content": f"Solve:\n{board}"}, {"role": "assistant", "content": "Up"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))

@@ -19,13 +19,13 @@ from ragenv.rollout.state_manager import Task
 from ragenv.user.code import UserCode
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.weights import plain_weights
 from ragenv_train.plan.hardware import tune_process
+from ragenv_train.play.environments import Environments
 from ragenv_train.samplers.replica import Replica, make_engine
-from ragenv_train.sources.environments import Environments, EnvironmentSettings
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class LearnerActor(Actor):
         policy = load_policy(settings.model, settings.seed, deferred=size > 1)
         ranks = Ranks(device, rank, size)
         with self._user_code.active():
-            self._learner = Learner(policy, settings.part(LearnerSettings), ranks)
+            self._learner = Learner(policy, settings, ranks)
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         self._learner.move(offloaded=False)
@@ -130,16 +130,15 @@ class SamplerActor(Actor):
 
 
 class EnvActor(Actor):
-    async def start(self, settings: EnvironmentSettings) -> None:
+    async def start(self, settings: RunSettings) -> None:
         with self._user_code.active():
             self._envs = Environments(settings)
 
     async def play(
-        self, is_validation: bool, sampler: Sampler, step: int, tasks: dict[int, Task]
+        self, sampler: Sampler, round_index: int, tasks: dict[int, Task]
     ) -> list[Episode]:
-        player = self._envs.validation if is_validation else self._envs.training
         with self._user_code.active():
-            return await player.play(sampler, step, tasks)
+            return await self._envs.play(sampler, round_index, tasks)
 
     async def close(self) -> None:
         self._envs.close()

@@ -4,20 +4,18 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ragenv.errors import Outage, RunError, UsageError, first_line
 from ragenv.rollout import Episode, Reply, Request, Sampler
 from ragenv.rollout.state_manager import Task
+from ragenv.runtime.threads import run_async
 from ragenv.user.code import current_user_code
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan.placement import Needs
-from ragenv_train.sources import Source
-from ragenv_train.sources.environments import EnvironmentSettings, EnvPlayer
-from ragenv_train.sources.tasks import Player
+from ragenv_train.play.environments import Environments
 from ragenv_train.workers.backend import Backend, WorkerLost
 from ragenv_train.workers.ray.actors import EnvActor, LearnerActor, SamplerActor
 from ragenv_train.workers.ray.connection import connected, import_ray
@@ -47,24 +45,6 @@ class _RemoteSamplers:
         return reply
 
 
-@dataclass(frozen=True)
-class _RemotePlayer(Player):
-    """Shares a step's groups among the environment workers."""
-
-    actors: Sequence[Any]
-    is_validation: bool
-
-    async def play(self, sampler: Sampler, step: int, tasks: Mapping[int, Task]) -> list[Episode]:
-        groups, parts = list(tasks.items()), len(self.actors)
-        calls = [
-            actor.play.remote(self.is_validation, sampler, step, dict(groups[part::parts]))
-            for part, actor in enumerate(self.actors)
-        ]
-        played = await asyncio.gather(*map(_result, calls))
-        episodes = [episode for part in played for episode in part]
-        return sorted(episodes, key=lambda episode: (episode.group, episode.member))
-
-
 class RayBackend(Backend):
     def __init__(self, settings: RunSettings) -> None:
         self._settings, self._needs = settings, Needs.of(settings)
@@ -76,7 +56,7 @@ class RayBackend(Backend):
         try:
             scratch = self._exit.enter_context(connected(settings.cluster.address, self._needs))
             _check_sendable(current_user_code().objects)
-            asyncio.run(self._start(scratch))
+            run_async(self._start(scratch))
         except BaseException:
             self.close()
             raise
@@ -85,18 +65,26 @@ class RayBackend(Backend):
     def copies(self) -> Sequence[Sampler]:
         return [_RemoteSamplers([actor]) for actor in self._samplers]
 
-    def distribute(self, player: EnvPlayer) -> Player:
-        return (
-            _RemotePlayer(self._env_workers, player.is_validation) if self._env_workers else player
-        )
-
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         shared = [import_ray().put(argument) for argument in args]
         first: T = (await self._all(a.run.remote(function, *shared) for a in self._learners))[0]
         return first
 
-    async def play(self, source: Source, step: int) -> list[Episode]:
-        return await self._in_time(source.play(_RemoteSamplers(self._samplers), step))
+    async def play(
+        self, envs: Environments, round_index: int, tasks: Mapping[int, Task]
+    ) -> list[Episode]:
+        """With environment workers, the groups are shared among them."""
+        sampler = _RemoteSamplers(self._samplers)
+        if not self._env_workers:
+            return await envs.play(sampler, round_index, tasks)
+        groups, parts = list(tasks.items()), len(self._env_workers)
+        calls = [
+            actor.play.remote(sampler, round_index, dict(groups[part::parts]))
+            for part, actor in enumerate(self._env_workers)
+        ]
+        played = await asyncio.gather(*map(_result, calls))
+        episodes = [episode for part in played for episode in part]
+        return sorted(episodes, key=lambda episode: (episode.group, episode.member))
 
     async def publish(self, version: int) -> None:
         stored, *_ = await self._all(actor.weights.remote(_store) for actor in self._learners)
@@ -156,10 +144,10 @@ class RayBackend(Backend):
             )
             rendezvous = f"tcp://{host}:{ranks[0].free_port}"
         # vLLM measures the free memory when it starts, so it goes before the learner.
-        engine, envs = settings.part(EngineSettings), settings.part(EnvironmentSettings)
+        engine = settings.part(EngineSettings)
         await self._all(actor.start.remote(engine) for actor in self._samplers)
         await self.rest()
-        starts = [actor.start.remote(envs) for actor in self._env_workers]
+        starts = [actor.start.remote(settings) for actor in self._env_workers]
         for rank, actor in enumerate(self._learners):
             starts.append(actor.start.remote(settings, rank, rendezvous))
         await self._all(starts)
@@ -195,7 +183,7 @@ class RayBackend(Backend):
     async def _all(self, calls: Iterable[Any]) -> list[Any]:
         results = [asyncio.ensure_future(_result(call)) for call in calls]
         try:
-            return await self._in_time(asyncio.gather(*results))
+            return await self.in_time(asyncio.gather(*results))
         except import_ray().exceptions.RayTaskError as error:
             # A rank's death may first show as another's broken connection.
             pings = [asyncio.ensure_future(_result(a.info.remote())) for a in self._learners]
@@ -207,7 +195,7 @@ class RayBackend(Backend):
             for result in results:
                 result.cancel()
 
-    async def _in_time(self, work: Awaitable[T]) -> T:
+    async def in_time(self, work: Awaitable[T]) -> T:
         seconds = self._settings.cluster.call_seconds
         try:
             return await asyncio.wait_for(work, seconds)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.learner import state
-from ragenv_train.learner.learner import Learner, LearnerSettings
+from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.learner.state import load_state, save_state
@@ -68,12 +68,12 @@ def test_a_rank_gets_the_shards_that_plain_loading_gives_and_resumes(tmp_path, r
 
     with one_rank(settings, rank=1) as actor:
         policy, ranks = load_policy(settings.model, settings.seed), actor.run(attrgetter("ranks"))
-        plain = Learner(policy, settings.part(LearnerSettings), ranks)
+        plain = Learner(policy, settings, ranks)
         torch.testing.assert_close(actor.run(shards), shards(plain), atol=0, rtol=0)
 
         # One process trains and saves. A rank that resumes from that gets its rows of the result.
         policy = load_policy(settings.model, settings.seed)
-        alone = Learner(policy, settings.part(LearnerSettings), Ranks(ranks.device))
+        alone = Learner(policy, settings, Ranks(ranks.device))
         for weight in alone.optimizers["policy"].weights.values():
             weight.data.normal_()
         save_state(alone, tmp_path)

@@ -13,7 +13,7 @@ from tests.runs import arguments, call_train, metrics, names, train, weights
 from tests.servers import hub_files, python_on_hub, stand_in
 
 IN_UPDATE = ("ragenv_train.loop", "with_advantages")
-IN_SAMPLING = ("ragenv_train.sources.environments", "play_all")
+IN_SAMPLING = ("ragenv_train.play.environments", "play_all")
 IN_A_REPLY = ("ragenv_train.samplers.torch_engine", "members_by_group")
 IN_SAVE = ("ragenv_train.run_folder.checkpoints", "_flush")
 ONE_AFTER_ANOTHER = """

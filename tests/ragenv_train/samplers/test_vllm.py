@@ -20,11 +20,11 @@ from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import load_model
 from ragenv_train.models.probe import probe_plain_model
 from ragenv_train.models.weights import plain_weights
-from ragenv_train.run import open_trainer
 from ragenv_train.samplers.replica import make_engine
 from ragenv_train.samplers.sync_check import SyncCheck
 from ragenv_train.samplers.vllm_engine import VllmEngine
 from ragenv_train.samplers.vllm_server import VllmServer
+from ragenv_train.trainer import open_trainer
 from tests.checkpoint_formats import FAMILIES, saved
 from tests.models import make_batch, make_row, run_settings
 from tests.runs import metrics, train
@@ -94,7 +94,7 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
     settings = run_settings(
         f"model.name={smol}", f"lora.rank={rank}", "advantage.estimator=grpo", *SMALL, *ENGINE
     )
-    with open_trainer(settings) as (trainer, _):
+    with open_trainer(settings) as trainer:
         engine, long = (
             trainer.workers.backend.replica.engine,
             Request(tuple(range(100, 400)), 1, Sampling(0), 0, frozenset()),
@@ -203,10 +203,10 @@ def test_a_server_trains_a_real_model(tmp_path, smol, server, monkeypatch):
     assert_trained(tmp_path)
     with open_trainer(
         run_settings(f"model.name={smol}", "advantage.estimator=grpo", *SMALL, server)
-    ) as (trainer, envs):
+    ) as trainer:
         trainer.workers.publish(0)
         request = Request(
-            tuple(envs.tokenizer.encode("1, 2, 3,")),
+            tuple(trainer.envs.tokenizer.encode("1, 2, 3,")),
             20,
             Sampling(0),
             0,
@@ -214,7 +214,7 @@ def test_a_server_trains_a_real_model(tmp_path, smol, server, monkeypatch):
             ("5,",),
         )
         reply = asyncio.run(trainer.workers.backend.replica.engine.sample(request))
-        assert (envs.tokenizer.decode(reply.ids), reply.stop) == (
+        assert (trainer.envs.tokenizer.decode(reply.ids), reply.stop) == (
             " 4, 5,",
             Stop.STOP_STRING,
         )

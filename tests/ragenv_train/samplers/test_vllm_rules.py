@@ -19,7 +19,7 @@ from ragenv_train.models.loading import load_config, load_model
 from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.replica import make_engine
 from ragenv_train.samplers.vllm_weights import CheckpointFormat
-from ragenv_train.workers import Workers, start_backend
+from ragenv_train.workers import Workers
 from tests import fake_vllm
 from tests.checkpoint_formats import FAMILIES, saved
 from tests.models import run_settings, small_model
@@ -69,9 +69,7 @@ def train(out, env, model, *overrides, steps):
 @contextlib.contextmanager
 def open_workers(model, *overrides):
     settings = run_settings(f"model.name={model}", "advantage.estimator=grpo", *overrides)
-    with Workers(
-        start_backend(settings), settings.model, settings.sampler, settings.update
-    ) as workers:
+    with Workers(settings) as workers:
         yield workers
 
 

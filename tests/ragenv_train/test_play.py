@@ -3,26 +3,20 @@
 import asyncio
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from ragenv import UsageError
 from ragenv.rollout import Ending, Episode
-from ragenv_train.config.sources import CurriculumSettings, OverlongSettings, RefillSettings
-from ragenv_train.sources.curricula import ByLevel, BySuccess
-from ragenv_train.sources.overlong import OverlongPenalised
-from ragenv_train.sources.wrappers import Refilled
+from ragenv_train import loop
+from ragenv_train.config.sources import CurriculumSettings
+from ragenv_train.play.rewards import SeatBaselines, add_overlong_penalties
+from ragenv_train.play.task_order import ByLevel, BySuccess
+from tests.models import run_settings
 from tests.runs import call_train, metrics, played_seeds, weights
 from tests.scripted import BARE, run, scripted_env
 from tests.selecting import scored, select
-
-
-class Batches:
-    def __init__(self, *batches):
-        self.left = list(batches)
-
-    async def play(self, sampler, step, tasks=None, first_group=0):
-        return [replace(each, group=first_group + each.group) for each in self.left.pop(0)]
 
 
 def played(tasks, wins):
@@ -76,20 +70,28 @@ def test_tasks_that_are_sometimes_won_are_drawn_five_times_as_often():
         ({"refill.rounds": 1, "train.group_size": 1, "filter.ratio": 1}, "looks for spread"),
     ],
 )
-def test_a_source_that_cannot_work_is_refused(tmp_path, settings, message):
+def test_settings_of_play_that_cannot_work_are_refused(tmp_path, settings, message):
     with pytest.raises(UsageError, match=message):
         call_train(tmp_path / "run", settings)
     assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("rounds", "kept", "batches_left"), [(1, [1], 2), (9, [1, 4], 1)])
-def test_a_batch_is_refilled_until_enough_groups_have_spread(tokenizer, rounds, kept, batches_left):
+def test_a_batch_is_refilled_until_enough_groups_have_spread(
+    tokenizer, monkeypatch, rounds, kept, batches_left
+):
     scores = ([1, 1, 1, 0], [0, 0, 0, 0], [0, 1, 0, 5], [0, 1, 0, 1])
-    inner = Batches(*(scored(tokenizer, each) for each in scores))
-    episodes = asyncio.run(Refilled(inner, RefillSettings(rounds=rounds), wanted=2).play(None, 1))
-    selection, *_ = select(tokenizer, episodes, "train.groups=2", f"refill.rounds={rounds}")
+    batches = [scored(tokenizer, each) for each in scores]
+
+    async def play_batch(trainer, step, first_group):
+        return [replace(each, group=first_group + each.group) for each in batches.pop(0)]
+
+    monkeypatch.setattr(loop, "_play_batch", play_batch)
+    given = ["train.groups=2", f"refill.rounds={rounds}", "filter.ratio=1"]
+    episodes = asyncio.run(loop._play_step(SimpleNamespace(settings=run_settings(*given)), 1))
+    selection, *_ = select(tokenizer, episodes, *given)
     assert [episode.group for episode in selection.episodes[::2]] == kept
-    assert len(inner.left) == batches_left
+    assert len(batches) == batches_left
 
 
 def test_a_task_that_comes_again_in_a_refill_is_played_anew(tmp_path):
@@ -111,11 +113,27 @@ def test_the_overlong_penalty_grows_across_the_buffer(tokenizer):
     replies = [[9] * (length - 1) + [0] for length in (5, 6, 7, 10)]
     env, context = scripted_env(rewards=[0, 0, 0, 1]), {**BARE, "max_reply_tokens": 10}
     episodes, *_ = run(tokenizer, replies, env, context=context)
-    source = OverlongPenalised(
-        Batches(episodes), OverlongSettings(buffer=4, penalty=2), {"env": 10}
-    )
-    [episode] = asyncio.run(source.play(None, 1, {}))
+    settings = run_settings("overlong={buffer: 4, penalty: 2}", "context.max_reply_tokens=10")
+    [episode] = add_overlong_penalties([replace(episodes[0], tag="sokoban")], settings)
     assert [turn.outcome.penalty for turn in episode.turns] == [0, 0, -0.5, -2]
+
+
+def test_a_seats_baseline_changes_what_is_learned_and_not_the_episodes(tokenizer):
+    scores = [1, 0, -1, 0]
+    episodes = [replace(each, seat=each.group) for each in scored(tokenizer, scores)]
+    baselines = SeatBaselines(["env"], decay=0.5)
+    for expected in (scores, [0.75, -0.25, -0.75, 0.25]):  # The means are 0, and then ±0.25.
+        selection, *_ = select(
+            tokenizer, episodes, "reward.normalization=identity", baselines=baselines
+        )
+        assert selection.batch.rewards_N[1::2].tolist() == selection.scores_E.tolist() == expected
+        assert [episode.score for episode in selection.episodes] == scores
+
+
+def test_a_task_beyond_the_set_leaves_the_curriculum_as_it_was():
+    order = BySuccess({"a": 1}, {"a": 50}, {"a": 2}, CurriculumSettings(by="success"), seed=0)
+    order.observe(played([("a", 51), ("a", 52)], lambda task: 0))
+    assert order.position()["low_weight"] == {"a": [1]}
 
 
 def test_a_resumed_run_with_other_groups_neither_repeats_nor_skips_a_task(tmp_path):
