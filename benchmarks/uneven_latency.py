@@ -8,7 +8,6 @@ Both sides use the same loop, threads, model and delays. Lockstep only adds a ba
 import argparse
 import asyncio
 import time
-from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -17,11 +16,7 @@ import torch
 
 from ragenv import TextEnv
 from ragenv.config import ContextSettings, EnvSettings, StreamSettings, TurnSettings
-from ragenv.rollout import ContextManager, EnvStateManager, Sampler, Sampling, Turn
-from ragenv.rollout.episode import Move
-from ragenv.rollout.instance import Instance
-from ragenv.rollout.loop import play_all
-from ragenv.rollout.players import SamplingPlayer
+from ragenv.rollout import ContextManager, EnvStateManager, Reply, Request, Sampler, play
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.tiny import tiny_model, tiny_tokenizer
 from ragenv_train.samplers.torch_engine import TorchEngine
@@ -44,14 +39,15 @@ class Uneven(TextEnv):
         return "Go on.", 0.0, False, False, {}
 
 
-class Lockstep(SamplingPlayer):
-    def __init__(self, context: ContextManager, sampler: Sampler) -> None:
-        super().__init__(context, sampler, Sampling())
-        self._barrier = asyncio.Barrier(EPISODES)
+class Lockstep:
+    """A sampler that waits until every episode has asked for its next reply."""
 
-    async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, self._barrier = sampler, asyncio.Barrier(EPISODES)
+
+    async def sample(self, request: Request) -> Reply:
         await self._barrier.wait()
-        return await super().move(instance, turns, seed)
+        return await self._sampler.sample(request)
 
 
 def main() -> None:
@@ -62,7 +58,6 @@ def main() -> None:
     context = ContextManager(
         tokenizer, ContextSettings(dialect="bare", think=False, restrict_actions=True)
     )
-    agent = SamplingPlayer(context, engine, Sampling())
     stream, turn = (
         StreamSettings(groups=EPISODES, group_size=1),
         TurnSettings(max_turns=TURNS, max_actions=1),
@@ -73,12 +68,8 @@ def main() -> None:
             for name, times in seconds.items():
                 engine.rest()
                 start = time.perf_counter()
-                asyncio.run(
-                    play_all(
-                        manager.instances(step),
-                        agent if name == "free" else Lockstep(context, engine),
-                    )
-                )
+                sampler = engine if name == "free" else Lockstep(engine)
+                asyncio.run(play(manager, context, sampler, step=step))
                 times.append(time.perf_counter() - start)
     free, lockstep = map(median, seconds.values())
     print(

@@ -1,7 +1,7 @@
 """What a text environment is."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
@@ -14,6 +14,7 @@ class TextEnv(gymnasium.Env[str, str]):
     `reset(seed=s)` must give the same task in every process, and should name it by content in
     `info["task_id"]`. `step` takes one bare action and never raises on a bad one. Its `info` may
     hold `success`, `valid` (the action was understood) and `effective` (it changed something).
+    With tools, an observation is a tool's result, unless `info["role"]` is `"user"`.
     """
 
     instructions: str = ""
@@ -52,6 +53,13 @@ class TextEnv(gymnasium.Env[str, str]):
     picture: str = ""
     """The state as a grid for the report to draw: Sokoban's notation, with `o` a hole."""
 
+    only_answers: bool = False
+    """With tools, True if every action is the final answer, even one that looks like a call."""
+
+    self_play_seats: int = 1
+    """In training, this many episodes share each game. `reset` is then given the options `seat`,
+    and `shared`, a dict in which the environments of all the seats keep their game."""
+
     def __init__(self) -> None:
         self.observation_space = TextSpace()
         self.action_space = TextSpace()
@@ -59,9 +67,45 @@ class TextEnv(gymnasium.Env[str, str]):
     def prepare(self, seeds: Sequence[int]) -> None:
         """Called with the seeds of the coming resets, to do their slow work all at once."""
 
+    def note_reply(self, text: str) -> None:
+        """Called with each whole reply, before `step` gets the actions in it."""
+
+    def on_idle(self) -> None:
+        """Called when the environment is put aside for a later episode."""
+
     def end_episode(self) -> None:
         """Called when an episode with tools ends for any reason, to free the tools' resources."""
 
     def solve(self) -> list[str] | None:
         """The oracle: actions that win from the current state, or None if none are known."""
         return None
+
+    @property
+    def is_waiting(self) -> bool:
+        """In self-play, whether it is another seat's turn."""
+        return False
+
+    def catch_up(self) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        """In self-play, what the other seats' moves have brought, in the form that `step` returns."""
+        raise NotImplementedError
+
+    def forfeit(self) -> None:
+        """In self-play, end the game because the seat whose turn it is has left."""
+        raise NotImplementedError
+
+
+def declared(env: gymnasium.Env[Any, Any]) -> TextEnv:
+    """What `env` declares, under any wrappers. What it leaves out has `TextEnv`'s default."""
+    inner = env.unwrapped
+    return inner if isinstance(inner, TextEnv) else cast(TextEnv, _WithDefaults(inner))
+
+
+class _WithDefaults:
+    _defaults = TextEnv()
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        own = getattr(self._env, name, None)
+        return getattr(self._defaults, name) if own is None else own

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ragenv.chat.message import Message
+from ragenv.chat.openai import as_openai
 from ragenv.config import StreamSettings
 from ragenv.config.presets import PlaySettings
 from ragenv.envs.countdown import CountdownEnv
@@ -17,10 +20,11 @@ from ragenv.envs.tool_env import ToolEnv
 from ragenv.errors import Outage, UsageError
 from ragenv.files.text import write_text
 from ragenv.rollout import Ending, EnvStateManager
-from ragenv.rollout.conversation import append_message
+from ragenv.rollout.conversation import Conversation
+from ragenv.rollout.game import Game
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
-from ragenv.rollout.players import TextAgent, oracle
+from ragenv.rollout.scripts import TextPlayer, oracle
 from ragenv.splits import Split
 from ragenv.tasks.parquet import write_parquet
 
@@ -160,23 +164,35 @@ def _game(env: TextWorldEnv, seed: int, instances: Path) -> Record:
 
 def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterator[Record]:
     """Whole chats for any trainer, with what ragenv needs to play them again in its own tokens."""
-    agent = TextAgent(oracle, settings.context.updated({"history_window": None}))
+    actions = defaultdict[Instance, list[str]](list)
+    conversations: dict[Game, Conversation] = {}
+
+    async def script(instance: Instance, seed: int) -> Sequence[str]:
+        actions[instance] += (chosen := await oracle(instance, seed))
+        return chosen
+
+    def whole_history(conversation: Conversation) -> tuple[Message, ...]:
+        conversations[conversation.game] = conversation
+        return conversation.since(0)
+
     for start in range(0, len(instances), _EPISODES_AT_ONCE):
         batch = instances[start : start + _EPISODES_AT_ONCE]
-        for instance, episode in zip(batch, asyncio.run(play_all(batch, agent)), strict=True):
+        episodes = asyncio.run(play_all(batch, TextPlayer(script, settings.context), whole_history))
+        for instance, episode in zip(batch, episodes, strict=True):
             if episode.ending is Ending.ERROR:
                 raise Outage(episode.error)
             if episode.success:
-                conversation = agent.conversation(instance.situations[0].briefing)
-                chat = conversation.messages(instance.situations, episode.turns[:-1])
-                append_message(chat, "assistant", episode.turns[-1].text)
+                conversation = conversations.pop(instance.game)
+                chat_format = conversation.model.format
+                said = chat_format.laid_out([*conversation.since(0), conversation.reply(-1)])
+                chat = chat_format.with_system(said, instance.game.tools)
                 yield {
                     "format_version": FORMAT_VERSION,
-                    "messages": [{"role": role, "content": content} for role, content in chat],
+                    "messages": as_openai(chat),
                     "tag": episode.tag,
                     "env_seed": episode.env_seed,
                     "task_id": episode.task_id,
-                    "actions": [action for t in episode.turns for action in t.outcome.executed],
+                    "actions": actions.pop(instance),
                 }
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -30,6 +30,10 @@ def function_schema(name: str, description: str, **strings: str) -> dict[str, An
     parameters = {"type": "object", "properties": properties, "required": list(strings)[:1]}
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def tool_names(schemas: Sequence[str]) -> list[str]:
+    return [json.loads(schema)["function"]["name"] for schema in schemas]
 
 
 def is_call(action: str) -> bool:

@@ -2,25 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from enum import StrEnum, auto
 from typing import NamedTuple
 
 from ragenv.chat import calls, fences
 from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.calls import CallError
+from ragenv.chat.message import ToolChoice
 from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
 
 _TAG = re.compile(r"</?(?:think|answer)>")
 _ANSWER = re.compile(r"\s*<answer>(.*?)</answer>", re.DOTALL)
 _EMPTY_CALL = calls.OPEN + calls.CLOSE  # The environment answers that a call is needed.
-
-
-class Demand(StrEnum):
-    """Whether a reply must be a tool call, must be the final answer, or may be either."""
-
-    EITHER = auto()
-    CALL = auto()
-    ANSWER = auto()
 
 
 class ParsedReply(NamedTuple):
@@ -52,7 +44,7 @@ class Dialect:
         return f"{THINK}{reasoning}{END_THINK}" if self.think else ""
 
     def read(
-        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+        self, reply: str, choice: ToolChoice, cut_off: bool, tools: Sequence[str] = ()
     ) -> ParsedReply:
         """Find the actions.
 
@@ -73,7 +65,7 @@ class _ActionList(Dialect):
         self._separator = separator
 
     def read(
-        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+        self, reply: str, choice: ToolChoice, cut_off: bool, tools: Sequence[str] = ()
     ) -> ParsedReply:
         text = reply.partition(END_THINK)[2] if self.think else reply
         actions = self._find_list(text, cut_off).split(self._separator)
@@ -116,12 +108,12 @@ class FunctionCalls(Dialect):
         self._format = call_format
 
     def read(
-        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+        self, reply: str, choice: ToolChoice, cut_off: bool, tools: Sequence[str] = ()
     ) -> ParsedReply:
-        found = {} if demand is Demand.ANSWER else self._format.read(reply, tools, cut_off)
+        found = {} if choice == "none" else self._format.read(reply, tools, cut_off)
         if found:
             return ParsedReply(tuple(found.values()), tuple(found))
-        if demand is Demand.CALL:
+        if choice == "expected":
             return ParsedReply((_EMPTY_CALL,))
         answer = self._format.answer(reply)
         return ParsedReply((calls.ANSWER_MARK + answer if calls.is_call(answer) else answer,))
@@ -142,9 +134,9 @@ class CodeFences(Dialect):
     stop_strings = (fences.OUTPUT_FENCE,)
 
     def read(
-        self, reply: str, demand: Demand, cut_off: bool, tools: Sequence[str] = ()
+        self, reply: str, choice: ToolChoice, cut_off: bool, tools: Sequence[str] = ()
     ) -> ParsedReply:
-        if demand is Demand.ANSWER or (demand is Demand.EITHER and not self._stopped(reply)):
+        if choice == "none" or (choice == "auto" and not self._stopped(reply)):
             return ParsedReply((reply,))
         code = fences.find_code(reply)
         # Code may be run in the midst of reasoning, but not from reasoning that was cut off.

@@ -17,18 +17,18 @@ from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.call_formats.native import ONE_CALL, NativeCallFormat
 from ragenv.chat.call_formats.rendering import PROBE_TOOLS, CallRenderer
 from ragenv.chat.dialects import Dialect
+from ragenv.chat.format import results_in_tags
+from ragenv.chat.message import ChatRefused, Ids, Message
 from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
 from ragenv.files.text import read_text
-from ragenv.rollout.conversation import results_in_tags
-from ragenv.rollout.episode import Ids
-from ragenv.rollout.situation import Message
 
 _REPLY, _SYSTEM = "RagenvReplyProbe", "RagenvSystemProbe"
 _SPLIT = "\ufdd0"  # A Unicode noncharacter. The text on either side is encoded separately.
 _REPLY_TAGS = {THINK, END_THINK, "<answer>", "</answer>", calls.OPEN, calls.CLOSE}
-_PROBE_CHAT = (("user", "A"), ("assistant", _REPLY))
+_QUESTION = Message.of("user", "A")
+_PROBE_CHAT = (_QUESTION, Message.of("assistant", _REPLY))
 _UNUSUAL_ORDERS = (
     ("system",),
     ("system", "system", "assistant", "assistant", "system", "user", "user", "system", "user"),
@@ -55,12 +55,11 @@ class ChatTemplate:
         path = settings.chat_template
         self._source = None if path is None else read_text(Path(path))
         # The members of a group, and all episodes that reach one state, ask for the same ids.
-        self.prompt = functools.lru_cache(maxsize=4096)(self._prompt)
         self.bridge = functools.lru_cache(maxsize=4096)(self._bridge)
         self.decode = functools.lru_cache(maxsize=1024)(self._decode)
 
         self._has_system_role = True
-        conversation = self._render([*_PROBE_CHAT, ("user", "B")], ending="header")
+        conversation = self._render([*_PROBE_CHAT, Message.of("user", "B")], ending="header")
         if _REPLY not in conversation:
             raise UsageError("The chat template drops the assistant's messages.")
         self._has_system_role = self._shows_system_message()
@@ -88,7 +87,7 @@ class ChatTemplate:
         Some templates open a think block themselves: it is then used, or else closed.
         """
         opening = dialect.opening
-        prompt = self._render([("user", "A")])
+        prompt = self._render([_QUESTION])
         if not prompt.rstrip().endswith(THINK):
             return opening, opening
         if dialect.think:
@@ -101,8 +100,9 @@ class ChatTemplate:
             return True  # Rendering anew would need each call as data, and a malformed one is not.
         prefill, start = self.open_reply(dialect)
         sampled = dialect.write([_REPLY], "so").removeprefix(dialect.opening)
-        later = self._render([("user", "A"), ("assistant", start + sampled), (role, "B")])
-        return later.startswith(self._render([("user", "A")]) + prefill + sampled)
+        reply = Message.of("assistant", start + sampled)
+        later = self._render([_QUESTION, reply, Message.of(role, "B")])
+        return later.startswith(self._render([_QUESTION]) + prefill + sampled)
 
     def encode(self, text: str, markers: frozenset[str] = frozenset()) -> Ids:
         """Encode plain text, in which no control token is recognised but the `markers`."""
@@ -119,7 +119,7 @@ class ChatTemplate:
     def _decode(self, ids: Ids) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _prompt(
+    def prompt(
         self,
         messages: tuple[Message, ...],
         tools: tuple[str, ...],
@@ -136,8 +136,10 @@ class ChatTemplate:
 
     def _escaped(self, messages: Sequence[Message], markers: frozenset[str]) -> list[Message]:
         return [
-            (role, self._escape(text, markers if role == "assistant" else frozenset()))
-            for role, text in messages
+            Message.of(
+                m.role, self._escape(m.text, markers if m.role == "assistant" else frozenset())
+            )
+            for m in messages
         ]
 
     def _bridge(
@@ -154,7 +156,7 @@ class ChatTemplate:
         escaped = self._escaped(messages, self.call_format.markers)
         if called and self._native:
             names = list(map(self._escape, called))
-            results = [text for _, text in escaped]
+            results = [message.text for message in escaped]
             between = self._native.renderer.after_calls(
                 names, results, self._settings.prompt_ending
             )
@@ -169,7 +171,7 @@ class ChatTemplate:
         ending: str | None = None,
     ) -> str:
         ending = ending or self._settings.prompt_ending
-        chat = [m if isinstance(m, dict) else {"role": m[0], "content": m[1]} for m in messages]
+        chat = [m if isinstance(m, dict) else {"role": m.role, "content": m.text} for m in messages]
         if not self._has_system_role:
             chat = _with_system_from_user(chat)
         try:
@@ -192,11 +194,13 @@ class ChatTemplate:
                 ) from None
             name = self._settings.chat_template or "The model's chat template"
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise UsageError(f"{name} failed{line}: {error}") from error
+            raise ChatRefused(f"{name} failed{line}: {error}") from error
 
     def _shows_system_message(self) -> bool:
         try:
-            return _SYSTEM in self._render([("system", _SYSTEM), ("user", "A")], ending="header")
+            return _SYSTEM in self._render(
+                [Message.of("system", _SYSTEM), _QUESTION], ending="header"
+            )
         except UsageError:
             return False
 
@@ -204,7 +208,7 @@ class ChatTemplate:
         """Whether messages with these roles are neither refused, nor dropped, nor moved."""
         texts = [f"RagenvProbe{number}" for number in range(len(roles))]
         try:
-            written = self._render(list(zip(roles, texts, strict=True)), PROBE_TOOLS, "header")
+            written = self._render(list(map(Message.of, roles, texts)), PROBE_TOOLS, "header")
         except UsageError:
             return False
         return re.findall(r"RagenvProbe\d", written) == texts
@@ -260,35 +264,35 @@ def _with_system_from_user(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _in_usual_order(messages: Sequence[Message]) -> tuple[Message, ...]:
     """Any chat that a hosted API accepts, as one system message at most, and then turns."""
-    system = list(itertools.takewhile(lambda message: message[0] == "system", messages))
-    return _joined(system) + (_taking_turns(messages[len(system) :]) or (("user", ""),))
+    system = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    return _joined(system) + (_taking_turns(messages[len(system) :]) or (Message.of("user", ""),))
 
 
 def _taking_turns(messages: Sequence[Message]) -> tuple[Message, ...]:
     """The user speaks first, and nobody speaks twice in a row. System messages become the user's."""
-    chat = [("user" if role == "system" else role, text) for role, text in messages]
-    if chat and chat[0][0] == "assistant":
-        chat.insert(0, ("user", ""))
+    chat = [each._replace(role="user") if each.role == "system" else each for each in messages]
+    if chat and chat[0].role == "assistant":
+        chat.insert(0, Message.of("user", ""))
     return _joined(chat)
 
 
 def _joined(messages: Sequence[Message]) -> tuple[Message, ...]:
     """Each run of messages in one role becomes one message. Tools' results stay apart."""
     chat: list[Message] = []
-    for role, run in itertools.groupby(messages, key=lambda message: message[0]):
+    for role, run in itertools.groupby(messages, key=lambda message: message.role):
         if role == "tool":
             chat += run
         else:
-            chat.append((role, "\n\n".join(text for _, text in run if text)))
+            chat.append(Message.of(role, "\n\n".join(each.text for each in run if each.text)))
     return tuple(chat)
 
 
 def _with_results_from_user(messages: Sequence[Message]) -> tuple[Message, ...]:
     """Each run of messages in the role `tool` becomes one message from the user."""
     chat: list[Message] = []
-    for role, run in itertools.groupby(messages, key=lambda message: message[0]):
+    for role, run in itertools.groupby(messages, key=lambda message: message.role):
         if role == "tool":
-            chat.append(("user", results_in_tags([text for _, text in run])))
+            chat.append(Message.of("user", results_in_tags([each.text for each in run])))
         else:
             chat += run
     return tuple(chat)

@@ -15,11 +15,15 @@ from pydantic import PositiveInt, model_validator
 from ragenv.config.commands import Command
 from ragenv.config.validation import Settings
 from ragenv.endpoint import open_files
+from ragenv.endpoint.recording import Recording
 from ragenv.envs.base import StepResult, TaskEnv
 from ragenv.envs.reward_functions import Score, read_score
 from ragenv.errors import Outage, UsageError, require
 from ragenv.rollout import Ending
-from ragenv.rollout.recording import Recording
+from ragenv.rollout.episode import with_added
+from ragenv.rollout.instance import Instance
+from ragenv.rollout.loop import OwnLoop
+from ragenv.rollout.model import Model
 from ragenv.splits import Split, SplitVersion, split_version, task_id, text_id
 from ragenv.tasks.chats import before_reply, is_chat, read_chat
 from ragenv.tasks.columns import Columns, guess_column
@@ -93,8 +97,10 @@ class Running(Protocol):
         """End it, and the processes that it has started."""
 
 
-class AgentEnv(TaskEnv[AgentTask]):
+class AgentEnv(TaskEnv[AgentTask], OwnLoop):
     """`options` are the fields of `AgentOptions`. It has no `step`: the agent plays by itself."""
+
+    tools = ()  # The agent offers its own with each call.
 
     def __init__(
         self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
@@ -144,7 +150,24 @@ class AgentEnv(TaskEnv[AgentTask]):
         given = self._recording.call_count if self._recording else 0
         return [as_text(reply) for reply in replies if reply is not None][given:]
 
-    async def run_own_agent(self, recording: Recording, seconds: float) -> Score | None:
+    async def play_turns(self, instance: Instance, model: Model) -> None:
+        """Let the agent play. Its calls to the model become the turns."""
+        game, turns = instance.game, instance.turns
+        recording = Recording(instance, model)
+        try:
+            score = await self._score(recording, game.settings.seconds)
+        finally:
+            recording.close()
+            turns += recording.turns()
+        game.observation = ""
+        if score is None:
+            game.ending = recording.limit_reached
+            return
+        game.ending, game.success = Ending.TERMINATED, score.success
+        game.metrics |= score.parts
+        turns[-1] = with_added(turns[-1], reward=float(score.value))
+
+    async def _score(self, recording: Recording, seconds: float) -> Score | None:
         """The agent's score, or None if it gave up because the episode had reached a limit."""
         usual = _PROGRAMS_AT_ONCE if self._options.command else _FUNCTIONS_AT_ONCE
         fitting = open_files.episodes_that_fit(recording.max_calls)
@@ -182,7 +205,7 @@ class AgentEnv(TaskEnv[AgentTask]):
     async def _play(self, recording: Recording, seconds: float, max_connections: int) -> Any:
         server = self._server.shared_server()
         while True:
-            with server.session(recording) as key:
+            with server.key_for(recording) as key:
                 running = self._start(self.task.row.values, server.url, key, max_connections)
                 try:
                     if await _ends_in_time(running, recording, seconds):

@@ -23,9 +23,9 @@ from ragenv.endpoint.apis import ApiRequest, Json
 from ragenv.endpoint.apis.chat_completions import ChatCompletionsRequest
 from ragenv.endpoint.apis.messages import MessagesRequest
 from ragenv.endpoint.apis.responses import ResponsesRequest
-from ragenv.endpoint.sessions import Session
-from ragenv.rollout.chat import Refusal
-from ragenv.rollout.recording import Recording
+from ragenv.endpoint.recording import Recording
+from ragenv.endpoint.replies import Refusal
+from ragenv.endpoint.requests import EpisodeRequests
 
 MAX_REQUEST_BYTES = 8 << 20
 ROUTES: dict[str, type[ApiRequest]] = {
@@ -52,7 +52,7 @@ _MODELS = {
 
 class Server:
     def __init__(self) -> None:
-        self._sessions: dict[str, Session] = {}
+        self._episodes: dict[str, EpisodeRequests] = {}
         listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         # Otherwise each answer's body waits 40 ms for the client to acknowledge its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -73,14 +73,14 @@ class Server:
         threading.Thread(target=serve, name="ragenv-endpoint", daemon=True).start()
 
     @contextlib.contextmanager
-    def session(self, recording: Recording) -> Iterator[str]:
+    def key_for(self, recording: Recording) -> Iterator[str]:
         """A new key, whose calls go to `recording` until the block ends."""
         key = f"sk-ragenv-{secrets.token_hex(16)}"
-        self._sessions[key] = Session(recording)
+        self._episodes[key] = EpisodeRequests(recording)
         try:
             yield key
         finally:
-            del self._sessions[key]
+            del self._episodes[key]
 
     async def _handle(self, request: Request) -> Response:
         # Anthropic's client adds /v1 to an address, also to one that was meant for OpenAI's.
@@ -95,14 +95,14 @@ class Server:
             return Response(status_code=499)
 
     async def _respond(self, request: Request, path: str) -> Response:
-        session = self._session_of(request)
+        episode = self._episode_of(request)
         if (request.method, path) == ("GET", "/v1/models"):
             return _json(_MODELS)
         if request.method == "GET" and path.startswith("/v1/models/"):
             return _json(_MODEL)  # Any name gets the model in training.
         if request.method == "POST" and path in COUNTING_ROUTES:
             counted = COUNTING_ROUTES[path].parse(await _read(request))
-            return _json(await session.count_tokens(counted))
+            return _json(await episode.count_tokens(counted))
         if request.method != "POST" or path not in ROUTES:
             routes = ", ".join([*ROUTES, *COUNTING_ROUTES])
             raise Refusal(f"This endpoint serves GET /v1/models, and POST to {routes}.", status=404)
@@ -110,7 +110,7 @@ class Server:
         asked = ROUTES[path].parse(body)
         headers = request.headers
         is_retry = headers.get("x-stainless-retry-count", "0") != "0"
-        sent = session.send(asked, body, headers.get("idempotency-key"), is_retry)
+        sent = episode.send(asked, body, headers.get("idempotency-key"), is_retry)
         hung_up = asyncio.ensure_future(request.receive())
         await asyncio.wait([sent.answer, hung_up], return_when=asyncio.FIRST_COMPLETED)
         hung_up.cancel()
@@ -124,11 +124,11 @@ class Server:
             return Response("".join(asked.events(answer)), media_type="text/event-stream")
         return _json(answer)
 
-    def _session_of(self, request: Request) -> Session:
+    def _episode_of(self, request: Request) -> EpisodeRequests:
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
         for key in (bearer, request.headers.get("x-api-key", "")):
-            if session := self._sessions.get(key):
-                return session
+            if episode := self._episodes.get(key):
+                return episode
         raise Refusal(
             "This key is unknown, or its episode is over.", status=401, code="invalid_api_key"
         )

@@ -1,37 +1,30 @@
-"""A model behind an OpenAI-compatible endpoint, as an agent."""
+"""A model behind an OpenAI-compatible endpoint, as a player."""
 
 import asyncio
-import dataclasses
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ragenv.api_models.client import ApiClient
 from ragenv.api_models.replies import ApiReply, PromptTooLong
 from ragenv.chat.call_formats import CallFormat
+from ragenv.chat.format import ChatFormat
 from ragenv.config import ContextSettings
 from ragenv.config.api_model import OPENAI_KEY, ApiModel
 from ragenv.config.validation import plain_url
 from ragenv.console.command import printable
 from ragenv.errors import Outage, UsageError
-from ragenv.evaluation import api_messages
-from ragenv.evaluation.api_messages import Completion
+from ragenv.evaluation.remote_model import LoggedReply, RemoteModel, as_logged
 from ragenv.files.runs import append_line, read_lines
-from ragenv.rollout import Ending, Stop, Turn
-from ragenv.rollout.chat import Answer, LimitReached, ModelCall, Refusal
-from ragenv.rollout.conversation import make_conversation
-from ragenv.rollout.episode import Move
 from ragenv.rollout.instance import Instance
-from ragenv.rollout.players import text_answer, text_move
+from ragenv.rollout.model import Model
 from ragenv.runtime.http import HttpError
 from ragenv.splits import task_id
 
 logger = logging.getLogger(__name__)
 
-_API_CALLS = CallFormat(shows_tools=True, shows_results=True)
 _MAX_FAILURES = 20
 
 
@@ -69,80 +62,46 @@ class ApiPlayer:
         self._settings = settings
         self._temperature = temperature
         self._log = log
-        self._completions = {line["request"]: line for line in read_lines(log)}
+        self._replies = {line["request"]: line for line in read_lines(log)}
         self._slots = asyncio.Semaphore(concurrency)
         self._first_request = asyncio.Lock()
         self._has_answered = False
         self._failures_in_a_row = 0
         self._limit_name = "max_tokens"
         self._warned_of: set[str] = set()
-        self._by_episode: WeakKeyDictionary[Instance, list[Completion]] = WeakKeyDictionary()
 
     @property
     def tokens(self) -> dict[str, int]:
-        logged = self._completions.values()
+        logged = self._replies.values()
         return {kind: sum(line[kind] for line in logged) for kind in ("prompt", "completion")}
 
-    async def move(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Move | None:
-        situation = instance.situations[-1]
-        settings = self._settings.updated({**situation.briefing.context, "observations": "message"})
+    def model_for(self, instance: Instance) -> Model:
+        game = instance.game
+        settings = self._settings.updated({**game.settings.context, "observations": "message"})
         if settings.restrict_actions:
             raise UsageError(
                 "An API cannot be restricted to listed actions: context.restrict_actions=false."
             )
-        conversation = make_conversation(settings, situation.briefing, _API_CALLS)
-        earlier = self._by_episode.setdefault(instance, [])
-        messages = api_messages.of_episode(conversation, instance.situations, turns, earlier)
-        request = {"messages": messages, "seed": seed >> 32}
-        if tools := conversation.native_tools(situation.briefing):
-            request["tools"] = list(map(json.loads, tools))
-        if (completion := await self._complete(request, settings.max_reply_tokens)) is None:
-            return None
-        earlier.append(completion)
-        text, stop = api_messages.as_sampled(completion, conversation.dialect)
-        return text_move(text, stop, conversation.dialect, situation.demand)
+        chat_format = ChatFormat(settings, game.tools is not None, CallFormat(shows_tools=True))
+        return RemoteModel(chat_format, self._complete)
 
-    async def answer(self, instance: Instance, turns: Sequence[Turn], call: ModelCall) -> Answer:
-        chat = call.request
-        if chat.prefill:
-            raise Refusal("An API model cannot go on from the start of a reply.", param="messages")
-        settings = self._settings.updated(call.briefing.context)
-        earlier = self._by_episode.setdefault(instance, [])
-        request = {
-            "messages": api_messages.of_chat(chat.messages, earlier),
-            "seed": call.seed >> 32,
-        }
-        request |= api_messages.tool_fields(chat)
-        limit = chat.reply_limit(settings.max_reply_tokens)
-        if (completion := await self._complete(request, limit)) is None:
-            message = "The prompt is longer than the model's maximum context length."
-            raise LimitReached(Ending.CONTEXT_LIMIT, message)
-        earlier.append(completion)
-        stop = Stop.LENGTH if completion["cut"] else Stop.END_TOKEN
-        move, reply = text_answer(
-            completion["text"] + api_messages.calls_in_tags(completion), stop, chat, think=False
-        )
-        tokens = {"prompt_tokens": completion["prompt"], "reply_tokens": completion["completion"]}
-        return Answer(move, dataclasses.replace(reply, **tokens))
-
-    async def _complete(self, request: dict[str, Any], limit: int) -> Completion | None:
+    async def _complete(self, request: dict[str, Any], limit: int) -> LoggedReply | None:
         digest = task_id(json.dumps(request))
-        if digest in self._completions:
-            return self._completions[digest]
+        if digest in self._replies:
+            return self._replies[digest]
         async with self._first_request:  # Until one request has worked, they go one at a time.
             if not self._has_answered:
-                completion = await self._ask(request, limit)
-                return self._record(digest, completion)
+                return self._record(digest, await self._ask(request, limit))
         async with self._slots:
             return self._record(digest, await self._ask(request, limit))
 
-    def _record(self, digest: str, completion: Completion | None) -> Completion | None:
-        if completion is not None:
-            self._completions[digest] = completion
-            append_line(self._log, {"request": digest, **completion})
-        return completion
+    def _record(self, digest: str, logged: LoggedReply | None) -> LoggedReply | None:
+        if logged is not None:
+            self._replies[digest] = logged
+            append_line(self._log, {"request": digest, **logged})
+        return logged
 
-    async def _ask(self, request: dict[str, Any], limit: int) -> Completion | None:
+    async def _ask(self, request: dict[str, Any], limit: int) -> LoggedReply | None:
         """Send the request. Returns None if the prompt is too long for the model."""
         try:
             try:
@@ -160,7 +119,7 @@ class ApiPlayer:
             self._warn_once(
                 "It is scored as a reply.", f"The model refused a task: {reply.refusal}"
             )
-        return api_messages.as_completion(reply)
+        return as_logged(reply)
 
     async def _send(self, request: dict[str, Any], limit: int) -> ApiReply:
         fields = {"temperature": self._temperature, **request, self._limit_name: limit}

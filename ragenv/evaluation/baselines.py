@@ -15,11 +15,11 @@ from ragenv.evaluation import scores
 from ragenv.evaluation.blind import Plan, beam_search, outcome
 from ragenv.evaluation.lookup import LookupTable
 from ragenv.evaluation.seen import first_observation
-from ragenv.rollout import Episode, Turn
+from ragenv.rollout import Episode
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
-from ragenv.rollout.players import TextAgent, oracle, portion
 from ragenv.rollout.pool import EnvPool
+from ragenv.rollout.scripts import TextPlayer, oracle, portion
 
 POLICIES = ("random", "blind", "lookup", "oracle")
 
@@ -98,7 +98,7 @@ class Baselines:
             tag: _TrainingPlans(tag, env, lookup_tasks) for tag, env in settings.envs.items()
         }
 
-    def agent(self, policy: str) -> TextAgent:
+    def agent(self, policy: str) -> TextPlayer:
         for training in self._training.values():  # Made now, and not in the middle of an episode.
             if policy == "blind":
                 _ = training.best
@@ -110,7 +110,7 @@ class Baselines:
             "lookup": self._lookup,
             "oracle": oracle,
         }
-        return TextAgent(scripts[policy], self._context)
+        return TextPlayer(scripts[policy], self._context)
 
     def play(self, make_instances: Callable[[], list[Instance]]) -> dict[str, list[Episode]]:
         """Each policy's episodes. A policy that makes no valid action is left out.
@@ -143,21 +143,20 @@ class Baselines:
             }
         return figures
 
-    async def _lookup(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
+    async def _lookup(self, instance: Instance, seed: int) -> Sequence[str]:
         table = self._training[instance.slot.tag].table
-        count = instance.situations[-1].briefing.actions_per_turn
-        known = portion(instance, table.actions(instance.observation, count))
-        return known or await self._random(instance, turns, seed)
+        count = instance.game.actions_per_turn
+        known = portion(instance, table.actions(instance.game.observation, count))
+        return known or await self._random(instance, seed)
 
-    async def _random(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
+    async def _random(self, instance: Instance, seed: int) -> Sequence[str]:
         """Draw from the listed actions, or else from those in the oracle's training plans."""
-        situation = instance.situations[-1]
-        options = situation.actions or [
+        options = instance.game.actions or [
             action for plan in self._training[instance.slot.tag].solutions for action in plan
         ]
-        count = situation.briefing.actions_per_turn
+        count = instance.game.actions_per_turn
         return portion(instance, random.Random(seed).choices(options, k=count) if options else ())
 
-    async def _blind(self, instance: Instance, turns: Sequence[Turn], seed: int) -> Sequence[str]:
-        done = sum(len(turn.outcome.proposed) for turn in turns)
+    async def _blind(self, instance: Instance, seed: int) -> Sequence[str]:
+        done = sum(len(turn.outcome.proposed) for turn in instance.turns)
         return portion(instance, self._training[instance.slot.tag].best[done:])

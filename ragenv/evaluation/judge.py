@@ -13,6 +13,7 @@ from typing import Any
 
 from ragenv.api_models.client import ApiClient
 from ragenv.api_models.replies import ApiReply, PromptTooLong
+from ragenv.chat.message import CUT_MARK
 from ragenv.chat.reasoning import THINK, in_reasoning
 from ragenv.config.files import cache_root
 from ragenv.config.settings import JudgeSettings
@@ -21,7 +22,6 @@ from ragenv.files.text import read_text, write_text
 from ragenv.rollout import Ending, Episode
 from ragenv.rollout.episode import with_added
 from ragenv.rollout.rewards import members_by_group
-from ragenv.rollout.situation import CUT_MARK
 from ragenv.splits import task_id
 
 _TRIES_FOR_A_VERDICT = 2

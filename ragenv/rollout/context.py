@@ -1,17 +1,14 @@
 """The context manager turns text into prompts, and episodes into masked and rewarded tokens."""
 
-import logging
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
+from ragenv.chat.renderer import Renderer
 from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings, RewardSettings
-from ragenv.rollout.chat_prompter import ChatPrompter
 from ragenv.rollout.episode import Episode
 from ragenv.rollout.rewards import normalize
 from ragenv.rollout.rows import JoinedRows, Row, join_episodes
-from ragenv.rollout.situation import Briefing
-
-logger = logging.getLogger(__name__)
 
 
 class ContextManager:
@@ -31,17 +28,16 @@ class ContextManager:
         self._tokenizer, self._end_ids = tokenizer, tuple(end_ids)
         self._settings = settings or ContextSettings()
         self._rewards = rewards or RewardSettings()
-        self._prompters: dict[Hashable, ChatPrompter] = {}
+        self._renderers: dict[Hashable, Renderer] = {}
         self.template = ChatTemplate(tokenizer, self._settings)
 
-    def prompter(self, briefing: Briefing) -> ChatPrompter:
-        """The prompt format of an episode, which depends on its tag's settings and its tools."""
-        key = (repr(briefing.context), briefing.tools is None)
-        if key not in self._prompters:
-            settings = self._settings.updated(briefing.context)
-            self._prompters[key] = ChatPrompter(self._tokenizer, settings, briefing, self._end_ids)
-            logger.info("Chat history: %s.", self._prompters[key].history)
-        return self._prompters[key]
+    def renderer(self, overrides: Mapping[str, Any], has_tools: bool) -> Renderer:
+        """The renderer for an environment, whose tag may override some context settings."""
+        key = (repr(overrides), has_tools)
+        if key not in self._renderers:
+            settings = self._settings.updated(overrides)
+            self._renderers[key] = Renderer(self._tokenizer, settings, has_tools, self._end_ids)
+        return self._renderers[key]
 
     def rows(self, episodes: Sequence[Episode]) -> list[Row]:
         """Token rows, in order, for the episodes that have a reply and did not end in an error."""

@@ -1,12 +1,12 @@
 """The record of an episode: the ids that the sampler saw and produced, and what came of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import NamedTuple
+from itertools import chain
 
-Ids = tuple[int, ...]
+from ragenv.chat.message import Ids
 
 
 class Stop(StrEnum):
@@ -70,16 +70,6 @@ class Outcome:
     """In an environment with tools, what each executed action gave."""
 
 
-class Move(NamedTuple):
-    """A reply that has been read, and not yet played."""
-
-    prompt: Prompt
-    reply: Reply
-    text: str
-    actions: tuple[str, ...]
-    call_starts: tuple[int, ...]
-
-
 @dataclass(frozen=True, slots=True)
 class Turn:
     observation: str
@@ -137,8 +127,11 @@ class Episode:
 
     def prompt_ids(self, turn: int) -> Ids:
         """All the ids that the sampler saw in that turn."""
-        prompt = self.turns[turn].prompt
-        return (context_ids(self.turns[:turn]) if prompt.continues else ()) + prompt.ids
+        first = last = turn % len(self.turns)
+        while self.turns[first].prompt.continues:
+            first -= 1
+        earlier = (each.prompt.ids + each.reply.ids for each in self.turns[first:last])
+        return (*chain.from_iterable(earlier), *self.turns[turn].prompt.ids)
 
 
 def with_added(turn: Turn, *, reward: float = 0.0, penalty: float = 0.0) -> Turn:
@@ -148,20 +141,9 @@ def with_added(turn: Turn, *, reward: float = 0.0, penalty: float = 0.0) -> Turn
     return replace(turn, outcome=outcome)
 
 
-def context_ids(turns: Sequence[Turn]) -> Ids:
-    """The last turn's whole prompt and its reply, joined from the parts that turns store."""
-    if turns and not (last := turns[-1]).prompt.continues:
-        return last.prompt.ids + last.reply.ids
-    ids: list[int] = []
-    for turn in turns:
-        if not turn.prompt.continues:
-            ids.clear()
-        ids += turn.prompt.ids + turn.reply.ids
-    return tuple(ids)
-
-
-def stored_prompt(ids: Ids, previous: Ids, observed: int) -> Prompt:
+def stored_prompt(whole: Prompt, previous: Ids) -> Prompt:
     """After the ids (1, 2), the prompt (1, 2, 3) is stored as (3,), and (1, 4, 3) whole."""
-    continues = bool(previous) and ids[: len(previous)] == previous
-    new_ids = ids[len(previous) :] if continues else ids
-    return Prompt(new_ids, continues, min(observed, len(new_ids)))
+    if not previous or whole.ids[: len(previous)] != previous:
+        return whole
+    new_ids = whole.ids[len(previous) :]
+    return Prompt(new_ids, True, min(whole.observed, len(new_ids)))

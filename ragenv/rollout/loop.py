@@ -1,19 +1,33 @@
 """The episode loop: one coroutine per episode, none of which waits for another's turn."""
 
+import abc
 import asyncio
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 
+from ragenv.chat import calls
+from ragenv.chat.dialects import CodeFences
+from ragenv.chat.message import Chat, ContextFull, Earlier, Ids, Message
 from ragenv.errors import Outage
 from ragenv.rollout.context import ContextManager
-from ragenv.rollout.episode import Ending, Episode, Stop, Turn, with_added
+from ragenv.rollout.conversation import Conversation
+from ragenv.rollout.episode import Ending, Episode, Stop, Turn, stored_prompt, with_added
+from ragenv.rollout.history import History, last_turns
 from ragenv.rollout.instance import Instance, Slot
+from ragenv.rollout.model import Completion, Model
 from ragenv.rollout.players import Player, SamplingPlayer
-from ragenv.rollout.recording import Recording
 from ragenv.rollout.sampling import Sampler, Sampling
 from ragenv.rollout.state_manager import EnvStateManager
 from ragenv.user.metrics import collect_metrics
+
+
+class OwnLoop(abc.ABC):
+    """An environment that calls the model by itself, as the user's own agent does."""
+
+    @abc.abstractmethod
+    async def play_turns(self, instance: Instance, model: Model) -> None:
+        """Play to the end. Add each reply to `instance.turns`, and set the game's `ending`."""
 
 
 async def play(
@@ -23,14 +37,17 @@ async def play(
     *,
     step: int = 0,
     sampling: Sampling | None = None,
+    history: History = last_turns,
 ) -> list[Episode]:
     """Play all the groups of one step. The episodes come back group by group."""
-    agent = SamplingPlayer(context, sampler, sampling or Sampling())
-    return await play_all(manager.instances(step), agent)
+    player = SamplingPlayer(context, sampler, sampling or Sampling())
+    return await play_all(manager.instances(step), player, history)
 
 
-async def play_all(instances: Iterable[Instance], agent: Player) -> list[Episode]:
-    episodes = [asyncio.ensure_future(play_one(instance, agent)) for instance in instances]
+async def play_all(
+    instances: Iterable[Instance], player: Player, history: History = last_turns
+) -> list[Episode]:
+    episodes = [asyncio.ensure_future(play_one(each, player, history)) for each in instances]
     try:
         return await asyncio.gather(*episodes)
     finally:
@@ -39,74 +56,99 @@ async def play_all(instances: Iterable[Instance], agent: Player) -> list[Episode
         await asyncio.gather(*episodes, return_exceptions=True)
 
 
-async def play_one(instance: Instance, agent: Player) -> Episode:
-    slot = instance.slot
-    turns: list[Turn] = []
+async def play_one(instance: Instance, player: Player, history: History = last_turns) -> Episode:
+    game, slot, turns = instance.game, instance.slot, instance.turns
     error = None
     try:
         with collect_metrics() as logged:
             await instance.reset()
-            if instance.has_own_agent:
-                await _record_own_agent(instance, agent, turns)
+            model = player.model_for(instance)
+            if isinstance(game.env, OwnLoop):
+                await game.env.play_turns(instance, model)
             else:
-                await _play_turns(instance, agent, turns)
+                await _play_turns(instance, model, history)
+            if (penalty := await instance.call(game.finish)) and turns:
+                turns[-1] = with_added(turns[-1], penalty=penalty)
     except Outage as failure:
-        instance.ending = Ending.ERROR
-        error = str(failure)
+        game.ending, error = Ending.ERROR, str(failure)
     finally:
-        instance.release()
-    if turns and instance.closing_penalty:
-        turns[-1] = with_added(turns[-1], penalty=instance.closing_penalty)
-    assert instance.ending is not None
+        instance.close()
+    assert game.ending is not None
     return Episode(
         tag=slot.tag,
         group=slot.group,
         member=slot.member,
         env_seed=slot.env_seed,
-        task_id=instance.task_id,
-        instructions=instance.instructions,
+        task_id=game.task_id,
+        instructions=game.instructions,
         turns=tuple(turns),
-        final_observation=instance.observation,
-        ending=instance.ending,
-        success=instance.success and error is None,
+        final_observation=game.observation,
+        ending=game.ending,
+        success=game.success and error is None,
         error=error,
-        metrics=logged.result() | instance.metrics,
-        final_picture=instance.picture,
-        reference_answer=instance.reference_answer,
-        seat=instance.seat,
+        metrics=logged.result() | game.metrics,
+        final_picture=game.picture,
+        reference_answer=game.reference_answer,
+        seat=game.seat,
     )
 
 
-async def _play_turns(instance: Instance, agent: Player, turns: list[Turn]) -> None:
-    """Play to the end. Each turn is added to `turns` at once, so that a failure loses none."""
+async def _play_turns(instance: Instance, model: Model, history: History) -> None:
+    """Play to the end. Each turn is recorded at once, so that a failure loses none."""
+    game, turns = instance.game, instance.turns
+    game.kept_characters = model.kept_characters
+    conversation = Conversation(game, turns, model)
     seeds = _turn_seeds(instance.slot)
-    await instance.wait_for_turn()
-    while instance.ending is None:
-        observation, picture = instance.observation, instance.picture
-        move = await agent.move(instance, turns, next(seeds))
-        if move is None:
-            instance.ending = Ending.CONTEXT_LIMIT
-            break
-        outcome = await instance.act(move.actions, move.reply.stop is Stop.LENGTH, move.text)
-        call_starts = move.call_starts[: len(outcome.executed)]
-        turns.append(
-            Turn(observation, move.prompt, move.reply, move.text, outcome, call_starts, picture)
+    messages: tuple[Message, ...] = ()
+    ids: Ids = ()  # The last prompt and its reply.
+    await instance.wait_for_other_seats()
+    while game.ending is None:
+        observation, picture = game.observation, game.picture
+        conversation.observe()
+        last_messages, messages = messages, history(conversation)
+        earlier = _earlier(conversation, messages, last_messages, ids)
+        max_actions = min(game.actions_per_turn, game.actions_left)
+        chat = Chat(
+            messages, game.tools, game.tool_choice, next(seeds), earlier, game.actions, max_actions
         )
-        if reward := await instance.wait_for_turn():
+        try:
+            completion = await model.reply(chat)
+        except ContextFull:
+            game.ending = Ending.CONTEXT_LIMIT
+            break
+
+        reply, text = completion.reply, completion.text
+        actions = _actions(completion, conversation)
+        outcome = await instance.call(game.play, actions, reply.stop is Stop.LENGTH, text)
+        prompt = stored_prompt(completion.prompt, ids)
+        call_starts = completion.call_starts[: len(outcome.executed)]
+        turns.append(Turn(observation, prompt, reply, text, outcome, call_starts, picture))
+        ids = completion.prompt.ids + reply.ids
+        if instance.seats and (reward := await instance.wait_for_other_seats()):
             turns[-1] = with_added(turns[-1], reward=reward)
-    await instance.finish()
 
 
-async def _record_own_agent(instance: Instance, model: Player, turns: list[Turn]) -> None:
-    """Let the user's own agent play. Its calls to the model become the turns."""
-    recording = Recording(instance, model)
-    try:
-        score = await instance.run_own_agent(recording)
-    finally:
-        recording.close()
-        turns += recording.turns()
-    if turns:
-        turns[-1] = with_added(turns[-1], reward=score)
+def _earlier(
+    conversation: Conversation,
+    messages: tuple[Message, ...],
+    last_messages: tuple[Message, ...],
+    last_ids: Ids,
+) -> Earlier | None:
+    """The last turn, if `messages` start with its prompt's messages and with its reply."""
+    count = len(last_messages) + 1
+    if not last_messages or len(messages) < count:
+        return None
+    last_reply = conversation.reply(len(conversation.turns) - 1)
+    return Earlier(last_ids, count) if messages[:count] == (*last_messages, last_reply) else None
+
+
+def _actions(completion: Completion, conversation: Conversation) -> tuple[str, ...]:
+    """Spliced code makes one message of all replies, so a final answer takes in the earlier ones."""
+    actions, chat_format = completion.actions, conversation.model.format
+    is_one_message = chat_format.spliced and isinstance(chat_format.dialect, CodeFences)
+    if is_one_message and actions and not calls.is_call(actions[0]):
+        return ("\n".join([*(turn.text for turn in conversation.turns), actions[0]]),)
+    return actions
 
 
 def _turn_seeds(slot: Slot) -> Iterator[int]:

@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from ragenv.config import EnvSettings
+from ragenv.core import declared
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout.results import checked_reset
 from ragenv.splits import Split, using_split_version
@@ -36,14 +37,13 @@ class EnvPool:
             raise UsageError(with_user_frames(f"envs.{tag}: {error}", error)) from error
         self.has_given_text = False
         """Until then, an observation that is not text shows the wrong kind of environment."""
-        first = self._idle[0].unwrapped
-        blocking = bool(getattr(first, "blocking", False))
-        self.threaded = blocking if settings.threaded is None else settings.threaded
-        self.is_slow = self.threaded or bool(getattr(first, "is_slow", False))
+        first = declared(self._idle[0])
+        self.threaded = bool(first.blocking) if settings.threaded is None else settings.threaded
+        self.is_slow = self.threaded or bool(first.is_slow)
         """Whether the baselines must make do with few tasks."""
-        self.has_splits = bool(getattr(first, "has_splits", True))
-        self.task_count: int | None = getattr(first, "task_count", None)
-        self.self_play_seats: int = getattr(first, "self_play_seats", 1)
+        self.has_splits = bool(first.has_splits)
+        self.task_count = first.task_count
+        self.self_play_seats = first.self_play_seats
 
     def acquire(self) -> Env:
         try:
@@ -53,8 +53,7 @@ class EnvPool:
 
     def release(self, env: Env, reusable: bool = True) -> None:
         if reusable:
-            if on_idle := getattr(env.unwrapped, "on_idle", None):
-                on_idle()
+            declared(env).on_idle()
             self._idle.append(env)
             return
         with contextlib.suppress(Exception, SystemExit):  # Its episode reports the first failure.
@@ -62,9 +61,8 @@ class EnvPool:
 
     def prepare(self, seeds: Sequence[int]) -> None:
         env = self.acquire()
-        if prepare := getattr(env.unwrapped, "prepare", None):
-            with contextlib.suppress(Outage):  # The episodes that it concerns will meet it again.
-                prepare(seeds)
+        with contextlib.suppress(Outage):  # The episodes that it concerns will meet it again.
+            declared(env).prepare(seeds)
         self.release(env)
 
     def peek(self, seed: int) -> tuple[str | None, str]:

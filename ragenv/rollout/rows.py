@@ -11,7 +11,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ragenv.rollout.episode import Episode, Ids
+from ragenv.chat.message import Ids
+from ragenv.rollout.episode import Episode
 
 
 @dataclass(frozen=True, slots=True)

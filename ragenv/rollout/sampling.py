@@ -4,7 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ragenv.rollout.episode import Ids, Reply
+from ragenv.chat.message import Ids
+from ragenv.rollout.episode import Reply
 
 
 class Sampling(NamedTuple):

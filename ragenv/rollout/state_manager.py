@@ -9,7 +9,7 @@ from ragenv.config import EnvSettings, StreamSettings, TurnSettings
 from ragenv.errors import UsageError, suggest
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.pool import EnvPool
-from ragenv.rollout.table import Table
+from ragenv.rollout.seats import Seats
 from ragenv.splits import TEST_SEEDS, Split
 
 logger = logging.getLogger(__name__)
@@ -77,12 +77,12 @@ class EnvStateManager:
         members = range(self._stream.group_size)
         for group, (tag, env_seed) in tasks:
             seats = self.pools[tag].self_play_seats if self_play else 1
-            tables = [Table() for _ in members] if seats > 1 else []
+            games = [Seats() for _ in members] if seats > 1 else []
             for seat, member in itertools.product(range(seats), members):
                 slot = Slot(tag, self._seed, round_index, group + seat, member, env_seed)
                 instances.append(instance := self.instance(slot))
-                if tables:
-                    instance.seat, instance.table = seat, tables[member]
+                if games:
+                    instance.seat, instance.seats = seat, games[member]
         return instances
 
     def instance(self, slot: Slot) -> Instance:

@@ -1,8 +1,9 @@
 """Reads a chat from a dataset's cell, in OpenAI's form or in ShareGPT's."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
+from ragenv.chat.message import Message
 from ragenv.errors import UsageError
 from ragenv.tasks.tables import TableRow, structured
 
@@ -19,20 +20,13 @@ _OTHER_NAMES = {
 }
 
 
-class ChatMessage(NamedTuple):
-    role: str
-    text: str
-    calls: tuple[str, ...] = ()
-    """The tool calls that it makes, as JSON actions."""
-
-
 def is_chat(value: Any) -> bool:
     messages = structured(value)
     first = messages[0] if isinstance(messages, list) and messages else None
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
-def read_chat(value: Any, row: TableRow) -> list[ChatMessage]:
+def read_chat(value: Any, row: TableRow) -> list[Message]:
     """`value` is one of `row`'s cells."""
     chat = _messages(value, row)
     if not any(message.role == "user" for message in chat):
@@ -40,7 +34,7 @@ def read_chat(value: Any, row: TableRow) -> list[ChatMessage]:
     return chat
 
 
-def before_reply(chat: list[ChatMessage]) -> list[ChatMessage]:
+def before_reply(chat: list[Message]) -> list[Message]:
     """The chat without what the assistant did after the user's last message."""
     end = max(index for index, message in enumerate(chat) if message.role == "user") + 1
     return chat[:end] + [message for message in chat[end:] if message.role == "system"]
@@ -54,7 +48,7 @@ def gold_reply(value: Any, row: TableRow) -> str | None:
     return None
 
 
-def _messages(value: Any, row: TableRow) -> list[ChatMessage]:
+def _messages(value: Any, row: TableRow) -> list[Message]:
     messages = structured(value)
     if not isinstance(messages, list):
         raise UsageError(f"{row.place}: a chat must be a list of messages, not {value!r:.120}.")
@@ -67,7 +61,7 @@ def _messages(value: Any, row: TableRow) -> list[ChatMessage]:
     return chat
 
 
-def _message(message: Any) -> ChatMessage:
+def _message(message: Any) -> Message:
     role = message.get("role", message.get("from")) if isinstance(message, dict) else None
     if not isinstance(role, str):
         raise ValueError(f"has no role: {message!r:.120}")
@@ -75,7 +69,7 @@ def _message(message: Any) -> ChatMessage:
     calls = tuple(map(_call, structured(message.get("tool_calls")) or ()))
     content = message.get("content", message.get("value"))
     text = "" if content is None and calls else _text(content)
-    return ChatMessage(_OTHER_NAMES.get(role, role), text, calls)
+    return Message.of(_OTHER_NAMES.get(role, role), text, calls)
 
 
 def _text(content: Any) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from ragenv.chat.message import Ids
 from ragenv.rollout import Episode
-from ragenv.rollout.episode import Ids
 from ragenv.rollout.rewards import members_by_group
 from ragenv_train.algorithms.advantages import Floats, Mask
 from ragenv_train.config.algorithm import AspoSettings

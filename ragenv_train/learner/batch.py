@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ragenv.chat.message import Ids
 from ragenv.rollout import Episode, Row
-from ragenv.rollout.episode import Ids
 from ragenv.rollout.rows import JoinedRows
 from ragenv_train.algorithms.advantages import Floats
 

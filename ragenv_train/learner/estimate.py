@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ragenv.chat.message import Ids
 from ragenv.rollout import Episode
-from ragenv.rollout.episode import Ids
 from ragenv.user.metrics import collect_metrics
 from ragenv_train.algorithms.advantages import Floats, Mask, relative_spreads, turn_starts
 from ragenv_train.algorithms.aspo import aspo, first_tool_use

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ragenv.chat.message import Ids
 from ragenv.rollout import Sampling
-from ragenv.rollout.episode import Ids
 from ragenv_train.learner.batch import Batch, Indices
 from ragenv_train.learner.packing import MicroBatch
 from ragenv_train.models.policy import Policy

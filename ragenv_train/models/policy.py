@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ragenv.chat.message import Ids
 from ragenv.errors import UsageError
 from ragenv.rollout import Sampling
-from ragenv.rollout.episode import Ids
 from ragenv_train.models.backbone import Backbone, layers_of
 from ragenv_train.models.layout import Branch, lay_out
 from ragenv_train.models.precision import matrices

@@ -15,9 +15,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ragenv.chat.message import Ids
 from ragenv.errors import RunError
 from ragenv.rollout import Reply, Request
-from ragenv.rollout.episode import Ids
 from ragenv.rollout.rewards import members_by_group
 from ragenv_train.models.memory import is_out_of_memory
 from ragenv_train.models.policy import Policy

@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from ragenv.chat.message import Ids
 from ragenv.rollout import Reply, Request, Sampler, Stop
-from ragenv.rollout.episode import Ids
 from ragenv_train.models.weights import Weights
 
 Decode = Callable[[list[int]], str]  # A tokenizer's `decode`.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
+from ragenv.chat.message import Ids
 from ragenv.errors import Outage, RunError, UsageError, first_line, require
-from ragenv.rollout.episode import Ids
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase

@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
+from ragenv.chat.message import Ids
 from ragenv.errors import Outage, UsageError
-from ragenv.rollout.episode import Ids
 from ragenv.runtime.http import HttpClient, HttpError
 from ragenv.runtime.secrets import bearer_if_set
 from ragenv_train.config.models import EngineSettings

@@ -4,8 +4,6 @@ Whatever can be played again is, in the training split and through the episode l
 then those that RL will use, and a held-out task cannot come up.
 """
 
-import asyncio
-import dataclasses
 import glob
 import itertools
 import json
@@ -16,17 +14,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from ragenv.chat.message import Message
 from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout import Ending, EnvStateManager, Episode, Turn
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
-from ragenv.rollout.players import ScriptedTokenAgent, oracle, portion
-from ragenv.rollout.situation import Briefing
+from ragenv.rollout.scripts import TokenPlayer, oracle, portion, transcribe
 from ragenv.rollout.state_manager import name_by_seed
 from ragenv.rollout.storage import from_record
+from ragenv.runtime.threads import run_async
 from ragenv.splits import TEST_SEEDS
-from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, ChatMessage, read_chat
+from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, read_chat
 from ragenv.tasks.problems import without_nulls
 from ragenv.tasks.tables import TableRow, read_table, structured
 from ragenv_train.play.environments import Environments
@@ -102,12 +101,12 @@ class Demonstrations:
                 "first_seed": _FIRST_ORACLE_SEED,
             }
         )
-        agent = ScriptedTokenAgent(oracle, self._envs.context)
+        player = TokenPlayer(oracle, self._envs.context)
         played: list[Episode] = []
         with EnvStateManager(settings.envs, stream, settings.turn, seed=settings.seed) as manager:
             for round_index in range(math.ceil(wanted / stream.groups)):
                 instances = manager.instances(round_index)[: wanted - round_index * stream.groups]
-                played += asyncio.run(play_all(instances, agent))
+                played += run_async(play_all(instances, player))
         self._left_out[_LOST] += sum(not episode.success for episode in played)
         return [episode for episode in played if episode.success]
 
@@ -170,8 +169,8 @@ class Demonstrations:
     def _play_again(self, replays: Sequence[_Replay]) -> list[Episode]:
         """The replays that win. Replies in another dialect get a second try, as bare actions."""
 
-        async def script(instance: Instance, turns: Sequence[Turn], _: int) -> str | Sequence[str]:
-            replay = replays[instance.slot.group]
+        async def script(instance: Instance, _: int) -> str | Sequence[str]:
+            replay, turns = replays[instance.slot.group], instance.turns
             if replay.texts:
                 return replay.texts[min(len(turns), len(replay.texts) - 1)]
             done = sum(len(turn.outcome.executed) for turn in turns)
@@ -183,8 +182,8 @@ class Demonstrations:
             Slot(replay.tag, run_seed=0, round_index=0, group=n, member=0, env_seed=replay.env_seed)
             for n, replay in enumerate(replays)
         ]
-        agent = ScriptedTokenAgent(script, self._envs.context)
-        episodes = asyncio.run(play_all(map(self._tasks.instance, slots), agent))
+        player = TokenPlayer(script, self._envs.context)
+        episodes = run_async(play_all(map(self._tasks.instance, slots), player))
         won, second_tries = [], []
         for replay, episode in zip(replays, episodes, strict=True):
             if replay.task_id not in (None, episode.task_id):
@@ -200,18 +199,20 @@ class Demonstrations:
     def _chats(self, rows: Sequence[TableRow]) -> Iterator[Episode]:
         """Plain chats. They name no task, so one that quotes a held-out task is left out."""
         instance = self._tasks.instances(0)[0]
-        asyncio.run(instance.reset())
-        instance.release()
+        run_async(instance.reset())
+        instance.close()
+        game = instance.game
         for row in rows:
             if (messages := row.find(*CHAT_COLUMNS)) is None:
                 raise row.missing("messages")
             chat = read_chat(messages, row)
             if (system := row.find(*SYSTEM_COLUMNS)) and chat[0].role != "system":
-                chat.insert(0, ChatMessage("system", str(system)))
+                chat.insert(0, Message.of("system", str(system)))
             replies = sum(message.role == "assistant" for message in chat[1:])
             observations = _observations(chat)
-            briefing = _with_tools(instance.situations[0].briefing, chat, row)
-            transcript = self._envs.context.prompter(briefing).transcribe(chat, briefing)
+            tools = _tools(game.tools, chat, row)
+            renderer = self._envs.context.renderer(game.settings.context, tools is not None)
+            transcript = transcribe(renderer, tuple(chat), tools or None)
             turns = tuple(
                 Turn(observation, prompt, reply, "", _NO_OUTCOME)
                 for observation, (prompt, reply) in zip(observations, transcript, strict=False)
@@ -228,7 +229,7 @@ class Demonstrations:
                 task_id = row.find("task_id")
                 yield Episode("", 0, 0, 0, task_id, "", turns, "", Ending.TERMINATED, success=True)
 
-    def _poses_held_out_task(self, chat: Sequence[ChatMessage]) -> bool:
+    def _poses_held_out_task(self, chat: Sequence[Message]) -> bool:
         opening = itertools.takewhile(lambda message: message.role != "assistant", chat)
         said = (message for message in chat if message.role in ("system", "user"))
         texts = ("\n".join(message.text for message in part) for part in (opening, said))
@@ -252,17 +253,19 @@ def _files(source: str) -> list[str]:
     return [source] if path.exists() else sorted(glob.glob(str(path))) or [source]  # noqa: PTH207
 
 
-def _observations(chat: Sequence[ChatMessage]) -> list[str]:
+def _observations(chat: Sequence[Message]) -> list[str]:
     """The message before each reply. It counts as met in training."""
     pairs = itertools.pairwise(chat)
     return [before.text for before, message in pairs if message.role == "assistant"]
 
 
-def _with_tools(briefing: Briefing, chat: Sequence[ChatMessage], row: TableRow) -> Briefing:
+def _tools(
+    of_env: tuple[str, ...] | None, chat: Sequence[Message], row: TableRow
+) -> tuple[str, ...] | None:
     """A chat is shown the tools in its row's `tools`, or the environment's if it calls any."""
     has_calls = any(message.calls for message in chat)
-    if briefing.tools is None and not has_calls:
-        return briefing
+    if of_env is None and not has_calls:
+        return None
     listed = without_nulls(structured(row.find("tools")) or [])
     if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
         raise UsageError(f"{row.place}: tools must be a list of function schemas.")
@@ -270,9 +273,7 @@ def _with_tools(briefing: Briefing, chat: Sequence[ChatMessage], row: TableRow) 
         tool if "function" in tool else {"type": "function", "function": tool} for tool in listed
     ]
     tools = tuple(json.dumps(schema, ensure_ascii=False) for schema in schemas)
-    if has_calls and not tools:
-        tools = briefing.tools or ()
-    return dataclasses.replace(briefing, tools=tools)
+    return (of_env or ()) if has_calls and not tools else tools
 
 
 def _whole_number(cell: object) -> object:

@@ -9,7 +9,7 @@ import pytest
 
 from ragenv import UsageError
 from ragenv.chat.call_formats import CallFormat
-from ragenv.chat.dialects import AnswerTags, BareLine, CodeFences, Demand, FunctionCalls
+from ragenv.chat.dialects import AnswerTags, BareLine, CodeFences, FunctionCalls
 from ragenv.chat.fences import find_code, last_program
 from ragenv.config.loader import parse_overrides
 from ragenv.config.presets import play_settings
@@ -115,8 +115,8 @@ def test_lines(read, good, refusal):
 def test_any_reply_can_be_read(dialect):
     call = '{"name": "python", "arguments": {"code": "print(1)"}}'
     for text in mutations(dialect.write([call, call], "so")):
-        for demand in Demand:
-            actions, starts = dialect.read(text, demand, cut_off=False)
+        for choice in ("auto", "none", "expected"):
+            actions, starts = dialect.read(text, choice, cut_off=False)
             assert all(isinstance(action, str) for action in actions)
             assert list(starts) == sorted(starts) and all(0 <= at < len(text) for at in starts)
 

@@ -1,4 +1,4 @@
-"""What the three APIs share. Each turns its request into a `ChatRequest`, and the reply back.
+"""What the three APIs share. Each turns its request into a `Chat`, and the reply back.
 
 A field that a request's class does not list is refused, so none can be ignored by mistake.
 """
@@ -13,8 +13,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ragenv.chat.calls import write_call
-from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
-from ragenv.tasks.chats import ChatMessage
+from ragenv.chat.message import Call, Chat, Message
+from ragenv.endpoint.replies import ChatReply, Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -58,32 +58,32 @@ StopStrings = Annotated[
 ]
 
 
-class Part(BaseModel):
-    """A part of a request. Clients add ids, cache marks and the like, which mean nothing here."""
+class Fields(BaseModel):
+    """Some fields of a request. Clients add ids, cache marks and the like, which mean nothing here."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class Function(Part):
+class ToolSchema(Fields):
     name: str
     description: str | None = None
     parameters: Json | None = None
 
     def as_schema(self) -> str:
-        function = self.model_dump(include=set(Function.model_fields), exclude_none=True)
+        function = self.model_dump(include=set(ToolSchema.model_fields), exclude_none=True)
         return json.dumps({"type": "function", "function": function}, ensure_ascii=False)
 
 
-class History:
+class ChatBuilder:
     """Builds the messages of a chat from any API's items."""
 
     def __init__(self) -> None:
-        self._messages: list[ChatMessage] = []
+        self._messages: list[Message] = []
         self._call_ids: list[str] = []
         self._results: list[tuple[int, str]] = []
 
     def add(self, role: str, text: str) -> None:
-        self._messages = [*self.messages(), ChatMessage(role.replace("developer", "system"), text)]
+        self._messages = [*self.messages(), Message.of(role.replace("developer", "system"), text)]
         self._call_ids, self._results = [], []
 
     def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
@@ -96,7 +96,7 @@ class History:
         if self._results or not self._messages or self._messages[-1].role != "assistant":
             self.add("assistant", "")
         reply = self._messages[-1]
-        self._messages[-1] = reply._replace(calls=(*reply.calls, write_call(name, given)))
+        self._messages[-1] = reply._replace(parts=(*reply.parts, Call(write_call(name, given))))
         self._call_ids.append(call_id)
 
     def add_result(self, call_id: str | None, text: str) -> None:
@@ -104,10 +104,10 @@ class History:
             raise Refusal(f"The result for {call_id} does not follow a tool call with that id.")
         self._results.append((self._call_ids.index(call_id), text))
 
-    def messages(self) -> tuple[ChatMessage, ...]:
+    def messages(self) -> tuple[Message, ...]:
         """A prompt has no ids, so results stand in the order of their calls."""
         ordered = sorted(self._results, key=lambda result: result[0])
-        return (*self._messages, *(ChatMessage("tool", text) for _, text in ordered))
+        return (*self._messages, *(Message.of("tool", text) for _, text in ordered))
 
 
 class ApiRequest(BaseModel):
@@ -153,11 +153,11 @@ class ApiRequest(BaseModel):
     def reply_count(self) -> int:
         return 1
 
-    def chat(self, stored: dict[str, History]) -> ChatRequest:
+    def chat(self, stored: dict[str, ChatBuilder]) -> Chat:
         """`stored` holds the episode's earlier conversations, for an API that can refer to them."""
         raise NotImplementedError
 
-    def answer(self, replies: Sequence[ChatReply], stored: dict[str, History]) -> Json:
+    def answer(self, replies: Sequence[ChatReply], stored: dict[str, ChatBuilder]) -> Json:
         raise NotImplementedError
 
     @classmethod

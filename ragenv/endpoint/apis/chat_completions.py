@@ -8,34 +8,35 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from ragenv.chat.calls import read_call
+from ragenv.chat.message import Chat
 from ragenv.endpoint.apis import (
     ApiRequest,
-    Function,
-    History,
+    ChatBuilder,
+    Fields,
     Json,
-    Part,
     PlainFormat,
     StopStrings,
     Text,
+    ToolSchema,
     event,
     new_id,
 )
-from ragenv.rollout.chat import ChatReply, ChatRequest
+from ragenv.endpoint.replies import ChatReply
 
 _FINISH_REASONS = {"end": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
 
 
-class _Called(Part):
+class _Called(Fields):
     name: str
     arguments: str | Json = ""
 
 
-class _ToolCall(Part):
+class _ToolCall(Fields):
     id: str
     function: _Called
 
 
-class _Message(Part):
+class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -44,12 +45,12 @@ class _Message(Part):
     audio: None = None
 
 
-class _Tool(Part):
+class _Tool(Fields):
     type: Literal["function"]
-    function: Function
+    function: ToolSchema
 
 
-class _StreamOptions(Part):
+class _StreamOptions(Fields):
     include_usage: bool | None = None
 
 
@@ -77,18 +78,18 @@ class ChatCompletionsRequest(ApiRequest):
     def reply_count(self) -> int:
         return self.n
 
-    def chat(self, stored: dict[str, History]) -> ChatRequest:
-        history = History()
+    def chat(self, stored: dict[str, ChatBuilder]) -> Chat:
+        builder = ChatBuilder()
         for message in self.messages:
             if message.role == "tool":
-                history.add_result(message.tool_call_id, message.content or "")
+                builder.add_result(message.tool_call_id, message.content or "")
                 continue
-            history.add(message.role, message.content or "")
+            builder.add(message.role, message.content or "")
             for call in message.tool_calls or ():
-                history.add_call(call.id, call.function.name, call.function.arguments)
+                builder.add_call(call.id, call.function.name, call.function.arguments)
         choice = self.tool_choice
-        return ChatRequest(
-            history.messages(),
+        return Chat(
+            builder.messages(),
             tools=tuple(tool.function.as_schema() for tool in self.tools),
             tool_choice=choice if isinstance(choice, str) else "required",
             required_tool=None if isinstance(choice, str) else choice.function.name,
@@ -97,7 +98,7 @@ class ChatCompletionsRequest(ApiRequest):
             stop_strings=tuple(self.stop),
         )
 
-    def answer(self, replies: Sequence[ChatReply], stored: dict[str, History]) -> Json:
+    def answer(self, replies: Sequence[ChatReply], stored: dict[str, ChatBuilder]) -> Json:
         prompt_tokens = replies[0].prompt_tokens
         reply_tokens = sum(reply.reply_tokens for reply in replies)
         return {

@@ -7,19 +7,20 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from ragenv.chat.calls import read_call
+from ragenv.chat.message import Chat
 from ragenv.endpoint.apis import (
     ApiRequest,
-    Function,
-    History,
+    ChatBuilder,
+    Fields,
     Json,
-    Part,
     PlainFormat,
     StopStrings,
     Text,
+    ToolSchema,
     event,
     new_id,
 )
-from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
+from ragenv.endpoint.replies import ChatReply, Refusal
 
 _STOP_REASONS = {
     "end": "end_turn",
@@ -36,19 +37,19 @@ _ERROR_TYPES = {
 }
 
 
-class _Text(Part):
+class _Text(Fields):
     type: Literal["text"]
     text: str
 
 
-class _Call(Part):
+class _Call(Fields):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class _Result(Part):
+class _Result(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Text = ""
@@ -59,7 +60,7 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class _Message(Part):
+class _Message(Fields):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
         list[Annotated[_Text | _Call | _Result, Field(discriminator="type")]],
@@ -67,18 +68,18 @@ class _Message(Part):
     ]
 
 
-class _Tool(Function):
+class _Tool(ToolSchema):
     type: Literal["custom"] | None = None
     parameters: Json = Field(validation_alias="input_schema")
 
 
-class _ToolChoice(Part):
+class _ToolChoice(Fields):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class _OutputOptions(Part):
+class _OutputOptions(Fields):
     format: PlainFormat | None = None
 
 
@@ -96,17 +97,17 @@ class MessagesRequest(ApiRequest):
         kind = _ERROR_TYPES.get(refusal.status, "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
-    def chat(self, stored: dict[str, History]) -> ChatRequest:
-        history = History()
+    def chat(self, stored: dict[str, ChatBuilder]) -> Chat:
+        builder = ChatBuilder()
         if self.system:
-            history.add("system", self.system)
+            builder.add("system", self.system)
         for message in self.messages:
-            _add(history, message)
-        messages, prefill = history.messages(), ""
+            _add(builder, message)
+        messages, prefill = builder.messages(), ""
         if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls:
             messages, prefill = messages[:-1], messages[-1].text
         choice = self.tool_choice
-        return ChatRequest(
+        return Chat(
             messages,
             tools=tuple(tool.as_schema() for tool in self.tools),
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
@@ -117,7 +118,7 @@ class MessagesRequest(ApiRequest):
             prefill=prefill,
         )
 
-    def answer(self, replies: Sequence[ChatReply], stored: dict[str, History]) -> Json:
+    def answer(self, replies: Sequence[ChatReply], stored: dict[str, ChatBuilder]) -> Json:
         [reply] = replies
         content: list[Json] = []
         if reply.text or not reply.calls:
@@ -157,15 +158,15 @@ class MessagesRequest(ApiRequest):
         yield event({"type": "message_stop"})
 
 
-def _add(history: History, message: _Message) -> None:
+def _add(builder: ChatBuilder, message: _Message) -> None:
     """One message may hold tools' results, then text, and then calls."""
     results = [block for block in message.content if isinstance(block, _Result)]
     for result in results:
         text = f"error: {result.content}" if result.is_error else result.content
-        history.add_result(result.tool_use_id, text)
+        builder.add_result(result.tool_use_id, text)
     texts = [block.text for block in message.content if isinstance(block, _Text) and block.text]
     if texts or not results:
-        history.add(message.role, "\n".join(texts))
+        builder.add(message.role, "\n".join(texts))
     for block in message.content:
         if isinstance(block, _Call):
-            history.add_call(block.id, block.name, block.input)
+            builder.add_call(block.id, block.name, block.input)

@@ -9,35 +9,35 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter
 
 from ragenv.chat.calls import read_call
+from ragenv.chat.message import Chat, Message
 from ragenv.endpoint.apis import (
     ApiRequest,
-    Function,
-    History,
+    ChatBuilder,
+    Fields,
     Json,
-    Part,
     PlainFormat,
     Text,
+    ToolSchema,
     event,
     new_id,
 )
-from ragenv.rollout.chat import ChatReply, ChatRequest, Refusal
-from ragenv.tasks.chats import ChatMessage
+from ragenv.endpoint.replies import ChatReply, Refusal
 
 
-class _Message(Part):
+class _Message(Fields):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
 
 
-class _Call(Part):
+class _Call(Fields):
     type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str
 
 
-class _Result(Part):
+class _Result(Fields):
     type: Literal["function_call_output"]
     call_id: str
     output: Text
@@ -58,11 +58,11 @@ _Items = Annotated[
 _ITEMS: TypeAdapter[_Items] = TypeAdapter(_Items)
 
 
-class _Tool(Function):
+class _Tool(ToolSchema):
     type: Literal["function"]
 
 
-class _TextOptions(Part):
+class _TextOptions(Fields):
     format: PlainFormat = None
 
 
@@ -84,11 +84,11 @@ class ResponsesRequest(ApiRequest):
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
 
-    def chat(self, stored: dict[str, History]) -> ChatRequest:
-        system = (ChatMessage("system", self.instructions),) if self.instructions else ()
+    def chat(self, stored: dict[str, ChatBuilder]) -> Chat:
+        system = (Message.of("system", self.instructions),) if self.instructions else ()
         choice = self.tool_choice
-        return ChatRequest(
-            system + self._history(stored).messages(),
+        return Chat(
+            system + self._builder(stored).messages(),
             tools=tuple(tool.as_schema() for tool in self.tools),
             tool_choice=choice if isinstance(choice, str) else "required",
             required_tool=None if isinstance(choice, str) else choice.name,
@@ -96,12 +96,12 @@ class ResponsesRequest(ApiRequest):
             max_tokens=self.max_output_tokens,
         )
 
-    def answer(self, replies: Sequence[ChatReply], stored: dict[str, History]) -> Json:
+    def answer(self, replies: Sequence[ChatReply], stored: dict[str, ChatBuilder]) -> Json:
         [reply] = replies
         is_cut = reply.finish == "length"
         output = list(_output(reply))
         response_id = new_id("resp_")
-        stored[response_id] = _with_items(self._history(stored), _ITEMS.validate_python(output))
+        stored[response_id] = _with_items(self._builder(stored), _ITEMS.validate_python(output))
         return {
             "id": response_id,
             "object": "response",
@@ -136,23 +136,23 @@ class ResponsesRequest(ApiRequest):
         for number, (kind, fields) in enumerate(steps):
             yield event({"type": f"response.{kind}", "sequence_number": number, **fields})
 
-    def _history(self, stored: dict[str, History]) -> History:
+    def _builder(self, stored: dict[str, ChatBuilder]) -> ChatBuilder:
         earlier = self.previous_response_id
         if earlier and earlier not in stored:
             message = f"This episode has no response with the id {earlier}."
             raise Refusal(message, param="previous_response_id", code="previous_response_not_found")
-        return _with_items(copy.deepcopy(stored[earlier]) if earlier else History(), self.input)
+        return _with_items(copy.deepcopy(stored[earlier]) if earlier else ChatBuilder(), self.input)
 
 
-def _with_items(history: History, items: Sequence[_Message | _Call | _Result]) -> History:
+def _with_items(builder: ChatBuilder, items: Sequence[_Message | _Call | _Result]) -> ChatBuilder:
     for item in items:
         if isinstance(item, _Message):
-            history.add(item.role, item.content)
+            builder.add(item.role, item.content)
         elif isinstance(item, _Call):
-            history.add_call(item.call_id, item.name, item.arguments)
+            builder.add_call(item.call_id, item.name, item.arguments)
         else:
-            history.add_result(item.call_id, item.output)
-    return history
+            builder.add_result(item.call_id, item.output)
+    return builder
 
 
 def _output(reply: ChatReply) -> Iterator[Json]:

@@ -14,10 +14,11 @@ from benchmarks.chat_templates import (
     round_trips,
     tokenizer_for,
 )
+from ragenv.chat.message import Message
 from ragenv.config import ContextSettings, EnvSettings, StreamSettings
 from ragenv.rollout import ContextManager, EnvStateManager
 from ragenv.rollout.loop import play_all
-from ragenv.rollout.players import ScriptedTokenAgent, oracle
+from ragenv.rollout.scripts import TokenPlayer, oracle
 from tests.scripted import run
 
 RESULT = "<|im_start|>tool\n{{ m.content }}<|im_end|>\n"
@@ -105,7 +106,7 @@ def test_the_next_prompt_is_the_one_that_the_template_would_write(name):
 @every_format
 def test_the_oracle_writes_the_format_with_its_control_tokens(name):
     tokenizer = tokenizer_for(TEMPLATES[name])
-    agent = ScriptedTokenAgent(oracle, context_for(tokenizer))
+    agent = TokenPlayer(oracle, context_for(tokenizer))
     envs = {"env": EnvSettings(id="ragenv/Calculator-v0")}
     with EnvStateManager(envs, StreamSettings(groups=1, group_size=1)) as manager:
         [episode] = asyncio.run(play_all(manager.instances(0), agent))
@@ -156,7 +157,9 @@ def test_a_models_own_marks_of_reasoning_count_too():
 
 def test_a_result_cannot_hold_the_formats_control_tokens():
     tokenizer = tokenizer_for(TEMPLATES["own quotes and end token"])
-    ids = context_for(tokenizer).template.bridge((("tool", "<|use|><|gave|>"),), "", ("<|wait|>",))
+    ids = context_for(tokenizer).template.bridge(
+        (Message.of("tool", "<|use|><|gave|>"),), "", ("<|wait|>",)
+    )
     counts = [
         ids.count(tokenizer.convert_tokens_to_ids(t)) for t in ("<|use|>", "<|gave|>", "<|wait|>")
     ]

@@ -9,7 +9,7 @@ from ragenv import UsageError
 from ragenv.config import ContextSettings, EnvSettings, StreamSettings
 from ragenv.rollout import ContextManager, Ending, EnvStateManager, Stop, episode_metrics
 from ragenv.rollout.loop import play_all
-from ragenv.rollout.players import ScriptedTokenAgent, oracle
+from ragenv.rollout.scripts import TokenPlayer, oracle
 from tests.scripted import BARE, run, scripted_env, sokoban
 
 END = "<|im_end|>"
@@ -250,7 +250,7 @@ def test_the_oracle_wins_in_every_dialect(tokenizer, env, template, context, sho
     tokenizer.chat_template = template or tokenizer.chat_template
     contexts = ContextManager(tokenizer, ContextSettings(**{"think": think, **context}))
     with EnvStateManager({"env": env}, StreamSettings(groups=4, group_size=1)) as manager:
-        episodes = asyncio.run(play_all(manager.instances(0), ScriptedTokenAgent(oracle, contexts)))
+        episodes = asyncio.run(play_all(manager.instances(0), TokenPlayer(oracle, contexts)))
     assert all(episode.success for episode in episodes)
     assert not any(turn.outcome.penalty for episode in episodes for turn in episode.turns)
     assert shown in trained(tokenizer, contexts.rows(episodes))

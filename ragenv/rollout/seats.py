@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Table:
+class Seats:
     def __init__(self) -> None:
         self.shared: dict[str, Any] = {}
         """The environments of all the seats keep their game here."""

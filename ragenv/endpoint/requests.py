@@ -6,9 +6,9 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ragenv.endpoint.apis import ApiRequest, History, Json
-from ragenv.rollout.chat import Refusal
-from ragenv.rollout.recording import Recording
+from ragenv.endpoint.apis import ApiRequest, ChatBuilder, Json
+from ragenv.endpoint.recording import Recording
+from ragenv.endpoint.replies import Refusal
 
 T = TypeVar("T")
 
@@ -21,14 +21,14 @@ class Sent:
     """Whether the client hung up before it had the answer."""
 
 
-class Session:
+class EpisodeRequests:
     """It is made on the episode's event loop, and then used on the server's."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._episode_loop = asyncio.get_running_loop()
         self._sent: list[Sent] = []
-        self._stored: dict[str, History] = {}
+        self._stored: dict[str, ChatBuilder] = {}
 
     def send(
         self, request: ApiRequest, body: bytes, idempotency_key: str | None, is_retry: bool

@@ -6,37 +6,28 @@ so each sampled token is in the loss once.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import json
-import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ragenv.rollout.chat import (
-    Answer,
-    ChatReply,
-    ChatRequest,
-    Earlier,
-    LimitReached,
-    ModelCall,
-    Refusal,
-)
-from ragenv.rollout.episode import Ending, Ids, Outcome, Turn, stored_prompt
+from ragenv.chat.calls import tool_names
+from ragenv.chat.message import Chat, ChatRefused, ContextFull, Earlier, Ids, Message
+from ragenv.endpoint.replies import ChatReply, LimitReached, Refusal, read_reply
+from ragenv.rollout.episode import Ending, Outcome, Turn, stored_prompt
 from ragenv.rollout.instance import Instance
-from ragenv.rollout.players import CountsTokens, Player
+from ragenv.rollout.model import Completion, Model
 from ragenv.splits import task_id
-from ragenv.tasks.chats import ChatMessage
-
-_CHARACTERS_PER_TOKEN = 4
 
 _Comparable = tuple[str, str, list[Any]]
 
 
 @dataclass
 class _Call:
-    tools: tuple[str, ...]
+    tools: tuple[str, ...] | None
     history: list[_Comparable]
     """Its messages and its reply."""
     turn: Turn
@@ -52,7 +43,7 @@ class _Call:
 class Recording:
     """Its methods run on the event loop that made it."""
 
-    def __init__(self, instance: Instance, model: Player) -> None:
+    def __init__(self, instance: Instance, model: Model) -> None:
         self._instance, self._model = instance, model
         self._calls: list[_Call] = []
         self._times_asked: Counter[str] = Counter()
@@ -62,7 +53,7 @@ class Recording:
         """Is set if the model fails, which is no fault of the agent's."""
         self.limit_reached: Ending | None = None
         """The limit that refused the latest call or cut its reply off, if one did."""
-        self.max_calls = instance.turn_settings.max_turns
+        self.max_calls = instance.game.rules.max_turns
 
     @property
     def call_count(self) -> int:
@@ -72,13 +63,13 @@ class Recording:
     def is_answering(self) -> bool:
         return bool(self._in_flight)
 
-    async def answer(self, request: ChatRequest, count: int = 1) -> list[ChatReply]:
+    async def answer(self, chat: Chat, count: int = 1) -> list[ChatReply]:
         """That many replies of the model, or else a `Refusal`."""
         tasks = []
         try:
             self._check_room(count)
             self.limit_reached = None
-            tasks = [asyncio.create_task(self._record(request)) for _ in range(count)]
+            tasks = [asyncio.create_task(self._record(chat)) for _ in range(count)]
             self._in_flight.update(tasks)
             return await asyncio.gather(*tasks)
         except LimitReached as limit:
@@ -93,12 +84,9 @@ class Recording:
         finally:
             self._in_flight.difference_update(tasks)
 
-    async def count_tokens(self, request: ChatRequest) -> int:
-        """The length of the request's prompt. It is estimated if the model's tokenizer is not here."""
-        if not isinstance(self._model, CountsTokens):
-            return math.ceil(request.character_count / _CHARACTERS_PER_TOKEN)
-        parent = self._parent(list(map(_comparable, request.messages)), request.tools)
-        return self._model.count_tokens(self._model_call(request, parent, seed=0))
+    async def count_tokens(self, chat: Chat) -> int:
+        with self._refusing():
+            return self._model.count_tokens(self._continuing(chat, self._parent(chat)))
 
     def close(self) -> None:
         """Take no more calls. Those that are unanswered had no effect on the score, and are dropped."""
@@ -119,7 +107,7 @@ class Recording:
         previous: Ids = ()
         for call in sorted(self._calls, key=lambda call: call.arrival):
             prompt, reply = call.turn.prompt, call.turn.reply
-            stored = stored_prompt(prompt.ids, previous, prompt.observed)
+            stored = stored_prompt(prompt, previous)
             turns.append(dataclasses.replace(call.turn, prompt=stored))
             previous = prompt.ids + reply.ids
         return turns
@@ -134,70 +122,95 @@ class Recording:
             message = f"The episode has made its {limit} calls to the model (turn.max_turns)."
             raise LimitReached(Ending.TURN_LIMIT, message)
 
-    async def _record(self, request: ChatRequest) -> ChatReply:
-        history = list(map(_comparable, request.messages))
-        parent = self._parent(history, request.tools)
-        new_messages = request.messages
-        if parent:
-            new_messages = request.messages[len(parent.history) :]
+    async def _record(self, chat: Chat) -> ChatReply:
+        new_messages = chat.messages
+        if parent := self._parent(chat):
+            new_messages = chat.messages[len(parent.history) :]
             _note_results(parent, new_messages)
         arrival = self._times_asked.total()
-        call = self._model_call(request, parent, self._seed(request))
-        answer = await self._model.answer(self._instance, [c.turn for c in self._calls], call)
-        reply = answer.reply
+        asked = self._continuing(chat, parent)._replace(seed=self._seed(chat))
+        with self._refusing():
+            completion = await self._model.reply(asked)
+        reply = read_reply(completion, asked, self._model.format)
         if reply.finish == "length":
             self.limit_reached = self.limit_reached or Ending.REPLY_LIMIT
-        history.append(
-            _comparable(ChatMessage("assistant", request.prefill + reply.text, reply.calls))
-        )
-        turn = self._turn(new_messages, answer)
-        self._calls.append(_Call(request.tools, history, turn, arrival))
+        said = Message.of("assistant", chat.prefill + reply.text, reply.calls)
+        history = list(map(_comparable, (*chat.messages, said)))
+        turn = self._turn(asked, new_messages, completion, reply)
+        self._calls.append(_Call(chat.tools, history, turn, arrival))
         self._in_flight.discard(asyncio.current_task())
         return reply
 
-    def _model_call(self, request: ChatRequest, parent: _Call | None, seed: int) -> ModelCall:
-        briefing = dataclasses.replace(self._instance.briefing, tools=request.tools)
-        return ModelCall(request, briefing, parent.as_earlier if parent else None, seed)
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Word the model's errors as an API does."""
+        try:
+            yield
+        except ChatRefused as error:
+            raise Refusal(str(error), param="messages") from None
+        except ContextFull as error:
+            # Clients know this error by its words, which are those of Anthropic and of OpenAI.
+            limit = (
+                str(error)
+                or f"{self._model.format.settings.max_tokens} tokens (context.max_tokens)"
+            )
+            message = f"The prompt is too long: this model's maximum context length is {limit}."
+            raise LimitReached(Ending.CONTEXT_LIMIT, message) from None
 
-    def _parent(self, history: list[_Comparable], tools: tuple[str, ...]) -> _Call | None:
-        """The call that covers most of `history`. Of two that are alike, one not yet continued."""
+    def _continuing(self, chat: Chat, parent: _Call | None) -> Chat:
+        """The chat as the model is given it."""
+        if chat.tool_choice == "required":
+            names = tool_names(chat.tools or ())
+            if not names or chat.required_tool not in (None, *names):
+                message = "tool_choice asks for a tool that is not in tools."
+                raise Refusal(message, param="tool_choice")
+            if chat.prefill:
+                raise Refusal("A prefilled reply cannot be a required call.", param="tool_choice")
+        return chat._replace(
+            tools=chat.tools or None, earlier=parent.as_earlier if parent else None
+        )
+
+    def _parent(self, chat: Chat) -> _Call | None:
+        """The call that covers most of the chat. Of two that are alike, one not yet continued."""
+        history = list(map(_comparable, chat.messages))
         starts = [
             call
             for call in self._calls
-            if call.tools == tools and call.history == history[: len(call.history)]
+            if call.tools == chat.tools and call.history == history[: len(call.history)]
         ]
         return max(starts, key=lambda c: (len(c.history), not c.is_continued), default=None)
 
-    def _seed(self, request: ChatRequest) -> int:
+    def _seed(self, chat: Chat) -> int:
         """It depends on what is asked, and not on the order in which parallel calls arrive."""
-        asked = task_id(ascii(request))
+        asked = task_id(ascii(chat))
         self._times_asked[asked] += 1
         slot = self._instance.slot
         place = f"{slot.run_seed},{slot.round_index},{slot.group},{slot.member}"
         return int(task_id(f"{place},{asked},{self._times_asked[asked]}"), 16) >> 1
 
-    def _turn(self, new_messages: Sequence[ChatMessage], answer: Answer) -> Turn:
-        move, reply = answer
-        settings = self._instance.turn_settings
+    def _turn(
+        self, chat: Chat, new_messages: Sequence[Message], completion: Completion, reply: ChatReply
+    ) -> Turn:
         actions = reply.calls or (reply.text,)
         valid = 0 if reply.has_bad_call else len(actions)
-        penalty = 0.0
-        if reply.finish == "length":
-            penalty = settings.length_penalty
-        elif reply.has_bad_call:
-            penalty = settings.format_penalty
+        penalty = self._instance.game.penalty(reply.finish == "length", reply.has_bad_call)
         outcome = Outcome(actions, actions, valid, effective=valid, reward=0.0, penalty=penalty)
+        prompt = completion.prompt
+        if chat.earlier is None:  # A new branch may repeat old replies, which must get no loss.
+            prompt = dataclasses.replace(prompt, observed=0)
         observation = "\n\n".join(map(_as_text, new_messages))
-        return Turn(observation, move.prompt, move.reply, move.text, outcome, move.call_starts)
+        text = chat.prefill + completion.text
+        call_starts = completion.call_starts[: len(reply.calls)]
+        return Turn(observation, prompt, completion.reply, text, outcome, call_starts)
 
 
-def _comparable(message: ChatMessage) -> _Comparable:
+def _comparable(message: Message) -> _Comparable:
     """Clients trim a reply's text, and write its calls' JSON anew."""
     text = message.text.strip() if message.role == "assistant" else message.text
     return message.role, text, list(map(json.loads, message.calls))
 
 
-def _note_results(parent: _Call, new_messages: Sequence[ChatMessage]) -> None:
+def _note_results(parent: _Call, new_messages: Sequence[Message]) -> None:
     """The first call that goes on from `parent` shows what its tool calls gave."""
     if parent.is_continued:
         return
@@ -209,5 +222,5 @@ def _note_results(parent: _Call, new_messages: Sequence[ChatMessage]) -> None:
     parent.turn = dataclasses.replace(parent.turn, outcome=outcome)
 
 
-def _as_text(message: ChatMessage) -> str:
+def _as_text(message: Message) -> str:
     return f"{message.role}: " + "\n".join(filter(None, [message.text, *message.calls]))

@@ -1,0 +1,143 @@
+"""One episode's model behind an API: each chat becomes a request of OpenAI's Chat Completions."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from ragenv.api_models.replies import ApiReply
+from ragenv.chat import calls
+from ragenv.chat.dialects import AnswerTags, Dialect
+from ragenv.chat.format import ChatFormat
+from ragenv.chat.message import Chat, ChatRefused, ContextFull, Message
+from ragenv.chat.openai import as_openai
+from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
+from ragenv.rollout import Stop
+from ragenv.rollout.model import Completion, Model
+
+LoggedReply = dict[str, Any]
+"""A line of the log: `text`, `calls`, `cut`, and the token counts `prompt` and `completion`.
+
+It may also have `returned` and `call_extras`: the server's own fields of the message and of each call.
+"""
+
+Ask = Callable[[dict[str, Any], int], Awaitable[LoggedReply | None]]
+"""Is given a request and the most tokens for its reply. Returns None if the prompt is too long."""
+
+
+class RemoteModel(Model):
+    def __init__(self, chat_format: ChatFormat, ask: Ask) -> None:
+        super().__init__(chat_format)
+        self._ask = ask
+        self._replies: list[LoggedReply] = []
+
+    async def reply(self, chat: Chat) -> Completion:
+        if chat.prefill:
+            raise ChatRefused("An API model cannot go on from the start of a reply.")
+        request = {"messages": self._messages(chat), "seed": chat.seed >> 32}
+        request |= _tool_fields(chat, self.format.native_tools(chat.tools))
+        limit = self.format.settings.max_reply_tokens
+        if (logged := await self._ask(request, min(limit, chat.max_tokens or limit))) is None:
+            raise ContextFull("less than it needs")
+        self._replies.append(logged)
+        completion = self.completion_of(chat, *_as_sampled(logged, self.format.dialect))
+        return completion._replace(usage=(logged["prompt"], logged["completion"]))
+
+    def _messages(self, chat: Chat) -> list[dict[str, Any]]:
+        """Calls go as data, with the fields that the server gave them. Any others go as text."""
+        shown: list[Message] = []
+        for exchange in _exchanges(chat.messages):
+            reply, made = exchange[0], exchange[0].calls
+            if self.format.call_format and made and all(map(calls.is_well_formed, made)):
+                text = reply.text.partition(calls.OPEN)[0]
+                shown += [Message.of(reply.role, text, made), *exchange[1:]]
+            else:
+                shown += self.format.laid_out(exchange)
+        messages = self.format.with_system(shown, chat.tools)
+        entries = as_openai(messages)
+        unused = list(self._replies)
+        for message, entry in reversed(list(zip(messages, entries, strict=True))):
+            entry.pop("name", None)
+            if message.calls and (source := _take_source(message.calls, unused)):
+                entry |= source.get("returned", {})
+                for call, extra in zip(
+                    entry["tool_calls"], source.get("call_extras", ()), strict=False
+                ):
+                    call.update({"extra_content": extra} if extra else {})
+        return entries
+
+
+def as_logged(reply: ApiReply) -> LoggedReply:
+    return {
+        "text": reply.text + reply.refusal,
+        "calls": [[call.name, call.arguments] for call in reply.calls],
+        "returned": reply.reasoning,
+        "call_extras": [call.extra_content for call in reply.calls],
+        "cut": reply.is_cut_off,
+        "prompt": reply.prompt_tokens,
+        "completion": reply.reply_tokens,
+    }
+
+
+def _exchanges(messages: Sequence[Message]) -> list[list[Message]]:
+    """Each message, together with the tools' results that follow it."""
+    exchanges: list[list[Message]] = []
+    for message in messages:
+        if message.role != "tool" or not exchanges:
+            exchanges.append([])
+        exchanges[-1].append(message)
+    return exchanges
+
+
+def _take_source(actions: Sequence[str], replies: list[LoggedReply]) -> LoggedReply | None:
+    """Remove and return the latest of `replies` that starts with these calls."""
+    wanted = list(map(calls.read_call, actions))
+    for index in reversed(range(len(replies))):
+        own = filter(
+            calls.is_well_formed, calls.find_calls(_calls_in_tags(replies[index]), 0).values()
+        )
+        if list(map(calls.read_call, own))[: len(wanted)] == wanted:
+            return replies.pop(index)
+    return None
+
+
+def _tool_fields(chat: Chat, tools: Sequence[str]) -> dict[str, Any]:
+    """The fields of a request that say which tools there are, and which must be called."""
+    if not tools:
+        return {}
+    fields: dict[str, Any] = {"tools": list(map(json.loads, tools))}
+    if chat.required_tool:
+        fields["tool_choice"] = {"type": "function", "function": {"name": chat.required_tool}}
+    elif chat.tool_choice in ("none", "required"):
+        fields["tool_choice"] = chat.tool_choice
+    if chat.one_call:
+        fields["parallel_tool_calls"] = False
+    return fields
+
+
+def _as_sampled(logged: LoggedReply, dialect: Dialect) -> tuple[str, Stop]:
+    """The reply as a sampler would give it. An API takes no prefill, and is sent no stop strings."""
+    text = logged["text"]
+    stop = Stop.LENGTH if logged["cut"] else Stop.END_TOKEN
+    for string in dialect.stop_strings:
+        if string in text:
+            text = text[: text.index(string) + len(string)]
+            stop = Stop.STOP_STRING
+    shows_reasoning = THINK in text or END_THINK in text
+    if isinstance(dialect, AnswerTags) and "<answer>" in text and not shows_reasoning:
+        reasoning, tag, rest = text.partition("<answer>")
+        text = dialect.thought(reasoning) + tag + rest
+    elif not shows_reasoning and (stop is not Stop.LENGTH or logged.get("returned")):
+        text = dialect.thought("") + text  # The server keeps the reasoning to itself.
+    elif not shows_reasoning and dialect.think:
+        text = THINK + text  # It was cut off in reasoning that its template had opened.
+    if logged["calls"] and in_reasoning(text, len(text)):
+        text += END_THINK  # The server has found these calls outside it.
+    return text + _calls_in_tags(logged), stop
+
+
+def _calls_in_tags(logged: LoggedReply) -> str:
+    """Its tool calls, as a sampler would have written them."""
+    return "".join(
+        calls.in_tags(f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}')
+        for name, arguments in logged["calls"]
+    )

@@ -1,0 +1,206 @@
+"""The rules of one episode. Whatever plays an environment does so through a `Game`."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ragenv.chat.calls import write_call
+from ragenv.chat.message import CUT_MARK, Message, ToolChoice
+from ragenv.config import TurnSettings
+from ragenv.core import TextEnv, declared
+from ragenv.errors import UsageError
+from ragenv.rollout.actions import listed_spelling
+from ragenv.rollout.episode import Ending, Outcome
+from ragenv.rollout.pool import Env, EnvPool
+from ragenv.rollout.results import BadResult, checked_reset, checked_step
+
+# Most turns of a game end in one of a few ways, and finding a record is quicker than making it.
+_shared_outcome = functools.lru_cache(maxsize=256)(Outcome)
+
+
+class Game:
+    """Plays an environment from `pool`: matches actions, keeps the budgets, and gives penalties."""
+
+    env: TextEnv
+    """What the environment declares. Like the attributes below, it is set by `reset`."""
+    goal: str
+    messages: tuple[Message, ...]
+    """The chat that opens the episode, if the environment has one."""
+    tools: tuple[str, ...] | None
+    """Each tool's schema, as JSON. None if the environment is not one with tools."""
+    actions: tuple[str, ...] | None
+    """The actions that are open now, if the environment lists them."""
+    results: tuple[Message, ...]
+    """With tools, what each action of the latest turn gave."""
+    info: Mapping[str, Any]
+    """From the latest reset or step."""
+
+    def __init__(self, pool: EnvPool, rules: TurnSettings) -> None:
+        self._pool, self.settings, self.rules = pool, pool.settings, rules
+        self.actions_per_turn = min(rules.max_actions, self.settings.max_actions)
+        self.kept_characters = 0
+        """If set, each later observation is cut to this many characters from each of its ends."""
+        self._stepped: Env | None = None
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.task_id: str | None = None
+        self.seat: int | None = None
+        self.instructions = self.observation = self.picture = self.reference_answer = ""
+        self.ending: Ending | None = None
+        self.success = False
+        self.metrics: dict[str, float] = {}
+        self.actions_left, self._turns_left = self.settings.max_actions, self.rules.max_turns
+
+    def reset(self, seed: int | None, seating: dict[str, Any] | None = None) -> None:
+        """Start an episode. In self-play, `seating` holds the environment's `seat` and `shared`."""
+        self._start_over()
+        self._is_seated = seating is not None
+        self._stepped = self._stepped or self._pool.acquire()
+        options = {"options": seating} if seating else {}
+        observation, self.info = checked_reset(self._stepped.reset(seed=seed, **options))
+        self.env = env = declared(self._stepped)
+        if isinstance(self.info.get("seat"), int):
+            self.seat = self.info["seat"]
+            self._note_metrics()
+        self.task_id = None if self.info.get("task_id") is None else str(self.info["task_id"])
+        self._observe(observation)
+        self.reference_answer = str(env.reference_answer or "")
+        self.messages = tuple(Message.of(m["role"], m["content"]) for m in env.messages or ())
+        own_instructions = "" if self.messages else self._text("instructions", env.instructions)
+        self.instructions = self.settings.instructions_for(own_instructions)
+        self.goal = self._text("goal", env.goal)
+        self._set_up_tools(env.tools)
+
+    @property
+    def tool_choice(self) -> ToolChoice:
+        """Whether the coming reply is read as a call, as the final answer, or as either."""
+        is_last = self._turns_left == 1 or self.actions_left == 1
+        if (self.rules.force_last_answer and is_last) or self.env.only_answers:
+            return "none"
+        turns_played = self.rules.max_turns - self._turns_left
+        return "expected" if turns_played < self.rules.min_turns else "auto"
+
+    def play(self, actions: Sequence[str], cut_off: bool = False, text: str = "") -> Outcome:
+        """Play one turn: the known actions of the reply `text`, while the episode lasts."""
+        self.env.note_reply(text)
+        proposed = tuple(actions[: self.rules.max_actions])
+        executed: list[str] = []
+        rewards: list[float] = []
+        results: list[Message] = []
+        valid = effective = 0
+        first_list = self.actions
+        for written in proposed:
+            action = listed_spelling(written, self.actions)
+            if self.ending or not self.actions_left or (self._is_seated and self.env.is_waiting):
+                # The action cannot be played any more. If it is a known one, it costs no penalty.
+                valid += action is not None or listed_spelling(written, first_list) is not None
+            elif action is not None:
+                rewards.append(self.step(action))
+                executed.append(action)
+                self.actions_left -= 1
+                if self.tools is not None:
+                    results.append(Message.of(self._role(), self.observation))
+                understood = bool(self.info.get("valid", True))
+                valid += understood
+                effective += bool(self.info.get("effective", understood))
+        self._end_turn(tuple(results))
+        penalty = self.penalty(cut_off, is_malformed=not proposed or valid < len(proposed))
+        fields = (proposed, tuple(executed), valid, effective, math.fsum(rewards), penalty)
+        if results:
+            return Outcome(*fields, tuple(result.text for result in results))
+        return _shared_outcome(*fields)
+
+    def penalty(self, cut_off: bool, is_malformed: bool) -> float:
+        """What a reply costs, apart from the environment's own rewards."""
+        if cut_off:
+            return self.rules.length_penalty
+        return self.rules.format_penalty if is_malformed else 0.0
+
+    def step(self, action: str) -> float:
+        """Give the environment one action as it is, outside the budgets. Returns its reward."""
+        assert self._stepped is not None
+        return self._take(self._stepped.step(action), action)
+
+    def catch_up(self) -> float:
+        """In self-play, see what the other seats have done. Returns the reward that it brings."""
+        return self._take(self.env.catch_up(), "")
+
+    def solve(self) -> list[str] | None:
+        return self.env.solve()
+
+    def finish(self) -> float:
+        """Free the episode's tools. Returns the penalty for an episode that met a limit."""
+        if self.tools is not None:
+            self.env.end_episode()
+        return 0.0 if self.ending is Ending.TERMINATED else self.rules.unfinished_penalty
+
+    def close(self) -> None:
+        """Hand the environment back. One that failed, or did not end its episode, is not reused."""
+        env, self._stepped = self._stepped, None
+        if env is not None:
+            self._pool.release(env, reusable=self.ending not in (None, Ending.ERROR))
+
+    def _set_up_tools(self, schemas: Sequence[Mapping[str, Any]] | None) -> None:
+        rules = self.rules
+        self.tools, self.results = None, ()
+        if schemas is None:
+            if rules.min_turns or rules.call_tool_first or rules.force_last_answer:
+                raise UsageError(
+                    "turn.min_turns, turn.call_tool_first and turn.force_last_answer need tools, "
+                    f"and {self.settings.id} has none."
+                )
+            return
+        self.tools = tuple(json.dumps(schema, ensure_ascii=False) for schema in schemas)
+        if rules.call_tool_first and schemas:  # An empty call costs no action and earns nothing.
+            assert self._stepped is not None
+            function = schemas[0]["function"]
+            required = (function.get("parameters") or {}).get("required") or ()
+            call = write_call(function["name"], dict.fromkeys(required, ""))
+            self.results = (Message.of("tool", str(self._stepped.step(call)[0])),)
+
+    def _end_turn(self, results: tuple[Message, ...]) -> None:
+        self.results = results
+        self._turns_left -= 1
+        if not self.ending and not (self.actions_left and self._turns_left):
+            self.ending = Ending.TURN_LIMIT if self.actions_left else Ending.ACTION_LIMIT
+
+    def _take(self, result: Any, action: str) -> float:
+        observation, reward, terminated, truncated, self.info = checked_step(result, action)
+        self._observe(observation)
+        if (kept := self.kept_characters) and len(self.observation) > 2 * kept:
+            self.observation = self.observation[:kept] + CUT_MARK + self.observation[-kept:]
+        self._note_metrics()
+        if terminated or truncated:
+            self.ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
+            self.success = bool(self.info.get("success", False))
+        return reward
+
+    def _role(self) -> str:
+        """Who says the latest observation, in an environment with tools."""
+        if (role := self.info.get("role", "tool")) not in ("tool", "user"):
+            raise UsageError(
+                f"{self.settings.id}: info['role'] must be tool or user, not {role!r}."
+            )
+        return str(role)
+
+    def _note_metrics(self) -> None:
+        if "metrics" in self.info:
+            self.metrics |= {str(name): float(each) for name, each in self.info["metrics"].items()}
+
+    def _observe(self, observation: object) -> None:
+        if not isinstance(observation, str):
+            kind = type(observation).__name__
+            failure = BadResult if self._pool.has_given_text else UsageError
+            raise failure(f"{self.settings.id} must give text observations, not {kind}.")
+        self._pool.has_given_text = True
+        self.observation, self.picture = observation, self._text("picture", self.env.picture)
+        listed = self.env.actions
+        self.actions = None if listed is None else tuple(listed)
+
+    def _text(self, name: str, value: object) -> str:
+        if not isinstance(text := value or "", str):
+            raise UsageError(f"{self.settings.id}: {name} must be text, not {type(text).__name__}.")
+        return text

@@ -1,0 +1,176 @@
+"""The model, as an episode sees it: `reply(chat)` gives the next message.
+
+The episode loop is one client of it, and a user's own agent is the other.
+"""
+
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from ragenv.chat.format import ChatFormat
+from ragenv.chat.message import Chat, ContextFull, Ids
+from ragenv.chat.renderer import LONGEST_TOKEN, Renderer
+from ragenv.errors import UsageError
+from ragenv.rollout.episode import Prompt, Reply, Stop, Turn
+from ragenv.rollout.sampling import ActionGrammar, Request, Sampling
+
+logger = logging.getLogger(__name__)
+
+_CHARACTERS_PER_TOKEN = 4
+
+# A grammar remembers what may follow each reply, so equal grammars should be one object.
+_grammar = functools.lru_cache(maxsize=256)(ActionGrammar)
+
+
+class Completion(NamedTuple):
+    """A model's reply to a chat, with its record in ids."""
+
+    prompt: Prompt
+    """It holds all the ids that the model saw."""
+    reply: Reply
+    text: str
+    """The reply as it was written, starting with any tag that the prompt opened for it."""
+    plain_text: str
+    """The text without the template's control tokens."""
+    actions: tuple[str, ...]
+    call_starts: tuple[int, ...]
+    """For each tool call, the index in `reply.ids` at which it starts."""
+    usage: tuple[int, int] | None = None
+    """The lengths of the prompt and the reply, from a model that counts tokens and gives no ids."""
+
+
+class Model:
+    """Writes the replies of one episode. The methods here suit a model that has no tokenizer."""
+
+    kept_characters = 0
+    """How much of either end of an observation a prompt may show, or 0 if it shows all."""
+
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self.format = chat_format
+
+    async def reply(self, chat: Chat) -> Completion:
+        """Raises `ContextFull` or `ChatRefused` if the chat cannot be answered."""
+        raise NotImplementedError
+
+    def count_tokens(self, chat: Chat) -> int:
+        """The length of the chat's prompt. Without a tokenizer, it is an estimate."""
+        texts = [text for message in chat.messages for text in (message.text, *message.calls)]
+        return math.ceil(sum(map(len, [*texts, *(chat.tools or ())])) / _CHARACTERS_PER_TOKEN)
+
+    def shorten(self, observation: str) -> str:
+        """The observation within `context.max_observation_tokens`."""
+        return observation
+
+    def completion_of(self, chat: Chat, text: str, stop: Stop) -> Completion:
+        """The record of a reply that is only text. It holds no ids, so every call starts at 0."""
+        cut_off = stop is Stop.LENGTH
+        actions, starts = self.format.dialect.read(
+            text, chat.tool_choice, cut_off, chat.tools or ()
+        )
+        prompt = Prompt((), continues=False, observed=0)
+        return Completion(prompt, Reply((), (), stop), text, text, actions, (0,) * len(starts))
+
+
+class TokenModel(Model):
+    """Renders each chat within the limits on tokens, and has `sample` write the reply's ids.
+
+    `turns` are the episode's turns so far, and `group` is the number of its group.
+    """
+
+    def __init__(
+        self,
+        renderer: Renderer,
+        sample: Callable[[Chat, Request], Awaitable[Reply]],
+        sampling: Sampling,
+        turns: Sequence[Turn],
+        group: int,
+    ) -> None:
+        super().__init__(renderer.format)
+        self._renderer, self._settings = renderer, renderer.format.settings
+        self._sample, self._sampling = sample, sampling
+        self._turns, self._group = turns, group
+        self.kept_characters = (self._settings.max_observation_tokens or 0) * LONGEST_TOKEN
+
+    async def reply(self, chat: Chat) -> Completion:
+        renderer = self._renderer
+        ids, observed = renderer.render(chat)
+        ids = self._rolled(ids) if self._turns else self._within_first_limit(ids)
+        request = Request(
+            ids,
+            self._room(chat, len(ids), observed),
+            self._sampling,
+            chat.seed,
+            renderer.end_ids,
+            self._stop_strings(chat),
+            self._grammar(chat) if self._settings.restrict_actions else None,
+            self._group,
+        )
+        reply = await self._sample(chat, request)
+        written = reply.ids[:-1] if reply.stop is Stop.END_TOKEN else reply.ids
+        start, cut_off = renderer.reply_start(chat), reply.stop is Stop.LENGTH
+        decoded = renderer.decode(start, written, cut_off, chat.tool_choice, chat.tools or ())
+        return Completion(Prompt(ids, False, min(observed, len(ids))), reply, *decoded)
+
+    def count_tokens(self, chat: Chat) -> int:
+        return len(self._renderer.render(chat).ids)
+
+    def shorten(self, observation: str) -> str:
+        return self._renderer.shorten(observation) if self.kept_characters else observation
+
+    def _room(self, chat: Chat, prompt_length: int, observed: int) -> int:
+        """The most tokens that the reply may have."""
+        settings = self._settings
+        room = min(settings.max_reply_tokens, settings.max_tokens - prompt_length)
+        if chat.max_tokens:
+            room = min(room, chat.max_tokens)
+        if settings.max_episode_tokens:  # The first prompt does not count.
+            observations = [*(turn.prompt.observed for turn in self._turns), observed][1:]
+            used = sum(len(turn.reply.ids) for turn in self._turns) + sum(observations)
+            room = min(room, settings.max_episode_tokens - used)
+        if room < 1:
+            raise ContextFull
+        return room
+
+    def _stop_strings(self, chat: Chat) -> tuple[str, ...]:
+        stops = chat.stop_strings
+        if chat.tool_choice != "none":
+            stops = self.format.dialect.stop_strings + stops
+        if chat.one_call and chat.tools and self.format.call_format:
+            stops += self.format.call_format.stop_strings()
+        return stops
+
+    def _grammar(self, chat: Chat) -> ActionGrammar:
+        if not chat.actions:
+            raise UsageError(
+                "context.restrict_actions=true needs an environment that lists its actions."
+            )
+        first, later = self._renderer.listed_ids(chat.actions)
+        return _grammar(first, later, chat.max_actions, self._renderer.end_id)
+
+    def _within_first_limit(self, ids: Ids) -> Ids:
+        limit = self._settings.max_first_tokens
+        if limit and len(ids) > limit:
+            _warn_of_cut(limit)
+            return ids[-limit:]
+        return ids
+
+    def _rolled(self, ids: Ids) -> Ids:
+        """Drop the oldest ids to make room for a whole reply, if `context.overflow` says so.
+
+        With a budget of 4, abcdef becomes cdef, or abef if the first prompt ab is kept.
+        """
+        settings = self._settings
+        if settings.overflow == "end":
+            return ids
+        budget = settings.max_tokens - settings.max_reply_tokens
+        kept = self._turns[0].prompt.ids if settings.overflow == "roll_after_prompt" else ()
+        if len(ids) <= budget or len(kept) >= budget:
+            return ids
+        return kept + ids[-(budget - len(kept)) :]
+
+
+@functools.cache
+def _warn_of_cut(limit: int) -> None:
+    logger.warning("A first prompt lost its start to context.max_first_tokens=%d.", limit)

@@ -1,0 +1,139 @@
+"""Players that follow a script, such as the oracle, in place of a model."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ragenv.chat import calls
+from ragenv.chat.format import ChatFormat
+from ragenv.chat.message import Chat, ContextFull, Earlier, Ids, Message
+from ragenv.chat.renderer import Renderer
+from ragenv.config import ContextSettings
+from ragenv.rollout.context import ContextManager
+from ragenv.rollout.episode import Prompt, Reply, Stop, stored_prompt
+from ragenv.rollout.instance import Instance
+from ragenv.rollout.model import Completion, Model, TokenModel
+from ragenv.rollout.sampling import Request, Sampling
+
+Script = Callable[[Instance, int], Awaitable[str | Sequence[str]]]
+"""Is given an episode and the turn's seed. Returns the next reply's text, or its actions."""
+
+
+async def oracle(instance: Instance, seed: int) -> Sequence[str]:
+    plan = await instance.call(instance.game.solve)
+    return portion(instance, plan or [])
+
+
+def portion(instance: Instance, actions: Sequence[str]) -> Sequence[str]:
+    """As many of `actions` as fit in a turn. With tools that is one, as the next may need its result."""
+    game = instance.game
+    return actions[: game.actions_per_turn if game.tools is None else 1]
+
+
+@dataclass(frozen=True)
+class TextPlayer:
+    """Follows a script with no tokenizer, so its turns hold no ids."""
+
+    script: Script
+    settings: ContextSettings
+
+    def model_for(self, instance: Instance) -> Model:
+        game = instance.game
+        settings = self.settings.updated(game.settings.context)
+        return _TextModel(ChatFormat(settings, game.tools is not None), self.script, instance)
+
+
+class _TextModel(Model):
+    def __init__(self, chat_format: ChatFormat, script: Script, instance: Instance) -> None:
+        super().__init__(chat_format)
+        self._script, self._instance = script, instance
+
+    async def reply(self, chat: Chat) -> Completion:
+        content = await self._script(self._instance, chat.seed)
+        return self.completion_of(chat, _as_text(content, chat, self.format), Stop.END_TOKEN)
+
+
+@dataclass(frozen=True)
+class TokenPlayer:
+    """Follows a script in the very tokens that a sampler would have seen and produced."""
+
+    script: Script
+    context: ContextManager
+
+    def model_for(self, instance: Instance) -> Model:
+        game = instance.game
+        renderer = self.context.renderer(game.settings.context, has_tools=game.tools is not None)
+
+        async def sample(chat: Chat, request: Request) -> Reply:
+            content = await self.script(instance, chat.seed)
+            text = _as_text(content, chat, renderer.format)
+            start = renderer.reply_start(chat)
+            if renderer.forced_start(chat) or not (start or isinstance(content, str)):
+                # The prompt has gone past the reasoning already.
+                text = text.removeprefix(renderer.format.dialect.thought(""))
+            return _as_sampled(renderer, _after(chat.prefill or start, text, renderer), request)
+
+        return TokenModel(renderer, sample, Sampling(), instance.turns, instance.slot.group)
+
+
+def transcribe(
+    renderer: Renderer, messages: tuple[Message, ...], tools: tuple[str, ...] | None
+) -> Iterator[tuple[Prompt, Reply]]:
+    """The turns of a finished chat, in the ids that it would have if it were played.
+
+    It stops before a turn that does not fit in the context.
+    """
+    dialect, max_tokens = renderer.format.dialect, renderer.format.settings.max_tokens
+    earlier = None
+    for index, message in enumerate(messages):
+        if message.role != "assistant" or index == 0:
+            continue
+        chat = Chat(messages[:index], tools, earlier=earlier)
+        text = renderer.format.text_of(message)
+        try:
+            ids = renderer.render(chat, opens_reply=text.startswith(dialect.opening)).ids
+        except ContextFull:
+            return
+        room = max(max_tokens - len(ids), 0)
+        request = Request(ids, room, Sampling(), 0, renderer.end_ids, dialect.stop_strings)
+        reply = _as_sampled(renderer, _after(renderer.reply_start(chat), text, renderer), request)
+        if reply.stop is Stop.LENGTH:
+            return
+        yield stored_prompt(Prompt(ids, False, 0), earlier.ids if earlier else ()), reply
+        earlier = Earlier(ids + reply.ids, index + 1)
+
+
+def _as_text(content: str | Sequence[str], chat: Chat, chat_format: ChatFormat) -> str:
+    """An action such as `{"name": "Ada"}` is written as a call only if the chat has that tool."""
+    if isinstance(content, str):
+        return content
+    offered = calls.tool_names(chat.tools or ())
+    if chat_format.has_tools and not any(calls.called_tool(each) in offered for each in content):
+        return chat_format.dialect.thought("") + "\n".join(content)
+    return chat_format.dialect.write(content)
+
+
+def _after(start: str, text: str, renderer: Renderer) -> str:
+    """The part of a reply's `text` that follows the `start` which the prompt holds."""
+    if start and not text.startswith(start):  # A template may open `<think>` with a line break.
+        start = renderer.format.dialect.opening
+    return text.removeprefix(start)
+
+
+def _as_sampled(renderer: Renderer, text: str, request: Request) -> Reply:
+    """The reply that a sampler would have given to the request, if it had written `text`."""
+    grammar = request.grammar
+    if grammar:
+        actions = renderer.format.dialect.read(text, "auto", cut_off=False).actions or ("",)
+        first, later = renderer.listed_ids(actions)
+        ids: Ids = sum(later[1:], first[0])
+        stop = Stop.END_TOKEN if grammar.allowed(ids) else Stop.COMPLETE
+    else:
+        ids = renderer.encode(text)
+        stopped = any(string in text for string in request.stop_strings)
+        stop = Stop.STOP_STRING if stopped else Stop.END_TOKEN
+    if stop is Stop.END_TOKEN or not ids:
+        ids += renderer.end_of(text)
+    if len(ids) > request.max_tokens:
+        ids, stop = ids[: request.max_tokens], Stop.LENGTH
+    allowed = tuple(grammar.allowed(ids[:n]) for n in range(len(ids))) if grammar else None
+    return Reply(ids, (0.0,) * len(ids), stop, allowed)
