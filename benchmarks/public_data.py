@@ -2,7 +2,7 @@
 
 python benchmarks/public_data.py --gsm8k test.jsonl --humaneval HumanEval.jsonl.gz --boxoban 000.txt
 
---mbpp, --kodcode, --leetcode and --classeval take further programming tasks. docs/programs.md says
+--mbpp, --kodcode, --leetcode and --classeval take further programming tasks. docs/results.md says
 where the files come from.
 """
 

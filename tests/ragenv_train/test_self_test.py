@@ -116,7 +116,7 @@ def test_every_check_is_listed_and_documented():
     functions = inspect.getmembers(checks, inspect.isfunction)
     own = {name for name, each in functions if each.__module__ == checks.__name__}
     assert set(self_test.CHECKS) == {name for name in own if not name.startswith("_")}
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/scaling.md").read_text("utf-8")
     assert all(f"| {name.replace('_', ' ')} |" in page for name in self_test.CHECKS)
 
 
