@@ -112,11 +112,11 @@ class AgentEnv(TaskEnv[AgentTask], OwnLoop):
         self._server = require("ragenv.endpoint.server", "agent")
         if settings.command:
             self._start = (
-                require("ragenv.endpoint.programs", "agent").Program(settings.command).start
+                require("ragenv.endpoint.programs", "agent").ProgramAgent(settings.command).start
             )
         else:
             self._start = (
-                require("ragenv.endpoint.functions", "agent").Function(settings.agent).start
+                require("ragenv.endpoint.functions", "agent").FunctionAgent(settings.agent).start
             )
         names = Columns(question=settings.columns.question).names()
         self.tasks = from_files(

@@ -2,33 +2,36 @@
 
 A plain function gets a thread for each episode. Async functions share one event loop, so they can
 share locks and connections. If one of them blocks that loop for good, each gets a loop of its own.
+
+Python cannot stop a thread. So a function that hangs is reported and left behind, and its key is
+refused from then on. If it is waiting for a process, that is killed.
 """
 
 import asyncio
 import contextlib
-import contextvars
 import copy
-import ctypes
 import functools
 import inspect
 import logging
 import os
-import ssl
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import openai
 
-from ragenv.endpoint.processes import forget, kill_tree, noting_processes, start_watcher
-from ragenv.endpoint.proxies import exempt_loopback
+from ragenv.endpoint.processes import MARK_VARIABLE, kill_tree, watched_mark
 from ragenv.errors import Outage, UsageError, first_in_group
+from ragenv.runtime.http import NO_TLS
+from ragenv.runtime.threads import in_thread, start_thread
+from ragenv.runtime.variables import bypass_proxies_for_loopback
 from ragenv.user.code import UserCode, current_user_code, custom_argument
 from ragenv.user.imports import as_object
 from ragenv.user.tracebacks import with_frames, with_user_frames
@@ -36,17 +39,20 @@ from ragenv.user.tracebacks import with_frames, with_user_frames
 logger = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_LOOP_TO_ANSWER = 2
-_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # A client's default takes 20 ms to load.
+_PROCESS_TYPES = (subprocess.Popen, asyncio.subprocess.Process)
 
 _with_own_loops: WeakKeyDictionary[UserCode, bool] = WeakKeyDictionary()
+_playing: set["_RunningFunction"] = set()
+_episode_threads: ContextVar[set[int]] = ContextVar("episode_threads")
 
 
-class Function:
+class FunctionAgent:
+    """An agent that is given as a function, or as its name."""
+
     def __init__(self, given: str | Callable[..., Any]) -> None:
         # The Agents SDK would send each episode to OpenAI.
         os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
-        exempt_loopback()  # The agent's module may build a client when it is imported.
-        start_watcher()
+        bypass_proxies_for_loopback()  # The agent's module may build a client when it is imported.
         function = as_object(given)
         try:
             custom = custom_argument(function)
@@ -58,45 +64,56 @@ class Function:
         forms = (function, inspect.unwrap(function), type(function).__call__)
         self._is_async = any(map(inspect.iscoroutinefunction, forms))
 
-    def start(self, task: Mapping[str, Any], url: str, key: str, max_connections: int) -> "_Run":
-        exempt_loopback()  # The agent's own code may have set the variables anew.
+    def start(
+        self, task: Mapping[str, Any], url: str, key: str, max_connections: int
+    ) -> "_RunningFunction":
+        bypass_proxies_for_loopback()  # The agent's own code may have set the variables anew.
         call = functools.partial(self._function, copy.deepcopy(dict(task)))
         connect = functools.partial(_client, self._is_async, url, key, max_connections)
-        return _AsyncRun(call, connect) if self._is_async else _PlainRun(call, connect)
+        return (_RunningAsync if self._is_async else _RunningPlain)(call, connect)
 
 
 def _client(is_async: bool, url: str, key: str, max_connections: int) -> Any:
     limits = copy.copy(openai.DEFAULT_CONNECTION_LIMITS)
     limits.max_connections = max_connections
-    http: dict[str, Any] = {"verify": _NO_TLS, "trust_env": False, "limits": limits}
+    http: dict[str, Any] = {"verify": NO_TLS, "trust_env": False, "limits": limits}
     options: dict[str, Any] = {"base_url": f"{url}/v1", "api_key": key, "timeout": None}
     if is_async:
         return openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(**http), **options)
     return openai.OpenAI(http_client=openai.DefaultHttpxClient(**http), **options)
 
 
-class _Run:
+class _RunningFunction:
+    """One call of the agent. While any is under way, each new process gets the agents' mark."""
+
     def __init__(self) -> None:
         self._outcome: Future[Any] = Future()
         self._outcome.set_running_or_notify_cancel()
-        self._processes: list[subprocess.Popen[Any]] = []
+        self._threads: set[int] = set()
+        """The ids of the threads that work for this episode alone."""
         self.result = asyncio.wrap_future(self._outcome)
+        _playing.add(self)
+        os.environ[MARK_VARIABLE] = watched_mark()
 
     async def explain_hang(self, message: str) -> str | None:
         raise NotImplementedError
 
     def stop(self) -> None:
         self.result.cancel()
-        for process in list(self._processes):
-            if process.returncode is None:
-                kill_tree(process.pid)
-            forget(process.pid)
+        if not self._outcome.done():
+            _kill_awaited_processes(self._frames())
+        _playing.discard(self)
+        if not _playing:
+            os.environ[MARK_VARIABLE] = ""
+
+    def _frames(self) -> list[FrameType]:
+        """Where the agent is now, from its outermost call inwards."""
+        return [frame for thread in list(self._threads) for frame in _thread_frames(thread)]
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
         try:
-            with noting_processes(self._processes):
-                yield
+            yield
         except BaseException as raised:  # The agent may also call `sys.exit`.
             error = first_in_group(raised)
             cause = f"The agent raised {type(error).__name__}: {error}"
@@ -104,15 +121,14 @@ class _Run:
                 self._outcome.set_result(Outage(with_user_frames(cause, error)))
 
 
-class _PlainRun(_Run):
+class _RunningPlain(_RunningFunction):
     def __init__(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
         super().__init__()
-        self._thread = _start_thread(contextvars.copy_context().run, self._play, call, connect)
+        _start_listed_thread(functools.partial(self._play, call, connect), self._threads)
 
     async def explain_hang(self, message: str) -> str:
-        stack = _stack_of(self._thread)
-        _interrupt(self._thread)
-        return with_frames(message, stack)
+        advice = "Its thread cannot be stopped, as a program (--agent-command) could be."
+        return _with_stack(f"{message} {advice}", self._frames())
 
     def _play(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
         with self._reporting_failure():
@@ -124,20 +140,33 @@ class _PlainRun(_Run):
             self._outcome.set_result(result)
 
 
+class _ThreadPerCall(ThreadPoolExecutor):
+    """Serves `asyncio.to_thread`. In a pool, calls that hang would hold up the others, and the exit."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        call = functools.partial(function, *args, **kwargs)
+        return _start_listed_thread(call, _episode_threads.get(set()))
+
+
 class _LoopThread:
     """An event loop that runs on a thread of its own."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(_ThreadPerCall())
         self.is_stopped = False
-        self.thread = _start_thread(self._run)
+        self._thread = threading.Thread(target=self._run, name="ragenv-agent", daemon=True)
+        self._thread.start()
 
     async def is_blocked(self) -> bool:
         if self.is_stopped:
             return True
         answered = threading.Event()
         self.loop.call_soon_threadsafe(answered.set)
-        return not await asyncio.to_thread(answered.wait, _SECONDS_FOR_A_LOOP_TO_ANSWER)
+        return not await in_thread(answered.wait, _SECONDS_FOR_A_LOOP_TO_ANSWER)
+
+    def frames(self) -> list[FrameType]:
+        return _thread_frames(self._thread.ident or 0)
 
     def stop(self) -> None:
         if not self.is_stopped:
@@ -156,7 +185,7 @@ def _shared_loop() -> _LoopThread:
     return _LoopThread()
 
 
-class _AsyncRun(_Run):
+class _RunningAsync(_RunningFunction):
     def __init__(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
         super().__init__()
         self._is_shared = current_user_code() not in _with_own_loops
@@ -166,12 +195,11 @@ class _AsyncRun(_Run):
 
     async def explain_hang(self, message: str) -> str | None:
         if not await self._host.is_blocked():
-            awaiting = ((frame, frame.f_lineno) for frame in _awaiting_frames(self._coroutine))
-            return with_frames(message, traceback.StackSummary.extract(awaiting))
-        stack = _stack_of(self._host.thread)
+            return _with_stack(message, self._frames())
+        frames = self._host.frames()
+        explained = None if self._is_shared else _with_stack(message, frames)
         if not self._host.is_stopped:
             self._host.stop()
-            _interrupt(self._host.thread)
             if self._is_shared:
                 _shared_loop.cache_clear()
                 _with_own_loops[current_user_code()] = True
@@ -179,8 +207,9 @@ class _AsyncRun(_Run):
                     "An async agent has blocked the event loop that all episodes share. They start "
                     "again, each with a loop of its own."
                 )
-                logger.warning("%s", with_frames(advice, stack))
-        return None if self._is_shared else with_frames(message, stack)
+                logger.warning("%s", _with_stack(advice, frames))
+            _kill_awaited_processes(frames)
+        return explained
 
     def stop(self) -> None:
         super().stop()
@@ -189,37 +218,55 @@ class _AsyncRun(_Run):
         elif not self._host.is_stopped:
             self._task.cancel()
 
+    def _frames(self) -> list[FrameType]:
+        return [*_awaiting_frames(self._coroutine), *super()._frames()]
+
     async def _play(self, call: Callable[[Any], Any], connect: Callable[[], Any]) -> None:
+        _episode_threads.set(self._threads)
         with self._reporting_failure():
             try:
                 async with connect() as client:
                     result = await call(client)
-            except (asyncio.CancelledError, SystemExit):
+            except BaseException:
                 if self._host.is_stopped:  # That is no failure of this episode's.
                     return
                 raise
             self._outcome.set_result(result)
 
 
-def _start_thread(function: Callable[..., Any], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, name="ragenv-agent", daemon=True)
-    thread.start()
-    return thread
+def _start_listed_thread(call: Callable[[], Any], threads: set[int]) -> Future[Any]:
+    """Make the call in a new thread, whose id is in `threads` meanwhile."""
+
+    def run() -> Any:
+        threads.add(threading.get_ident())
+        try:
+            return call()
+        finally:
+            threads.remove(threading.get_ident())
+
+    return start_thread(run)
 
 
-def _interrupt(thread: threading.Thread) -> None:
-    """Raise `SystemExit` in the thread, as soon as it runs Python code. Nothing can kill one."""
-    if thread.ident is not None and thread.is_alive():
-        raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-        raise_in(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
-
-
-def _stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return traceback.extract_stack(frame) if frame else []
+def _thread_frames(thread_id: int) -> list[FrameType]:
+    innermost = sys._current_frames().get(thread_id)
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
 
 
 def _awaiting_frames(coroutine: Any) -> Iterator[FrameType]:
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame
         coroutine = coroutine.cr_await
+
+
+def _with_stack(message: str, frames: Iterable[FrameType]) -> str:
+    lines = ((frame, frame.f_lineno) for frame in frames)
+    return with_frames(message, traceback.StackSummary.extract(lines))
+
+
+def _kill_awaited_processes(frames: Iterable[FrameType]) -> None:
+    """Kill each process for whose end the frames are waiting, such as one of `subprocess.run`."""
+    for frame in frames:
+        if frame.f_code.co_name in ("wait", "communicate"):
+            process = frame.f_locals.get("self")
+            if isinstance(process, _PROCESS_TYPES) and process.returncode is None:
+                kill_tree(process.pid)

@@ -5,13 +5,12 @@ import contextlib
 import json
 import os
 import shutil
-import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ragenv.endpoint.processes import forget, kill_tree, start_watcher, watch
-from ragenv.endpoint.proxies import exempt_loopback
+from ragenv.endpoint.processes import MARK_VARIABLE, kill_group, kill_tree, watched_mark
 from ragenv.errors import Outage, UsageError
+from ragenv.runtime.variables import bypass_proxies_for_loopback
 
 _KEPT_BYTES = 1 << 16
 _SHOWN_LINES = 12
@@ -19,23 +18,26 @@ _SECONDS_FOR_LAST_OUTPUT = 1
 _STDOUT, _STDERR = 1, 2
 
 
-class Program:
+class ProgramAgent:
+    """An agent that is given as the words of a command."""
+
     def __init__(self, words: Sequence[str]) -> None:
         if shutil.which(words[0]) is None:
             raise UsageError(
                 f"The agent's command starts with {words[0]}, which is no program here."
             )
         self._words = words
-        start_watcher()
 
-    def start(self, task: Mapping[str, Any], url: str, key: str, max_connections: int) -> "_Run":
+    def start(
+        self, task: Mapping[str, Any], url: str, key: str, max_connections: int
+    ) -> "_RunningProgram":
         """A program makes its own client, so `max_connections` cannot bind it."""
-        exempt_loopback()
+        bypass_proxies_for_loopback()
         line = json.dumps(task, default=str) + "\n"
-        return _Run(self._words, line.encode(), _variables(url, key))
+        return _RunningProgram(self._words, line.encode(), _variables(url, key))
 
 
-class _Run(asyncio.SubprocessProtocol):
+class _RunningProgram(asyncio.SubprocessProtocol):
     """Only the end of the program's output is kept, however much it prints."""
 
     def __init__(self, words: Sequence[str], stdin: bytes, variables: Mapping[str, str]) -> None:
@@ -51,9 +53,6 @@ class _Run(asyncio.SubprocessProtocol):
     def stop(self) -> None:
         self._is_stopped = True
         self._kill()
-
-    def connection_made(self, transport: Any) -> None:
-        watch(transport.get_pid())
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
@@ -103,9 +102,8 @@ class _Run(asyncio.SubprocessProtocol):
             return
         if transport.get_returncode() is None:
             kill_tree(transport.get_pid())
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(transport.get_pid(), signal.SIGKILL)
-        forget(transport.get_pid())
+        else:
+            kill_group(transport.get_pid())
 
     def _with_errors(self, message: str) -> str:
         return "\n  ".join([message, *self._lines(_STDERR)[-_SHOWN_LINES:]])
@@ -119,6 +117,7 @@ def _variables(url: str, key: str) -> dict[str, str]:
     variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}
     variables.pop("ANTHROPIC_AUTH_TOKEN", None)
     return variables | {
+        MARK_VARIABLE: watched_mark(),
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_BASE": f"{url}/v1",
         "OPENAI_API_KEY": key,

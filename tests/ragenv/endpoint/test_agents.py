@@ -19,7 +19,7 @@ from ragenv import UsageError
 from ragenv.cli import main
 from ragenv.config import EnvSettings
 from ragenv.config.own_tasks import AGENT_ENV
-from ragenv.endpoint.programs import Program
+from ragenv.endpoint.programs import ProgramAgent
 from ragenv.rollout import Ending
 from ragenv.rollout.pool import EnvPool
 from ragenv.splits import split_of, task_id
@@ -144,35 +144,53 @@ def test_an_async_agent_that_blocks_its_loop_costs_only_its_own_episode(play, ca
     assert [len(episode.turns) for episode in episodes if episode.success] == [2, 2]
 
 
-def test_a_busy_agent_is_stopped(play):
+def test_a_function_that_hung_is_refused_when_it_goes_on(play):
     def agent(task, client):
-        threads.append(threading.current_thread())
-        while True:
-            time.sleep(0.01)
+        release.wait(30)
+        try:
+            ask(client)
+        except openai.AuthenticationError:
+            refused.set()
 
-    threads = []
-    play(agent, ok=False, seconds=0.4)
-    threads[0].join(10)
-    assert not threads[0].is_alive()
+    release, refused = threading.Event(), threading.Event()
+    [episode], _, _ = play(agent, ok=False, seconds=0.4)
+    release.set()
+    assert "hung" in episode.error and refused.wait(30)
 
 
-@pytest.mark.parametrize("kind", ["plain", "async", "program", "program that hangs"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "plain",
+        "async",
+        "async in a thread",
+        pytest.param("async that blocks", marks=pytest.mark.slow),
+        "program",
+        "program that hangs",
+    ],
+)
 def test_child_processes_end_with_their_agent(play, tmp_path, kind):
-    shell = f"sleep 100 & echo $! > {tmp_path}/pid; echo; wait"
+    shell = f"sleep 100 & echo $! >> {tmp_path}/pids; wait"
 
     def plain(task, client):
-        subprocess.Popen(shell, shell=True, stdout=subprocess.PIPE).stdout.readline()
-        raise ValueError
+        subprocess.run(shell, shell=True)
 
     async def concurrent(task, client):
-        child = await asyncio.create_subprocess_shell(shell, stdout=subprocess.PIPE)
-        await child.stdout.readline()
+        await (await asyncio.create_subprocess_shell(shell)).communicate()
+
+    async def in_a_thread(task, client):
+        await asyncio.to_thread(plain, task, client)
+
+    async def blocks(task, client):
+        plain(task, client)
 
     agents = {"plain": plain, "async": concurrent}
+    agents |= {"async in a thread": in_a_thread, "async that blocks": blocks}
     agents["program"] = ["sh", "-c", shell.removesuffix("; wait")]
     agents["program that hangs"] = ["sh", "-c", f"setsid {shell}"]
-    [episode], _, _ = play(agents[kind], ok=False, seconds=1 if "hangs" in kind else 60)
-    assert episode.error and has_ended(int((tmp_path / "pid").read_text()))
+    [episode], _, _ = play(agents[kind], ok=False, seconds=60 if kind == "program" else 1)
+    pids = (tmp_path / "pids").read_text().split()
+    assert episode.error and pids and all(has_ended(int(pid)) for pid in pids)
 
 
 @pytest.mark.parametrize(
@@ -255,7 +273,7 @@ def test_an_api_model_plays_the_agent(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("seconds", [None, 0.2])
 def test_a_program_that_is_stopped_is_waited_for(seconds, caplog):
     async def interrupt():
-        running = Program(["sleep", "50"]).start({}, "http://127.0.0.1", "key", 1)
+        running = ProgramAgent(["sleep", "50"]).start({}, "http://127.0.0.1", "key", 1)
         if seconds:
             await asyncio.sleep(seconds)
         running.stop()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.own_agents import has_ended
@@ -71,3 +72,33 @@ def test_an_agents_processes_end_quietly_when_ragenv_is_killed(tmp_path, agent):
         os.killpg(ragenv.pid, signal.SIGKILL)
         assert [has_ended(int(pid)) for pid in read.stdout.split()] == [True] * 3
         assert "Traceback" not in ragenv.stderr.read()
+
+
+LEAVES_A_CHILD = """
+import subprocess, ragenv
+
+def start():
+    print(subprocess.Popen(["sleep", "90"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid)
+
+def agent(task, client):
+    start()
+    return len(client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}]).choices)
+
+settings = {"options.columns.solution": "reply"}
+ragenv.evaluate(agent=agent, dataset="rows.json", policy="oracle", episodes=1, settings=settings)
+start()
+"""
+
+
+def test_what_a_function_left_running_ends_with_ragenv_and_a_later_process_does_not(tmp_path):
+    command = [
+        sys.executable,
+        "-c",
+        LEAVES_A_CHILD,
+    ]  # The watcher holds standard error until it ends.
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    agents, users = map(int, done.stdout.split())
+    later = psutil.Process(users)
+    status = later.status()
+    later.kill()
+    assert has_ended(agents) and status == psutil.STATUS_SLEEPING

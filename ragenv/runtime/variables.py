@@ -1,11 +1,26 @@
-"""Keeps an agent's calls to the endpoint, and its key, away from any proxy."""
+"""Changes to this process's environment variables, for libraries that have no other setting."""
 
+import contextlib
 import os
+from collections.abc import Iterator, Mapping
 
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
-def exempt_loopback() -> None:
+@contextlib.contextmanager
+def temporary_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set `variables` for the block. Afterwards, all variables are as they were before it."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def bypass_proxies_for_loopback() -> None:
     """Add loopback to `no_proxy`, for each client that is built from now on, and each child process.
 
     Libraries differ in which spelling of the variable they read first, so both are set.
