@@ -7,12 +7,11 @@
   until the part that it needs is awake.
 - The prefix cache outlives a change of weights, unless it is reset or vLLM sleeps.
 - While it is awake, vLLM holds its share of the `Card`.
-- In this process, it changes the decoder's class in place, so that calls skip their hooks. During a
-  step, that class's `forward` holds other code. It also registers its own class for the config.
+- In this process, it runs transformers' own decoder class. During a step, that class's `forward` holds
+  other code, unless VLLM_USE_BYTECODE_HOOK is 0. It also registers its own class for the config.
 """
 
 import contextlib
-import functools
 import importlib.machinery
 import json
 import os
@@ -49,17 +48,6 @@ def read_weights(folder):
     return {name: w.clone() for file in files for name, w in load_file(file).items()}
 
 
-class Compiled:
-    """The base that vLLM adds to a class that it changes."""
-
-
-def change_in_place(cls):
-    if Compiled not in cls.__bases__:
-        cls.__bases__ += (Compiled,)
-        cls.__call__ = lambda self, *args, **kwargs: self.forward(*args, **kwargs)
-        cls.__init__ = functools.partialmethod(cls.__init__)
-
-
 class LLM:
     def __init__(
         self,
@@ -84,7 +72,7 @@ class LLM:
         self._gives_raw_logprobs = logprobs_mode == "raw_logprobs"
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=self._dtype)
         self.weights = read_weights(model)
-        self.sleeps, self._compiled = 0, None
+        self.sleeps = 0
         self._asleep, self._requests, self._cached_by = set(), {}, {}
         self._card = card or Card()
         share = int(self._card.size * gpu_memory_utilization)
@@ -95,16 +83,10 @@ class LLM:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)
 
-    def change_transformers(self):
-        self._compiled = self._model.get_decoder()
-        change_in_place(type(self._compiled))
+    def register_config(self):
         config = AutoConfig.from_pretrained(self._model.name_or_path)
         own = type("VllmsConfig", (type(config),), {})
         CONFIG_MAPPING.register(config.model_type, own, exist_ok=True)
-
-    def apply_model(self, function):
-        assert self._in_process, "A function cannot reach another process."
-        return [function(self._compiled)]
 
     def sleep(self, level):
         assert self._can_sleep and not self._requests
@@ -160,7 +142,8 @@ class LLM:
         """Finish the oldest request."""
         assert not self._asleep, "vLLM samples nothing while it is asleep."
         request_id = next(iter(self._requests))
-        with self._compiled_code() if self._in_process else contextlib.nullcontext():
+        has_hook = self._in_process and os.environ.get("VLLM_USE_BYTECODE_HOOK") != "0"
+        with self._compiled_code() if has_hook else contextlib.nullcontext():
             ids, logprobs = self.complete(*self._requests.pop(request_id))
         steps = [{id: SimpleNamespace(logprob=p)} for id, p in zip(ids, logprobs, strict=True)]
         reply = SimpleNamespace(token_ids=ids, logprobs=steps)
@@ -192,8 +175,7 @@ class LLM:
     @contextlib.contextmanager
     def _compiled_code(self):
         """The other code differs only in its name, "compiled"."""
-        assert isinstance(self._compiled, Compiled), "vLLM's own model needs the changes."
-        forward = type(self._compiled).forward
+        forward = type(self._model.get_decoder()).forward
         original = forward.__code__
         forward.__code__ = original.replace(co_name="compiled")
         try:
@@ -213,7 +195,7 @@ def install(monkeypatch, card=None):
     def start(model, **options):
         engines.append(LLM(model, card=card, **options))
         if options["distributed_executor_backend"] == "uni":
-            engines[-1].change_transformers()
+            engines[-1].register_config()
         return engines[-1]
 
     vllm = ModuleType("vllm")

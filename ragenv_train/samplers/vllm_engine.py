@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
+from transformers import AutoConfig
 
 from ragenv.chat.message import Ids
 from ragenv.errors import Outage, RunError, UsageError, first_line, require
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
-from ragenv_train.samplers.vllm_classes import SharedClasses
 
 _DISCARD_WEIGHTS = 2  # A level of sleep.
 _WITHOUT_VLLM = "sampler.engine=torch needs no vLLM."
@@ -28,12 +28,14 @@ class VllmEngine(VllmBase):
         self._sleeps = sampler.free_cache and shares_gpu
         self._asleep = False
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over in memory.
+        # vLLM runs many families on transformers' own classes, which the learner uses too. The hook
+        # would put compiled code into their `forward`, where a learner in another thread would run it.
+        os.environ["VLLM_USE_BYTECODE_HOOK"] = "0"
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # A replica never spans nodes.
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         self._vllm = require("vllm", "vllm")
         threads = torch.get_num_threads()
-        classes = SharedClasses(self._config, self._format.model)
         try:
             self._llm = self._vllm.LLM(
                 self._source,
@@ -59,12 +61,11 @@ class VllmEngine(VllmBase):
                 cause = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise UsageError(f"vLLM could not start: {cause}\n{_WITHOUT_VLLM}") from error
         finally:
-            classes.restore()
+            # For some families, vLLM registers a config class of its own.
+            AutoConfig.register(self._config.model_type, type(self._config), exist_ok=True)
             # vLLM leaves torch with one thread, which suits its loop but not the work on weights.
             self._vllm_threads = torch.get_num_threads()
             self._own_threads = _use_threads(threads)
-        if classes.private:
-            self._llm.apply_model(classes.make_private)
         self._request_ids = itertools.count()
         self._futures: dict[str, asyncio.Future[Completion]] = {}
         self._runner: asyncio.Task[None] | None = None

@@ -111,4 +111,4 @@ class VllmServer(VllmBase):
         try:
             return self._http.read_object(self._http.request(route, body))
         except HttpError as error:
-            raise Outage(f"{error} (The route was {route}.)") from error
+            raise Outage(f"The request for {route} failed. {error}") from error

@@ -19,14 +19,14 @@ class CheckpointFormat:
     def __init__(self, source: str, dtype: torch.dtype) -> None:
         """`source` is the name or the folder from which vLLM loads its model."""
         transformers.utils.logging.disable_progress_bar()
-        self.model = AutoModelForCausalLM.from_pretrained(
+        self._model = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, device_map="meta", use_kernels=False
         )
         """It holds no weights, but it remembers how its checkpoint's tensors were converted."""
-        self._dtypes = {name: weight.dtype for name, weight in self.model.state_dict().items()}
+        self._dtypes = {name: weight.dtype for name, weight in self._model.state_dict().items()}
 
     def layers(self, weights: Weights) -> Iterator[dict[str, Tensor]]:
         """The converted weights, a layer at a time: one stored tensor may be made from several."""
         for layer in by_layer(weights):
             tensors = {name: weight.to(self._dtypes[name]) for name, weight in layer}
-            yield revert_weight_conversion(self.model, tensors)
+            yield revert_weight_conversion(self._model, tensors)

@@ -154,7 +154,7 @@ def test_the_learner_never_runs_vllms_compiled_code(tmp_path, monkeypatch):
     through_transformers(monkeypatch)
     monkeypatch.setenv("VLLM_USE_AOT_COMPILE", "0")  # From 0.35 on, it is off for such a model.
     folder = str(saved(tmp_path, FAMILIES["qwen2"](max_position_embeddings=512, **SIZES)))
-    model, seen = load_model(folder), []
+    model, seen = load_model(folder), set()
     expected = probe_plain_model(model)
     settings = run_settings(f"model.name={folder}", *SMALL, *ENGINE, "sampler.eager=false")
     with contextlib.closing(make_engine(settings.part(EngineSettings), None)) as engine:
@@ -162,15 +162,15 @@ def test_the_learner_never_runs_vllms_compiled_code(tmp_path, monkeypatch):
         plain_code = model.model.forward.__code__
 
         def during_a_pass(frame, event, _):
-            if decoder.forward.__code__ is not plain_code:
-                seen.append(model.model.forward.__code__ is plain_code)
+            seen.add(model.model.forward.__code__ is plain_code)
 
         sys.setprofile(during_a_pass)
         try:
             asyncio.run(SyncCheck(settings.model)([engine], expected))
         finally:
             sys.setprofile(None)
-        assert seen and all(seen)
+        assert type(decoder) is type(model.model) and decoder.compiled and seen == {True}
+        assert probe_plain_model(model) == pytest.approx(expected)
         assert probe_plain_model(load_model(folder)) == pytest.approx(expected)
 
 

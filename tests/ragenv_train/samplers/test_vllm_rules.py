@@ -284,27 +284,20 @@ def nudge_the_norms(learner, size):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3"])
-def test_what_vllm_does_to_transformers_classes_stays_with_its_own_model(
-    tmp_path, monkeypatch, family
-):
+def test_the_learner_gets_neither_vllms_compiled_code_nor_its_config(tmp_path, monkeypatch, family):
+    monkeypatch.setenv("VLLM_USE_BYTECODE_HOOK", "1")
     engines, seen = fake_vllm.install(monkeypatch), []
     model = str(saved(tmp_path, FAMILIES[family]()))
     config_class, decoder = type(load_config(model)), load_model(model).get_decoder()
-    decoder.register_forward_hook(lambda *_: seen.append("hook"))
-    before = dict(vars(type(decoder))), type(decoder).__bases__
 
     def while_vllm_steps(*_):
         seen.append(decoder.forward.__code__.co_name == "compiled")
-        decoder(torch.tensor([[7]]))
         return [7], [0.0]
 
-    for _ in range(2):  # A run that loses a worker starts vLLM again.
-        with open_engine(model, "context={max_tokens: 64, max_reply_tokens: 8}") as engine:
-            engines[-1].complete = while_vllm_steps
-            ask(engine, 4, 1)
-    assert seen == [False, "hook"] * 2
-    assert (dict(vars(type(decoder))), type(decoder).__bases__) == before
-    assert type(load_config(model)) is config_class
+    with open_engine(model, "context={max_tokens: 64, max_reply_tokens: 8}") as engine:
+        engines[-1].complete = while_vllm_steps
+        ask(engine, 4, 1)
+    assert seen == [False] and type(load_config(model)) is config_class
 
 
 def test_torch_keeps_its_threads_except_while_vllm_samples(monkeypatch):
