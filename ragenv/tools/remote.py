@@ -29,7 +29,6 @@ ROUTE = "/get_observation"
 TOKEN_VARIABLE = "RAGENV_TOOL_TOKEN"
 CALL_NUMBER = "ragenv_call"
 
-_MAX_RESPONSE_BYTES = 32 << 20
 _MAX_CALLS = 256
 # verl-tool reports a failed program only in its output.
 _FAILURE = re.compile(

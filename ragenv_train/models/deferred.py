@@ -7,15 +7,15 @@ those copies are only written down, and are made anew each time that the weight 
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ragenv.runtime.variables import temporary_variables
 
 _aten = torch.ops.aten
 _COPIES = {_aten._to_copy, _aten.clone, _aten.cat, _aten.stack}
@@ -25,7 +25,6 @@ class Deferred(Tensor):
     """Acts as a read-only tensor on the CPU, and holds no values. Each operator calls `read`."""
 
     read: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: Tensor, read: Callable[[], Tensor]) -> Self:
         tensor = cls._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype)
@@ -45,7 +44,7 @@ class Deferred(Tensor):
 def deferring() -> Iterator[None]:
     """In this block, a tensor that transformers reads from a file becomes a `Deferred`."""
     # transformers would otherwise read in other threads, where the mode does not apply.
-    with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), _Deferring():  # type: ignore[no-untyped-call]
+    with temporary_variables({"HF_DEACTIVATE_ASYNC_LOAD": "1"}), _Deferring():  # type: ignore[no-untyped-call]
         yield
 
 

@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts a private one that keeps to loopback."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -11,9 +12,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from ragenv.errors import UsageError, first_line, require
+from ragenv.runtime.variables import temporary_variables
 from ragenv_train.plan.placement import Needs
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def connected(address: str | None, needs: Needs) -> Iterator[str | None]:
             needs.check_this_machine()
             _check_shared_memory(needs.store_bytes)
             scratch = stack.enter_context(private_environment(needs))
+            _import_on_loopback()
             options |= {"num_cpus": needs.cpus, "num_gpus": needs.gpus}
             options |= {"include_dashboard": False, "object_store_memory": needs.store_bytes}
         ray = import_ray()
@@ -55,6 +57,16 @@ def connected(address: str | None, needs: Needs) -> Iterator[str | None]:
             os.environ["HOME"] = home  # Only Ray's own processes need the private one.
         needs.check_cluster([node["Resources"] for node in ray.nodes() if node["Alive"]])
         yield scratch
+
+
+@functools.cache
+def _import_on_loopback() -> None:
+    """Ray chooses its interface when it is first imported, so that has to happen here."""
+    if sys.modules.get("ray"):
+        raise UsageError(
+            "Ray was imported before ragenv could keep it on loopback. Set cluster.address."
+        )
+    import_ray()
 
 
 def _check_shared_memory(store_bytes: int) -> None:
@@ -107,9 +119,5 @@ def private_environment(needs: Needs) -> Iterator[str]:
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
         }
-        if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
-            raise UsageError(
-                "Ray was imported before ragenv could keep it on loopback. Set cluster.address."
-            )
-        with patch.dict(os.environ, variables):
+        with temporary_variables(variables):
             yield scratch
