@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Mapping
 
-from ragenv.console.command import printable
 from ragenv.envs.code.env import CodeSandboxEnv
+from ragenv.errors import printable
 from ragenv.rollout.pool import Env, EnvPool
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import sys
 
 from ragenv.authoring.checks import check
 from ragenv.cli.arguments import add_env, at_least, settings_of
-from ragenv.console.command import printable
+from ragenv.errors import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import random
 from contextlib import closing
 
 from ragenv.cli.arguments import add_env, at_least, settings_of
-from ragenv.console.command import printable
+from ragenv.errors import printable
 from ragenv.rollout.actions import step_as_listed
 from ragenv.rollout.pool import Env, EnvPool
 

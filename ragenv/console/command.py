@@ -14,8 +14,6 @@ from types import TracebackType
 from ragenv.errors import Outage, RunError, UsageError, printable
 from ragenv.user.tracebacks import with_user_frames
 
-__all__ = ["Terminated", "interrupted_by_sigterm", "printable", "run_command"]
-
 
 class Terminated(KeyboardInterrupt):
     """The process was sent a signal such as SIGTERM, which a training run treats like Ctrl-C."""

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 from weakref import WeakKeyDictionary
@@ -83,7 +83,7 @@ class AgentTask:
     row: TableRow
 
 
-class Running(Protocol):
+class RunningAgent(Protocol):
     """The user's agent while it plays one episode."""
 
     @property
@@ -94,7 +94,7 @@ class Running(Protocol):
         """`message`, and where it hangs. None if it may be held up by another, and should start again."""
 
     def stop(self) -> None:
-        """End it, and the processes that it has started."""
+        """End it, as far as it can be ended."""
 
 
 class AgentEnv(TaskEnv[AgentTask], OwnLoop):
@@ -108,16 +108,12 @@ class AgentEnv(TaskEnv[AgentTask], OwnLoop):
         super().__init__(split, render_mode)
         self._options = settings = AgentOptions.parse(options)
         assert settings.dataset is not None
-        self._start: Callable[[Mapping[str, Any], str, str, int], Running]
         self._server = require("ragenv.endpoint.server", "agent")
-        if settings.command:
-            self._start = (
-                require("ragenv.endpoint.programs", "agent").ProgramAgent(settings.command).start
-            )
-        else:
-            self._start = (
-                require("ragenv.endpoint.functions", "agent").FunctionAgent(settings.agent).start
-            )
+        self._agent = (
+            require("ragenv.endpoint.programs", "agent").ProgramAgent(settings.command)
+            if settings.command
+            else require("ragenv.endpoint.functions", "agent").FunctionAgent(settings.agent)
+        )
         names = Columns(question=settings.columns.question).names()
         self.tasks = from_files(
             settings.dataset,
@@ -206,7 +202,8 @@ class AgentEnv(TaskEnv[AgentTask], OwnLoop):
         server = self._server.shared_server()
         while True:
             with server.key_for(recording) as key:
-                running = self._start(self.task.row.values, server.url, key, max_connections)
+                row = self.task.row.values
+                running: RunningAgent = self._agent.start(row, server.url, key, max_connections)
                 try:
                     if await _ends_in_time(running, recording, seconds):
                         return running.result.result()
@@ -222,7 +219,7 @@ class AgentEnv(TaskEnv[AgentTask], OwnLoop):
             recording.clear()
 
 
-async def _ends_in_time(running: Running, recording: Recording, seconds: float) -> bool:
+async def _ends_in_time(running: RunningAgent, recording: Recording, seconds: float) -> bool:
     """Only the agent's own time counts, from its last call on.
 
     Ticks are counted, and no clock is read, since the event loop stands still during an update.

@@ -14,8 +14,7 @@ from ragenv.chat.format import ChatFormat
 from ragenv.config import ContextSettings
 from ragenv.config.api_model import OPENAI_KEY, ApiModel
 from ragenv.config.validation import plain_url
-from ragenv.console.command import printable
-from ragenv.errors import Outage, UsageError
+from ragenv.errors import Outage, UsageError, printable
 from ragenv.evaluation.remote_model import LoggedReply, RemoteModel, as_logged
 from ragenv.files.runs import append_line, read_lines
 from ragenv.rollout.instance import Instance

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from ragenv.console.command import printable
+from ragenv.errors import printable
 from ragenv.evaluation.limits import describe_limits
 from ragenv.evaluation.scores import Figures
 

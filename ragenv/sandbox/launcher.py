@@ -1,4 +1,4 @@
-"""The host's handle on a warm parent process, which forks one confined child per session."""
+"""The host's handle on a warm parent process, which forks one confined child per interpreter."""
 
 import atexit
 import contextlib

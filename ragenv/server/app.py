@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from starlette.types import ASGIApp
 
 from ragenv.errors import UsageError
-from ragenv.sandbox.session import SLOTS
+from ragenv.sandbox.interpreter import SLOTS
 from ragenv.server.episodes import ActionResult, EpisodeStore
 from ragenv.tools.remote import ROUTE, TOKEN_VARIABLE
 

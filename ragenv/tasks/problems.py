@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ragenv.console.command import printable
-from ragenv.errors import UsageError
+from ragenv.errors import UsageError, printable
 from ragenv.splits import SplitVersion, task_id, text_id
 from ragenv.tasks.chats import before_reply, gold_reply, is_chat, read_chat
 from ragenv.tasks.choices import (

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from ragenv.sandbox import Sandbox, SandboxSettings, Session, Stopped
+from ragenv.sandbox import Interpreter, Sandbox, SandboxSettings, Stopped
 from ragenv.tasks.outlines import outline
 
 _PRINTED_BYTES = 1 << 20
@@ -74,8 +74,8 @@ def run_tests(sandbox: Sandbox, program: str, tests: Tests, *, stop_early: bool 
 
 def _run_cases(sandbox: Sandbox, program: str, tests: Tests) -> Generator[_TestResult, None, None]:
     for stdin, expected in tests.cases:
-        with sandbox.open() as session:
-            run = session.run(program, stdin, keep=2 * len(expected.encode()) + 4096, last=True)
+        with sandbox.open() as interpreter:
+            run = interpreter.run(program, stdin, keep=2 * len(expected.encode()) + 4096, last=True)
         if run.failed:
             yield _TestResult(Fraction(1), _why_it_failed(run.stopped, run.stderr))
         else:
@@ -98,7 +98,7 @@ class _Suite:
 
     def __init__(self, sandbox: Sandbox, program: str, tests: Tests) -> None:
         self._sandbox, self._program, self._tests = sandbox, program, tests
-        self._sessions: list[Session] = []
+        self._interpreters: list[Interpreter] = []
         self.has_used_program = False
 
     def run(self) -> Generator[_TestResult, None, None]:
@@ -118,7 +118,7 @@ class _Suite:
             yield _TestResult(Fraction(1), failure or ("" if has_passed else "No test was run."))
             return
         for index in range(count):
-            if not self._sessions and self._collect(code) != (count, ""):
+            if not self._interpreters and self._collect(code) != (count, ""):
                 return
             reply = self._ask_tester({"op": "test", "index": index})
             failure = "" if reply.get("passed") is True else reply.get("failure") or "It failed."
@@ -126,7 +126,7 @@ class _Suite:
 
     def _collect(self, code: str) -> tuple[int, str]:
         """Run the piece's top level. Returns how many tests it defines, and why it failed if it did."""
-        if not self._sessions:
+        if not self._interpreters:
             self._open()
         found = outline(code, self._tests.setup)
         request = {
@@ -142,8 +142,8 @@ class _Suite:
         return reply["tests"], ""
 
     def _open(self) -> None:
-        self._sessions = self._sandbox.open_together(2)
-        candidate, program, setup = self._sessions[0], self._program, self._tests.setup
+        self._interpreters = self._sandbox.open_together(2)
+        candidate, program, setup = self._interpreters[0], self._program, self._tests.setup
         errors = ""
         if program.lstrip("\n")[:1] in (" ", "\t"):  # The body of the function whose stub is given.
             program = f"{setup.rstrip()}\n{program}"
@@ -156,8 +156,8 @@ class _Suite:
             raise Stopped(_why_it_failed(run.stopped, errors or run.stderr))
 
     def _close(self) -> None:
-        while self._sessions:
-            self._sessions.pop().close()
+        while self._interpreters:
+            self._interpreters.pop().close()
 
     def _ask_tester(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -172,7 +172,7 @@ class _Suite:
 
     def _relay(self, request: dict[str, Any]) -> dict[str, Any]:
         """Carry messages between the tests and the program, until the tests give their reply."""
-        candidate, tester = self._sessions
+        candidate, tester = self._interpreters
         deadline = tester.busy + candidate.busy + self._sandbox.settings.seconds
 
         def time_left() -> float:

@@ -90,9 +90,9 @@ class FormulaComparer:
         values = _for_math_verify(truth, answer)
         if values is None:
             return False
-        with self._sandbox.open() as session:
+        with self._sandbox.open() as interpreter:
             program = f"{_COMPARE}\nprint(same(*json.load(sys.stdin)))"
-            run = session.run(program, json.dumps(values))
+            run = interpreter.run(program, json.dumps(values))
         return not run.failed and run.stdout == "True\n"
 
 

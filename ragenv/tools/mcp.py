@@ -47,12 +47,12 @@ class McpSettings(Settings):
         return self.mcp[0] if self.mcp[0].startswith(("http://", "https://")) else None
 
 
-class _Server:
+class _McpServer:
     """All episodes share one session. After a call that gets no answer, the next starts a new one."""
 
     def __init__(self, settings: McpSettings) -> None:
         require("mcp", "mcp")
-        self._sessions = require("ragenv.tools.mcp_session", "mcp")
+        self._sdk = require("ragenv.tools.mcp_session", "mcp")
         self._settings = settings
         self._headers = bearer(settings.token_variable) if settings.token_variable else {}
         self._variables = {name: required_variable(name) for name in settings.variables}
@@ -77,7 +77,7 @@ class _Server:
         try:
             try:
                 result = self._call_once(name, arguments)
-            except self._sessions.SessionLost:
+            except self._sdk.SessionLost:
                 result = self._call_once(name, arguments)
         except CallError as error:
             raise CallError(self._cause(error)) from None
@@ -103,7 +103,7 @@ class _Server:
         try:
             yield session
         except Exception as error:
-            has_failed = not isinstance(error, CallError | self._sessions.Unavailable)
+            has_failed = not isinstance(error, CallError | self._sdk.Unavailable)
             raise
         finally:
             with self._lock:
@@ -116,7 +116,7 @@ class _Server:
 
     def _connect(self) -> Any:
         settings = self._settings
-        return self._sessions.Session(
+        return self._sdk.McpSession(
             settings.url, settings.mcp, self._headers, self._variables, settings.seconds
         )
 
@@ -129,7 +129,7 @@ class _Server:
 class _McpTool(Tool):
     refuses_unlisted_arguments = False
 
-    def __init__(self, server: _Server, listed: Any) -> None:
+    def __init__(self, server: _McpServer, listed: Any) -> None:
         self._server = server
         function = {
             "name": listed.name,
@@ -142,13 +142,13 @@ class _McpTool(Tool):
         return self._server.call(self.name, arguments)
 
 
-_servers: weakref.WeakValueDictionary[McpSettings, _Server] = weakref.WeakValueDictionary()
+_servers: weakref.WeakValueDictionary[McpSettings, _McpServer] = weakref.WeakValueDictionary()
 _servers_lock = threading.Lock()
 
 
 def mcp_tools(settings: McpSettings) -> list[Tool]:
     with _servers_lock:
-        server = _servers.get(settings) or _servers.setdefault(settings, _Server(settings))
+        server = _servers.get(settings) or _servers.setdefault(settings, _McpServer(settings))
     tools: dict[str, Tool] = {listed.name: _McpTool(server, listed) for listed in server.listed}
     for name in settings.only or ():
         if name not in tools:

@@ -39,7 +39,7 @@ class _HttpFailure(httpx2.RequestError):
         self.status = status
 
 
-class Session:
+class McpSession:
     """Connects to `url`, or else starts `command`. Any thread may make calls."""
 
     def __init__(

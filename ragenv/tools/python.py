@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ragenv.chat.calls import function_schema
-from ragenv.sandbox import Run, Sandbox, SandboxSettings, Session
+from ragenv.sandbox import Interpreter, RunResult, Sandbox, SandboxSettings
 from ragenv.tools.protocol import Tool, ToolResult
 
 SCHEMA = function_schema(
@@ -21,7 +21,7 @@ _CUT_NOTE = "[The output was cut.]"
 class _PythonState:
     seconds: float
     stdin: str
-    session: Session | None = None
+    interpreter: Interpreter | None = None
 
 
 class Python(Tool):
@@ -38,25 +38,25 @@ class Python(Tool):
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
         settings = self._sandbox.settings
-        if state.session is None or not state.session.alive:
-            state.session = self._sandbox.open()
+        if state.interpreter is None or not state.interpreter.alive:
+            state.interpreter = self._sandbox.open()
         try:
             stdin = arguments.get("stdin", state.stdin)
-            run = state.session.run(
+            run = state.interpreter.run(
                 arguments["code"], stdin, seconds=state.seconds, last=not settings.persistent
             )
-            state_lost = settings.persistent and not state.session.alive
+            state_lost = settings.persistent and not state.interpreter.alive
         finally:
             if not settings.persistent:
                 self.release(state)
         return ToolResult(_report(run, state_lost, settings.output_bytes), failed=run.failed)
 
     def release(self, state: Any, **kwargs: Any) -> None:
-        if state.session is not None:
-            state.session.close()
+        if state.interpreter is not None:
+            state.interpreter.close()
 
 
-def _report(run: Run, state_lost: bool, limit: int) -> str:
+def _report(run: RunResult, state_lost: bool, limit: int) -> str:
     """Output, errors and notes, together within `limit` bytes. Errors get up to half of the room."""
     notes = [str(run.stopped or ""), "Its variables and files are gone." if state_lost else ""]
     room = limit - len(" ".join(notes)) - len(_CUT_NOTE) - 4  # Less 4 for line breaks.

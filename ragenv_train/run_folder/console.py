@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ragenv.console.command import printable
 from ragenv.console.progress import progress_bar
+from ragenv.errors import printable
 from ragenv.evaluation.limits import describe_limits, limits_met
 from ragenv.evaluation.statistics import wilson_interval
 from ragenv.files.runs import read_lines, read_metrics, tasks_have_changed

@@ -18,8 +18,8 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from ragenv.console.command import Terminated, printable
-from ragenv.errors import first_line
+from ragenv.console.command import Terminated
+from ragenv.errors import first_line, printable
 
 CHECKS = (
     "device", "precision", "packing", "torch_sampler", "resume", "export",

@@ -94,7 +94,7 @@ class QuestionGenerator:
         if self.name in _DEPEND_ON_HASHES:
             if (printed := self._in_sandbox(_GENERATE, config)) is None:
                 raise Outage(f"reasoning-gym's {self.name} failed to make a question.")
-            # Unpickling is safe, since no reply has been in that session.
+            # Unpickling is safe, since no reply has been in that interpreter.
             return dict(pickle.loads(base64.b64decode(printed)))
         with OwnGlobals(seed).in_place(), _without_syntax_warnings():
             return dict(self._kind(config=config)[0])
@@ -136,8 +136,8 @@ class QuestionGenerator:
     def _in_sandbox(self, program: str, config: Any, *arguments: Any) -> str | None:
         """The last line that `program` prints, or None if it fails."""
         data = base64.b64encode(pickle.dumps((self._kind, config, arguments))).decode()
-        with _sandbox().open() as session:
-            run = session.run(program, data, keep=1 << 20)
+        with _sandbox().open() as interpreter:
+            run = interpreter.run(program, data, keep=1 << 20)
         return None if run.failed else run.stdout.split()[-1]
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from ragenv import Outage, UsageError
 from ragenv.sandbox import Sandbox, SandboxSettings, launcher
-from ragenv.sandbox import session as sessions
+from ragenv.sandbox import interpreter as interpreters
 from ragenv.tools.python import Python
 
 NOBODY = 65534
@@ -177,33 +177,33 @@ def test_nothing_is_left_after_a_timeout(kind):
     except UsageError as error:
         pytest.skip(str(error))
     code = "import os, time\ntry: os.fork()\nexcept OSError: pass\nopen('a', 'w'); time.sleep(60)"
-    with sandbox.open() as session:
-        folder, group = session.folder, session._pid
-        assert session.run(code).stopped.timed_out
+    with sandbox.open() as interpreter:
+        folder, group = interpreter.folder, interpreter._pid
+        assert interpreter.run(code).stopped.timed_out
     with pytest.raises(ProcessLookupError):
         os.killpg(group, 0)  # A zombie would still count.
     assert not folder.exists()
 
 
 def test_a_program_does_not_run_between_calls(isolation):
-    with Sandbox(SandboxSettings(isolation=isolation)).open() as session:
-        session.run(
+    with Sandbox(SandboxSettings(isolation=isolation)).open() as interpreter:
+        interpreter.run(
             "import threading; threading.Thread(target=exec, args=['while 1: 0', {}], daemon=True).start()"
         )
-        states = ((session._proc / "stat").read_text().split()[2] for _ in range(100_000))
+        states = ((interpreter._proc / "stat").read_text().split()[2] for _ in range(100_000))
         assert "T" in states
 
 
 def test_a_dead_parent_is_an_outage_and_is_replaced(isolation):
     sandbox = Sandbox(SandboxSettings(isolation=isolation, packages=()))
-    with sandbox.open() as session:
+    with sandbox.open() as interpreter:
         parent = sandbox.launcher.process
         parent.send_signal(signal.SIGKILL)
         parent.wait()
         with pytest.raises(Outage, match="parent process is gone"):
-            session.run("pass")
-    with sandbox.open() as session:
-        assert session.run("print(1)").stdout == "1\n"
+            interpreter.run("pass")
+    with sandbox.open() as interpreter:
+        assert interpreter.run("print(1)").stdout == "1\n"
 
 
 @pytest.mark.parametrize(
@@ -251,13 +251,13 @@ def test_all_this_holds_for_an_ordinary_user_too():
 def test_a_waiting_session_that_was_killed_is_not_taken_for_a_failed_program(isolation):
     sandbox = Sandbox(SandboxSettings(isolation=isolation, packages=(), seconds=9))
     sandbox.open().close()
-    [spare] = sessions._spares[os.getpid(), sandbox.settings, "", 1]
+    [spare] = interpreters._spares[os.getpid(), sandbox.settings, "", 1]
     spare._control.recv(1, socket.MSG_PEEK)
     os.killpg(spare._pid, signal.SIGKILL)
     while spare.is_ready_under(sandbox.launcher):
         os.sched_yield()
-    with sandbox.open() as session:
-        assert session.run("print(1)").stdout == "1\n"
+    with sandbox.open() as interpreter:
+        assert interpreter.run("print(1)").stdout == "1\n"
 
 
 LATE = "import sys, threading, time\ndef main(): time.sleep(0.1); print('late')\n"
@@ -289,10 +289,10 @@ def test_what_is_forbidden_says_so(run, code):
 
 
 def test_standard_input_does_not_count_as_the_programs_files(isolation):
-    with Sandbox(SandboxSettings(isolation=isolation)).open() as session:
+    with Sandbox(SandboxSettings(isolation=isolation)).open() as interpreter:
         code = "import os; print(len(os.read(0, os.fstat(0).st_size))); os.close(0)"
-        assert session.run(code, "x" * 20_000_000).stdout == "20000000\n"
-        assert session.run("print(input())", "y").stdout == "y\n"
+        assert interpreter.run(code, "x" * 20_000_000).stdout == "20000000\n"
+        assert interpreter.run("print(input())", "y").stdout == "y\n"
 
 
 def test_folders_databases_and_time_zones(run):
@@ -320,7 +320,7 @@ print(sorted(os.listdir()), datetime.datetime(2020, 7, 1, tzinfo=zoneinfo.ZoneIn
 )
 def test_what_is_in_folders_counts_and_is_removed(isolation, step, times, cause):
     settings = SandboxSettings(isolation=isolation, disk_mib=1, packages=())
-    with Sandbox(settings).open() as session:
+    with Sandbox(settings).open() as interpreter:
         code = f"import os\nfor _ in range({times}): os.mkdir('a'); os.chdir('a'); {step}"
-        assert cause in str(session.run(code).stopped)
-    assert not session.folder.exists()
+        assert cause in str(interpreter.run(code).stopped)
+    assert not interpreter.folder.exists()

@@ -36,7 +36,7 @@ _START_SECONDS = 60.0
 
 # Time limits start once a slot is free, so waiting for other programs never counts against them.
 _slots = threading.BoundedSemaphore(SLOTS)
-_spares: dict[object, list["Session"]] = {}
+_spares: dict[object, list["Interpreter"]] = {}
 
 
 class Stopped(Exception):
@@ -49,7 +49,7 @@ class Stopped(Exception):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResult:
     stdout: str
     stderr: str
     cut: bool
@@ -60,7 +60,7 @@ class Run:
 
 
 class Sandbox:
-    """Opens sessions. `warm_up` is trusted code that runs once, before any is forked.
+    """Opens interpreters. `warm_up` is trusted code that runs once, before any is forked.
 
     `also_readable` names the packages that it needs, besides those of the settings.
     """
@@ -83,49 +83,49 @@ class Sandbox:
     def launcher(self) -> Launcher:
         return shared_launcher(self.isolation, self._packages, self._warm_up)
 
-    def open(self) -> "Session":
-        """A started session."""
+    def open(self) -> "Interpreter":
+        """A started interpreter."""
         return self.open_together(1)[0]
 
-    def open_together(self, count: int) -> list["Session"]:
-        """Started sessions that share one folder, which is removed when the first of them ends.
+    def open_together(self, count: int) -> list["Interpreter"]:
+        """Started interpreters that share one folder, which is removed when the first of them ends.
 
         Spares are forked too, and confine themselves while these are in use.
         """
         launcher = self.launcher
         key = (os.getpid(), self.settings, self._warm_up, count)
-        sessions = _spares.pop(key, [])
-        if not all(session.is_ready_under(launcher) for session in sessions):
-            _close_all(sessions)
-            sessions = []
-        sessions = sessions or self._fork(launcher, count)
+        interpreters = _spares.pop(key, [])
+        if not all(interpreter.is_ready_under(launcher) for interpreter in interpreters):
+            _close_all(interpreters)
+            interpreters = []
+        interpreters = interpreters or self._fork(launcher, count)
         try:
             if key not in _spares:
                 with contextlib.suppress(Outage):  # If it lasts, the next call reports it.
                     spares = self._fork(launcher, count)
                     if _spares.setdefault(key, spares) is not spares:  # Another thread was quicker.
                         _close_all(spares)
-            for session in sessions:
-                session.await_start()
+            for interpreter in interpreters:
+                interpreter.await_start()
         except BaseException:
-            _close_all(sessions)
+            _close_all(interpreters)
             raise
-        return sessions
+        return interpreters
 
-    def _fork(self, launcher: Launcher, count: int) -> list["Session"]:
-        sessions = [Session(launcher, self.settings)]
+    def _fork(self, launcher: Launcher, count: int) -> list["Interpreter"]:
+        interpreters = [Interpreter(launcher, self.settings)]
         try:
-            while len(sessions) < count:
-                sessions.append(Session(launcher, self.settings, sessions[0].folder))
+            while len(interpreters) < count:
+                interpreters.append(Interpreter(launcher, self.settings, interpreters[0].folder))
         except BaseException:
-            _close_all(sessions)
+            _close_all(interpreters)
             raise
-        return sessions
+        return interpreters
 
 
-def _close_all(sessions: list["Session"]) -> None:
-    for session in sessions:
-        session.close()
+def _close_all(interpreters: list["Interpreter"]) -> None:
+    for interpreter in interpreters:
+        interpreter.close()
 
 
 def _anonymous_file() -> BinaryIO:
@@ -137,13 +137,13 @@ def _anonymous_file() -> BinaryIO:
 
 @functools.cache
 def _check_prelude(settings: SandboxSettings) -> None:
-    with Sandbox(settings.updated({"prelude": ""})).open() as session:
-        run = session.run(settings.prelude)
+    with Sandbox(settings.updated({"prelude": ""})).open() as interpreter:
+        run = interpreter.run(settings.prelude)
         if run.failed:
             raise UsageError(f"sandbox.prelude fails: {run.stopped or run.stderr.strip()}")
 
 
-class Session(contextlib.AbstractContextManager["Session"]):
+class Interpreter(contextlib.AbstractContextManager["Interpreter"]):
     def __init__(
         self, launcher: Launcher, settings: SandboxSettings, folder: Path | None = None
     ) -> None:
@@ -190,7 +190,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
         keep: int | None = None,
         as_main: bool = True,
         last: bool = False,
-    ) -> Run:
+    ) -> RunResult:
         """Run `code` on top of what earlier runs left, keeping `keep` bytes of each stream.
 
         If it is the `last` run, it is wound up as an interpreter would on exit.
@@ -211,7 +211,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
             failed = not stop.clean
         stdout, stderr = self.output()
         cut = self._printed > sum(map(len, self._output.values()))
-        return Run(stdout, stderr, cut, failed, stopped)
+        return RunResult(stdout, stderr, cut, failed, stopped)
 
     def output(self) -> list[str]:
         """What was kept of the standard output and error of the last exchange."""
@@ -220,7 +220,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
     def exchange(
         self, request: dict[str, Any], seconds: float | None = None, keep: int = 0
     ) -> dict[str, Any]:
-        """Send one request and watch the program until it answers; `Stopped` ends the session."""
+        """Send one request and watch the program until it answers; `Stopped` ends the interpreter."""
         self._keep = keep
         self._printed = 0
         for data in self._output.values():
@@ -271,7 +271,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
                     os.close(pipe)
 
     def is_ready_under(self, launcher: Launcher) -> bool:
-        """Whether an unused session is this launcher's, and nothing has killed it."""
+        """Whether an unused interpreter is this launcher's, and nothing has killed it."""
         hung_up = select.poll()
         hung_up.register(self._control, select.POLLHUP)
         return launcher is self._launcher and not hung_up.poll(0)
