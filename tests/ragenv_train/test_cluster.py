@@ -242,7 +242,7 @@ def test_what_cannot_be_placed_fails_before_anything_starts(tmp_path, capsys, mo
     assert train(tmp_path, "--workers", "2") == 2
     causes = [
         "No Ray cluster answers",
-        "did not answer /v1/models",
+        "The request for /v1/models failed",
         "needs cluster.address",
         "needs 999 GPUs",
         "'ray' extra",
