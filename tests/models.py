@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ragenv.config.loader import parse_overrides
 from ragenv.rollout import Row
+from ragenv.rollout.rows import JoinedRows
 from ragenv_train.algorithms.estimators import estimate_advantages
 from ragenv_train.config.resolve import resolve
 from ragenv_train.learner.batch import Batch
@@ -66,7 +67,16 @@ def make_learner(policy, *overrides):
 
 
 def make_batch(rows):
-    return Batch(rows)
+    bounds = np.cumsum([0, *(len(row.ids) for row in rows)]).tolist()
+    names = ("ids", "loss_mask", "sampled", "logprobs", "rewards", "turn_ends")
+    arrays = [np.concatenate([getattr(row, name) for row in rows]) for name in names]
+    allowed = {
+        start + position: ids
+        for row, start in zip(rows, bounds, strict=False)
+        for position, ids in row.allowed.items()
+    }
+    keys = None if rows[0].keys is None else np.concatenate([row.keys for row in rows])
+    return Batch(JoinedRows([row.episode for row in rows], bounds, Row(0, *arrays, allowed, keys)))
 
 
 def update_on(learner, rows, step=1, estimator=None, has_loss=None, imitated=()):
@@ -74,7 +84,7 @@ def update_on(learner, rows, step=1, estimator=None, has_loss=None, imitated=())
 
     `estimator` stands in for the real one: (batch, rewards [N], values [N]) -> advantages, returns.
     """
-    batch, settings = Batch(rows), learner.settings
+    batch, settings = make_batch(rows), learner.settings
     groups = [number // 3 for number in range(len(batch.mask_ET))]
     episodes = [SimpleNamespace(group=group, turns=()) for group in groups]
     rng = np.random.default_rng([0, step])

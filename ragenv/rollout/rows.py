@@ -6,7 +6,6 @@ Every mask comes from a recorded length, and each sampled token is in the loss o
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +30,15 @@ class Row:
     """The last sampled token of each turn."""
     allowed: Mapping[int, Ids]
     """Position -> the ids that a restricted token was chosen among."""
+    keys: NDArray[np.int64] | None = None
+    """Rows share a prefix as far as their keys are equal. By default the keys are the ids.
+
+    A token needs another key if its id does not say what the model reads, as with the placeholders
+    of an image. Tokens with equal keys must have equal ids.
+    """
 
 
-_ARRAYS = ("ids", "loss_mask", "sampled", "logprobs", "rewards", "turn_ends")
+_ARRAYS = ("ids", "loss_mask", "sampled", "logprobs", "rewards", "turn_ends", "keys")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,23 +52,11 @@ class JoinedRows:
     tokens: Row
     """The tokens of all the rows. Its `episode` means nothing."""
 
-    @classmethod
-    def of(cls, rows: Sequence[Row]) -> Self:
-        bounds = np.cumsum([0, *(len(row.ids) for row in rows)]).tolist()
-        arrays: dict[str, Any] = {
-            name: np.concatenate([getattr(row, name) for row in rows] or [[]]) for name in _ARRAYS
-        }
-        allowed = {
-            start + position: ids
-            for row, start in zip(rows, bounds, strict=False)
-            for position, ids in row.allowed.items()
-        }
-        return cls([row.episode for row in rows], bounds, Row(0, allowed=allowed, **arrays))
-
     def split(self) -> list[Row]:
         rows, choices = [], self.tokens.allowed
+        names = [name for name in _ARRAYS if getattr(self.tokens, name) is not None]
         for episode, (start, stop) in zip(self.episodes, pairwise(self.bounds), strict=True):
-            arrays = {name: getattr(self.tokens, name)[start:stop] for name in _ARRAYS}
+            arrays = {name: getattr(self.tokens, name)[start:stop] for name in names}
             sampled = np.flatnonzero(arrays["sampled"]).tolist()
             allowed = {at: choices[start + at] for at in sampled if start + at in choices}
             rows.append(Row(episode, allowed=allowed, **arrays))

@@ -68,6 +68,8 @@ class Request:
     """If given, each token is drawn from `grammar.allowed(reply so far)`, renormalised."""
     affinity: int = 0
     """Requests with the same number share a prefix, and are best served by one cache."""
+    prompt_keys: Ids | None = None
+    """A key for each token of the prompt, as in `Row.keys`. By default the keys are the ids."""
 
 
 class Sampler(Protocol):

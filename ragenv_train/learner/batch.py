@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ragenv.chat.message import Ids
-from ragenv.rollout import Episode, Row
+from ragenv.rollout import Episode
 from ragenv.rollout.rows import JoinedRows
 from ragenv_train.algorithms.advantages import Floats
 
@@ -20,14 +20,16 @@ class Batch:
     `row_N` = [0, 0, 1] and `position_N` = [1, 2, 2].
     """
 
-    def __init__(self, rows: JoinedRows | Sequence[Row], played: Sequence[Episode] = ()) -> None:
+    def __init__(self, joined: JoinedRows, played: Sequence[Episode] = ()) -> None:
         """The rows must be in the order of their episodes. `played` are those, for `progress_N2`."""
-        joined = rows if isinstance(rows, JoinedRows) else JoinedRows.of(rows)
         tokens, bounds = joined.tokens, joined.bounds
         trained = np.flatnonzero(tokens.loss_mask)
         given_row_N = np.searchsorted(bounds, trained, side="right") - 1
         with_loss, self.row_N = np.unique(given_row_N, return_inverse=True)
-        self.rows = [tokens.ids[bounds[row] : bounds[row + 1]] for row in with_loss.tolist()]
+        spans = [slice(bounds[row], bounds[row + 1]) for row in with_loss.tolist()]
+        self.rows = [tokens.ids[span] for span in spans]
+        self.keys = self.rows if tokens.keys is None else [tokens.keys[span] for span in spans]
+        """For each of `rows`, the keys by which prefixes are shared."""
         self.position_N = trained - np.array(bounds)[given_row_N]
         self.ids_N = tokens.ids[trained].astype(np.int64)
         self.sampled_N = tokens.sampled[trained].astype(bool)

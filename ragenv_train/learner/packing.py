@@ -3,6 +3,7 @@
 Sorting the rows puts relatives side by side. Each row then adds only what follows its common
 prefix with the row before, which lays the tree out depth first. For example, the rows
 ABC, ABD and AE become the five nodes A B C D E, and their branches are 0 1 2, 0 1 3 and 0 4.
+Rows are compared by their keys, which are their ids unless `Row.keys` gives others.
 """
 
 from dataclasses import dataclass
@@ -51,19 +52,21 @@ def pack(batch: Batch, tokens: Indices, budget: int, shared: bool) -> list[Micro
     """
     rows, row_of_token = np.unique(batch.row_N[tokens], return_inverse=True)
     # Nothing is predicted from a row's last token, so rows that differ only there are one input.
-    keys = [batch.rows[row][:-1].tobytes() for row in rows.tolist()]
-    inputs = {key: number for number, key in enumerate(sorted(set(keys)))}
+    keys = [batch.keys[row][:-1].tobytes() for row in rows.tolist()]
+    row_of_input = dict(zip(keys, rows.tolist(), strict=True))
+    inputs = {key: number for number, key in enumerate(sorted(row_of_input))}
     input_of_token = np.array([inputs[key] for key in keys], dtype=np.int64)[row_of_token]
     by_input = tokens[np.argsort(input_of_token, kind="stable")]
     bounds = [0, *np.bincount(input_of_token).cumsum().tolist()]
 
     trees = [_Tree()]
     for key, (start, stop) in zip(inputs, pairwise(bounds), strict=True):
-        ids = np.frombuffer(key, dtype=np.int64).copy()
-        if trees[-1].branches and trees[-1].cost_with(ids, shared) > budget:
+        row = row_of_input[key]
+        ids, row_keys = batch.rows[row][:-1].copy(), batch.keys[row][:-1]
+        if trees[-1].branches and trees[-1].cost_with(row_keys, shared) > budget:
             trees.append(_Tree())
         served = by_input[start:stop]
-        trees[-1].add(ids, served, batch.position_N[served] - 1)
+        trees[-1].add(ids, row_keys, served, batch.position_N[served] - 1)
     return [
         MicroBatch(tree.branches, np.concatenate(tree.tokens), np.concatenate(tree.nodes))
         for tree in trees
@@ -77,14 +80,16 @@ class _Tree:
         self.tokens: list[Indices] = []
         self.nodes: list[Indices] = []
         self._size = self._depth = 0
+        self._last_keys: Indices = np.zeros(0, dtype=np.int64)
 
-    def cost_with(self, ids: Indices, shared: bool) -> int:
+    def cost_with(self, keys: Indices, shared: bool) -> int:
         if shared:
-            return self._size + len(ids) - self._common(ids)
-        return (len(self.branches) + 1) * max(self._depth, len(ids))
+            return self._size + len(keys) - shared_length(self._last_keys, keys)
+        return (len(self.branches) + 1) * max(self._depth, len(keys))
 
-    def add(self, ids: Indices, tokens: Indices, positions: Indices) -> None:
-        common = self._common(ids)
+    def add(self, ids: Indices, keys: Indices, tokens: Indices, positions: Indices) -> None:
+        common = shared_length(self._last_keys, keys)
+        self._last_keys = keys
         nodes = np.arange(len(ids)) + self._size - common
         if common:
             nodes[:common] = self.branches[-1].nodes[:common]
@@ -93,6 +98,3 @@ class _Tree:
         self.nodes.append(nodes[positions])
         self._size += len(ids) - common
         self._depth = max(self._depth, len(ids))
-
-    def _common(self, ids: Indices) -> int:
-        return shared_length(self.branches[-1].ids, ids) if self.branches else 0

@@ -150,8 +150,9 @@ class BatchingEngine(ABC):
             job = self._waiting.popleft()
             if job.future.done():  # Its caller was cancelled.
                 continue
-            prompt = job.request.prompt_ids
-            job.cursor = cursors.get(prompt) or cursors.setdefault(prompt, Cursor(prompt))
+            ids, keys = job.request.prompt_ids, job.request.prompt_keys
+            prompt = keys or ids
+            job.cursor = cursors.get(prompt) or cursors.setdefault(prompt, Cursor(ids, keys))
             jobs.append(job)
             if job.most_tokens > self._cache_tokens:
                 self._resize_cache(job.most_tokens, jobs)

@@ -13,8 +13,10 @@ from ragenv_train.models.layout import shared_length
 class Cursor:
     """A growing sequence, `ids[:length]`, whose first `computed` tokens are in the cache."""
 
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], keys: Sequence[int] | None = None) -> None:
         self.ids = np.fromiter(prompt, np.int64, len(prompt))
+        self.keys = self.ids if keys is None else np.fromiter(keys, np.int64, len(prompt))
+        """Sequences share a prefix as far as these are equal. A sampled token's key is its id."""
         self.length = len(prompt)
         self.computed = 0
         self.nodes = np.empty_like(self.ids)
@@ -27,11 +29,14 @@ class Cursor:
         fork = copy.copy(self)
         spare = np.empty(room, dtype=np.int64)
         fork.ids = np.concatenate([self.ids, spare])
+        fork.keys = fork.ids if self.keys is self.ids else np.concatenate([self.keys, spare])
         fork.nodes = np.concatenate([self.nodes, spare])
         return fork
 
     def extend(self, ids: Sequence[int]) -> None:
         self.ids[self.length : self.length + len(ids)] = ids
+        if self.keys is not self.ids:
+            self.keys[self.length : self.length + len(ids)] = ids
         self.length += len(ids)
 
     def forget(self) -> None:
@@ -40,7 +45,7 @@ class Cursor:
         self.slot = None
 
     def shared_length(self, other: "Cursor") -> int:
-        return shared_length(self.ids[: self.length], other.ids[: other.length])
+        return shared_length(self.keys[: self.length], other.keys[: other.length])
 
 
 class Cache(Protocol):

@@ -1,7 +1,8 @@
 """The tokens that the sampler has computed under the current weights, as one prefix tree.
 
 Nodes are numbered as they are added. After the sequences [5, 6, 7] and [5, 6, 8, 9] the tree, as
-(parent, token): node, is {(-1, 5): 0, (0, 6): 1, (1, 7): 2, (1, 8): 3, (3, 9): 4}.
+(parent, key): node, is {(-1, 5): 0, (0, 6): 1, (1, 7): 2, (1, 8): 3, (3, 9): 4}. A token's key is its
+id, unless the request gives another.
 """
 
 import itertools
@@ -92,8 +93,8 @@ class PrefixCache:
         """Keeping the nodes [0, 1, 3] numbers them 0, 1 and 2."""
         numbers = {_ROOT: _ROOT} | {node: number for number, node in enumerate(kept)}
         self._children = {
-            (numbers[parent], token): numbers[node]
-            for (parent, token), node in self._children.items()
+            (numbers[parent], key): numbers[node]
+            for (parent, key), node in self._children.items()
             if node in numbers
         }
         self._store.keep(np.array(kept, dtype=np.int64))
@@ -107,10 +108,10 @@ class PrefixCache:
             cursor.nodes[: cursor.computed] = relative.nodes[: cursor.computed]
         node = int(cursor.nodes[cursor.computed - 1]) if cursor.computed else _ROOT
         path = []
-        for token in cursor.ids[cursor.computed : cursor.length].tolist():
-            if (node, token) not in self._children:
+        for key in cursor.keys[cursor.computed : cursor.length].tolist():
+            if (node, key) not in self._children:
                 break
-            node = self._children[node, token]
+            node = self._children[node, key]
             path.append(node)
         cursor.nodes[cursor.computed : cursor.computed + len(path)] = path
         cursor.computed += len(path)
@@ -156,8 +157,8 @@ class PrefixCache:
         known_nodes = len(children)
         node = int(cursor.nodes[cursor.computed - 1]) if cursor.computed else _ROOT
         path = []
-        for token in cursor.ids[cursor.computed : cursor.length].tolist():
-            node = children.setdefault((node, token), len(children))
+        for key in cursor.keys[cursor.computed : cursor.length].tolist():
+            node = children.setdefault((node, key), len(children))
             path.append(node)
         cursor.nodes[cursor.computed : cursor.length] = path
         cursor.computed = stop = cursor.length
@@ -185,7 +186,7 @@ def _last_nodes(cursors: list[Cursor]) -> dict[Cursor, int]:
 
 
 def _relatives_together(cursors: Sequence[Cursor]) -> list[Cursor]:
-    return sorted(cursors, key=lambda cursor: cursor.ids[: cursor.length].tobytes())
+    return sorted(cursors, key=lambda cursor: cursor.keys[: cursor.length].tobytes())
 
 
 def _distinct(cursors: list[Cursor]) -> int:

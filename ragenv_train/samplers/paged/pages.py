@@ -1,8 +1,8 @@
 """Which pages of the cache each sequence holds, and which full pages can be used again.
 
-A full page is named by a hash of all the tokens up to its end. A new sequence takes the pages that
-have its names, so a group's prompt and an episode's earlier turns are computed and stored once. A page
-that no sequence holds keeps its name until its room is needed, and the longest unused goes first.
+A full page is named by a hash of the keys of all the tokens up to its end. A new sequence takes the pages
+that have its names, so a group's prompt and an episode's earlier turns are computed and stored once. A
+page that no sequence holds keeps its name until its room is needed, and the longest unused goes first.
 """
 
 import hashlib
@@ -129,5 +129,5 @@ class Pages:
 
 def _next_name(cursor: Cursor, names: list[bytes]) -> bytes:
     """The name of the page that follows those with `names`."""
-    ids = cursor.ids[PAGE * len(names) : PAGE * (len(names) + 1)]
-    return hashlib.blake2b((names[-1] if names else b"") + ids.tobytes(), digest_size=16).digest()
+    keys = cursor.keys[PAGE * len(names) : PAGE * (len(names) + 1)]
+    return hashlib.blake2b((names[-1] if names else b"") + keys.tobytes(), digest_size=16).digest()

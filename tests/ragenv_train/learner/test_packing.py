@@ -1,7 +1,8 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from ragenv_train.learner.batch import Batch
 from ragenv_train.learner.packing import pack
 from tests.models import make_batch, make_row, random_rows
 
@@ -23,6 +24,20 @@ def test_each_token_is_scored_once_from_its_own_prefix(seed, budget):
             assert prefixes[node] == tuple(rows[batch.row_N[token]].ids[: batch.position_N[token]])
 
 
+@pytest.mark.parametrize(("other_key", "size"), [(7, 5), (-1, 8)])
+def test_equal_ids_share_nothing_past_a_difference_in_their_keys(other_key, size):
+    ids = [5, 6, 7, 8, 9, 2]
+    rows = [
+        replace(make_row(episode, ids, [0] * 5 + [1]), keys=np.array([5, 6, key, 8, 9, 2]))
+        for episode, key in enumerate([7, other_key, other_key])
+    ]
+    [micro] = pack(make_batch(rows), np.arange(3), 100, shared=True)
+    assert micro.size == size
+    assert all(branch.ids.tolist() == ids[:-1] for branch in micro.branches)
+    first, second, third = micro.nodes[np.argsort(micro.tokens)]
+    assert second == third and (first == second) == (other_key == 7)
+
+
 def test_plain_rows_are_charged_in_full():
     rows = [make_row(n, [1] * 9 + [n, 2], [0] * 10 + [1]) for n in range(4)]
     batch = make_batch(rows)
@@ -31,7 +46,7 @@ def test_plain_rows_are_charged_in_full():
 
 def test_the_rows_of_an_episode_are_one_sequence_of_trained_tokens():
     rows = [make_row(0, [9] * (n + 1), [0] + [1] * n, reward=n == 1) for n in (7, 3, 1)]
-    batch = Batch([*rows, make_row(2, [9, 9], [0, 1])])
+    batch = make_batch([*rows, make_row(2, [9, 9], [0, 1])])
     assert batch.mask_ET.sum(axis=1).tolist() == [11, 1]
     assert batch.episode_N.tolist() == [0] * 11 + [1]
     assert batch.by_episode(batch.rewards_N)[0].tolist() == [0] * 10 + [1]

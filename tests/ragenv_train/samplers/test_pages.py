@@ -47,6 +47,14 @@ def test_a_sequence_always_reads_its_own_prefix_and_the_first_always_runs(seed):
     assert pages.schedule([whole], steps=1) == [whole], "A page was lost."
 
 
+def test_equal_ids_share_no_page_past_a_difference_in_their_keys():
+    pages, ids = Pages(20), [1] * (3 * PAGE + 1)
+    keys = [*ids[: PAGE + 1], -1, *ids[PAGE + 2 :]]
+    cursors = [Cursor(ids), Cursor(ids, keys).fork(2), Cursor(ids, keys), Cursor(ids, ids)]
+    pages.schedule(cursors, steps=1)
+    assert [cursor.computed for cursor in cursors] == [0, PAGE, 3 * PAGE, 3 * PAGE]
+
+
 def test_the_longest_unused_page_is_evicted_first_and_from_the_end_of_its_sequence():
     pages = Pages(5)
 
