@@ -1,4 +1,4 @@
-"""Formats an evaluation's result for the terminal."""
+"""Formats the figures of an evaluation or a validation for the terminal."""
 
 import textwrap
 from collections.abc import Iterator
@@ -17,16 +17,14 @@ def _lines(result: Figures) -> Iterator[str]:
     yield "{player} on {env}: {tasks} {split} tasks, {episodes} episodes".format(**result)
     tags = {f"  {tag}": figures for tag, figures in result.get("tags", {}).items()}
     for label, figures in {"success": result, **tags, **result["baselines"]}.items():
-        yield f"  {label:<14}{_with_interval(figures)}"
+        yield f"  {label:<14}{with_interval(figures)}"
     if lookup := result["baselines"].get("lookup"):
         yield (
             f"  The lookup table holds the oracle's play on {lookup['training_tasks']:,} training "
             f"tasks, and knows {lookup['known']:.1%} of the first observations."
         )
-    if seen := result["seen"]:
-        yield f"  In training, the model met {seen['share']:.1%} of the first observations."
-        if others := seen["others"]:
-            yield f"  On the other {others['tasks']} tasks it wins {_with_interval(others).strip()}"
+    if result["seen"]:
+        yield from (f"  {line}" for line in describe_seen(result["seen"]))
     if len(result["pass_at_k"]) > 1:
         yield "  " + ", ".join(f"pass@{k} {rate:.1%}" for k, rate in result["pass_at_k"].items())
     extra = result["steps_above_optimal"]
@@ -52,7 +50,13 @@ def _lines(result: Figures) -> Iterator[str]:
         yield f"  Tokens: {tokens['prompt']:,} in prompts, {tokens['completion']:,} in replies"
 
 
-def _with_interval(figures: Figures) -> str:
+def describe_seen(seen: Figures) -> Iterator[str]:
+    yield f"In training, the model met {seen['share']:.1%} of the first observations."
+    if others := seen["others"]:
+        yield f"On the other {others['tasks']} tasks it wins {with_interval(others).strip()}"
+
+
+def with_interval(figures: Figures) -> str:
     interval = f"95% interval {figures['ci_low']:.1%} to {figures['ci_high']:.1%}"
     return f"{figures['success']:6.1%}  ({interval})"
 

@@ -1,4 +1,4 @@
-"""Computes an evaluation's figures from its episodes."""
+"""The figures of an evaluation or a validation: its summary, task by task and with intervals."""
 
 import math
 from collections import Counter
@@ -11,11 +11,12 @@ import numpy as np
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import Ending, Episode, Stop
+from ragenv.rollout.metrics import first_error, summarize, without_errors
 from ragenv.rollout.rewards import spread
-from ragenv.user.metrics import Means
 
 Figures = dict[str, Any]
-Task = tuple[str, str | None, int]
+TaskKey = tuple[str, str | None, int]
+"""A task's tag, id and environment seed."""
 
 FAILURES = ("format", "length", "wrong", "outage")
 
@@ -33,45 +34,58 @@ def outcome_of(episode: Episode) -> str:
     return "wrong" if understood else "format"
 
 
-def by_task(episodes: Sequence[Episode]) -> dict[Task, list[Episode]]:
-    """The episodes of each (tag, task id, seed), without outages."""
-    tasks: dict[Task, list[Episode]] = {}
-    for episode in episodes:
-        if episode.ending is not Ending.ERROR:
-            tasks.setdefault((episode.tag, episode.task_id, episode.env_seed), []).append(episode)
+def by_task(episodes: Sequence[Episode]) -> dict[TaskKey, list[Episode]]:
+    """The episodes of each task, without outages."""
+    tasks: dict[TaskKey, list[Episode]] = {}
+    for episode in without_errors(episodes):
+        tasks.setdefault((episode.tag, episode.task_id, episode.env_seed), []).append(episode)
     return tasks
 
 
 def success(episodes: Sequence[Episode]) -> Figures:
     groups = list(by_task(episodes).values())
     if not groups:
-        raise RunError(f"Every episode ended in an outage: {episodes[0].error}")
+        raise RunError(f"Every episode ended in an outage: {first_error(episodes)}")
     rates = [_success_rate(group) for group in groups]
+    result = _with_wilson_interval(fmean(rates), len(rates))
     if any(len(group) > 1 for group in groups):
-        low, high = bootstrap_interval(rates)
-    else:
-        low, high = wilson_interval(fmean(rates), len(rates))
-    counts = {"episodes": sum(map(len, groups)), "tasks": len(groups)}
-    return {"success": fmean(rates), "ci_low": low, "ci_high": high, **counts}
+        result["ci_low"], result["ci_high"] = bootstrap_interval(rates)
+    return result | {"episodes": sum(map(len, groups))}
+
+
+def logged_validation(row: Mapping[str, Any], prefix: str) -> Figures | None:
+    """The success and `seen` of the validation that a run logged under `prefix`, if it has one."""
+    if (rate := row.get(f"{prefix}/success")) is None:
+        return None
+    tasks, seen = row[f"{prefix}/tasks"], None
+    if (share := row.get(f"{prefix}/seen")) is not None:
+        seen = {"share": share, "others": None}
+        if (unseen_rate := row.get(f"{prefix}/unseen_success")) is not None:
+            seen["others"] = _with_wilson_interval(unseen_rate, round(tasks * (1 - share)))
+    return _with_wilson_interval(rate, tasks) | {"seen": seen}
 
 
 def figures(episodes: Sequence[Episode], oracle: Sequence[Episode] = ()) -> Figures:
     result = success(episodes)
     tasks = by_task(episodes)
     groups = list(tasks.values())
-    scored = [episode for group in groups for episode in group]
+    scored, means = without_errors(episodes), summarize(episodes)
     extra_steps = _steps_above_oracle(tasks, oracle)
     scores = [np.array([e.score for e in group]) for group in groups if len(group) > 1]
     outcomes = Counter(map(outcome_of, episodes))
     result |= {
         "pass_at_k": _pass_rates(groups),
-        "return": fmean(episode.score for episode in scored),
-        "turns": fmean(len(episode.turns) for episode in scored),
+        "return": means["score"],
+        "turns": means["turns"],
         "steps_above_optimal": fmean(extra_steps) if extra_steps else None,
         "groups_with_spread": fmean(spread(group) > 0 for group in scores) if scores else None,
         "failures": {kind: outcomes[kind] for kind in FAILURES},
-        "metrics": _mean_metrics(scored),
-        "first_error": next((episode.error for episode in episodes if episode.error), None),
+        "metrics": {
+            name.removeprefix("env/"): mean
+            for name, mean in means.items()
+            if name.startswith("env/") and math.isfinite(mean)
+        },
+        "first_error": first_error(episodes),
     }
     if seats := _results_by_seat(scored):
         result["seats"] = seats
@@ -101,13 +115,9 @@ def paired(first: Sequence[Episode], second: Sequence[Episode]) -> Figures:
     }
 
 
-def _mean_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """The parts of the reward and the tools' metrics, each over the episodes that have it."""
-    means = Means()
-    for episode in episodes:
-        for name, value in episode.metrics.items():
-            means.add(name, value)
-    return {name: mean for name, mean in means.result().items() if math.isfinite(mean)}
+def _with_wilson_interval(rate: float, tasks: int) -> Figures:
+    low, high = wilson_interval(rate, tasks)
+    return {"success": rate, "ci_low": low, "ci_high": high, "tasks": tasks}
 
 
 def _results_by_seat(episodes: Sequence[Episode]) -> dict[str, dict[str, int]]:
@@ -136,7 +146,7 @@ def _pass_rates(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
 
 
 def _steps_above_oracle(
-    tasks: Mapping[Task, list[Episode]], oracle: Sequence[Episode]
+    tasks: Mapping[TaskKey, list[Episode]], oracle: Sequence[Episode]
 ) -> list[int]:
     """For each win on a task that the oracle won too, how many more actions it took."""
     return [

@@ -1,10 +1,11 @@
-"""Summaries of a batch of episodes."""
+"""The summary of some episodes. Training logs it, and an evaluation builds its figures on it."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
 from ragenv.rollout.episode import Ending, Episode, Stop
 from ragenv.rollout.rewards import members_by_group
+from ragenv.user.metrics import Means
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -13,35 +14,40 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     Episodes that ended in an error are counted in `errors`, and are in no mean.
     """
     group_size = 1 + max((episode.member for episode in episodes), default=0)
-    overall = _summarize(episodes, group_size)
+
+    def with_pass_rate(some: Sequence[Episode]) -> dict[str, float]:
+        won_by_group: dict[int, bool] = {}
+        for episode in without_errors(some):
+            won_by_group[episode.group] = won_by_group.get(episode.group) or episode.success
+        passed = {f"pass@{group_size}": fmean(won_by_group.values())} if won_by_group else {}
+        return summarize(some) | passed | {"tasks": len(won_by_group)}
+
+    overall = with_pass_rate(episodes)
     metrics = dict(overall)
     for members in members_by_group([episode.tag for episode in episodes]):
         tagged = [episodes[index] for index in members]
-        summary = overall if len(tagged) == len(episodes) else _summarize(tagged, group_size)
-        for name, value in summary.items():
-            metrics[f"{tagged[0].tag}/{name}"] = value
+        summary = overall if len(tagged) == len(episodes) else with_pass_rate(tagged)
+        metrics |= {f"{tagged[0].tag}/{name}": value for name, value in summary.items()}
     return metrics
+
+
+def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The mean of each measure over the episodes that have it, and how many were scored or failed."""
+    scored = without_errors(episodes)
+    with_tools = {each.tag for each in scored if any(t.outcome.results for t in each.turns)}
+    means = Means()
+    for episode in scored:
+        for name, value in _measure(episode, episode.tag in with_tools).items():
+            means.add(name, value)
+    return means.result() | {"episodes": len(scored), "errors": len(episodes) - len(scored)}
+
+
+def without_errors(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if episode.ending is not Ending.ERROR]
 
 
 def first_error(episodes: Sequence[Episode]) -> str | None:
     return next((episode.error for episode in episodes if episode.error), None)
-
-
-def _summarize(episodes: Sequence[Episode], group_size: int) -> dict[str, float]:
-    scored = [episode for episode in episodes if episode.ending is not Ending.ERROR]
-    counts: dict[str, float] = {"episodes": len(scored), "errors": len(episodes) - len(scored)}
-    counts["tasks"] = len({episode.group for episode in scored})
-    if not scored:
-        return counts
-    groups = members_by_group([episode.group for episode in scored])
-    passed = fmean(any(scored[index].success for index in members) for members in groups)
-    values: dict[str, list[float]] = {}
-    with_tools = {each.tag for each in scored if any(t.outcome.results for t in each.turns)}
-    for episode in scored:
-        for name, value in _measure(episode, episode.tag in with_tools).items():
-            values.setdefault(name, []).append(value)
-    means = {name: fmean(values[name]) for name in values}
-    return {**means, f"pass@{group_size}": passed, **counts}
 
 
 def _measure(episode: Episode, has_tools: bool) -> dict[str, float]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from ragenv.console.progress import progress_bar
 from ragenv.errors import printable
 from ragenv.evaluation.limits import describe_limits, limits_met
-from ragenv.evaluation.statistics import wilson_interval
+from ragenv.evaluation.printing import describe_seen, with_interval
+from ragenv.evaluation.scores import logged_validation
 from ragenv.files.runs import read_lines, read_metrics, tasks_have_changed
 from ragenv.rollout import Episode
 from ragenv_train.config.settings import RunSettings
@@ -80,19 +81,12 @@ def _success_table(folder: Path) -> list[str]:
     if later:
         stages.append(("after", later[-1], "val"))
     lines: list[str] = []
-    for label, row, key in stages:
-        if f"{key}/success" not in row:
-            continue
-        # Episodes of one task are not independent, so the interval counts tasks.
-        rate, tasks = row[f"{key}/success"], row[f"{key}/tasks"]
-        low, high = wilson_interval(rate, tasks)
-        if not lines:
-            lines.append(f"Held-out success on {tasks} tasks")
-        lines.append(f"  {label:<7} {rate:6.1%}  (95% interval {low:.1%} to {high:.1%})")
-        seen, unseen = row.get(f"{key}/seen"), row.get(f"{key}/unseen_success")
-        if seen:
-            others = "" if unseen is None else f", and it wins {unseen:.1%} of the other tasks"
-            lines.append(f"          It had met {seen:.1%} of the first observations{others}.")
+    for label, row, prefix in stages:
+        if figures := logged_validation(row, prefix):
+            lines = lines or [f"Held-out success on {figures['tasks']} tasks"]
+            lines.append(f"  {label:<7} {with_interval(figures)}")
+            if figures["seen"] and figures["seen"]["share"]:
+                lines += [f"          {line}" for line in describe_seen(figures["seen"])]
     return lines
 
 

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from ragenv.errors import UsageError
 from ragenv.evaluation import results, scores
-from ragenv.evaluation.statistics import wilson_interval
 from ragenv.files.runs import (
     BASELINES_FILE,
     VOCABULARY_FILE,
@@ -75,10 +74,10 @@ def _evaluation(folder: Path) -> dict[str, Any]:
 def _run(folder: Path) -> dict[str, Any]:
     lines = read_metrics(folder)
     validations = [
-        [line["step"], rate, *wilson_interval(rate, line[f"{key}/tasks"])]
+        (line["step"], figures)
         for line in lines
-        for key in ("val", "warm_start/val")
-        if (rate := line.get(f"{key}/success")) is not None
+        for prefix in ("val", "warm_start/val")
+        if (figures := scores.logged_validation(line, prefix))
     ]
     files = {kind: sorted((folder / "episodes").glob(f"{kind}-*.jsonl")) for kind in _KINDS}
     shown = [path for paths in files.values() for path in _spread_out(paths, MAX_BATCHES)]
@@ -94,8 +93,11 @@ def _run(folder: Path) -> dict[str, Any]:
         "curves": {name: points for name in (*_CURVES, *own) if (points := _curve(lines, name))},
         "own": own,
         "averaged": math.ceil(len(lines) / MAX_POINTS),
-        "validations": _spread_out(validations, MAX_POINTS),
-        "seen": _latest_seen(lines),
+        "validations": [
+            [step, figures["success"], figures["ci_low"], figures["ci_high"]]
+            for step, figures in _spread_out(validations, MAX_POINTS)
+        ],
+        "seen": validations[-1][1]["seen"] if validations else None,
         "seconds": {
             name: sum(line.get(f"time/{name}") or 0 for line in lines)
             for name in ("warm_start", "sample", "learn", "validate")
@@ -105,18 +107,6 @@ def _run(folder: Path) -> dict[str, Any]:
         "batches": [_stored_batch(path, path.stat().st_mtime_ns) for path in shown],
         "allBatches": sum(map(len, files.values())),
     }
-
-
-def _latest_seen(lines: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """From the latest validation, the same figures as `Seen.figures` gives."""
-    for line, key in itertools.product(reversed(lines), ("warm_start/val", "val")):
-        if (share := line.get(f"{key}/seen")) is None:
-            continue
-        if (rate := line.get(f"{key}/unseen_success")) is None:
-            return {"share": share, "others": None}
-        low, high = wilson_interval(rate, round(line[f"{key}/tasks"] * (1 - share)))
-        return {"share": share, "others": {"success": rate, "ci_low": low, "ci_high": high}}
-    return None
 
 
 def _curve(lines: Sequence[dict[str, Any]], name: str) -> list[list[float]]:

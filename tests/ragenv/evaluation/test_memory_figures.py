@@ -77,7 +77,8 @@ def test_a_run_records_what_it_met_and_its_models_carry_that_along(tmp_path, mon
     for steps in (1, 2):  # The first step meets 4, 5 and 0.
         summary = call_train(tmp_path / "run", settings, env=Parity, steps=steps).summary
     assert [line["val/seen"] for line in metrics(tmp_path / "run")] == [0, 0.25, 0.25]
-    assert "It had met 25.0% of the first observations" in summary
+    assert "the model met 25.0% of the first observations" in summary
+    assert "On the other 6 tasks it wins" in summary
 
     ragenv_train.export(tmp_path / "run", step="last", out="exported")
     call_train(tmp_path / "next", settings, env=Parity, model="exported", steps=0)
