@@ -21,7 +21,7 @@ from ragenv.errors import Outage
 from ragenv.files.text import read_text, write_text
 from ragenv.rollout import Ending, Episode
 from ragenv.rollout.episode import with_added
-from ragenv.rollout.rewards import members_by_group
+from ragenv.rollout.groups import members_by_group
 from ragenv.splits import task_id
 
 _TRIES_FOR_A_VERDICT = 2

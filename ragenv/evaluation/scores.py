@@ -11,8 +11,8 @@ import numpy as np
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import Ending, Episode, Stop
+from ragenv.rollout.groups import spread
 from ragenv.rollout.metrics import first_error, summarize, without_errors
-from ragenv.rollout.rewards import spread
 
 Figures = dict[str, Any]
 TaskKey = tuple[str, str | None, int]

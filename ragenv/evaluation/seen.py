@@ -19,7 +19,7 @@ FORMAT_VERSION = 2
 
 
 class Seen:
-    """A set of observations, of which it keeps eight bytes each."""
+    """A set of observations. It keeps an eight-byte hash of each."""
 
     def __init__(self, hashes: Iterable[NDArray[np.uint64]] = ()) -> None:
         self._parts = [np.zeros(0, dtype=np.uint64), *hashes]

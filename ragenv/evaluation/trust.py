@@ -1,4 +1,4 @@
-"""What a model's stored settings may do without being asked, given that it may be anybody's."""
+"""Finds the stored settings of a model that could run code or leak a secret. Anyone may have made it."""
 
 import os
 import re
@@ -49,7 +49,7 @@ def _running_code(trained: Layer, typed: str | None, given: Layer) -> Iterator[s
 
 
 def _reaching_variables(trained: Layer, given: Layer, run: Path | None) -> Iterator[KeyPath]:
-    """The settings through which a variable of the user's could reach the folder's author."""
+    """The settings that could send one of the user's environment variables to the folder's author."""
     sections_with_keys = {
         "envs" if path[0] == "options" else path[0]
         for path, value in leaves(given)
@@ -73,7 +73,7 @@ def _names_variable(path: KeyPath, value: object) -> bool:
 
 
 def _brings_code(path: KeyPath, value: str, run: Path | None) -> bool:
-    """Whether it is a command, or a file of the run folder's. Either could read any variable."""
+    """Whether it is a command, or a Python file in the run's folder. Either could read any variable."""
     if "command" in path[3:] or "mcp" in path[3:]:
         return True
     files = [Path(file).resolve() for file in named_files(value).values()]

@@ -1,4 +1,4 @@
-"""The context manager turns text into prompts, and episodes into masked and rewarded tokens."""
+"""The context manager turns chats into prompts, and episodes into rows of tokens."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -7,13 +7,14 @@ from ragenv.chat.renderer import Renderer
 from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings, RewardSettings
 from ragenv.rollout.episode import Episode
-from ragenv.rollout.rewards import normalize
-from ragenv.rollout.rows import JoinedRows, Row, join_episodes
+from ragenv.rollout.rewards import normalize_scores, place_rewards, sum_rewards, turn_rewards
+from ragenv.rollout.rows import Row, join_episodes
 
 
 class ContextManager:
     """Builds prompts for a Hugging Face tokenizer, and training rows from episodes.
 
+    `rewards` is for `rows` alone, which ragenv's own trainer does not use: it takes each step itself.
     `end_ids` are tokens that end a reply, besides the tokenizer's and the chat template's own.
     """
 
@@ -40,34 +41,12 @@ class ContextManager:
         return self._renderers[key]
 
     def rows(self, episodes: Sequence[Episode]) -> list[Row]:
-        """Token rows, in order, for the episodes that have a reply and did not end in an error."""
-        return self.joined_rows(episodes, range(len(episodes))).split()
+        """Token rows, in order, for the episodes that have a reply and did not end in an error.
 
-    def joined_rows(self, episodes: Sequence[Episode], only: Sequence[int]) -> JoinedRows:
-        """Scores are normalised over all episodes, but rows are made for just the indices `only`.
-
-        `Row.episode` indexes `only`: with only=[4, 7], episode 7's rows have 1.
+        Their rewards go through steps 5 and 6 of `ragenv_train/loop.py`: normalisation and placement.
         """
-        trainable = [index for index, episode in enumerate(episodes) if episode.trainable]
-        scores = normalize(
-            [episodes[index].score for index in trainable],
-            [self._normalization_group(episodes[index]) for index in trainable],
-            self._rewards.normalization,
-        )
-        places = {index: place for place, index in enumerate(only)}
-        wanted: dict[int, Episode] = {}
-        rewards: list[float] = []
-        for index, score in zip(trainable, scores, strict=True):
-            if index not in places:
-                continue
-            wanted[places[index]] = episodes[index]
-            turns = episodes[index].turns
-            if self._rewards.placement == "per_turn":
-                rewards += [turn.outcome.reward + turn.outcome.penalty for turn in turns]
-            else:
-                rewards += [0.0] * (len(turns) - 1) + [score]
-        return join_episodes(wanted, rewards, self._settings.train_on)
-
-    def _normalization_group(self, episode: Episode) -> Hashable:
-        by_grouping = {"state": episode.group, "inductive": episode.tag, "batch": None}
-        return by_grouping[self._rewards.grouping]
+        trainable = {index: each for index, each in enumerate(episodes) if each.trainable}
+        rewards = list(map(turn_rewards, trainable.values()))
+        scores = normalize_scores(sum_rewards(rewards), list(trainable.values()), self._rewards)
+        rewards = place_rewards(rewards, scores, self._rewards)
+        return join_episodes(trainable, rewards, self._settings.train_on).split()

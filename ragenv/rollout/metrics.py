@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from ragenv.rollout.episode import Ending, Episode, Stop
-from ragenv.rollout.rewards import members_by_group
+from ragenv.rollout.groups import members_by_group
 from ragenv.user.metrics import Means
 
 

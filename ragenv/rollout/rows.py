@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ragenv.chat.message import Ids
 from ragenv.rollout.episode import Episode
+from ragenv.rollout.rewards import TurnRewards
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +65,11 @@ class JoinedRows:
 
 
 def join_episodes(
-    episodes: Mapping[int, Episode], turn_rewards: Sequence[float], train_on: str
+    episodes: Mapping[int, Episode], turn_rewards: Sequence[TurnRewards], train_on: str
 ) -> JoinedRows:
     """One row for each episode, or more where a turn's prompt does not continue the turn before.
 
-    The keys of `episodes` become `Row.episode`, and `turn_rewards` covers all their turns in order.
+    The keys of `episodes` become `Row.episode`, and `turn_rewards` has an entry for each episode.
     For prompts p, replies R and 0 and 1 observed ids, pppRRppR has the loss mask 00011011.
     """
     turns = [turn for episode in episodes.values() for turn in episode.turns]
@@ -91,7 +92,7 @@ def join_episodes(
     sampled = to_turn_end <= reply_lengths.repeat(lengths)
     logprobs, rewards = np.zeros((2, len(ids)))
     logprobs[sampled] = list(chain.from_iterable(turn.reply.logprobs for turn in turns))
-    rewards[stops - 1] = turn_rewards
+    rewards[stops - 1] = list(chain.from_iterable(turn_rewards))
     allowed: dict[int, Ids] = {}
     for turn, start in zip(turns, (stops - reply_lengths).tolist(), strict=True):
         allowed.update(enumerate(turn.reply.allowed or (), start))

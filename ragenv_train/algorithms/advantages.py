@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ragenv.rollout.rewards import EPSILON, center, members_by_group, spread
+from ragenv.rollout.groups import EPSILON, center, members_by_group, spread
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ragenv.chat.message import Ids
 from ragenv.rollout import Episode
-from ragenv.rollout.rewards import members_by_group
+from ragenv.rollout.groups import members_by_group
 from ragenv_train.algorithms.advantages import Floats, Mask
 from ragenv_train.config.algorithm import AspoSettings
 

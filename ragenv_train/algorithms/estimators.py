@@ -141,7 +141,7 @@ def _task_rewards(batch: Experience) -> Floats:
 
 
 def _kl_advantages(batch: Experience) -> Floats | float:
-    """The KL penalty against its group's mean. Divided by its own spread, mere noise would be large."""
+    """Each episode's KL penalty less its group's mean. Dividing by the spread would magnify noise."""
     if batch.kl_rewards_ET is None:
         return 0.0
     return advantages.grpo(batch.kl_rewards_ET, batch.mask_ET, batch.groups_E, scale=False)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ragenv.errors import UsageError
 from ragenv.rollout import Episode
-from ragenv.rollout.rewards import spread
+from ragenv.rollout.groups import spread
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.algorithms.registry import Registry
 from ragenv_train.config.algorithm import FilterSettings

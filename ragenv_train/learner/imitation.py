@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ragenv.rollout import Episode
-from ragenv.rollout.rewards import members_by_group
+from ragenv.rollout.groups import members_by_group
 from ragenv.rollout.rows import join_episodes
 from ragenv_train.config.algorithm import ImitationSettings
 from ragenv_train.learner.batch import Batch
@@ -48,7 +48,7 @@ def worth_imitating(episodes: Sequence[Episode], which: str) -> list[Episode]:
 
 def replies_of(episodes: Sequence[Episode]) -> Batch:
     """A batch with a loss on each sampled token, and with no rewards."""
-    no_rewards = [0.0] * sum(len(episode.turns) for episode in episodes)
+    no_rewards = [[0.0] * len(episode.turns) for episode in episodes]
     return Batch(join_episodes(dict(enumerate(episodes)), no_rewards, "replies"))
 
 

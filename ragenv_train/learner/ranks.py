@@ -1,4 +1,4 @@
-"""How the learner's processes share their work. With one process, all of this does nothing."""
+"""How the learner's processes share their work. With one process, there is nothing to share."""
 
 import math
 from dataclasses import dataclass

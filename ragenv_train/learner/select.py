@@ -8,7 +8,8 @@ from statistics import fmean
 import numpy as np
 
 from ragenv.rollout import Ending, Episode, Stop
-from ragenv.rollout.rewards import TurnRewards, members_by_group, spread
+from ragenv.rollout.groups import members_by_group, spread
+from ragenv.rollout.rewards import TurnRewards
 from ragenv.rollout.rows import join_episodes
 from ragenv.user.metrics import collect_metrics
 from ragenv_train.algorithms.advantages import Floats
@@ -50,7 +51,7 @@ def select(
     # If no group stays, the first is still scored, for the log-prob gap. It gets no loss.
     indices = sorted(index for group in kept or [0] for index in members[group])
     chosen = [episodes[index] for index in indices]
-    chosen_rewards = [reward for index in indices for reward in rewards[index]]
+    chosen_rewards = [rewards[index] for index in indices]
     rows = join_episodes(dict(enumerate(chosen)), chosen_rewards, settings.context.train_on)
     batch = Batch(rows, chosen)
     has_loss_E = [bool(kept) and not _is_skipped(episode, settings.loss) for episode in chosen]

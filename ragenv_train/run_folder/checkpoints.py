@@ -1,4 +1,4 @@
-"""Checkpoints. One gets its name only when it is whole, and is read only if its checksums hold."""
+"""A checkpoint is written to a draft folder and then renamed. It is read only if its checksums match."""
 
 import contextlib
 import json
@@ -93,7 +93,7 @@ class Checkpoint(NamedTuple):
         return position | {"next_seeds": next_seeds}
 
     def settings(self) -> RunSettings:
-        """What the run had then. No environment variable that they name is read."""
+        """The run's settings at this checkpoint. The environment variables that they name are not read."""
         return RunSettings.from_stored(read_layer(self.path / "config.yaml"))
 
 
@@ -212,7 +212,7 @@ def _read_state(path: Path) -> CheckpointState:
 
 
 def _remove(path: Path) -> None:
-    """It loses its name first, so that no half-deleted one is ever taken for a checkpoint."""
+    """Rename the folder first, so that a half-deleted one is never taken for a checkpoint."""
     shutil.rmtree(path.rename(path.with_name(f"old-{path.name}.partial")))
 
 

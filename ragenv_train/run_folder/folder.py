@@ -49,7 +49,7 @@ class RunFolder:
         self.path = path
 
     def note_task(self, settings: RunSettings) -> None:
-        """Tell a command with no `--out` which task has this folder."""
+        """Write a hash of the task, by which a command with no `--out` finds its own run's folder."""
         digest = task_digest(settings.model_dump(mode="json"))
         (self.path / LOCK_FILE).write_text(digest, "utf-8")  # In place, since it is the lock.
 

@@ -14,16 +14,16 @@ from ragenv.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
 
-_INSIDE = "checkpoint"
-_OUR_FILE = re.compile(
-    rf"{_INSIDE}/(rank-\d+\.safetensors|seen_observations\.npz|(replay|metrics|warnings)\.jsonl)"
+_FOLDER = "checkpoint"
+_LARGE_FILE = re.compile(
+    rf"{_FOLDER}/(rank-\d+\.safetensors|seen_observations\.npz|(replay|metrics|warnings)\.jsonl)"
 )
 """The files of a checkpoint that can be large."""
 
 
 def upload(repo: str, checkpoint: Path) -> str | None:
     """Replace the repository's checkpoint in one commit. Returns the reason if that fails."""
-    api, files = HfApi(), {f"{_INSIDE}/{path.name}": path for path in checkpoint.iterdir()}
+    api, files = HfApi(), {f"{_FOLDER}/{path.name}": path for path in checkpoint.iterdir()}
     try:
         api.create_repo(repo, private=True, exist_ok=True)
         stale = [name for name in _files(api, repo) if name not in files]
@@ -49,8 +49,8 @@ def delete_replaced_files(api: HfApi, repo: str) -> None:
 
     This deletes those of earlier checkpoints, unless a branch or a tag has them. No commit is changed.
     """
-    ours = [file for file in api.list_lfs_files(repo) if _OUR_FILE.fullmatch(file.filename)]
-    if not ours:
+    stored = [file for file in api.list_lfs_files(repo) if _LARGE_FILE.fullmatch(file.filename)]
+    if not stored:
         return
     refs = api.list_repo_refs(repo, include_pull_requests=True)
     in_use = {
@@ -59,7 +59,7 @@ def delete_replaced_files(api: HfApi, repo: str) -> None:
         for entry in api.list_repo_tree(repo, recursive=True, revision=ref.target_commit)
         if isinstance(entry, RepoFile) and entry.lfs
     }
-    replaced = [file for file in ours if file.file_oid not in in_use]
+    replaced = [file for file in stored if file.file_oid not in in_use]
     api.permanently_delete_lfs_files(repo, replaced, rewrite_history=False)
 
 
@@ -80,14 +80,14 @@ def download(repo: str, names: list[str], checkpoints: Path) -> None:
         try:
             for name in names:
                 HfApi().hf_hub_download(repo, name, local_dir=draft)
-            step = int(json.loads(Path(draft, _INSIDE, "state.json").read_bytes())["step"])
+            step = int(json.loads(Path(draft, _FOLDER, "state.json").read_bytes())["step"])
         except Exception as error:
             raise UsageError(
                 f"Cannot fetch the checkpoint in {repo}: {first_line(error)}"
             ) from error
-        shutil.move(Path(draft, _INSIDE), checkpoints / f"step-{step:06d}")
+        shutil.move(Path(draft, _FOLDER), checkpoints / f"step-{step:06d}")
     logger.info("Fetched step %d from %s.", step, repo)
 
 
 def _files(api: HfApi, repo: str) -> list[str]:
-    return [name for name in api.list_repo_files(repo) if name.startswith(f"{_INSIDE}/")]
+    return [name for name in api.list_repo_files(repo) if name.startswith(f"{_FOLDER}/")]

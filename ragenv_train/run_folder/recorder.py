@@ -183,7 +183,7 @@ class Recorder:
         self.folder.drop_last_row()
         self._write()
 
-    def write_what_there_is(self) -> None:
+    def write_unfinished_step(self) -> None:
         """For a run that is being stopped: write its last step's row, if that has not been done."""
         if not self._has_row:
             self._write_files()

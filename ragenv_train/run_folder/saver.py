@@ -155,14 +155,14 @@ class Saver:
                 self._recorder.seen.write(draft)
 
     def _save_after_stop(self) -> None:
-        """A second failure is only reported, so that it does not hide the first."""
+        """If saving fails too, that is only logged, so that it does not hide why the run stopped."""
         step = self._recorder.step
         what = "the warm start" if self.warm_start else f"step {step}"
         if self._saved_step != step and not self._workers.can_save:
             logger.warning("The learner cannot be reached, so %s is not saved.", what)
             return
         with contextlib.suppress(OSError):  # The weights matter more than the logs.
-            self._recorder.write_what_there_is()
+            self._recorder.write_unfinished_step()
         try:
             if self._saved_step != step:
                 is_mixed = self._workers.run(_last_updated_in) > step

@@ -18,7 +18,7 @@ from torch import Tensor
 from ragenv.chat.message import Ids
 from ragenv.errors import RunError
 from ragenv.rollout import Reply, Request
-from ragenv.rollout.rewards import members_by_group
+from ragenv.rollout.groups import members_by_group
 from ragenv_train.models.memory import is_out_of_memory
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import Weights, by_layer
@@ -40,14 +40,14 @@ class Job(PartialReply):
         self._uniforms: list[float] = []
 
     def own_cursor(self) -> Cursor:
-        """Its cursor, which from now on is its alone and has room for the reply."""
+        """The job's cursor, which is first copied if other jobs share it. It has room for the reply."""
         if self._shares_cursor:
             self.cursor = self.cursor.fork(self.request.max_tokens)
             self._shares_cursor = False
         return self.cursor
 
     def next_uniforms(self, count: int) -> list[float]:
-        """They pick the next tokens. They last until `extend`, so that a step can be tried again."""
+        """Random numbers for the next tokens. They last until `extend`, so a step can be retried."""
         while len(self._uniforms) < count:
             self._uniforms.append(self.rng.random())
         return self._uniforms[:count]

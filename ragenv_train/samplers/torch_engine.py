@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ragenv.chat.message import Ids
-from ragenv.rollout.rewards import members_by_group
+from ragenv.rollout.groups import members_by_group
 from ragenv_train.models.policy import Policy
 from ragenv_train.samplers.batching import BatchingEngine, Job
 from ragenv_train.samplers.cursor import Cache

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Workers:
-    """Owns the run's event loop, which runs only while one of these methods waits for it."""
+    """Owns the run's event loop. Episodes advance only while one of these methods is waiting."""
 
     def __init__(self, settings: RunSettings) -> None:
         model, sampler = settings.model, settings.sampler

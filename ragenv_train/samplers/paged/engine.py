@@ -8,7 +8,7 @@ import logging
 from typing import Any
 
 from ragenv.rollout import Sampling
-from ragenv.rollout.rewards import members_by_group
+from ragenv.rollout.groups import members_by_group
 from ragenv_train.models.policy import Policy
 from ragenv_train.samplers.batching import BatchingEngine, Job, require_finite
 from ragenv_train.samplers.engine import Decode

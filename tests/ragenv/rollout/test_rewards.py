@@ -5,7 +5,8 @@ import pytest
 
 from ragenv.config import RewardSettings
 from ragenv.rollout import ContextManager
-from ragenv.rollout.rewards import center, normalize
+from ragenv.rollout.groups import center
+from ragenv.rollout.rewards import normalize
 from tests.scripted import BARE, run, scripted_env, sokoban
 
 

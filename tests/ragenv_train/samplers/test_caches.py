@@ -73,7 +73,8 @@ def test_equal_ids_share_nothing_past_a_difference_in_their_keys(together):
     computed = []
     policy.backbone.register_forward_hook(lambda _, given, states: computed.append(len(states)))
     requests = [
-        Request(ids, 3, Sampling(0), 0, frozenset(), prompt_keys=each) for each in (None, keys, keys)
+        Request(ids, 3, Sampling(0), 0, frozenset(), prompt_keys=each)
+        for each in (None, keys, keys)
     ]
 
     async def sample():
