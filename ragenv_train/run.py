@@ -8,7 +8,7 @@ from ragenv.evaluation.evaluate import going_on_without_baselines
 from ragenv.rollout import Episode
 from ragenv.rollout.metrics import first_error
 from ragenv.splits import task_id
-from ragenv_train import loop
+from ragenv_train import loop, warm_start
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.imitation import replies_of
 from ragenv_train.learner.learner import Learner
@@ -25,7 +25,6 @@ from ragenv_train.run_folder.recorder import Recorder
 from ragenv_train.run_folder.resuming import check_changes, find_checkpoint
 from ragenv_train.run_folder.saver import Saver
 from ragenv_train.trainer import Trainer, open_trainer
-from ragenv_train.warm_start import demonstrations, warm_start
 from ragenv_train.workers.backend import WorkerLost
 
 logger = logging.getLogger(__name__)
@@ -102,11 +101,12 @@ def _step_zero(
         _record_step_zero(trainer, recorder, saver)
         return
     with recorder.timed("warm_start"):
-        episodes = demonstrations(trainer)
+        episodes = warm_start.demonstrations(trainer)
+        saver.warm_start = warm_start.prepare(trainer, episodes, earlier)
     recorder.add_seen(episodes)
     with saver.saving_if_stopped():
         with recorder.timed("warm_start"):
-            metrics = warm_start(trainer, episodes, saver, earlier)
+            metrics = warm_start.train(trainer, episodes, saver.warm_start.losses, saver)
         recorder.add(metrics, prefix="warm_start/")
         loop.validate(trainer, recorder, after_warm_start=True)
         _record_step_zero(trainer, recorder, saver)

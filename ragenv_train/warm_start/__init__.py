@@ -34,21 +34,33 @@ def demonstrations(trainer: Trainer) -> list[Episode]:
     return [episode for source in settings.source for episode in reader.read(source)]
 
 
-def warm_start(
-    trainer: Trainer, episodes: Sequence[Episode], saver: Saver, earlier: Checkpoint | None
+def prepare(
+    trainer: Trainer, episodes: Sequence[Episode], earlier: Checkpoint | None
+) -> UnfinishedWarmStart:
+    """Add the warm start's optimiser, and go on from `earlier` if that was the same warm start."""
+    trainer.workers.sleep_samplers()
+    trainer.workers.run(_add_optimizer)
+    identity = _identity(trainer.settings, episodes)
+    if earlier and (stopped := earlier.state.warm_start):
+        if stopped.identity == identity:
+            trainer.workers.run(load_state, earlier.path, earlier.state.base_fingerprint)
+            logger.info("Going on with the warm start from update %d.", len(stopped.losses))
+            return stopped
+        logger.warning("The warm start has other settings or episodes now, so it begins anew.")
+    return UnfinishedWarmStart(identity=identity)
+
+
+def train(
+    trainer: Trainer, episodes: Sequence[Episode], losses: list[float], saver: Saver
 ) -> dict[str, float]:
     """Train the policy to imitate the episodes, and return the metrics.
 
-    `earlier` is the checkpoint of a warm start that was stopped, if there is one.
+    `losses` has one entry for each update that has been made. The others are added to it.
     """
     workers, settings = trainer.workers, trainer.settings.warm_start
     batches_per_epoch = math.ceil(len(episodes) / settings.batch_episodes)
     updates = settings.epochs * batches_per_epoch
     tenth = max(1, updates // 10)
-    workers.sleep_samplers()
-    workers.run(_add_optimizer)
-    saver.warm_start = _start_or_resume(trainer, episodes, earlier)
-    losses = saver.warm_start.losses
     with progress_bar("Warm start", updates, "update", done=len(losses)) as bar:
         batches = _batches(episodes, batches_per_epoch, settings.epochs, trainer.settings.seed)
         for update, batch in itertools.islice(enumerate(batches, start=1), len(losses), None):
@@ -62,20 +74,6 @@ def warm_start(
     workers.run(_finish)
     workers.publish(version=0)
     return {"episodes": len(episodes), "first_loss": losses[0], "loss": fmean(losses[-tenth:])}
-
-
-def _start_or_resume(
-    trainer: Trainer, episodes: Sequence[Episode], earlier: Checkpoint | None
-) -> UnfinishedWarmStart:
-    """Load the `earlier` checkpoint if its warm start had the same settings and episodes."""
-    identity = _identity(trainer.settings, episodes)
-    if earlier and (stopped := earlier.state.warm_start):
-        if stopped.identity == identity:
-            trainer.workers.run(load_state, earlier.path, earlier.state.base_fingerprint)
-            logger.info("Going on with the warm start from update %d.", len(stopped.losses))
-            return stopped
-        logger.warning("The warm start has other settings or episodes now, so it begins anew.")
-    return UnfinishedWarmStart(identity=identity)
 
 
 def _identity(settings: RunSettings, episodes: Sequence[Episode]) -> str:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,7 +13,9 @@ import ragenv
 from ragenv import UsageError
 from ragenv.cli import main as ragenv_command
 from ragenv_train import loop, warm_start
+from ragenv_train.run_folder import saver
 from ragenv_train.run_folder.checkpoints import Checkpoints
+from ragenv_train.workers.backend import WorkerLost
 from tests.processes import signal_at_call, train_in_a_process
 from tests.runs import arguments, call_train, metrics, names, train, weights
 
@@ -146,18 +149,27 @@ def test_an_interrupted_warm_start_goes_on_bit_for_bit(tmp_path, recipe):
     assert metrics(out, timings=False) == metrics(whole, timings=False)
 
 
-def test_a_stopped_warm_start_begins_anew_with_other_settings(tmp_path, monkeypatch, caplog):
+def test_a_warm_start_is_saved_by_the_clock_and_begins_anew_with_other_settings(
+    tmp_path, monkeypatch, caplog
+):
     def run(name, lr):
         given = {"source": "oracle", "episodes": 4, "batch_episodes": 2, "lr": lr}
-        return call_train(tmp_path / name, {"warm_start": given}, model="micro", steps=0).out
+        settings = {"warm_start": given, "cluster.max_restarts": 0}
+        return call_train(tmp_path / name, settings, model="micro", steps=0).out
 
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(warm_start, "_finish", lambda learner: 1 / 0)
-        run("stopped", lr=0.1)
-    assert Checkpoints(tmp_path / "stopped").best() is None and last_step(tmp_path / "stopped") == 0
+    checkpoints = Checkpoints(tmp_path / "stopped")
+    # Neither of these stops saves anything: a lost worker, and Ctrl-C while the checkpoint loads.
+    for function, error, raised in (
+        ("_finish", WorkerLost, ragenv.RunError),
+        ("load_state", KeyboardInterrupt, KeyboardInterrupt),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(raised):
+            patch.setattr(saver, "_SECONDS_BETWEEN_WARM_SAVES", -1)
+            patch.setattr(warm_start, function, Mock(side_effect=error))
+            run("stopped", lr=0.1)
+        assert len(checkpoints.latest().state.warm_start.losses) == 2 and checkpoints.best() is None
     assert weights(run("stopped", lr=0.01)) == weights(run("whole", lr=0.01))
-    assert "begins anew" in caplog.text
-    assert Checkpoints(tmp_path / "stopped").latest().state.warm_start is None
+    assert "begins anew" in caplog.text and checkpoints.latest().state.warm_start is None
 
 
 def test_a_sweep_into_one_folder_does_not_report_the_first_arm_again(tmp_path, capsys):
