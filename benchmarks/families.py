@@ -10,7 +10,7 @@ from collections import Counter
 
 from ragenv.authoring.checks import check
 from ragenv.config.families import FAMILIES, plain_members
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv.errors import UsageError
 
 

@@ -19,7 +19,7 @@ from ragenv_train.config.algorithm import ESTIMATOR_NAMES, METRIC_FILTERS
 # Boards that take one or two moves. No fixed pair of moves wins more than about a quarter of them.
 BOARDS = """--env sokoban --model micro --steps 60 envs.sokoban.options.solution_length=[1,2]
 envs.sokoban.max_actions=2 train.groups=16 train.group_size=8 filter.ratio=1 val.groups=128
-update.mini_batch_episodes=64 actor.lr=1e-3"""
+update.mini_batch_episodes=64 actor.lr=1e-3 envs.sokoban.options.observation=words"""
 GRPO = "advantage.estimator=grpo"
 TOP_HALF = "filter.ratio=0.5 filter.count=8 filter.keep_zero=false filter.scale_loss=sqrt"
 ONE_MOVE_FIRST = """envs.one.id=ragenv/Sokoban-v0 envs.one.max_actions=2 envs.one.options.observation=words
@@ -42,7 +42,8 @@ VARIANTS = {
 }
 # Free text from random weights, so no reply is valid, and only its length can change its reward.
 RAMBLING = f"""--env sokoban --model micro --steps 30 {GRPO} filter.ratio=1 val.groups=128 actor.lr=1e-3
-context.restrict_actions=false turn.max_turns=1 loss.entropy=0 val.temperature=1"""
+context.restrict_actions=false turn.max_turns=1 loss.entropy=0 val.temperature=1
+options.observation=words"""
 
 
 def run(out: Path, arguments: str) -> list[dict[str, Any]]:

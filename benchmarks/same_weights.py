@@ -3,7 +3,8 @@
     python -m benchmarks.same_weights COMMIT [RECIPE ...]
 
 It is the evidence for a change that is meant to leave learning as it is. Each recipe trains the tiny
-model with both trees. The exit status is 1 if any exported model differs.
+model with both trees, and this one gets the settings that the earlier one resolved. The exit
+status is 1 if any exported model differs.
 """
 
 import argparse
@@ -26,7 +27,8 @@ RECIPES = {
     "kl.target=0.01 kl.horizon=10",
     "ppo_one_pass": "critic.backbone=shared update.mini_batch_episodes=null update.critic_warmup=1",
     "grpo_lora_kl": "advantage.estimator=grpo lora.rank=4 kl.loss_coef=0.1",
-    "free_text_bf16": "--profile gpu model.dtype=bfloat16 context.max_reply_tokens=8 actor.lr=1e-3 "
+    "free_text_bf16": "--env starpo --profile gpu kl.reward_coef=0 loss.clip_high=0.28 "
+    "model.dtype=bfloat16 context.max_reply_tokens=8 actor.lr=1e-3 "
     "turn.max_turns=2 context.train_on=all loss.importance_cap=2 update.micro_batch_tokens=900",
     "warm_start": "warm_start.source=oracle warm_start.episodes=32 kl.loss_coef=0.1",
     "two_workers": "--workers 2 critic.backbone=own update.mini_batch_episodes=6",
@@ -59,9 +61,8 @@ def main() -> int:
         earlier = check_out(args.commit, folder / "earlier")
         untrained = train(ROOT, folder / "untrained", f"{_COMMON} steps=0")
         for name in args.recipes:
-            arguments = f"{_COMMON} {RECIPES[name]}"
-            old = train(earlier, folder / f"{name}-old", arguments)
-            new = train(ROOT, folder / f"{name}-new", arguments)
+            old = train(earlier, folder / f"{name}-old", f"{_COMMON} {RECIPES[name]}")
+            new = train(ROOT, folder / f"{name}-new", f"--config {old.parents[1]}/config.yaml")
             same = old.read_bytes() == new.read_bytes()
             verdict = "identical" if same else f"DIFFERENT, by {largest_difference(old, new):.2g}"
             moved = largest_difference(untrained, new)

@@ -26,7 +26,7 @@ VERSION = 1
 
 FAMILY_TASKS = 50
 
-# Name: the preset, how many tasks, and what differs from the preset.
+# Name: what --env names, how many tasks, and what differs from its settings.
 SETS: dict[str, tuple[str, int, list[str]]] = {
     "sokoban": ("sokoban", 256, []),
     "sokoban-larger": ("sokoban", 256, ["options={size: 8, num_boxes: 2, solution_length: [1, 10]}"]),

@@ -1,1 +1,1 @@
-"""YAML presets, one per `--env` name, and the hardware profiles that they build on."""
+"""The tasks that `--env` names, with the recipes in `recipes/` and the machines in `profiles/`."""

@@ -5,16 +5,7 @@ envs:
     id: ragenv/Calculator-v0
     options:
       wrong_reward: -1
-
-profiles:
-  # The settings of verl's calculator recipe, but with 8 episodes per task. ASPO compares the
-  # episodes of one task, so it would do nothing with only one.
-  gpu:
-    model: {name: Qwen/Qwen2.5-3B-Instruct}
-    train: {groups: 16, group_size: 8}
-    context: {max_tokens: 2048, max_episode_tokens: 1024, max_reply_tokens: 1024}
-    filter: {ratio: 1}
-    aspo: {enabled: true}
-    loss: {dual_clip: 10}
-    update: {mini_batch_episodes: 64, critic_warmup: 10}
-    critic: {lr: 2e-6}
+recipe:
+  pretrained: verl_aspo
+  small: small_tools
+  random: small_tools+from_scratch

@@ -13,20 +13,13 @@ envs:
     context: {dialect: bare, think: false, show_status: false, max_reply_tokens: 32}
   calculator:
     id: ragenv/Calculator-v0
-    context: {think: false}
+    context: {think: false, max_reply_tokens: 96}
 train:
   groups: 12
 val:
   groups: 96
-# Sokoban's scores are ten times as large as the others', so scores are standardised within each
-# group. The filter is off because it ranks groups by raw scores, and would keep only Sokoban's.
-reward:
-  normalization: mean_std
-filter:
-  ratio: 1
-
-profiles:
-  laptop:
-    envs:
-      calculator:
-        context: {max_reply_tokens: 96}
+# Sokoban's scores are ten times as large as the others'.
+recipe:
+  pretrained: starpo_s+mixed_scores
+  small: small_ppo+mixed_scores
+  random: small_ppo+mixed_scores+from_scratch

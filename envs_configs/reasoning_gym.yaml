@@ -4,5 +4,7 @@ envs:
   reasoning_gym:
     id: ragenv/ReasoningGym-v0
     max_actions: 1
-advantage:
-  estimator: grpo
+recipe:
+  pretrained: plain_ppo+grpo
+  small: small_plain+grpo
+  random: small_plain+grpo+from_scratch

@@ -7,5 +7,7 @@ envs:
   level3: {id: ragenv/ReasoningGym-v0, options: {task: "${envs.level0.options.task}", level: 3}}
 curriculum:
   by: level
-advantage:
-  estimator: grpo
+recipe:
+  pretrained: plain_ppo+grpo
+  small: small_plain+grpo
+  random: small_plain+grpo+from_scratch

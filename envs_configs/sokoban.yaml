@@ -4,10 +4,3 @@ envs:
   sokoban:
     id: ragenv/Sokoban-v0
     max_actions: 10
-
-profiles:
-  laptop:
-    envs:
-      sokoban:
-        options:
-          observation: words

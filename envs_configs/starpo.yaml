@@ -1,8 +1,3 @@
-# Sokoban under RAGEN's plain StarPO: no group filter, a symmetric PPO clip and a KL penalty.
+# Sokoban under RAGEN's plain StarPO.
 defaults: [sokoban]
-filter:
-  ratio: 1
-loss:
-  clip_high: 0.2
-kl:
-  reward_coef: 0.001
+recipe: starpo

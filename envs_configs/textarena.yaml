@@ -10,9 +10,7 @@ turn:
 context:
   show_status: false
   max_tokens: 8192
-filter:
-  ratio: 1
-
-profiles:
-  laptop:
-    context: {max_tokens: 4096}
+recipe:
+  pretrained: starpo_s+all_groups
+  small: small_ppo+all_groups
+  random: small_ppo+all_groups+from_scratch

@@ -18,17 +18,7 @@ context:
   think: false
   show_status: false
   max_reply_tokens: 32
-
-profiles:
-  # The settings of meow-tea-taro's PPO recipe.
-  gpu:
-    model: {name: Qwen/Qwen2.5-1.5B-Instruct}
-    epochs: 40
-    train: {groups: 256, group_size: 1, temperature: 0.7}
-    val: {temperature: 0.4, every: 5}
-    context: {max_tokens: 3072}
-    filter: {ratio: 1}
-    kl: {reward_coef: 0.01}
-    loss: {clip_high: 0.2, entropy: 0}
-    update: {mini_batch_episodes: 256}
-    checkpoints: {every: 40}
+recipe:
+  pretrained: meow_ppo
+  small: small_ppo
+  random: small_ppo+from_scratch

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ragenv.chat.calls import FORM
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv.errors import UsageError
 from ragenv.rollout.direct import DirectPlay
 from ragenv.rollout.pool import EnvPool

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
-from ragenv.config import EnvSettings
-from ragenv.config.loader import merge, nest
-from ragenv.config.presets import path_argument, python_settings, task_arguments
+from ragenv.config import EnvSettings, flags
+from ragenv.config.flags import Flag, PathLike, path_argument
+from ragenv.config.loader import Layer
 from ragenv.errors import UsageError, missing_extra
 from ragenv.files.runs import read_metrics
 from ragenv.files.text import check_size
@@ -23,10 +23,9 @@ from ragenv.user.code import UserCode
 if TYPE_CHECKING:
     from ragenv_train.config.settings import RunSettings
     from ragenv_train.loop import ShouldStop
+    from ragenv_train.run_folder.folder import RunFolder
 
 __all__ = ["Result", "Step", "export", "train"]
-
-_PathLike = str | os.PathLike[str]
 
 
 @dataclass
@@ -63,20 +62,29 @@ class Result:
 
 def train(
     *,
-    env: str | type | None = None,
-    agent: str | Callable[..., Any] | None = None,
-    agent_command: str | Sequence[str] | None = None,
-    dataset: _PathLike | Mapping[str, Any] | None = None,
-    model: _PathLike | None = None,
-    config: _PathLike | None = None,
-    profile: str | None = None,
-    steps: int | None = None,
-    seed: int | None = None,
-    out: _PathLike | None = None,
-    save_every: int | None = None,
-    workers: int | None = None,
-    dtype: Literal["auto", "float32", "bfloat16"] | None = None,
-    dry_run: bool = False,
+    env: flags.Env = None,
+    agent: flags.Agent = None,
+    agent_command: flags.AgentCommand = None,
+    dataset: flags.Dataset = None,
+    model: Annotated[
+        PathLike | None, Flag("M", "a Hugging Face name, a local folder, or tiny", "model.name")
+    ] = None,
+    config: flags.Config = None,
+    recipe: flags.Recipe = None,
+    profile: flags.Profile = None,
+    steps: Annotated[int | None, Flag("N", "rounds of sampling and updating", "steps")] = None,
+    seed: Annotated[int | None, Flag("N", "the run's seed (default: 0)", "seed")] = None,
+    out: Annotated[
+        PathLike | None, Flag("DIR", "the run folder (default: runs/<env>-<model>-<seed>)", "out")
+    ] = None,
+    save_every: Annotated[
+        int | None, Flag("N", "steps between checkpoints", "checkpoints.every")
+    ] = None,
+    workers: Annotated[
+        int | None, Flag("N", "learner processes, one per GPU, on Ray", "cluster.workers")
+    ] = None,
+    dtype: Annotated[flags.Dtype | None, Flag(None, "of matrix products", "model.dtype")] = None,
+    dry_run: Annotated[bool, Flag(None, "print the resolved settings and stop")] = False,
     settings: Mapping[str, Any] | None = None,
     on_step: Callable[[Step], object] | None = None,
 ) -> Result:
@@ -86,6 +94,7 @@ def train(
     takes `file.py:name`, it takes the object itself too. With `dry_run`, nothing is trained or
     written, and the result's `summary` holds the resolved settings as YAML.
     """
+    keywords = flags.check_keywords(train, locals())
     if on_step is not None and (not callable(on_step) or inspect.iscoroutinefunction(on_step)):
         raise UsageError(f"on_step must be a function of one step, and not async: {on_step!r}.")
     _require_packages()
@@ -97,47 +106,42 @@ def train(
             on_step(step)
         return step._stopped
 
-    keywords: dict[str, Any] = {
-        "profile": profile,
-        "steps": steps,
-        "seed": seed,
-        "out": None if out is None else path_argument("out", out),
-        "model.name": None if model is None else path_argument("model", model),
-        "model.dtype": dtype,
-        "checkpoints.every": save_every,
-        "cluster.workers": workers,
-    }
     with UserCode().active() as user_code, outside_event_loop():
-        keywords["env"], task = task_arguments(env, agent, agent_command, dataset)
-        flags = {key: value for key, value in keywords.items() if value is not None}
-        given = merge([nest(user_code.as_data(flags)), task, python_settings(settings)])
-        config_file = Path(path_argument("config", config)) if config else None
-        resolved = resolve(config_file, given, _has_gpu, offline=dry_run)
-        user_code.set_custom(resolved.custom)
-        folder = Path(str(resolved.out)).expanduser().absolute()
+        given = flags.as_settings(train, keywords)
+
+        def resolved(given: Layer) -> "RunSettings":
+            run = resolve(Path(config) if config else None, given, _has_gpu, offline=dry_run)
+            user_code.set_custom(run.custom)
+            return run
+
+        run = resolved(given)
+        folder = Path(str(run.out)).expanduser().absolute()
         if dry_run:
             from ragenv_train.plan.dry_run import check_and_describe
 
-            return Result(folder, folder / "model", [], check_and_describe(resolved))
-        return _run(resolved, folder, should_stop)
+            return Result(folder, folder / "model", [], check_and_describe(run))
+        from ragenv_train.run_folder.folder import open_run_folder
+        from ragenv_train.run_folder.resuming import download_checkpoint
+
+        with open_run_folder(folder, run) as run_folder:
+            if download_checkpoint(run_folder, run.checkpoints.repo):
+                run = resolved(given | {"out": run.out})  # The folder now holds stored settings.
+            summary = _run(run, run_folder, should_stop)
+            return Result(folder, folder / "model", read_metrics(folder), summary)
 
 
-def _run(settings: "RunSettings", out: Path, should_stop: "ShouldStop") -> Result:
-    from ragenv_train.run_folder.folder import open_run_folder
+def _run(settings: "RunSettings", folder: "RunFolder", should_stop: "ShouldStop") -> str:
+    _read_task_files(settings.envs, settings.train.tags)
+    _check_sizes(settings.warm_start.source)
+    # These take seconds to import, for which a mistake in a setting or a file should not wait.
+    from ragenv_train import run
+    from ragenv_train.plan import hardware
 
-    with open_run_folder(out, settings) as folder:
-        _read_task_files(settings.envs, settings.train.tags)
-        _check_sizes(settings.warm_start.source)
-        # These take seconds to import, for which a mistake in a setting or a file should not wait.
-        from ragenv_train import run
-        from ragenv_train.plan import hardware
-
-        with hardware.tuned_process():
-            summary = run.run(settings, folder, should_stop)
-        return Result(out, out / "model", read_metrics(out), summary)
+    with hardware.tuned_process():
+        return run.run(settings, folder, should_stop)
 
 
-def export(run: _PathLike, *, out: _PathLike, step: int | str = "best") -> Path:
+def export(run: PathLike, *, out: PathLike, step: int | str = "best") -> Path:
     """Write a checkpoint of the run in the folder `run` as a model, and return the model's folder.
 
     `step` is `"best"`, `"last"`, or the number of a step whose checkpoint was kept.

@@ -2,9 +2,8 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
-from ragenv.cli.arguments import add_own_task
+from ragenv.config.flags import add_flags
 from ragenv.config.loader import parse_overrides
 from ragenv.console.command import run_command
 from ragenv_train import _require_packages, self_test, train
@@ -35,29 +34,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ragenv_train",
         description="Train a language model as a multi-turn agent.",
-        epilog="Later wins: profile, preset, --config, flags, overrides.",
+        epilog="Later wins: profile, task, recipe, --config, flags, overrides.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("--env", metavar="NAME", help="a preset such as sokoban, a Gymnasium id, or file.py:MyEnv")
-    add_own_task(parser)
-    add("--model", metavar="M", help="a Hugging Face name, a local folder, or tiny")
-    add(
-        "--config", metavar="FILE", type=Path, help="settings: YAML, another trainer's too, or TOML"
-    )
-    add("--profile", metavar="NAME", help="gpu, laptop or tiny (default: by model and machine)")
-    add("--steps", metavar="N", type=int, help="rounds of sampling and updating")
-    add("--seed", metavar="N", type=int, help="the run's seed (default: 0)")
-    add("--out", metavar="DIR", help="the run folder (default: runs/<env>-<model>-<seed>)")
-    add("--save-every", metavar="N", type=int, help="steps between checkpoints")
-    add("--workers", metavar="N", type=int, help="learner processes, one per GPU, on Ray")
-    add("--dtype", choices=["auto", "float32", "bfloat16"], help="the type of matrix products")
-    add("--dry-run", action="store_true", help="print the resolved settings and stop")
-    add(
+    add_flags(parser, train)
+    parser.add_argument(
         "--self-test",
         action="store_true",
         default=argparse.SUPPRESS,  # It is no keyword of `train`.
         help="check that training works on this machine, with no download",
     )
-    add("overrides", nargs="*", default=[], metavar="key=value", help="such as actor.lr=1e-5")
     return parser

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ragenv.config.presets import PlaySettings
+from ragenv.config.play import PlaySettings
+from ragenv.config.resolve import RANDOM_MODELS, TINY
 from ragenv.evaluation.evaluate import PlayerSettings
 from ragenv.files.runs import write_vocabulary
 from ragenv.rollout import Sampling
 from ragenv.rollout.players import Player, SamplingPlayer
 from ragenv_train import export
-from ragenv_train.config.inherited import find_prompt_format
-from ragenv_train.config.models import RANDOM_MODELS, TINY, EngineSettings
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
+from ragenv_train.config.stored import find_prompt_format
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.models.loading import is_checkpoint, source_of
 from ragenv_train.plan import hardware
@@ -46,7 +47,7 @@ def default_profile(model: str) -> str:
 def open_player(
     play: PlaySettings, player: PlayerSettings, folder: Path | None
 ) -> Iterator[Player]:
-    """Load the player's model as an agent. Its vocabulary is written to `folder`, for the report."""
+    """Load a local model as a player. Its vocabulary is written to `folder`, for the report."""
     with _as_model(str(player.model)) as model, hardware.tuned_process():
         settings = _run_settings(play, model, dict(player.local))
         tokenizer, context = load_context(settings)

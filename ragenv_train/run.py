@@ -45,11 +45,11 @@ def run(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldStop) 
 
 
 def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldStop) -> str:
-    latest = find_checkpoint(folder, settings.checkpoints.repo)
+    latest = find_checkpoint(folder)
     # A run that stopped in its warm start has finished no step, and goes through step 0 again.
     checkpoint = latest if latest and not latest.state.warm_start else None
     earlier = checkpoint.settings() if checkpoint else None
-    settings = count_steps(fill_in(settings, earlier))
+    settings = count_steps(fill_in(settings))
     logger.info("%s", settings.headline)
     if settings.model.device == "cuda":
         load_configs(settings)

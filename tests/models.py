@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ragenv.config.loader import parse_overrides
+from ragenv.config.presets import read_task
 from ragenv.rollout import Row
 from ragenv.rollout.rows import JoinedRows
 from ragenv_train.algorithms.estimators import estimate_advantages
@@ -57,8 +58,10 @@ def small_policy(device="cpu", dtype=torch.float32, packed=True, **config):
 
 
 def run_settings(*overrides):
-    given = ["env=sokoban", "model.name=tiny", "model.dtype=float32", "profile=gpu", *overrides]
-    return fill_in(resolve(None, parse_overrides(given), lambda: False))
+    """The tiny model, under the recipe that the task has for a GPU."""
+    given = parse_overrides(["env=sokoban", "model.name=tiny", "model.dtype=float32", *overrides])
+    recipe = read_task(given["env"]).get("recipe", {"pretrained": "starpo_s"})["pretrained"]
+    return fill_in(resolve(None, {"profile": "gpu", "recipe": recipe} | given, lambda: False))
 
 
 def make_learner(policy, *overrides):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ragenv.config import EnvSettings
-from ragenv.config.own_tasks import AGENT_ENV
+from ragenv.config.play import AGENT_ENV
 from ragenv.user.code import UserCode
 from tests.scripted import run
 

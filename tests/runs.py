@@ -7,6 +7,7 @@ import pytest
 
 import ragenv_train
 from ragenv.config.loader import PRESETS, merge, names_in, nest, parse_overrides
+from ragenv.config.presets import read_task
 from ragenv.rollout import read_episodes
 from ragenv_train.cli import main
 
@@ -17,12 +18,16 @@ SMALL = [
     "val.baselines=false",
     "filter.ratio=0.5",
 ]
-CPU_ONLY = "sokoban_imitation sokoban_methods sokoban_ppo sokoban_think textworld_ppo"
-CPU_ONLY += " babyai_ppo reasoning_gym_aiw tictactoe"
-"""These presets have no recipe of their own for a GPU."""
+WORDS = "envs.sokoban.options.observation=words"
+"""The tiny model learns to read a board from these in a few steps."""
 OWN_TASKS = ("agent", "openenv", "qa")
 """These presets need the user's dataset or server."""
-GPU_PRESETS = [name for name in names_in(PRESETS) if name not in (*CPU_ONLY.split(), *OWN_TASKS)]
+GPU_PRESETS = [
+    name
+    for name in names_in(PRESETS)
+    if name == "starpo" or not (name in OWN_TASKS or isinstance(read_task(name).get("recipe"), str))
+]
+"""The other presets name a recipe for a small model."""
 
 
 def with_slow_marks(presets):
@@ -33,7 +38,9 @@ def with_slow_marks(presets):
 
 def arguments(out, *overrides, env="sokoban", model="tiny", steps=2):
     flags = ["--env", env, "--model", model, "--steps", str(steps), "--out", str(out)]
-    return [*flags, "--dtype", "float32", "model.device=cpu", *SMALL, *overrides]
+    names_env = any(str(each).startswith(("--env", "env=")) for each in overrides)
+    words = [WORDS] if env == "sokoban" and not names_env else []
+    return [*flags, "--dtype", "float32", "model.device=cpu", *SMALL, *words, *overrides]
 
 
 def train(out, *overrides, **flags):
@@ -42,7 +49,8 @@ def train(out, *overrides, **flags):
 
 def call_train(out, settings=None, **keywords):
     """The same small run as `train`, through the Python function."""
-    small = merge([parse_overrides(["model.device=cpu", *SMALL]), nest(settings or {})])
+    words = [WORDS] if keywords.get("env", "sokoban") == "sokoban" else []
+    small = merge([parse_overrides(["model.device=cpu", *SMALL, *words]), nest(settings or {})])
     defaults = {"env": "sokoban", "model": "tiny", "steps": 2, "dtype": "float32"}
     return ragenv_train.train(out=out, settings=small, **defaults | keywords)
 

@@ -16,7 +16,7 @@ import gymnasium
 
 from ragenv import cli, splits
 from ragenv.config.loader import PRESETS, names_in
-from ragenv.config.own_tasks import AGENT_ENV
+from ragenv.config.play import AGENT_ENV
 from ragenv.config.presets import PROFILES, standard_tags
 from ragenv.config.validation import Settings
 from ragenv.endpoint.server import ROUTES

@@ -6,7 +6,5 @@ envs:
     options: {instance_ids: null}
 turn:
   max_turns: 30
-
-profiles:
-  gpu:
-    epochs: null
+recipe:
+  pretrained: meow_generated

@@ -11,7 +11,7 @@ from typing import Any
 from ragenv.chat.message import Message
 from ragenv.chat.openai import as_openai
 from ragenv.config import StreamSettings
-from ragenv.config.presets import PlaySettings
+from ragenv.config.play import PlaySettings
 from ragenv.envs.countdown import CountdownEnv
 from ragenv.envs.sokoban.env import SokobanEnv
 from ragenv.envs.textworld.env import TextWorldEnv

@@ -9,7 +9,7 @@ from ragenv.console.command import run_command
 from ragenv.user.code import UserCode
 
 _COMMANDS = {
-    "list": ("listing", "show or search the presets, environments, tasks, games and levels"),
+    "list": ("listing", "show or search the tasks, recipes, environments, games and levels"),
     "play": ("play", "play an environment in the terminal"),
     "check": ("check", "test whether an environment is fit to train on"),
     "eval": ("evaluate", "score a model or a baseline on held-out tasks"),

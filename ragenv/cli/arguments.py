@@ -2,38 +2,29 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
+from ragenv.config import flags
 from ragenv.config.loader import parse_overrides
-from ragenv.config.presets import PlaySettings, play_settings
+from ragenv.config.play import PlaySettings
+from ragenv.config.resolve import play_settings
 from ragenv.user.code import current_user_code
-
-ENV_HELP = "a preset, a standard tag, a Gymnasium id, or a class such as file.py:MyEnv"
 
 
 def add_env(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
+    parser.add_argument("env", metavar="ENV", help=flags.ENV_HELP)
     add_settings(parser)
 
 
-def add_own_task(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--agent", metavar="FILE.py:NAME", help="your own agent: a function of a task and a client")
-    add("--agent-command", metavar="COMMAND", help="your own agent: a program in any language")
-    add("--dataset", metavar="FILE", help="the tasks, for an agent or for --env qa")
-
-
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--config", metavar="FILE", type=Path, help="a YAML file of settings")
-    add("--profile", metavar="NAME", help="take the prompt format of gpu (default) or laptop")
-    add("overrides", nargs="*", default=[], metavar="key=value", help="such as options.size=8")
+    flags.add_flags(parser, play_settings)
 
 
 def settings_of(args: argparse.Namespace) -> PlaySettings:
     """The settings that the arguments stand for. The user's code gets their `custom` part."""
     given = parse_overrides(args.overrides)
-    settings = play_settings(args.env, given, config=args.config, profile=args.profile or "gpu")
+    settings = play_settings(
+        args.env, given, config=args.config, profile=args.profile, recipe=args.recipe
+    )
     current_user_code().set_custom(settings.custom)
     return settings
 

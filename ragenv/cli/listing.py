@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import json
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
 from ragenv.config.families import FAMILIES, Family
 from ragenv.config.loader import PRESETS, names_in
-from ragenv.config.presets import standard_tags
+from ragenv.config.presets import RECIPES, read_task, standard_tags
 from ragenv.errors import UsageError
 
 _EXTRAS = {family.id: family.extra for family in FAMILIES.values()} | {
@@ -27,7 +28,13 @@ def run(args: argparse.Namespace) -> int:
     def matches(*texts: str) -> bool:
         return any(_folded(args.word) in _folded(text) for text in texts)
 
-    presets = {name: _summary(name) for name in names_in(PRESETS) if matches(name, _summary(name))}
+    def described(folder: Path) -> dict[str, str]:
+        summaries = {name: _summary(folder / f"{name}.yaml") for name in names_in(folder)}
+        return {name: text for name, text in summaries.items() if matches(name, text)}
+
+    presets, recipes = described(PRESETS), described(RECIPES)
+    with_recipe = {name for name in presets if isinstance(read_task(name).get("recipe"), str)}
+    tasks = {name: text for name, text in presets.items() if name not in with_recipe}
     tags = {tag: each["id"] for tag, each in standard_tags().items() if matches(tag, each["id"])}
     ids = [name for name in gymnasium.registry if name.startswith("ragenv/") and matches(name)]
     extras = {name: _EXTRAS[name] for name in ids if name in _EXTRAS}
@@ -43,15 +50,20 @@ def run(args: argparse.Namespace) -> int:
                 "refused": list(filter(family.needs_network, found or ())),
             }
     if args.json:
-        listed = {"presets": presets, "tags": tags, "ids": ids}
+        # `presets` has every name that --env takes from a file, and so also the tasks.
+        listed = {"tasks": tasks, "recipes": recipes, "presets": presets, "tags": tags, "ids": ids}
         print(json.dumps(listed | {"extras": extras, "families": families}))
         return 0
-    _print_table("Presets", presets)
+    _print_table("Tasks (--env)", tasks)
+    _print_table("Recipes (--recipe)", recipes)
+    _print_table(
+        "Presets: a task with its recipe (--env)", {n: presets[n] for n in sorted(with_recipe)}
+    )
     _print_table("Tags", tags)
     _print_table("Gymnasium ids", {n: f"extra: {extras[n]}" if n in extras else "" for n in ids})
     for name, entry in families.items():
         _print_family(name, entry)
-    if not (presets or tags or ids or families):
+    if not (presets or recipes or tags or ids or families):
         print(f"Nothing has '{args.word}'.")
     return 0
 
@@ -89,6 +101,6 @@ def _folded(text: str) -> str:
     return "".join(filter(str.isalnum, text.lower()))
 
 
-def _summary(preset: str) -> str:
-    """Each preset opens with a comment that says what it is."""
-    return (PRESETS / f"{preset}.yaml").read_text("utf-8").partition("\n")[0].removeprefix("# ")
+def _summary(file: Path) -> str:
+    """Each of ragenv's files opens with a comment that says what it is."""
+    return file.read_text("utf-8").partition("\n")[0].removeprefix("# ")

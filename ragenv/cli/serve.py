@@ -4,7 +4,8 @@ import argparse
 import os
 from typing import Any
 
-from ragenv.cli.arguments import ENV_HELP, add_settings, at_least, settings_of
+from ragenv.cli.arguments import add_settings, at_least, settings_of
+from ragenv.config.flags import ENV_HELP
 from ragenv.config.loader import parse_overrides
 from ragenv.config.validation import Settings
 from ragenv.errors import UsageError, require

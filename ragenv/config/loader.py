@@ -3,9 +3,12 @@
 Layers go in and out as plain dictionaries, so OmegaConf's objects stay inside this module.
 """
 
+import copy
+import functools
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -24,6 +27,8 @@ Layer = dict[str, Any]
 PRESETS = Path(str(resources.files("envs_configs")))
 
 _SUFFIXES = (".yaml", ".yml")
+# Hydra's name for the file itself, and verl's defaults, for which ragenv's defaults stand in.
+_NEVER_INCLUDED = ("_self_", "ppo_trainer")
 # PyYAML lets Python's own errors through where a tag or a number does not fit its value.
 _UNREADABLE = (
     yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError, LookupError, AttributeError,
@@ -40,38 +45,40 @@ def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.iterdir() if path.suffix in _SUFFIXES)
 
 
-def read_layer(
-    path: Path,
-    profiles: Sequence[str] = (),
-    skipped: Container[str] = (),
-    change_preset: Callable[[Layer], Layer] = dict,
-) -> Layer:
-    """Merge the files in a file's `defaults:`, the file itself, and its sections for `profiles`.
+def read_layer(path: Path) -> Layer:
+    """A file's settings, on top of those of the files in its `defaults:` list."""
+    return merge(layer for _, layer in read_files(path))
 
-    `change_preset` is applied to each of ragenv's own files among them.
+
+def read_files(
+    path: Path, profiles: Sequence[str | None] = (), folders: Sequence[Path] = (PRESETS,)
+) -> list[tuple[Path, Layer]]:
+    """The files that `path` includes and then `path` itself, each with its sections for `profiles`.
+
+    An included file is looked for beside the one that names it, and then in `folders`.
     """
     files_read = itertools.count(1)
 
-    def read(file: Path, parents: Sequence[Path]) -> Layer:
+    def read(file: Path, parents: Sequence[Path]) -> Iterator[tuple[Path, Layer]]:
         chain = (*parents, file)
         if file.resolve() in map(Path.resolve, parents):
             cycle = " -> ".join(link.name for link in chain)
             raise UsageError(f"The defaults: lists form a cycle: {cycle}.")
         if next(files_read) > limits.MAX_FILES:
             raise UsageError(f"{path}: its defaults: lists take in over {limits.MAX_FILES} files.")
-        body = _parse(read_text(file, limits.MAX_BYTES), str(file))
+        body = copy.deepcopy(_parse(read_text(file, limits.MAX_BYTES), file))
         if "format_version" in body:  # ragenv wrote it, perhaps in an earlier release.
             body = upgraded(body, file)
         defaults = body.pop("defaults", None) or []
         if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
             raise UsageError(f"{file}: defaults must be a list of file or preset names.")
         sections = _profile_sections(body.pop("profiles", None) or {}, file)
-        names = [name for name in defaults if name != "_self_" and name not in skipped]
-        bases = [read(_find(name, file), chain) for name in names]
-        layer = merge([*bases, body, *(sections.get(profile) or {} for profile in profiles)])
-        return change_preset(layer) if file.is_relative_to(PRESETS) else layer
+        for name in defaults:
+            if name not in _NEVER_INCLUDED:
+                yield from read(_find(name, file, folders), chain)
+        yield file, merge([body, *(section(sections, profile) for profile in profiles)])
 
-    return read(path, parents=())
+    return list(read(path, parents=()))
 
 
 def parse_overrides(overrides: Iterable[str]) -> Layer:
@@ -102,6 +109,12 @@ def merge(layers: Iterable[Mapping[str, Any]]) -> Layer:
     return merged
 
 
+def section(layer: Mapping[Any, Any], name: object) -> Layer:
+    """The mapping under `name`. Before validation, it may be missing or of another type."""
+    value = layer.get(name)
+    return value if isinstance(value, dict) else {}
+
+
 def flatten(layer: Mapping[str, Any]) -> dict[str, Any]:
     """`{"a": {"b": 1}}` -> `{"a.b": 1}`."""
     flat: dict[str, Any] = {}
@@ -120,7 +133,7 @@ def nest(flat: Mapping[str, Any]) -> Layer:
         first, dot, rest = key.partition(".")
         return {first: nested(rest, value) if dot else value}
 
-    return merge(nested(key, value) for key, value in flat.items())
+    return merge(nested(str(key), value) for key, value in flat.items())
 
 
 def interpolate(layer: Layer, defaults: Layer) -> Layer:
@@ -158,13 +171,16 @@ def escape(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _parse(text: str, source: str) -> Layer:
+@functools.lru_cache
+def _parse(text: str, source: Path) -> Layer:
     if pasted := re.search(r"(?m)^ *(?:-|[\w.]+:)?\xa0", text):
         number = text.count("\n", 0, pasted.start()) + 1
         raise UsageError(
             f"{source}, line {number} has a no-break space where YAML needs a plain one."
         )
     try:
+        if source.suffix.lower() == ".toml":
+            return tomllib.loads(text)
         limits.check_text(text)
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
@@ -194,9 +210,8 @@ def _profile_sections(sections: object, path: Path) -> dict[str, Layer | None]:
     return sections
 
 
-def _find(name: str, including: Path) -> Path:
-    """A file beside the one that names it, or else a preset."""
-    for folder in (including.expanduser().parent, PRESETS):
+def _find(name: str, including: Path, folders: Sequence[Path]) -> Path:
+    for folder in (including.expanduser().parent, *folders):
         for suffix in (*_SUFFIXES, ""):
             path = folder / f"{name}{suffix}"
             if path.is_file() and not path.samefile(including.expanduser()):

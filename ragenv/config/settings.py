@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ragenv.config.api_model import ApiModel
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Needs, Settings
 from ragenv.splits import SplitVersion
 
 MAX_EPISODES = 2_000_000
+_NOT_BY_GROUP = Needs("advantage.estimator", "gae", "turn_gae", "bi_level_gae", "reinforce_pp")
 
 
 class EnvSettings(Settings):
@@ -69,7 +70,8 @@ class StreamSettings(Settings):
 
 class TurnSettings(Settings):
     max_turns: PositiveInt = 5
-    """How many replies the model may write in one episode."""
+    """How many replies the model may write in one episode. `null` stands for one for each of the
+    episode's actions."""
     max_actions: PositiveInt = 5
     """How many actions or tool calls are taken from one reply. The rest are dropped unpenalised."""
     min_turns: NonNegativeInt = 0
@@ -168,9 +170,11 @@ class RewardSettings(Settings):
     placement: Literal["last_token", "per_turn"] = "last_token"
     """Whether an episode's whole score goes on its last token, or each turn's reward goes on that
     turn's last token."""
-    normalization: Literal["identity", "mean", "mean_std", "asym_clip"] = "identity"
+    normalization: Annotated[
+        Literal["identity", "mean", "mean_std", "asym_clip"], _NOT_BY_GROUP
+    ] = "identity"
     """How the scores of episodes are normalised."""
-    grouping: Literal["state", "inductive", "batch"] = "state"
+    grouping: Annotated[Literal["state", "inductive", "batch"], _NOT_BY_GROUP] = "state"
     """Which scores are normalised together: those of one group (`state`), of one tag (`inductive`),
     or of the whole `batch`."""
 

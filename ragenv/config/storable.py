@@ -39,13 +39,18 @@ class StorableSettings(Settings):
     """How each setting that reads an environment variable was written."""
 
     @classmethod
-    def from_layer(cls, layer: Layer, defaults: Layer) -> Self:
+    def built_in(cls) -> Layer:
+        return cls.model_construct(envs={}).model_dump(mode="json")
+
+    @classmethod
+    def from_layer(cls, layer: Layer) -> Self:
         """Resolve each `${}` and validate. A `Reference` is one that the user has not agreed to."""
         for path, reference in references_in(layer).items():
             raise UsageError(
                 f"The model's folder sets {dotted(path)}={reference}, which reads your environment, "
                 "and it was not trained here. If you trust it, give that setting yourself."
             )
+        defaults = cls.built_in()
         settings = cls.parse(interpolate(layer, defaults))
         found = find_references(layer, defaults)
         settings._references = {

@@ -7,13 +7,18 @@ with such a note may name the user's environment variables.
 import contextlib
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from ragenv.config.files import cache_root, with_paths
-from ragenv.config.loader import Layer, Reference, escape
-from ragenv.config.presets import PlaySettings
+from ragenv.config.loader import Layer, Reference, escape, section
+from ragenv.config.play import PlaySettings
 from ragenv.config.references import KeyPath, leaves, map_leaves
+from ragenv.config.settings import ContextSettings
+
+_REPLY_FORMAT = ("dialect", "think", "restrict_actions", "action_separator")
+_OF_A_TURN = ("max_actions", "min_turns", "force_last_answer", "call_tool_first")
 
 
 def trained_with(prompt_format: Layer, model: str) -> Layer:
@@ -32,6 +37,76 @@ def trained_with(prompt_format: Layer, model: str) -> Layer:
 
     layer: Layer = map_leaves(with_paths(kept, prompt_format.get("paths", {})), as_setting)
     return layer
+
+
+def format_for(trained: Layer, now: Layer, with_replies: bool) -> Layer:
+    """What a model keeps of the settings that it was `trained` with, on the task in `now`.
+
+    On the same kind of environment it keeps its splits and its observations, and `with_replies` its
+    prompts and replies too.
+    """
+    envs = {}
+    for tag, env in now["envs"].items():
+        if before := same_env(trained, tag, env):
+            envs[tag] = _tasks_of(before, env)
+            if before is trained["envs"].get(tag):  # A variant has rules of its own.
+                envs[tag] |= {key: before[key] for key in ("instructions", "extra_instructions")}
+                if with_replies:
+                    envs[tag] |= {"turn": before["turn"], "context": before["context"]}
+    if not with_replies:
+        return {"envs": envs}
+    context, turn = dict(trained["context"]), trained["turn"]
+    if len(envs) < len(now["envs"]):
+        # Only an environment that lists its actions is known to take every format without tools.
+        fits = now["context"]["restrict_actions"] and context["dialect"] not in (
+            "tool_call",
+            "code",
+        )
+        keys = [*_REPLY_FORMAT, "max_reply_tokens"] if fits else []
+        return {"envs": envs, "context": {key: context[key] for key in keys}}
+    del context["chat_template"], context["train_on"]
+    # The format may need more room than the task gives, and the task more than the model had.
+    context["max_tokens"] = max(context["max_tokens"], now["context"]["max_tokens"])
+    kept_turn = {key: turn[key] for key in _OF_A_TURN}
+    if not section(now, "val").get("max_turns"):  # Otherwise the model stored validation's limit.
+        kept_turn["max_turns"] = max(turn["max_turns"], now["turn"]["max_turns"])
+    return {"envs": envs, "context": context, "turn": kept_turn}
+
+
+def format_changes(trained: Layer, context: ContextSettings) -> list[str]:
+    """A warning, if replies now have another format than the model was `trained` in."""
+    changes = [
+        f"context.{key}: {trained['context'][key]} -> {getattr(context, key)}"
+        for key in _REPLY_FORMAT
+        if getattr(context, key) != trained["context"][key]
+    ]
+    warning = f"The model was trained in another reply format: {', '.join(changes)}."
+    return [warning] if changes else []
+
+
+def same_env(trained: Layer, tag: str, env: Layer) -> Layer | None:
+    """The model's environment of the same kind as `env`, by preference the one with the same tag."""
+    candidates = filter(None, [trained["envs"].get(tag), *trained["envs"].values()])
+    kind = registered_name(str(env.get("id")))
+    return next((each for each in candidates if registered_name(each["id"]) == kind), None)
+
+
+def registered_name(env: str) -> str:
+    """An id without the file or module that registers it."""
+    return env.rpartition(":")[2]
+
+
+def _tasks_of(before: Layer, env: Layer) -> Layer:
+    """How the model was shown its tasks, and the rules that split them."""
+
+    def located(files: Any) -> Any:
+        return map_leaves(files, lambda _, name: os.path.realpath(str(name)))
+
+    style = {key: value for key, value in before["options"].items() if key == "observation"}
+    files = section(env, "options").get("dataset")
+    if isinstance(files, dict) and located(files) != located(before["options"].get("dataset")):
+        return {"options": style}  # The first rules would train on what these files hold out.
+    return {"options": style, "split_version": before["split_version"]}
 
 
 def run_of(model: str) -> Path | None:

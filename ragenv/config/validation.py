@@ -6,6 +6,7 @@ import re
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
@@ -47,6 +48,28 @@ class Mistakes(UsageError):
         super().__init__("\n".join(self.lines))
 
 
+class Needs:
+    """Marks a setting or a section that has an effect only if `key` is on, or has one of `values`."""
+
+    def __init__(self, key: str, *values: object) -> None:
+        self.key, self.values = key, values
+
+    def why_no_effect(self, value: object) -> str | None:
+        if not self.values:
+            return None if value else f"without {self.key}"
+        is_users_function = ":" in str(value) or "." in str(value)  # It may read any setting.
+        return None if value in self.values or is_users_function else f"with {self.key}={value}"
+
+
+class Unless(Needs):
+    """Marks a setting or a section that has no effect if `key` is on, or has one of `values`."""
+
+    def why_no_effect(self, value: object) -> str | None:
+        if not self.values:
+            return f"with {self.key}" if value else None
+        return f"with {self.key}={value}" if value in self.values else None
+
+
 class Settings(BaseModel):
     """A frozen group of settings. Each field's docstring is its entry in the settings reference."""
 
@@ -77,12 +100,31 @@ class Settings(BaseModel):
             return self
         return self.parse({**self.model_dump(exclude_unset=True), **changes})
 
+    def without_effect(self, keys: Iterable[str]) -> Iterator[str]:
+        """A sentence for each of the dotted `keys` whose `Needs` or `Unless` leaves it no effect."""
+        for key in keys:
+            marks = [mark for mark in _marks(self, key.split(".")) if mark.key != key]
+            reasons = (mark.why_no_effect(attrgetter(mark.key)(self)) for mark in marks)
+            if reason := next(filter(None, reasons), None):
+                yield f"{key} has no effect {reason}."
+
     def refuse_unused(self, names: set[str], because_of: str) -> None:
         """For validators: refuse a change to any of `names`, which `because_of` leaves unused."""
         fields = type(self).model_fields
         if changed := {name for name in names if getattr(self, name) != fields[name].default}:
             state = "with" if getattr(self, because_of) else "without"
             raise ValueError(f"{min(changed)} has no effect {state} {because_of}.")
+
+
+def _marks(settings: object, path: list[str]) -> Iterator[Needs]:
+    """Those of a setting's section, and then its own."""
+    if (
+        path
+        and isinstance(settings, Settings)
+        and (field := type(settings).model_fields.get(path[0]))
+    ):
+        yield from (mark for mark in field.metadata if isinstance(mark, Needs))
+        yield from _marks(getattr(settings, path[0]), path[1:])
 
 
 def _explain(root: type[Settings], mistake: dict[str, Any]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from ragenv.chat.calls import is_call
 from ragenv.config import EnvSettings
-from ragenv.config.presets import PlaySettings
+from ragenv.config.play import PlaySettings
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import Plan, beam_search, outcome
 from ragenv.evaluation.lookup import LookupTable

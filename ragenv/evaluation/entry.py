@@ -2,20 +2,19 @@
 
 import dataclasses
 import json
-import math
-import os
 import re
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
+from ragenv.config import flags
 from ragenv.config.api_model import OPENAI_KEY
-from ragenv.config.loader import Layer, merge
-from ragenv.config.presets import path_argument, python_settings, task_arguments
-from ragenv.config.validation import Settings
+from ragenv.config.flags import Flag, PathLike
+from ragenv.config.loader import Layer
 from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
@@ -30,8 +29,7 @@ from ragenv.splits import Split, task_id
 from ragenv.user.code import UserCode, current_user_code
 
 UNTRAINED = "untrained"
-
-PathLike = str | os.PathLike[str]
+_POLICY_NAMES = ", ".join(POLICIES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,91 +45,79 @@ class EvaluationResult:
     """The text that `ragenv eval` prints."""
 
 
-class _Arguments(Settings):
-    """The arguments of `evaluate` that have limits."""
-
-    episodes: PositiveInt
-    samples: PositiveInt
-    split: Split
-    seed: NonNegativeInt
-    concurrency: PositiveInt
-    timeout: PositiveFloat
-    retries: NonNegativeInt
-    lookup_tasks: int | None = Field(ge=1, le=1_000_000)
-
-
 def evaluate(
     *,
-    model: PathLike | None = None,
-    env: str | type | None = None,
-    agent: str | Callable[..., Any] | None = None,
-    agent_command: str | Sequence[str] | None = None,
-    dataset: PathLike | Mapping[str, Any] | None = None,
-    api_base: str | None = None,
-    key_variable: str | None = OPENAI_KEY,
+    model: Annotated[
+        PathLike | None,
+        Flag("M", "a run's, checkpoint's or model's folder, a hub name, or a name at the API"),
+    ] = None,
+    env: flags.Env = None,
+    agent: flags.Agent = None,
+    agent_command: flags.AgentCommand = None,
+    dataset: flags.Dataset = None,
+    api_base: Annotated[str | None, Flag("URL", "an OpenAI-compatible endpoint")] = None,
+    key_variable: Annotated[
+        str | None, Flag("NAME", "the variable with its key. OpenAI's is sent only to OpenAI")
+    ] = OPENAI_KEY,
     request: Mapping[str, Any] | None = None,
-    policy: str | None = None,
-    episodes: int = 256,
-    samples: int = 1,
-    split: Split = "test",
-    temperature: float = 0.5,
-    seed: int = 0,
-    out: PathLike | None = None,
-    against: PathLike | None = None,
-    baselines: bool = True,
-    lookup_tasks: int | None = None,
-    engine: Literal["auto", "torch", "vllm"] = "auto",
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
-    concurrency: int = 8,
-    timeout: float = 120,
-    retries: int = 5,
-    config: PathLike | None = None,
-    profile: str | None = None,
+    policy: Annotated[str | None, Flag("NAME", f"play without a model: {_POLICY_NAMES}")] = None,
+    episodes: Annotated[PositiveInt, Flag("N", "tasks to play")] = 256,
+    samples: Annotated[PositiveInt, Flag("K", "episodes per task")] = 1,
+    split: Annotated[Split, Flag(None, "the tasks' split")] = "test",
+    temperature: Annotated[FiniteFloat, Field(ge=0), Flag("T", "0 is greedy")] = 0.5,
+    seed: Annotated[NonNegativeInt, Flag("N", "of the sampling")] = 0,
+    out: Annotated[PathLike | None, Flag("DIR", "for the episodes (default: under runs/)")] = None,
+    against: Annotated[
+        PathLike | None, Flag("X", f"compare with a result's folder, a model, or {UNTRAINED}")
+    ] = None,
+    baselines: Annotated[bool, Flag(None, "leave out random, blind, lookup and oracle")] = True,
+    lookup_tasks: Annotated[
+        int | None,
+        Field(ge=1, le=1_000_000),
+        Flag("N", "training tasks in the lookup table (default: 2000, or 12 if they are slow)"),
+    ] = None,
+    engine: Annotated[Literal["auto", "torch", "vllm"], Flag(None, "for a local model")] = "auto",
+    dtype: Annotated[flags.Dtype, Flag(None, "for a local model")] = "auto",
+    concurrency: Annotated[PositiveInt, Flag("N", "requests to the API at once")] = 8,
+    timeout: Annotated[FiniteFloat, Field(gt=0), Flag("S", "seconds per request")] = 120,
+    retries: Annotated[NonNegativeInt, Flag("N", "per request")] = 5,
+    config: flags.Config = None,
+    recipe: flags.Recipe = None,
+    profile: flags.Profile = None,
     settings: Mapping[str, Any] | None = None,
 ) -> EvaluationResult:
     """Score a model or a baseline on held-out tasks. The keywords are the flags of `ragenv eval`.
 
     `settings` takes dotted or nested keys. `env` may be an environment class.
     """
-    limits = _Arguments.parse(
-        {
-            "episodes": episodes,
-            "samples": samples,
-            "split": split,
-            "seed": seed,
-            "concurrency": concurrency,
-            "timeout": timeout,
-            "retries": retries,
-            "lookup_tasks": lookup_tasks,
-        }
+    keywords = flags.check_keywords(evaluate, locals())
+    with UserCode().active(), outside_event_loop():
+        return _evaluate(SimpleNamespace(**keywords), flags.as_settings(evaluate, keywords))
+
+
+def _evaluate(args: SimpleNamespace, given: Layer) -> EvaluationResult:
+    player, config = _player(args), Path(args.config) if args.config else None
+    env, profile, recipe = (given.pop(key, None) for key in ("env", "profile", "recipe"))
+    first = Evaluation(
+        settings=settings_for(player, env and str(env), given, config, profile, recipe),
+        player=player,
+        split=args.split,
+        tasks=args.episodes,
+        samples=args.samples,
+        seed=args.seed,
+        baselines=args.baselines,
+        lookup_tasks=args.lookup_tasks,
+        api={
+            "concurrency": args.concurrency,
+            "seconds": args.timeout,
+            "retries": args.retries,
+            "key_variable": args.key_variable,
+            "request": dict(args.request or {}),
+        },
     )
-    player = _player(model, api_base, policy, temperature, {"engine": engine, "dtype": dtype})
-    if not api_base and (request or key_variable != OPENAI_KEY):
-        raise UsageError("--key-variable and --request need --api-base.")
-    api = {"concurrency": limits.concurrency, "seconds": timeout, "retries": limits.retries}
-    config_file = Path(path_argument("config", config)) if config else None
-    with UserCode().active() as user_code, outside_event_loop():
-        env, task = task_arguments(env, agent, agent_command, dataset)
-        env_name = None if env is None else str(user_code.as_data(env, "env"))
-        given = merge([task, python_settings(settings)])
-        evaluation = Evaluation(
-            settings=settings_for(player, env_name, given, config_file, profile),
-            player=player,
-            split=limits.split,
-            tasks=limits.episodes,
-            samples=limits.samples,
-            seed=limits.seed,
-            baselines=baselines,
-            lookup_tasks=limits.lookup_tasks,
-            api={**api, "key_variable": key_variable, "request": dict(request or {})},
-        )
-        rival = None
-        if against:
-            rival = _rival(
-                path_argument("against", against), evaluation, given, config_file, profile
-            )
-        folder = Path(path_argument("out", out)).expanduser() if out else _default_out(evaluation)
-        return _play(evaluation, folder, rival, str(against))
+    rival = args.against and _rival(args.against, first, given, config, bool(profile or recipe))
+    folder = Path(args.out).expanduser() if args.out else _default_out(first)
+    return _play(first, folder, rival or None, str(args.against))
 
 
 def _play(
@@ -157,29 +143,23 @@ def _play(
     return EvaluationResult(metrics, episodes, report, "\n".join(lines))
 
 
-def _player(
-    model: PathLike | None,
-    api_base: str | None,
-    policy: str | None,
-    temperature: float,
-    local: Mapping[str, str],
-) -> PlayerSettings:
-    if bool(policy) == bool(model) or (api_base and not model):
+def _player(args: SimpleNamespace) -> PlayerSettings:
+    if bool(args.policy) == bool(args.model) or (args.api_base and not args.model):
         raise UsageError("Say who plays: --model M, --api-base URL --model NAME, or --policy.")
-    if not 0 <= temperature < math.inf:
-        raise UsageError("--temperature must be 0 or more.")
-    if not model:
-        if policy not in POLICIES:
-            raise UsageError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}.")
-        return PlayerSettings(policy=policy)
-    player = PlayerSettings(model=path_argument("model", model), temperature=temperature)
-    if api_base:
-        return dataclasses.replace(player, api_base=public_url(api_base))
-    return dataclasses.replace(player, local=local)
+    if not args.api_base and (args.request or args.key_variable != OPENAI_KEY):
+        raise UsageError("--key-variable and --request need --api-base.")
+    if args.policy:
+        if args.policy not in POLICIES:
+            raise UsageError(f"policy must be one of {_POLICY_NAMES}, not {args.policy!r}.")
+        return PlayerSettings(policy=args.policy)
+    player = PlayerSettings(model=args.model, temperature=args.temperature)
+    if args.api_base:
+        return dataclasses.replace(player, api_base=public_url(args.api_base))
+    return dataclasses.replace(player, local={"engine": args.engine, "dtype": args.dtype})
 
 
 def _rival(
-    name: str, first: Evaluation, given: Layer, config: Path | None, profile: str | None
+    name: str, first: Evaluation, given: Layer, config: Path | None, same_format: bool
 ) -> Evaluation | Path:
     """What `against` names: the folder of an earlier evaluation, or a second one to play."""
     if (Path(name).expanduser() / PLAN).is_file():
@@ -190,7 +170,9 @@ def _rival(
         player = _untrained(first.player)
     else:
         player = dataclasses.replace(first.player, policy=None, model=name)
-    settings = first.settings if profile else settings_beside(first.settings, player, given, config)
+    settings = (
+        first.settings if same_format else settings_beside(first.settings, player, given, config)
+    )
     return dataclasses.replace(first, settings=settings, player=player, baselines=False)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ragenv.config import StreamSettings
 from ragenv.config.commands import as_words
 from ragenv.config.files import named_files
-from ragenv.config.presets import PlaySettings
+from ragenv.config.play import PlaySettings
 from ragenv.config.storable import StorableSettings, without_typed_secrets
 from ragenv.console.progress import progress_bar
 from ragenv.errors import UsageError, first_in_group, missing_extra
@@ -28,6 +28,7 @@ from ragenv.rollout.instance import VALIDATION_ROUND, Slot
 from ragenv.rollout.loop import play_one
 from ragenv.rollout.players import Player
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
+from ragenv.runtime.threads import run_async
 from ragenv.splits import Split
 from ragenv.user.code import current_user_code
 from ragenv.user.tracebacks import with_user_frames
@@ -125,7 +126,7 @@ class Evaluation:
                 for tag, env_seed in manager.tasks(0)
                 for member in range(self.samples)
             ]
-            tokens = asyncio.run(self._play(manager, slots, folder, baselines))
+            tokens = run_async(self._play(manager, slots, folder, baselines))
             episodes = [folder.episodes[slot.tag, slot.env_seed, slot.member] for slot in slots]
             result = {
                 "player": self.player.name,
@@ -169,48 +170,50 @@ class Evaluation:
             return None
         waiting = iter(missing)
 
-        async def worker(agent: Player) -> None:
+        async def worker(player: Player) -> None:
             for slot in waiting:
-                episode = await play_one(manager.instance(slot), agent)
+                episode = await play_one(manager.instance(slot), player)
                 if judge:
                     [episode] = await judge.score([episode])
                 folder.add(without_secrets(episode, self.settings))
                 bar.update()
 
-        async with self._judge() as judge, self._agent(folder, baselines) as agent:
+        async with self._judge() as judge, self._open_player(folder, baselines) as player:
             count = 2 * self.api["concurrency"] if self.player.api_base else _EPISODES_AT_ONCE
             try:
                 with progress_bar(None, len(slots), "episode", len(slots) - len(missing)) as bar:
                     async with asyncio.TaskGroup() as workers:
                         for _ in range(count):
-                            workers.create_task(worker(agent))
+                            workers.create_task(worker(player))
             except ExceptionGroup as errors:
                 raise first_in_group(errors) from None
-            return agent.tokens if isinstance(agent, ApiPlayer) else None
+            return player.tokens if isinstance(player, ApiPlayer) else None
 
     def _judge(self) -> contextlib.AbstractAsyncContextManager[Judge | None]:
         settings = self.settings.judge
         return contextlib.aclosing(Judge(settings)) if settings else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
-    async def _agent(self, folder: ResultFolder, baselines: Baselines) -> AsyncIterator[Player]:
-        player = self.player
-        if player.policy:
-            yield baselines.agent(player.policy)
-        elif player.api_base:
+    async def _open_player(
+        self, folder: ResultFolder, baselines: Baselines
+    ) -> AsyncIterator[Player]:
+        who = self.player
+        if who.policy:
+            yield baselines.agent(who.policy)
+        elif who.api_base:
             if folder.path is None:
                 raise UsageError("An evaluation through an API needs a folder for its answers.")
             yield ApiPlayer(
-                player.api_base,
-                str(player.model),
+                who.api_base,
+                str(who.model),
                 self.settings.context,
-                player.temperature,
+                who.temperature,
                 folder.path / "replies.jsonl",
                 **self.api,
             )
         else:
-            with local_models().open_player(self.settings, player, folder.path) as agent:
-                yield agent
+            with local_models().open_player(self.settings, who, folder.path) as player:
+                yield player
 
 
 @contextlib.contextmanager

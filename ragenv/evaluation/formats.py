@@ -3,9 +3,18 @@
 import logging
 from pathlib import Path
 
-from ragenv.config.loader import Layer, escape, merge, read_layer
-from ragenv.config.presets import PlaySettings, env_layer, play_settings, profile_chain
-from ragenv.config.trained import is_own, run_of, trained_with
+from ragenv.config.loader import Layer, escape, merge
+from ragenv.config.play import PlaySettings
+from ragenv.config.presets import Layers
+from ragenv.config.resolve import add_model_format, play_layers, validate_play
+from ragenv.config.trained import (
+    format_changes,
+    is_own,
+    registered_name,
+    run_of,
+    same_env,
+    trained_with,
+)
 from ragenv.errors import UsageError
 from ragenv.evaluation.evaluate import PlayerSettings, local_models
 from ragenv.evaluation.trust import needs_consent
@@ -22,42 +31,38 @@ def settings_for(
     given: Layer | None = None,
     config: Path | None = None,
     profile: str | None = None,
+    recipe: str | None = None,
 ) -> PlaySettings:
     """The settings under which `player` is evaluated on `env`, by default its training environment.
 
-    A model that ragenv has not trained gets the profile that training it here would use.
+    A model plays in the format that it was trained in, unless a `recipe` or a `profile` is named. One
+    that ragenv has not trained gets the format that training it here would use.
     """
-    stored = None if profile else _stored(player)
+    model, stored = player.name, _stored(player)
     if stored is None:
         if _is_local(player) and not (profile or env or config or given):
             raise UsageError(
-                f"{player.model} is not a run, a checkpoint or a model that ragenv trained. Check "
-                "the path, or name an environment with --env."
+                f"{model} is not a run, a checkpoint or a model that ragenv trained. Check the path, "
+                "or name a task with --env."
             )
-        if not profile:
-            profile = local_models().default_profile(player.model) if _is_local(player) else "gpu"
-        return play_settings(env, given, config=config, profile=profile)
-    model, profile = str(player.model), stored["profile"]
-    trained = trained_with(stored, model)
-    if env is not None and _registered(env) != _registered(stored["env"] or ""):
-        carried = _carried(player, trained, env_layer(env, profile_chain(profile))["envs"])
-        return play_settings(env, given, config=config, profile=profile, stored=carried)
-    for each in trained["envs"].values():
-        if env and ":" in env and _registered(each["id"]) == _registered(env):
-            each["id"] = env  # Its file may have moved, or be seen from another folder.
-    of_user = merge([read_layer(config, profile_chain(profile)) if config else {}, given or {}])
-    own = is_own(model, stored)
-    if config and "envs" in of_user and any(needs_consent(model, trained, env, {}, own)):
-        trained["envs"] = {}  # The file's environments take their place.
-    if risky := next(needs_consent(model, trained, env, of_user, own), None):
-        folder = run_of(model)
-        file = folder / "config.yaml" if folder else f"its {PROMPT_FORMAT_FILE}"
-        raise UsageError(
-            f"{model} was trained with {risky}, which can run code here, or use a key. If you trust "
-            f"it, pass {file} as --config. Or give that setting yourself, with --env file.py:MyEnv "
-            "or KEY=VALUE."
-        )
-    return play_settings(None, given, config=config, profile=profile, stored=trained)
+        if _is_local(player) and not profile:
+            profile = local_models().default_profile(model)
+        return validate_play(play_layers(env, given, config, profile, recipe, model))
+    trained, keeps_format = trained_with(stored, model), not (profile or recipe)
+    if keeps_format and (
+        env is None or registered_name(env) == registered_name(stored["env"] or "")
+    ):
+        layers = play_layers(None, given, config, stored["profile"], None)
+        task = _trusted(model, stored, env, layers, has_config=config is not None)
+        return validate_play(Layers(merge([layers.defaults, task]), layers.user))
+    layers = play_layers(env, given, config, profile or stored["profile"], recipe)
+    layers = add_model_format(layers, trained, with_replies=keeps_format)
+    if any(same_env(trained, tag, each) for tag, each in layers.defaults.get("envs", {}).items()):
+        layers.defaults["custom"] = trained.get("custom", {})
+    settings = validate_play(layers)
+    for note in format_changes(trained, settings.context):
+        logger.warning("%s", note)
+    return settings
 
 
 def settings_beside(
@@ -66,18 +71,38 @@ def settings_beside(
     """The tasks of `first`, in the rival's own format if ragenv trained it on that environment."""
     if (stored := _stored(rival)) is None:
         return first
-    tasks = escape(first.as_given())
-    trained = trained_with(stored, str(rival.model))
-    if not (carried := _carried(rival, trained, tasks["envs"])):
-        return first
-    [trained_env] = trained["envs"].values()
-    for env in tasks["envs"].values():
+    tasks, trained = escape(first.as_given()), trained_with(stored, rival.name)
+    for tag, env in tasks["envs"].items():
+        if (own := same_env(trained, tag, env)) is None:
+            return first
         env["options"].pop("observation", None)
-        env.update({key: trained_env[key] for key in _FORMAT_OF_ENV})
-    for tag, env in tasks["envs"].items():  # Both must play the same tasks.
-        carried["envs"][tag] = carried["envs"][tag] | {"split_version": env["split_version"]}
-    both = merge([tasks, carried]) | {"custom": tasks["custom"]}
-    return play_settings(None, given, config=config, profile=stored["profile"], stored=both)
+        env["options"] |= {
+            key: value for key, value in own["options"].items() if key == "observation"
+        }
+        env |= {key: own[key] for key in _FORMAT_OF_ENV}
+    tasks |= {"turn": trained["turn"], "context": trained["context"]}
+    return validate_play(
+        Layers(tasks, play_layers(None, given, config, stored["profile"], None).user)
+    )
+
+
+def _trusted(model: str, stored: Layer, env: str | None, layers: Layers, has_config: bool) -> Layer:
+    """The model's own task, if it needs no consent or the user gives again what does."""
+    trained, own = trained_with(stored, model), is_own(model, stored)
+    for each in trained["envs"].values():
+        if env and ":" in env and registered_name(each["id"]) == registered_name(env):
+            each["id"] = env  # Its file may have moved, or be seen from another folder.
+    if has_config and "envs" in merge(layers) and any(needs_consent(model, trained, env, {}, own)):
+        trained["envs"] = {}  # The file's environments take their place.
+    if risky := next(needs_consent(model, trained, env, layers.user, own), None):
+        folder = run_of(model)
+        file = folder / "config.yaml" if folder else f"its {PROMPT_FORMAT_FILE}"
+        raise UsageError(
+            f"{model} was trained with {risky}, which can run code here, or use a key. If you trust "
+            f"it, pass {file} as --config. Or give that setting yourself, with --env file.py:MyEnv "
+            "or KEY=VALUE."
+        )
+    return trained
 
 
 def _is_local(player: PlayerSettings) -> bool:
@@ -86,22 +111,3 @@ def _is_local(player: PlayerSettings) -> bool:
 
 def _stored(player: PlayerSettings) -> Layer | None:
     return local_models().prompt_format(player.model) if _is_local(player) else None
-
-
-def _registered(env: str) -> str:
-    """An id without the file or module that registers it."""
-    return env.rpartition(":")[2]
-
-
-def _carried(player: PlayerSettings, own: Layer, envs: Layer) -> Layer:
-    """What a model keeps on a variant of its environment: its prompt format and observation style."""
-    [trained, *others] = own["envs"].values()
-    if others or any(_registered(env["id"]) != _registered(trained["id"]) for env in envs.values()):
-        logger.info(
-            "%s was trained on other environments, so its prompt format is not used.", player.name
-        )
-        return {}
-    style = {key: value for key, value in trained["options"].items() if key == "observation"}
-    prompt_format = {key: value for key, value in own.items() if key != "judge"}
-    of_env = {"options": style, "split_version": trained["split_version"]}
-    return {**prompt_format, "envs": dict.fromkeys(envs, of_env)}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.config.loader import escape
-from ragenv.config.presets import PlaySettings
+from ragenv.config.play import PlaySettings
 from ragenv.config.storable import StorableSettings
 from ragenv.errors import UsageError
 from ragenv.files import migrations

@@ -9,6 +9,14 @@ from typing import Any
 FORMAT_VERSION = 2
 """The version of the settings that this release stores."""
 
+FIRST_FORMAT_GPU_MODELS = {
+    "calculator_warm": "Qwen/Qwen2.5-3B-Instruct",
+    "reasoning_gym_aiw": "Qwen/Qwen2.5-0.5B-Instruct",
+    "textworld_ppo": "Qwen/Qwen2.5-1.5B-Instruct",
+    "textworld_warm": "Qwen/Qwen2.5-1.5B-Instruct",
+}
+"""The models that these presets chose on a GPU, after which their runs' folders are named."""
+
 
 def upgrade(stored_settings: dict[str, Any], version: int) -> dict[str, Any]:
     """Settings of the format `version`, as settings of today's format that mean the same."""
@@ -18,4 +26,6 @@ def upgrade(stored_settings: dict[str, Any], version: int) -> dict[str, Any]:
     if isinstance(envs := upgraded.get("envs"), dict):
         # A task that the model was trained on must never move into a held-out split.
         upgraded["envs"] = {tag: env and env | {"split_version": 1} for tag, env in envs.items()}
+    if isinstance(critic := upgraded.get("critic"), dict):  # At first its head was always linear.
+        upgraded["critic"] = {"hidden": 0, "sees_progress": False} | critic
     return upgraded

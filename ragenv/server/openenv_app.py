@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ragenv.config.presets import PlaySettings
+from ragenv.config.play import PlaySettings
 from ragenv.rollout.direct import DirectPlay
 from ragenv.rollout.pool import EnvPool
 from ragenv.server.app import refusal_of

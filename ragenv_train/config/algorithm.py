@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Needs, Settings, Unless
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo", "reinforce_pp_baseline")
 CRITIC_ESTIMATORS = ("gae", "turn_gae", "bi_level_gae")
@@ -21,25 +21,34 @@ FIXED_SHARE_FILTERS = ("std", "std_rev", "max_mean")
 METRIC_FILTERS = ("top_share", "top_count", "min_p", "top_p", "top_p_softmax")
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+_Metric = Literal["std", "mean", "sum", "entropy", "entropy_std", "length"]
 _KlKind = Literal["k1", "abs", "k2", "k3"]
+
+WITH_CRITIC = Needs("advantage.estimator", *CRITIC_ESTIMATORS)
+WITH_POLICY_GRADIENT = Unless("imitation.alone")
+_WITH_METRIC = Needs("filter.rank", *METRIC_FILTERS)
+
+
+def _estimators(*names: str) -> Needs:
+    return Needs("advantage.estimator", *names)
 
 
 class FilterSettings(Settings):
     rank: str = "std"
     """The filter that chooses the groups to train on: `std`, `std_rev`, `max_mean`, `variance_share`,
     `top_share`, `top_count`, `min_p`, `top_p`, `top_p_softmax`, or your own as `file.py:name`."""
-    ratio: float = Field(default=0.25, gt=0, le=1)
+    ratio: Annotated[float, Unless("filter.rank", "top_count")] = Field(default=0.25, gt=0, le=1)
     """The share of the groups to train on. With `variance_share`, `min_p` and the two kinds of `top_p`,
     it is the threshold that the filter is named for."""
-    count: PositiveInt = 1
+    count: Annotated[PositiveInt, Needs("filter.rank", "top_count")] = 1
     """With `top_count`, how many groups to train on."""
-    metric: Literal["std", "mean", "sum", "entropy", "entropy_std", "length"] = "std"
+    metric: Annotated[_Metric, _WITH_METRIC] = "std"
     """What `min_p` and the filters that start with `top` measure of each group."""
-    prefer: Literal["high", "low"] = "high"
+    prefer: Annotated[Literal["high", "low"], _WITH_METRIC] = "high"
     """Whether those filters keep the groups with a high metric or with a low one."""
-    keep_zero: bool = True
+    keep_zero: Annotated[bool, _WITH_METRIC] = True
     """If this is false, those filters first drop the groups whose metric is 0."""
-    slack: NonNegativeFloat = 0.01
+    slack: Annotated[NonNegativeFloat, Needs("filter.rank", "top_p")] = 0.01
     """With `top_p`, by how much the kept groups' metrics may fall short of their share of the sum."""
     scale_loss: Literal["none", "linear", "sqrt"] = "none"
     """Multiply the advantages by the share of the groups that was kept, or by its square root."""
@@ -64,25 +73,25 @@ class AdvantageSettings(Settings):
     estimator: str = "gae"
     """The advantage estimator: `gae`, `turn_gae`, `bi_level_gae`, `grpo`, `rloo`, `gigpo`,
     `reinforce_pp`, `reinforce_pp_baseline`, `none`, or your own as `file.py:name`."""
-    gamma: Fraction = 1.0
+    gamma: Annotated[Fraction, _estimators("gae", "bi_level_gae", "reinforce_pp")] = 1.0
     """The discount per sampled token, for `gae`, `bi_level_gae` and `reinforce_pp`."""
-    lam: Fraction = 1.0
+    lam: Annotated[Fraction, WITH_CRITIC, Unless("advantage.adaptive_lam")] = 1.0
     """GAE's lambda. Lower values rely more on the critic, and less on the rewards that followed."""
-    value_lam: Fraction | None = None
+    value_lam: Annotated[Fraction | None, WITH_CRITIC] = None
     """A separate lambda for the critic's targets. At 1 they are the rewards that really followed. By
     default they use the same lambda as the advantages."""
-    adaptive_lam: PositiveFloat | None = None
+    adaptive_lam: Annotated[PositiveFloat | None, WITH_CRITIC] = None
     """If this is set, it replaces `lam` by `1 - 1 / (this * length)`, or by 0 if that is negative. The
     length is an episode's sampled tokens, or its turns with `turn_gae`."""
-    turn_gamma: Fraction = 0.95
+    turn_gamma: Annotated[Fraction, _estimators("turn_gae", "bi_level_gae", "gigpo")] = 0.95
     """The discount per turn, for `turn_gae`, `bi_level_gae` and `gigpo`."""
-    divide_by_std: bool = True
+    divide_by_std: Annotated[bool, _estimators("grpo", "gigpo")] = True
     """For `grpo` and `gigpo`, divide advantages by the standard deviation within the group."""
-    length_weight: bool = False
+    length_weight: Annotated[bool, _estimators("grpo", "gigpo")] = False
     """For `grpo` and `gigpo`, divide an episode's advantage by its length relative to the mean."""
     weigh_by_spread: bool = False
     """Multiply a group's advantages by the standard deviation of its scores, over the batch's largest."""
-    step_weight: NonNegativeFloat = 1.0
+    step_weight: Annotated[NonNegativeFloat, _estimators("gigpo")] = 1.0
     """For `gigpo`, the weight of the term that compares turns taken from the same state."""
 
 
@@ -102,15 +111,15 @@ class AspoSettings(Settings):
 class KlSettings(Settings):
     reward_coef: NonNegativeFloat = 0.0
     """The weight of the KL from the reference model that is subtracted from each token's reward."""
-    reward_estimator: _KlKind = "k1"
+    reward_estimator: Annotated[_KlKind, Needs("kl.reward_coef")] = "k1"
     """How the KL in the reward is estimated."""
     target: PositiveFloat | None = None
     """If this is set, `reward_coef` adapts to keep the KL near it. Otherwise that weight is fixed."""
-    horizon: PositiveInt = 10_000
+    horizon: Annotated[PositiveInt, Needs("kl.target")] = 10_000
     """The number of episodes over which `reward_coef` adapts. A larger number adapts more slowly."""
     loss_coef: NonNegativeFloat = 0.0
     """The weight of the KL from the reference model that is added to the loss."""
-    loss_estimator: _KlKind = "k3"
+    loss_estimator: Annotated[_KlKind, Needs("kl.loss_coef")] = "k3"
     """How the KL in the loss is estimated."""
 
     @property
@@ -127,13 +136,13 @@ class KlSettings(Settings):
 class LossSettings(Settings):
     policy: str = "ppo"
     """The policy's loss: `ppo`, `turn_ppo`, `gspo`, `cispo`, or your own as `file.py:name`."""
-    clip_low: Fraction = 0.2
+    clip_low: Annotated[Fraction, Unless("loss.policy", "cispo")] = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28
     """The probability ratio is clipped above at 1 plus this."""
-    dual_clip: float = Field(default=3.0, gt=1)
+    dual_clip: Annotated[float, Needs("loss.policy", "ppo")] = Field(default=3.0, gt=1)
     """For `ppo`, the upper bound on the probability ratio of a token with a negative advantage."""
-    value_clip: PositiveFloat = 0.5
+    value_clip: Annotated[PositiveFloat, WITH_CRITIC] = 0.5
     """How far a value may move from its pre-update estimate before it is clipped."""
     entropy: NonNegativeFloat = 0.001
     """The weight of the entropy bonus."""
@@ -141,7 +150,9 @@ class LossSettings(Settings):
         "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
     ] = "token-mean"
     """How the losses of tokens are combined into a mini-batch's loss. `seq` means an episode."""
-    norm_length: PositiveInt | None = None
+    norm_length: Annotated[
+        PositiveInt | None, Needs("loss.aggregation", "seq-mean-token-sum-norm")
+    ] = None
     """The divisor of `seq-mean-token-sum-norm`. By default it is the longest episode's length."""
     importance_cap: float | None = Field(default=None, ge=1)
     """Weight each token's loss by the learner's probability over the sampler's, up to this cap. By
@@ -163,9 +174,9 @@ class ImitationSettings(Settings):
     """The weight of an entropy bonus within this loss. It keeps the policy trying other moves."""
     replay: int = Field(default=0, ge=0, le=1_000_000)
     """How many of the latest such episodes are kept to draw from. With 0, each is imitated once."""
-    batch_episodes: PositiveInt = 16
+    batch_episodes: Annotated[PositiveInt, Needs("imitation.replay")] = 16
     """With `replay`, how many episodes are drawn for each optimiser step."""
-    updates: PositiveInt = 1
+    updates: Annotated[PositiveInt, Needs("imitation.alone")] = 1
     """With `alone`, how many optimiser steps each training step takes."""
 
     @model_validator(mode="after")
@@ -185,19 +196,19 @@ class DistillSettings(Settings):
 
 
 class UpdateSettings(Settings):
-    epochs: PositiveInt = 1
+    epochs: Annotated[PositiveInt, WITH_POLICY_GRADIENT] = 1
     """How many passes are made over each step's batch."""
-    mini_batch_episodes: PositiveInt | None = 32
+    mini_batch_episodes: Annotated[PositiveInt | None, WITH_POLICY_GRADIENT] = 32
     """The most episodes in one optimiser step. With `null`, it takes the whole batch."""
     micro_batch_tokens: PositiveInt | None = None
     """The tokens in one forward pass. This sets memory use, and changes results only by rounding. By
     default it is 2,048 on a CPU, and on a GPU as many as fit, up to 16,384."""
-    critic_warmup: NonNegativeInt = 0
+    critic_warmup: Annotated[NonNegativeInt, WITH_CRITIC] = 0
     """For this many steps at the start of the run, only the critic is trained."""
     recompute_activations: bool | None = None
     """Use activation checkpointing, which takes a third more computing and much less memory. By
     default it is used where the GPU's memory calls for it."""
-    offload: bool | None = None
+    offload: Annotated[bool | None, Unless("model.device", "cpu")] = None
     """Keep the learner's weights and optimiser state off the GPU while the sampler runs. By default
     this is done where they do not fit beside the sampler."""
     eager: bool = False

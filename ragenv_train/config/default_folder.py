@@ -4,27 +4,30 @@ import contextlib
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from ragenv.config.files import named_files, with_paths
-from ragenv.config.loader import Layer, read_layer
+from ragenv.config.loader import Layer, merge, read_layer
 from ragenv.config.references import unresolved
 from ragenv.config.storable import without_typed_secrets
+from ragenv.config.trained import registered_name
 from ragenv.errors import UsageError
 from ragenv.files.locks import LOCK_FILE
+from ragenv.files.migrations import FIRST_FORMAT_GPU_MODELS
 from ragenv.splits import task_id
 from ragenv_train.config.settings import RunSettings
 
 
-def default_folder(settings: RunSettings) -> Path:
+def default_folder(settings: RunSettings, names_model: bool) -> Path:
     """`runs/<env>-<model>-<seed>`. If another task has that, the task's digest is added."""
-    env = (settings.env or "+".join(settings.train.tags or settings.envs)).rpartition(":")[2]
-    parts = (env, Path(settings.model.name).name, settings.seed)
-    usual = Path("runs", "-".join(re.sub(r"[^\w.+-]", "_", str(part)) for part in parts))
     wanted = settings.model_dump(mode="json")
-    digest = task_digest(wanted)
+    if settings.profile == "gpu" and settings.env in FIRST_FORMAT_GPU_MODELS and not names_model:
+        earlier = merge([wanted, {"model": {"name": FIRST_FORMAT_GPU_MODELS[settings.env]}}])
+        if _has_first_format_run(_usual_folder(earlier), earlier):
+            return _usual_folder(earlier)
+    usual, digest = _usual_folder(wanted), task_digest(wanted)
     own = usual.with_name(f"{usual.name}-{digest}")
-    return own if own.exists() or _digest_of_run(usual, wanted) not in (None, digest) else usual
+    is_free = _digest_of_run(usual) in (None, digest) or _has_first_format_run(usual, wanted)
+    return usual if is_free and not own.exists() else own
 
 
 def task_digest(settings: Layer) -> str:
@@ -35,15 +38,16 @@ def task_digest(settings: Layer) -> str:
     envs = without_typed_secrets({"envs": settings["envs"]})["envs"]
     task = {
         "model": [settings["model"]["name"], settings["model"]["subfolder"]],
-        "envs": {tag: [env["id"], _task_options(env["options"])] for tag, env in envs.items()},
+        "envs": {tag: [env["id"], env["options"]] for tag, env in envs.items()},
     }
     paths = {name: _shortest(Path(path)) for name, path in named_files(task).items()}
     return task_id(json.dumps(with_paths(task, paths), sort_keys=True))[:6]
 
 
-def _task_options(options: dict[str, Any]) -> dict[str, Any]:
-    """`observation` only says how a task is shown, and differs from profile to profile."""
-    return {key: value for key, value in options.items() if key != "observation"}
+def _usual_folder(settings: Layer) -> Path:
+    env = settings["env"] or "+".join(settings["train"]["tags"] or settings["envs"])
+    parts = (registered_name(env), Path(settings["model"]["name"]).name, settings["seed"])
+    return Path("runs", "-".join(re.sub(r"[^\w.+-]", "_", str(part)) for part in parts))
 
 
 def _shortest(path: Path) -> str:
@@ -52,21 +56,31 @@ def _shortest(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _digest_of_run(folder: Path, wanted: Layer) -> str | None:
+def _digest_of_run(folder: Path) -> str | None:
     """A run writes its digest into its lock as it starts. Failing that, its settings give it."""
     with contextlib.suppress(OSError):
         if digest := (folder / LOCK_FILE).read_text("utf-8"):
             return digest
     with contextlib.suppress(UsageError, KeyError):
-        stored = unresolved(read_layer(folder / "config.yaml"))
-        return task_digest(_with_added_columns(stored, wanted))
+        return task_digest(unresolved(read_layer(folder / "config.yaml")))
     return None
 
 
-def _with_added_columns(stored: Layer, wanted: Layer) -> Layer:
-    """A run of format 1 had its columns guessed. To name them now makes no other task of it."""
-    for tag, env in stored["envs"].items():
-        added = wanted["envs"].get(tag, {}).get("options", {}).get("columns")
-        if env["split_version"] == 1 and isinstance(added, dict):
-            env["options"]["columns"] = added | (env["options"].get("columns") or {})
-    return stored
+def _has_first_format_run(folder: Path, wanted: Layer) -> bool:
+    """Whether a run of the `wanted` task began there in format 1.
+
+    In such a run the machine chose how observations are shown, and columns were guessed. So the
+    command need not name that style, and may now name the columns.
+    """
+    with contextlib.suppress(UsageError, KeyError):
+        stored = unresolved(read_layer(folder / "config.yaml"))
+        for tag, env in stored["envs"].items():
+            before, now = env["options"], wanted["envs"][tag]["options"]
+            if env["split_version"] != 1:
+                return False
+            if "observation" not in now:
+                before.pop("observation", None)
+            if isinstance(now.get("columns"), dict):
+                before["columns"] = now["columns"] | (before.get("columns") or {})
+        return task_digest(stored) == task_digest(wanted)
+    return False

@@ -1,7 +1,7 @@
 """The settings of the models and of where they run."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -12,12 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from ragenv.config.validation import Settings, Url
+from ragenv.config.validation import Needs, Settings, Unless, Url
 from ragenv_train.config.algorithm import OptimizerSettings
 
-TINY, MICRO = "tiny", "micro"
-RANDOM_MODELS = (TINY, MICRO)
-"""The built-in models, which start from random weights."""
+_NO_SERVER = Unless("sampler.url")
 
 
 class ModelSettings(Settings):
@@ -54,7 +52,7 @@ class CriticSettings(OptimizerSettings):
     hidden: NonNegativeInt | None = None
     """The width of a hidden layer in the value head. With 0, the head is linear. By default it is
     128 with `backbone=shared`, and else 0."""
-    policy_weight: NonNegativeFloat = 0.0
+    policy_weight: Annotated[NonNegativeFloat, Needs("critic.backbone", "shared")] = 0.0
     """With `backbone=shared`, the weight with which the critic's loss trains the policy's layers
     too. With 0, it trains only the head."""
     sees_progress: bool | None = None
@@ -90,7 +88,7 @@ class SamplerSettings(Settings):
     """What generates the replies. `auto` is vLLM on a GPU if it is installed, or if `url` is set."""
     url: Url | None = Field(default=None, pattern=r"^https?://[^/@\s]+(/v1)?/?$")
     """The address of a running vLLM server to sample from. The run replaces that server's weights."""
-    served_model: str | None = None
+    served_model: Annotated[str | None, Needs("sampler.url")] = None
     """The name under which that server serves the model, if it differs from `model.name`."""
     weights_folder: str | None = None
     """The folder through which weights reach a vLLM in another process. By default it is a
@@ -104,20 +102,20 @@ class SamplerSettings(Settings):
     """The most replies that one sampler generates at once."""
     batched_tokens: PositiveInt = 4096
     """The most tokens in one forward pass of a sampler."""
-    cache_tokens: PositiveInt | None = None
+    cache_tokens: Annotated[PositiveInt | None, Unless("sampler.engine", "vllm")] = None
     """For how many tokens the torch sampler keeps keys and values. By default they take up to 2.5 GiB
     on a CPU. On a GPU they take `memory_share`, or what the learner leaves if that is less. It is
     raised if one request needs more. In a model with recurrent layers, each reply's state comes on
     top."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: Annotated[PositiveInt, _NO_SERVER, Unless("sampler.engine", "torch")] = 1
     """With vLLM, how many GPUs each sampler spans."""
-    memory_share: float = Field(default=0.5, gt=0, le=1)
+    memory_share: Annotated[float, _NO_SERVER] = Field(default=0.5, gt=0, le=1)
     """The share of a GPU's memory that vLLM takes, or that the torch sampler's cache may take."""
     eager: bool = False
     """Sample on a GPU without CUDA graphs and compiled kernels. It starts sooner but is slower."""
-    free_cache: bool = True
+    free_cache: Annotated[bool, _NO_SERVER, Unless("sampler.engine", "torch")] = True
     """Make vLLM sleep during updates and give back its memory, if it shares the learner's GPU."""
-    seconds: PositiveFloat = 600.0
+    seconds: Annotated[PositiveFloat, Needs("sampler.url")] = 600.0
     """How many seconds a vLLM server may take to answer one request."""
 
 

@@ -1,7 +1,7 @@
 """Every setting of a training run."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     Field,
@@ -13,16 +13,18 @@ from pydantic import (
 )
 
 from ragenv.config import ContextSettings, EnvSettings, RewardSettings, StreamSettings, TurnSettings
-from ragenv.config.own_tasks import check_own_tasks
+from ragenv.config.play import check_own_tasks
 from ragenv.config.settings import JudgeSettings
 from ragenv.config.storable import StorableSettings
-from ragenv.config.validation import Names, Settings
+from ragenv.config.validation import Names, Needs, Settings
 from ragenv.rollout import Sampling
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED, SEEDS_PER_RUN, groups_per_tag
 from ragenv_train import kernels
 from ragenv_train.config.algorithm import (
     FIXED_SHARE_FILTERS,
     GROUP_ESTIMATORS,
+    WITH_CRITIC,
+    WITH_POLICY_GRADIENT,
     AdvantageSettings,
     AspoSettings,
     DistillSettings,
@@ -43,7 +45,7 @@ from ragenv_train.config.models import (
     ModelSettings,
     SamplerSettings,
 )
-from ragenv_train.config.sources import (
+from ragenv_train.config.play import (
     CurriculumSettings,
     OverlongSettings,
     RefillSettings,
@@ -138,9 +140,12 @@ class RunSettings(StorableSettings):
     format_version: Literal[2] = 2
     """The version of the settings file's format."""
     env: str | None = None
-    """The environment to train on, as `--env` takes it: a preset, a tag, an id or a class."""
+    """The task, as `--env` takes it: a name from `ragenv list`, a Gymnasium id or a class."""
+    recipe: str | None = None
+    """The method: a name from `ragenv list`, a YAML file, or several joined by `+`. By default it is
+    the one that the task names for the model."""
     profile: str = "gpu"
-    """The set of defaults: `gpu`, `laptop` or `tiny`. Unless set, the model and machine decide."""
+    """The kind of machine: `gpu`, `laptop` or `tiny`. Unless set, the model and machine decide."""
     seed: int = Field(default=0, ge=0, lt=1 << 31)
     """The seed that decides the training tasks and every other random draw."""
     steps: NonNegativeInt = 200
@@ -162,24 +167,24 @@ class RunSettings(StorableSettings):
     context: ContextSettings = ContextSettings()
     reward: RewardSettings = RewardSettings()
     judge: JudgeSettings | None = None
-    curriculum: CurriculumSettings = CurriculumSettings()
-    overlong: OverlongSettings = OverlongSettings()
-    refill: RefillSettings = RefillSettings()
+    curriculum: Annotated[CurriculumSettings, Needs("curriculum.by")] = CurriculumSettings()
+    overlong: Annotated[OverlongSettings, Needs("overlong.buffer")] = OverlongSettings()
+    refill: Annotated[RefillSettings, Needs("refill.rounds")] = RefillSettings()
     self_play: SelfPlaySettings = SelfPlaySettings()
-    filter: FilterSettings = FilterSettings()
-    advantage: AdvantageSettings = AdvantageSettings()
-    aspo: AspoSettings = AspoSettings()
-    kl: KlSettings = KlSettings()
-    loss: LossSettings = LossSettings()
-    imitation: ImitationSettings = ImitationSettings()
-    distill: DistillSettings = DistillSettings()
+    filter: Annotated[FilterSettings, WITH_POLICY_GRADIENT] = FilterSettings()
+    advantage: Annotated[AdvantageSettings, WITH_POLICY_GRADIENT] = AdvantageSettings()
+    aspo: Annotated[AspoSettings, WITH_POLICY_GRADIENT, Needs("aspo.enabled")] = AspoSettings()
+    kl: Annotated[KlSettings, WITH_POLICY_GRADIENT] = KlSettings()
+    loss: Annotated[LossSettings, WITH_POLICY_GRADIENT] = LossSettings()
+    imitation: Annotated[ImitationSettings, Needs("imitation.weight")] = ImitationSettings()
+    distill: Annotated[DistillSettings, Needs("distill.teacher")] = DistillSettings()
     update: UpdateSettings = UpdateSettings()
     actor: ActorSettings = ActorSettings()
-    critic: CriticSettings = CriticSettings()
-    lora: LoraSettings = LoraSettings()
-    warm_start: WarmStartSettings = WarmStartSettings()
+    critic: Annotated[CriticSettings, WITH_POLICY_GRADIENT, WITH_CRITIC] = CriticSettings()
+    lora: Annotated[LoraSettings, Needs("lora.rank")] = LoraSettings()
+    warm_start: Annotated[WarmStartSettings, Needs("warm_start.source")] = WarmStartSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
-    wandb: WandbSettings = WandbSettings()
+    wandb: Annotated[WandbSettings, Needs("wandb.project")] = WandbSettings()
     sampler: SamplerSettings = SamplerSettings()
     cluster: ClusterSettings = ClusterSettings()
 
@@ -189,7 +194,11 @@ class RunSettings(StorableSettings):
 
     @property
     def headline(self) -> str:
-        return f"Profile {self.profile}: {self.model.name} in {self.model.dtype}."
+        recipe = f", with the recipe {self.recipe}" if self.recipe else ""
+        return (
+            f"Task {self.env or '+'.join(self.envs)}{recipe}. "
+            f"Profile {self.profile}: {self.model.name} in {self.model.dtype}."
+        )
 
     @property
     def val_stream(self) -> ValSettings:
@@ -247,7 +256,7 @@ class RunSettings(StorableSettings):
                 raise ValueError(f"envs.{tag}, under turn or context: {error}") from None
             if "train_on" in env.context:
                 raise ValueError(f"envs.{tag}: context.train_on must be the same for all tags.")
-        check_own_tasks(self.envs, self.context, self.judge)
+        check_own_tasks(self.envs, self.turn, self.context, self.judge)
         return self
 
     @model_validator(mode="after")
@@ -276,7 +285,7 @@ class RunSettings(StorableSettings):
         return self
 
     @model_validator(mode="after")
-    def _sources_work(self) -> Self:
+    def _play_works(self) -> Self:
         if self.overlong.buffer > (limit := min(self.reply_limits.values())):
             raise ValueError(f"overlong.buffer must be at most context.max_reply_tokens={limit}.")
         if self.refill.rounds and self.train.group_size < 2:

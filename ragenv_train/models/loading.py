@@ -16,8 +16,8 @@ from transformers import (
     PreTrainedModel,
 )
 
+from ragenv.config.resolve import RANDOM_MODELS
 from ragenv.errors import UsageError, first_line
-from ragenv_train.config.models import RANDOM_MODELS
 from ragenv_train.models.deferred import deferring, read_in
 from ragenv_train.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from ragenv_train.config.models import MICRO, TINY
+from ragenv.config.resolve import MICRO, TINY
 
 # The usual range of the first weights suits far wider models. With these, a grid is learnt sooner.
 _SHAPES: dict[str, dict[str, Any]] = {

@@ -1,9 +1,8 @@
-"""Fills in the settings that depend on the machine, on the tasks, or on an earlier part of the run."""
+"""Fills in the settings that depend on the machine or on the number of tasks."""
 
 import importlib.util
 import math
 
-from ragenv.config import EnvSettings
 from ragenv.errors import UsageError, missing_extra
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.state_manager import groups_per_tag
@@ -16,17 +15,13 @@ from ragenv_train.plan import hardware
 from ragenv_train.samplers.replica import choose_engine
 
 
-def fill_in(settings: RunSettings, earlier: RunSettings | None = None) -> RunSettings:
-    """Replace each `auto` with a choice. A resumed run keeps the choices of its `earlier` part."""
+def fill_in(settings: RunSettings) -> RunSettings:
+    """Replace each `auto` with a choice."""
     _check_available(settings)
     device = hardware.choose_device(settings.model, remote=bool(settings.cluster.address))
     model = settings.model.updated({"device": device})
-    if earlier and model.dtype == "auto":
-        model = model.updated({"dtype": earlier.model.dtype})
     model = model.updated({"dtype": hardware.choose_dtype(model)})
-    critic = with_head(settings.critic, earlier.critic if earlier else None)
-    envs = {tag: _with_earlier_splits(tag, env, earlier) for tag, env in settings.envs.items()}
-    settings = settings.model_copy(update={"model": model, "critic": critic, "envs": envs})
+    settings = settings.model_copy(update={"model": model, "critic": _with_head(settings.critic)})
 
     sampler = settings.sampler.updated({"engine": choose_engine(settings.part(EngineSettings))})
     if sampler.engine == "torch":
@@ -34,12 +29,6 @@ def fill_in(settings: RunSettings, earlier: RunSettings | None = None) -> RunSet
     if sampler.tensor_parallel > 1 and not (settings.uses_ray or sampler.url):
         raise UsageError("sampler.tensor_parallel needs as many --workers, or sampler.replicas.")
     return settings.model_copy(update={"sampler": sampler})
-
-
-def _with_earlier_splits(tag: str, env: EnvSettings, earlier: RunSettings | None) -> EnvSettings:
-    if earlier is None or tag not in earlier.envs:
-        return env
-    return env.model_copy(update={"split_version": earlier.envs[tag].split_version})
 
 
 def count_steps(settings: RunSettings) -> RunSettings:
@@ -58,14 +47,10 @@ def count_steps(settings: RunSettings) -> RunSettings:
     return settings.model_copy(update={"steps": math.ceil(settings.epochs * max(lengths) - 1e-9)})
 
 
-def with_head(critic: CriticSettings, earlier: CriticSettings | None) -> CriticSettings:
+def _with_head(critic: CriticSettings) -> CriticSettings:
     """A critic that shares the policy's layers has only its head to learn with, so that is larger."""
-    if earlier:  # Settings that were stored without these keys had a linear head.
-        head = {"hidden": earlier.hidden or 0, "sees_progress": bool(earlier.sees_progress)}
-    elif critic.backbone == "shared":
-        head = {"hidden": 128, "sees_progress": True}
-    else:
-        head = {"hidden": 0, "sees_progress": False}
+    is_shared = critic.backbone == "shared"
+    head = {"hidden": 128 if is_shared else 0, "sees_progress": is_shared}
     return critic.updated({key: head[key] for key in head if getattr(critic, key) is None})
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
+from ragenv.config.resolve import RANDOM_MODELS
 from ragenv.errors import UsageError
-from ragenv_train.config.models import RANDOM_MODELS, ModelSettings
+from ragenv_train.config.models import ModelSettings
 from ragenv_train.models.loading import load_config, source_of
 
 # In a narrower model, a CPU spends more time converting to bf16 than its products save.

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from ragenv.config import EnvSettings
-from ragenv.config.presets import PlaySettings
+from ragenv.config.play import PlaySettings
 from ragenv.errors import UsageError
 from ragenv.evaluation.baselines import Baselines
 from ragenv.evaluation.held_out import HeldOut

@@ -12,7 +12,7 @@ from ragenv.errors import UsageError
 from ragenv.evaluation.scores import by_task
 from ragenv.rollout import Episode
 from ragenv.rollout.state_manager import Task, first_seeds, groups_per_tag
-from ragenv_train.config.sources import CurriculumSettings
+from ragenv_train.config.play import CurriculumSettings
 from ragenv_train.play.environments import Environments
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from ragenv.config.loader import flatten
 from ragenv.errors import UsageError
 from ragenv_train.algorithms.estimators import uses_critic
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.plan.automatic import with_head
 from ragenv_train.run_folder import hub
 from ragenv_train.run_folder.checkpoints import Checkpoint, Checkpoints
 from ragenv_train.run_folder.folder import RunFolder
@@ -16,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 # With any of these changed, the checkpoint's tensors or its place in the run mean something else.
 _FIXED = (
-    "env", "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings",
+    "env", "recipe", "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings",
     "actor.frozen_layers", "critic.backbone", "critic.hidden", "critic.model", "critic.subfolder",
     "critic.sees_progress",
     "warm_start.",
@@ -27,24 +26,28 @@ _NO_EFFECT_ON_RESULTS = (
 )  # fmt: skip
 
 
-def find_checkpoint(folder: RunFolder, repo: str | None) -> Checkpoint | None:
-    """The latest checkpoint in `folder`, or else the one in the Hugging Face `repo`."""
+def download_checkpoint(folder: RunFolder, repo: str | None) -> bool:
+    """Fetch the checkpoint in the Hugging Face `repo`, if there is one and `folder` has none."""
     checkpoints = Checkpoints(folder.path)
-    if checkpoint := checkpoints.latest():
-        return checkpoint
-    if (folder.path / "model").exists():
+    if not repo or (folder.path / "model").exists() or checkpoints.latest():
+        return False
+    if names := hub.find(repo):
+        hub.download(repo, names, checkpoints.folder)
+    return bool(names)
+
+
+def find_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    checkpoint = Checkpoints(folder.path).latest()
+    if checkpoint is None and (folder.path / "model").exists():
         raise UsageError(
             f"{folder.path} holds a model, and no checkpoint to go on from. Use --out."
         )
-    if repo and (names := hub.find(repo)):
-        hub.download(repo, names, checkpoints.folder)
-    return checkpoints.latest()
+    return checkpoint
 
 
 def check_changes(checkpoint: Checkpoint, now: RunSettings, inputs: Inputs) -> None:
     """Refuse changed settings that the checkpoint cannot serve, and warn of the others."""
     before = checkpoint.settings()
-    before = before.model_copy(update={"critic": with_head(before.critic, before.critic)})
     old, new = flatten(before.stored()), flatten(now.stored())
     # A setting may have gone from a value to a reference that gives the same value.
     old_values, new_values = flatten(before.as_given()), flatten(now.model_dump(mode="json"))

@@ -10,9 +10,10 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 from ragenv.chat.message import Ids
+from ragenv.config.resolve import RANDOM_MODELS
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout import Reply, Request
-from ragenv_train.config.models import RANDOM_MODELS, EngineSettings
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import load_config, load_model, source_of
 from ragenv_train.models.probe import PROBE_IDS
 from ragenv_train.models.weights import Weights

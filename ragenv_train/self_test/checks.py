@@ -13,9 +13,10 @@ from torch import Tensor
 
 import ragenv_train
 from ragenv.config.loader import merge, nest
+from ragenv.config.resolve import TINY
 from ragenv.errors import RunError
 from ragenv.rollout import Sampling
-from ragenv_train.config.models import TINY, ModelSettings
+from ragenv_train.config.models import ModelSettings
 from ragenv_train.config.resolve import resolve
 from ragenv_train.models.layout import Branch
 from ragenv_train.models.loading import load_model
@@ -29,7 +30,8 @@ from ragenv_train.trainer import open_trainer
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # In nats per token, or as a share of a gradient.
 _SMALL_RUN = {
     "env": "sokoban",
-    "profile": "gpu",  # PPO on free replies, with a critic of its own.
+    "profile": "gpu",
+    "recipe": "starpo_s",  # PPO on free replies, with a critic of its own.
     "steps": 2,
     "model": {"name": TINY},
     "sampler": {"engine": "torch"},
@@ -43,7 +45,11 @@ _SMALL_RUN = {
 }
 # For runs whose weights are compared. Among four moves, rounding hardly ever changes a draw. With a
 # large epsilon, AdamW does not magnify the rounding of small gradients.
-_REPEATABLE = {"profile": TINY, "actor": {"eps": 1e-2, "lr": 1e-2}, "critic.eps": 1e-2}
+_REPEATABLE = {
+    "recipe": "listed_moves+from_scratch",
+    "actor": {"eps": 1e-2, "lr": 1e-2},
+    "critic.eps": 1e-2,
+}
 
 
 def device() -> str:

@@ -12,7 +12,7 @@ from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.dialects import AnswerTags, BareLine, CodeFences, FunctionCalls
 from ragenv.chat.fences import find_code, last_program
 from ragenv.config.loader import parse_overrides
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.textworld.commands import BadCommand, clean
 from ragenv.tasks.answers import final_answer

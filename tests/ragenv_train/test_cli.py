@@ -31,7 +31,7 @@ def test_the_command_runs_offline_and_writes_its_folder(tmp_path):
         (0, True), (1, False), (2, False), (3, True)
     ]  # fmt: skip
     assert max(line["logprob_gap"] for line in lines) < 1e-5
-    assert "Profile tiny" in done.stderr
+    assert "Task sokoban, with the recipe listed_moves+from_scratch. Profile tiny" in done.stderr
     assert "Held-out success on 256 tasks" in done.stdout
     assert f"after   {lines[-1]['val/success']:6.1%}  (95% interval" in done.stdout
     assert len({e.group for e in read_episodes(out / "episodes/train-000002.jsonl")}) == 1
@@ -76,7 +76,7 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
     ],
 )
 def test_the_gpu_recipe(tmp_path, device, dtype, gap, arguments):
-    recipe = ["--profile", "gpu", "context.max_reply_tokens=8", "turn.max_turns=3"]
+    recipe = ["--recipe", "starpo_s", "context.max_reply_tokens=8", "turn.max_turns=3"]
     recipe += ["envs.sokoban.instructions=Push.", "context.show_status=false", "val.groups=2"]
     recipe += [f"model.device={device}", f"model.dtype={dtype}", "train.temperature=0.8"]
     assert train(tmp_path, *recipe, "actor.lr=1e-3", *arguments.split()) == 0

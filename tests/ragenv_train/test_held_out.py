@@ -15,9 +15,6 @@ from ragenv.evaluation.held_out import HeldOut, Phrases
 from ragenv.evaluation.seen import Seen
 from ragenv.rollout import EnvStateManager
 from ragenv.splits import split_of, task_id, using_split_version
-from ragenv_train.config.settings import RunSettings
-from ragenv_train.plan.automatic import fill_in
-from tests.models import run_settings
 from tests.runs import call_train
 
 FORMS = [
@@ -159,10 +156,6 @@ def test_a_stored_run_keeps_its_splits(write, tmp_path):
         assert played(str(path), "test") == then
         assert (played(files, "train"), played(files, "val")) == (set(range(60)), set(range(5)))
     assert played(str(path), "test") != then
-
-    fresh = run_settings()
-    stored = ragenv.files.migrations.upgrade(fresh.model_dump(mode="json"), 1)
-    assert fill_in(fresh, RunSettings.parse(stored)).envs["sokoban"].split_version == 1
 
 
 class Unsplit(ragenv.TextEnv):

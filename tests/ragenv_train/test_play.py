@@ -10,7 +10,7 @@ import pytest
 from ragenv import UsageError
 from ragenv.rollout import Ending, Episode
 from ragenv_train import loop
-from ragenv_train.config.sources import CurriculumSettings
+from ragenv_train.config.play import CurriculumSettings
 from ragenv_train.play.rewards import SeatBaselines, add_overlong_penalties
 from ragenv_train.play.task_order import ByLevel, BySuccess
 from tests.models import run_settings

@@ -71,7 +71,7 @@ def test_it_trains(tmp_path, env):
 @pytest.mark.parametrize("env", GPU_PRESETS)
 def test_its_gpu_recipe_resolves(env, capsys):
     assert main(["--env", env, "--profile", "gpu", "--dry-run"]) == 0
-    assert ("name: tiny" if env == "sokoban_grid" else "name: Qwen/") in capsys.readouterr().out
+    assert "name: Qwen/" in capsys.readouterr().out
 
 
 def test_a_step_through_a_real_tool_server(tmp_path):

@@ -19,7 +19,7 @@ import ragenv_train
 from ragenv import UsageError
 from ragenv.cli import main as command
 from ragenv.config.loader import read_layer
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv_train.cli import _parser
 from ragenv_train.play.environments import Environments
 from tests import runs
@@ -125,7 +125,7 @@ def test_it_runs_in_another_thread(tmp_path):
         ({"steps": "many"}, "steps='many'"),
         ({"dtype": "float16"}, "model.dtype='float16'"),
         ({"env": None}, "Name an environment"),
-        ({"env": 3}, "Unknown preset '3'"),
+        ({"env": 3}, "Unknown task '3'"),
         ({"env": dict}, "must be a class that derives from ragenv.TextEnv"),
         ({"model": torch.nn.Identity()}, "model must be a name or a path, not of type Identity"),
         ({"config": {"steps": 1}}, "config must be a name or a path"),

@@ -65,8 +65,8 @@ def test_every_kind_of_file_gives_the_same_tokens(tmp_path, env):
 
 def test_saved_episodes_are_taught_in_the_runs_own_format(tmp_path):
     write_episodes(tmp_path / "episodes.jsonl", episodes("oracle"))
-    replayed = episodes(tmp_path / "episodes.jsonl", "profile=tiny")
-    assert tokens(replayed) == tokens(episodes("oracle", "profile=tiny"))
+    replayed = episodes(tmp_path / "episodes.jsonl", "recipe=listed_moves")
+    assert tokens(replayed) == tokens(episodes("oracle", "recipe=listed_moves"))
     assert all(turn.reply.allowed for episode in replayed for turn in episode.turns)
 
 

@@ -13,6 +13,7 @@ import ragenv
 from ragenv.config.loader import read_layer
 from ragenv.rollout import read_episodes
 from ragenv_train.cli import main as train
+from ragenv_train.config.settings import RunSettings
 from tests.runs import metrics
 
 
@@ -27,16 +28,21 @@ def tasks(path):
     return {(episode.task_id, episode.turns[0].observation) for episode in read_episodes(path)}
 
 
-@pytest.mark.parametrize("run", ["qa", "grid"])
-def test_the_command_that_began_a_run_goes_on_with_its_settings_and_tasks(run, caplog):
+@pytest.mark.parametrize(
+    ("run", "out"), [("qa", "qa"), ("grid", "runs/sokoban_grid-base-0")], ids=["--out", "no --out"]
+)
+def test_the_command_that_began_a_run_goes_on_with_its_settings_and_tasks(run, out, caplog):
+    """For a new run on this model, `sokoban_grid` now has other instructions, penalties and rates."""
     command = json.loads(Path("commands.json").read_text())[run].split()
-    before = read_layer(Path(run, "config.yaml"))
-    validated = tasks(Path(run, "episodes/val-000001.jsonl"))
-    assert train([*command, "--out", run, "--steps", "2"]) == 0
-    after = read_layer(Path(run, "config.yaml"))
-    assert (after["turn"], after["envs"]) == (before["turn"], before["envs"])
-    assert tasks(Path(run, "episodes/val-000002.jsonl")) == validated
-    assert "val/seen" in metrics(Path(run))[2] and "validation tasks" not in caplog.text
+    folder = Path(run if run == out else shutil.copytree(run, out))
+    before = RunSettings.from_stored(read_layer(folder / "config.yaml")).model_dump()
+    validated = tasks(folder / "episodes/val-000001.jsonl")
+    assert train([*command, *["--out", out] * (run == out), "--steps", "2"]) == 0
+    after = RunSettings.from_stored(read_layer(folder / "config.yaml")).model_dump()
+    changed = {key for key in after if after[key] != before[key]}
+    assert changed <= {"steps", "update"} and after["update"]["mini_batch_episodes"] is None
+    assert tasks(folder / "episodes/val-000002.jsonl") == validated
+    assert "val/seen" in metrics(folder)[2] and "validation tasks" not in caplog.text
 
 
 def test_a_model_is_evaluated_on_the_splits_that_it_was_trained_with():

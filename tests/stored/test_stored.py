@@ -14,6 +14,7 @@ from ragenv.rollout import read_episodes, write_episodes
 from ragenv_train.cli import main as train
 from tests.runs import metrics
 from tests.runs import train as train_anew
+from tests.stored.make import COMMON, RUNS
 
 
 @pytest.fixture(
@@ -32,14 +33,19 @@ def holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("run", ["ppo", "lora"])
-def test_a_run_goes_on_as_it_would_have(run):
-    before = metrics(Path(run))
-    assert train(["--config", f"{run}/config.yaml", "--out", run, "--steps", "3"]) == 0
-    assert metrics(Path(run))[:-1] == before
+@pytest.mark.parametrize(
+    ("run", "way"), [("ppo", "config"), ("ppo", "command"), ("lora", "command")]
+)
+def test_a_run_goes_on_as_it_would_have(run, way):
+    """With the command that began it too, although that now begins a run on the grid."""
+    folder = Path(shutil.copytree(run, "runs/sokoban-base-0"))
+    before = metrics(folder)
+    command = f"{COMMON} {RUNS[run]}" if way == "command" else f"--config {run}/config.yaml"
+    assert train([*command.split(), "--steps", "3"]) == 0
+    assert metrics(folder)[:-1] == before
     expected = load_file(f"{run}-step-3.safetensors")
     torch.testing.assert_close(
-        load_file(f"{run}/model/model.safetensors"), expected, atol=2e-4, rtol=0
+        load_file(folder / "model/model.safetensors"), expected, atol=2e-4, rtol=0
     )
 
 

@@ -32,28 +32,28 @@ _TAG_KEYS = ("env_type", "max_actions_per_traj", "env_instruction", "max_tokens"
 _MOVES_PER_BOX = 10
 
 
-def translate_tag(tag: str, theirs: Any, no_effect: dict[str, list[str]]) -> dict[str, Any]:
+def translate_tag(tag: str, foreign: Any, no_effect: dict[str, list[str]]) -> dict[str, Any]:
     """`no_effect` gains the keys that do nothing here, under the reason."""
     mistakes: list[str] = []
     try:
-        ours = _translate(f"{TAGS}.{tag}", dict(theirs), no_effect, mistakes)
+        native = _translate(f"{TAGS}.{tag}", dict(foreign), no_effect, mistakes)
     except (ValueError, TypeError, KeyError) as error:
         mistakes.append(str(error))
     if mistakes:
         raise Mistakes(f"{TAGS}.{tag}: {mistake}" for mistake in mistakes)
-    return ours
+    return native
 
 
 def _translate(
-    place: str, theirs: dict[str, Any], no_effect: dict[str, list[str]], mistakes: list[str]
+    place: str, foreign: dict[str, Any], no_effect: dict[str, list[str]], mistakes: list[str]
 ) -> dict[str, Any]:
-    for key in theirs:
+    for key in foreign:
         if key in _THREADING_KEYS:
             no_effect["episodes never wait for one another"].append(f"{place}.{key}")
         elif key not in _TAG_KEYS:
             mistakes.append(f"unknown key '{key}'. {suggest(key, _TAG_KEYS)}")
-    kind = theirs.get("env_type")
-    config = dict(theirs.get("env_config") or {})  # Each key is removed as it is read.
+    kind = foreign.get("env_type")
+    config = dict(foreign.get("env_config") or {})  # Each key is removed as it is read.
     if kind not in _OPTIONS:
         raise ValueError(f"ragenv has no environment of type {kind}; it has {', '.join(_OPTIONS)}.")
     if config.pop("render_mode", "text") != "text":
@@ -72,12 +72,12 @@ def _translate(
     if not options.get("slippery", True):
         options.pop("success_rate", None)
     mistakes += [f"unknown key env_config.{key}. {suggest(key, _OPTIONS[kind])}" for key in config]
-    hint = theirs.get("max_tokens") and f"Keep each reply under {theirs['max_tokens']} tokens."
-    instructions = [theirs.get("env_instruction"), hint]
+    hint = foreign.get("max_tokens") and f"Keep each reply under {foreign['max_tokens']} tokens."
+    instructions = [foreign.get("env_instruction"), hint]
     return {
         "id": f"ragenv/{kind.title().replace('_', '')}-v0",  # frozen_lake -> FrozenLake
         "options": options,
-        "max_actions": theirs.get("max_actions_per_traj", 10),
+        "max_actions": foreign.get("max_actions_per_traj", 10),
         "extra_instructions": "\n".join(line for line in instructions if line).strip(),
     }
 

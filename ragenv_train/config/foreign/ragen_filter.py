@@ -1,8 +1,9 @@
-"""RAGEN's keys for its rollout filter, of which several together choose one filter of ours."""
+"""RAGEN's keys for its rollout filter, of which several together choose one filter."""
 
 from typing import Any
 
-from ragenv_train.config.foreign.rules import ROLLOUT, Ours, Theirs
+from ragenv.config.loader import Layer
+from ragenv_train.config.foreign.rules import ROLLOUT, ForeignKeys
 
 _FILTER = f"{ROLLOUT}rollout_filter_"
 _METRICS = {
@@ -17,39 +18,39 @@ _STRATEGIES = {"top_k": "top_share", "top_k_abs": "top_count", "min_p": "min_p",
 _TYPES = {"largest": "high", "smallest": "low", "std": "high", "std_rev": "low"}
 
 
-def strategy(_: Any, theirs: Theirs) -> Ours:
+def strategy(_: Any, foreign: ForeignKeys) -> Layer:
     """With no strategy or value given, the filter keeps a share of the groups, as in older files."""
-    value = theirs.first(f"{_FILTER}value")
-    name = theirs.first(f"{_FILTER}strategy", default="top_k" if value is None else "top_p")
+    value = foreign.first(f"{_FILTER}value")
+    name = foreign.first(f"{_FILTER}strategy", default="top_k" if value is None else "top_p")
     if name not in _STRATEGIES:
         raise ValueError(f"the strategy must be one of {', '.join(_STRATEGIES)}.")
-    mode = theirs.first(f"{_FILTER}top_p_prob_mode", default="linear")
+    mode = foreign.first(f"{_FILTER}top_p_prob_mode", default="linear")
     if mode not in ("linear", "softmax"):
         raise ValueError("top_p_prob_mode must be linear or softmax.")
     rank = "top_p_softmax" if (name, mode) == ("top_p", "softmax") else _STRATEGIES[name]
-    ours: dict[str, Any] = {"filter.rank": rank}
-    if f"{_FILTER}strategy" in theirs and value is None:
-        value = theirs.first(f"{_FILTER}ratio", default=1)
+    native: dict[str, Any] = {"filter.rank": rank}
+    if f"{_FILTER}strategy" in foreign and value is None:
+        value = foreign.first(f"{_FILTER}ratio", default=1)
     if value is not None:
-        ours |= {"filter.count": int(value)} if rank == "top_count" else {"filter.ratio": value}
-    return ours
+        native |= {"filter.count": int(value)} if rank == "top_count" else {"filter.ratio": value}
+    return native
 
 
-def filter_type(value: str, theirs: Theirs) -> Ours:
+def filter_type(value: str, foreign: ForeignKeys) -> Layer:
     """It is `largest` or `smallest`. In RAGEN's older files it names the whole filter."""
     newer_keys = (f"{_FILTER}{key}" for key in ("strategy", "value", "metric", "include_zero"))
-    if value not in ("largest", "smallest") and theirs.first(*newer_keys) is None:
+    if value not in ("largest", "smallest") and foreign.first(*newer_keys) is None:
         return {"filter.rank": value}
     if value not in _TYPES:
         raise ValueError(f"ragenv supports {', '.join(_TYPES)}.")
-    return {**strategy(value, theirs), "filter.prefer": _TYPES[value]}
+    return {**strategy(value, foreign), "filter.prefer": _TYPES[value]}
 
 
-def metric(value: str, theirs: Theirs) -> Ours:
+def metric(value: str, foreign: ForeignKeys) -> Layer:
     if value not in _METRICS:
         raise ValueError(f"ragenv supports {', '.join(_METRICS)}.")
-    return {**strategy(value, theirs), "filter.metric": _METRICS[value]}
+    return {**strategy(value, foreign), "filter.metric": _METRICS[value]}
 
 
-def include_zero(value: bool, theirs: Theirs) -> Ours:
-    return {**strategy(value, theirs), "filter.keep_zero": value}
+def include_zero(value: bool, foreign: ForeignKeys) -> Layer:
+    return {**strategy(value, foreign), "filter.keep_zero": value}

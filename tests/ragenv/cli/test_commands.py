@@ -7,7 +7,8 @@ import gymnasium as gym
 import pytest
 
 from ragenv.cli import main
-from ragenv.config.presets import play_settings, standard_tags
+from ragenv.config.presets import standard_tags
+from ragenv.config.resolve import play_settings
 from ragenv.rollout.pool import EnvPool
 
 EXAMPLE = "examples/guess_number.py:GuessNumber-v0"
@@ -17,6 +18,8 @@ def test_list(capsys):
     assert main(["list", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)
     assert listed["presets"]["sokoban"].startswith("Sokoban: ")
+    assert "sokoban" in listed["tasks"] and "sokoban_ppo" not in listed["tasks"]
+    assert listed["recipes"]["torl"].startswith("verl-tool's ToRL")
     assert "ragenv/TextWorld-v0" in listed["ids"] and "LargerSokoban" in listed["tags"]
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from ragenv import UsageError
 from ragenv.config.loader import dump, interpolate, merge, parse_overrides, read_layer
+from ragenv.config.presets import read_config, read_task
 
 
 def write(folder, **files):
@@ -27,9 +28,10 @@ def test_defaults_interpolation_and_overrides(tmp_path):
 
 
 def test_a_file_wins_over_the_profile_sections_of_its_defaults(tmp_path):
-    path = write(tmp_path, sokoban="defaults: [sokoban]\nturn: {max_turns: 3}")
-    assert read_layer(path, ["laptop"])["turn"] == {"max_turns": 3, "max_actions": 1}
-    assert read_layer(path, ["gpu"])["turn"] == {"max_turns": 3}
+    base = "profiles: {laptop: {a: 1, b: 1}}"
+    path = write(tmp_path, base=base, sokoban="defaults: [base, sokoban]\nb: 2")
+    assert read_config(path, "tiny").user == {"a": 1, "b": 2}
+    assert read_config(path, "gpu") == (read_task("sokoban"), {"b": 2})
 
 
 @pytest.mark.parametrize("text", ["pay ${x} √", r"a \${x}", r"c:\dir", "1e-6", "no", "???"])

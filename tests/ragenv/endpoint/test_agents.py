@@ -18,7 +18,7 @@ import ragenv
 from ragenv import UsageError
 from ragenv.cli import main
 from ragenv.config import EnvSettings
-from ragenv.config.own_tasks import AGENT_ENV
+from ragenv.config.play import AGENT_ENV
 from ragenv.endpoint.programs import ProgramAgent
 from ragenv.rollout import Ending
 from ragenv.rollout.pool import EnvPool

@@ -14,7 +14,7 @@ import ragenv
 from benchmarks import suite
 from ragenv import Outage, UsageError
 from ragenv.cli import main
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv.envs.reasoning_gym import library
 from tests.ragenv.evaluation.test_api import completion
 from tests.servers import stand_in

@@ -14,7 +14,7 @@ from ragenv import UsageError
 from ragenv.cli import main
 from ragenv.config import StreamSettings
 from ragenv.config.loader import parse_overrides
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import beam_search, outcome
 from ragenv.evaluation.evaluate import PlayerSettings

@@ -10,7 +10,7 @@ from ragenv import TextEnv
 from ragenv.cli import main
 from ragenv.config import EnvSettings
 from ragenv.config.loader import PRESETS, names_in
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv.rollout.actions import listed_spelling
 from tests.own_agents import END
 from tests.scripted import BARE, run

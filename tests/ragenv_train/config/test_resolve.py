@@ -1,7 +1,9 @@
 import pytest
 
 from ragenv import UsageError
-from ragenv.config.loader import dump, flatten, parse_overrides
+from ragenv.config.loader import PRESETS, dump, flatten, names_in, parse_overrides
+from ragenv.config.presets import PROFILES, RECIPES, read_task
+from ragenv.config.resolve import play_settings
 from ragenv_train.config.resolve import resolve
 
 
@@ -24,6 +26,83 @@ def test_the_machine_and_the_model_choose_the_profile():
     assert tiny.actor.lr > laptop.actor.lr
     assert settings("profile=gpu") == gpu
     assert settings("model.device=cpu", gpu=True).profile == "laptop"
+
+
+MACHINE = (
+    "profile",
+    "out",
+    "model.name",
+    "val.groups",
+    "val.every",
+    "val.baselines",
+    "checkpoints.",
+)
+ADD_ONS = ("all_groups", "from_scratch", "grpo", "mixed_scores")
+
+
+def under_each_profile(*given):
+    return [settings(*given, f"profile={profile}") for profile in names_in(PROFILES)]
+
+
+def method(resolved):
+    flat = flatten(resolved.model_dump())
+    return {key: value for key, value in flat.items() if not key.startswith(MACHINE)}
+
+
+@pytest.mark.parametrize("recipe", names_in(RECIPES))
+def test_a_recipe_is_the_same_method_under_every_profile(recipe):
+    whole = f"small_ppo+{recipe}" if recipe in ADD_ONS else recipe
+    first, *others = map(method, under_each_profile(f"recipe={whole}", "model.name=org/model"))
+    assert others == [first] * 2 and first["recipe"] == whole
+
+
+@pytest.mark.parametrize("env", names_in(PRESETS))
+def test_a_task_is_the_same_under_every_profile_and_a_preset_keeps_its_method(env):
+    def task(resolved):
+        turn, context = resolved.turn, resolved.context
+        actions = max(each.max_actions for each in resolved.envs.values())
+        limits = min(actions, turn.max_turns * turn.max_actions), context.max_observation_tokens
+        penalties = turn.format_penalty, turn.length_penalty, turn.unfinished_penalty
+        return resolved.envs, resolved.curriculum, resolved.val_stream.tags, penalties, limits
+
+    same = method if isinstance(read_task(env).get("recipe"), str) else task
+    first, *others = map(same, under_each_profile(f"env={env}"))
+    assert others == [first] * 2
+
+
+def test_the_model_chooses_the_default_recipe_and_only_random_weights_lose_the_rules():
+    assert [each.recipe for each in under_each_profile()] == [
+        "starpo_s", "listed_moves", "listed_moves+from_scratch"
+    ]  # fmt: skip
+    assert settings("model.name=micro", "profile=gpu").recipe == "listed_moves+from_scratch"
+    assert settings("env=tictactoe", gpu=True).envs["tictactoe"].instructions == ""
+    for pretrained in (
+        settings("env=tictactoe", "model.name=org/model"),
+        play_settings("tictactoe"),
+    ):
+        assert pretrained.envs["tictactoe"].instructions is None
+
+
+def test_a_recipe_of_ones_own(tmp_path):
+    (mine := tmp_path / "mine.yaml").write_text("defaults: [listed_moves]\ncontext.think: true")
+    resolved = settings(f"recipe={mine}+grpo", gpu=True)
+    assert (resolved.advantage.estimator, resolved.loss.entropy) == ("grpo", 0.08)
+    assert resolved.context.think and not resolved.context.restrict_actions
+    assert play_settings("sokoban", recipe=mine).context == resolved.context
+    mine.write_text("defaults: [sokoban]")
+    with pytest.raises(UsageError, match="cannot set envs"):
+        settings(f"recipe={mine}")
+
+
+def test_a_file_that_includes_a_task_gets_its_recipe_and_its_own_sections(tmp_path):
+    config = tmp_path / "mine.yaml"
+    config.write_text("defaults: [textworld_ppo]\nprofiles: {laptop: {steps: 7}}")
+    laptop, gpu = (resolve(config, {}, lambda has=has: has) for has in (False, True))
+    assert (laptop.steps, gpu.steps, gpu.advantage.estimator) == (7, 20, "turn_gae")
+    assert gpu.turn.max_turns == 5  # The recipe wins over the task that the file includes.
+    config.write_text("defaults: [sokoban, recipes/torl]")
+    with pytest.raises(UsageError, match="recipe: NAME"):
+        resolve(config, {}, bool)
 
 
 def test_later_layers_win(tmp_path):
@@ -55,7 +134,9 @@ def test_validation_plays_the_training_tags_unless_told_otherwise():
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ("env=sokobam", "Unknown preset 'sokobam'. Did you mean 'sokoban'"),
+        ("env=sokobam", "Unknown task 'sokobam'. Did you mean 'sokoban'"),
+        ("recipe=small_ppo+grop", "Unknown recipe 'grop'. Did you mean 'grpo'"),
+        ("recipe=no.yaml", "Cannot read no.yaml"),
         ("env=null", "--env"),
         ("profile=cloud", "Known: gpu, laptop, tiny"),
         ("actor.lrr=1", "Unknown setting 'actor.lrr'. Did you mean 'actor.lr'"),
@@ -119,8 +200,14 @@ def test_every_profile_keeps_a_checkpoint_to_fall_back_on(profile):
             "kl.loss_coef has no effect with imitation.alone.",
         ),
         ("imitation.weight=0", None),
+        (
+            "loss.policy=cispo loss.clip_low=0.1",
+            "loss.clip_low has no effect with loss.policy=cispo.",
+        ),
+        ("filter.count=2", "filter.count has no effect with filter.rank=std."),
+        ("filter.rank=mine.py:rank filter.count=2", None),
     ],
 )
-def test_a_switch_can_itself_be_without_effect(caplog, given, warning):
+def test_a_setting_without_effect_gets_a_warning(caplog, given, warning):
     resolve(None, parse_overrides(["env=sokoban", *given.split()]), lambda: False)
     assert caplog.messages == ([warning] if warning else [])

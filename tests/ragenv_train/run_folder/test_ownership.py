@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import ragenv
 from ragenv import UsageError
-from ragenv.config.loader import dump, parse_overrides
+from ragenv.config.loader import dump, merge, parse_overrides, read_layer
 from ragenv.envs.bandit import BanditEnv
 from ragenv_train.config.resolve import resolve
 from ragenv_train.run_folder.folder import open_run_folder
@@ -77,6 +78,7 @@ def test_two_tasks_that_start_together_get_two_folders():
     first = settings("env=sokoban")
     with open_run_folder(Path(first.out), first):
         assert settings("env=sokoban options.size=8").out != first.out
+        assert settings("env=sokoban options.observation=words").out != first.out
         assert settings("env=sokoban").out == first.out
 
 
@@ -96,12 +98,51 @@ def test_a_releases_run_is_found_when_the_command_now_names_its_columns():
     assert settings(command + "other").out.startswith("runs/qa-tiny-0-")
 
 
-def test_a_releases_run_keeps_the_penalties_of_a_preset_that_its_file_includes():
+BEGAN = "model.name=base options.solution_length=[1,2] out=run"
+
+
+def test_a_run_goes_on_with_what_it_stored_and_what_is_given():
     shutil.copytree(STORED / "ppo", "run")
-    (file := Path("mine.yaml")).write_text("defaults: [sokoban_grid]\nturn: {length_penalty: -2}")
-    resumed, new = (resolve(file, {"out": out}, lambda: False).turn for out in ("run", "new"))
-    assert (resumed.format_penalty, resumed.length_penalty) == (-0.1, -2)
-    assert new.format_penalty == -0.5
+    (file := Path("mine.yaml")).write_text(
+        "env: sokoban\ndefaults: [sokoban_ppo]\nturn: {length_penalty: -2}"
+    )
+    resumed = resolve(file, parse_overrides([*BEGAN.split(), "actor.lr=0.5"]), lambda: True)
+    assert (resumed.turn.length_penalty, resumed.turn.format_penalty, resumed.actor.lr) == (
+        -2,
+        -0.1,
+        0.5,
+    )
+    assert (resumed.kl.target, resumed.context.dialect, resumed.recipe) == (0.1, "bare", None)
+    [env] = resumed.envs.values()
+    assert (env.options["observation"], env.turn, env.split_version) == ("words", {}, 1)
+    assert (resumed.model.device, resumed.model.dtype) == ("auto", "float32")
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        "envs.sokoban.options.levels=theirs.txt",
+        "filter.rank=run/theirs.py:rank",
+        "checkpoints.repo=them/theirs",
+        "judge={url: 'http://127.0.0.1:9/v1', model: m, rubric: r}",
+        "context.system_message=${oc.env:HOME}",
+    ],
+)
+def test_what_reaches_outside_is_not_taken_from_a_folder_alone(stored):
+    path = Path(shutil.copytree(STORED / "ppo", "run"), "config.yaml")
+    path.write_text(yaml.safe_dump(merge([read_layer(path), parse_overrides([stored])])))
+    with pytest.raises(UsageError, match=f"has {stored.partition('=')[0]}.* give that again"):
+        settings(f"env=sokoban {BEGAN}")
+    again = resolve(None, parse_overrides(["env=sokoban", *BEGAN.split(), stored]), bool)
+    assert again.stored()["envs"] == resolve(path, {"out": "run"}, bool).stored()["envs"]
+
+
+def test_a_releases_run_is_found_although_its_preset_now_has_another_model():
+    earlier = start("env=calculator_warm model.name=Qwen/Qwen2.5-3B-Instruct")
+    assert settings("env=calculator_warm profile=gpu").out != earlier
+    path = Path(earlier, "config.yaml")
+    path.write_text(path.read_text().replace("format_version: 2", "format_version: 1"))
+    assert settings("env=calculator_warm profile=gpu").out == earlier
 
 
 @pytest.fixture
@@ -128,13 +169,14 @@ def test_the_user_overrides_what_a_model_brings_and_is_told_of_a_new_format(thin
     own = settings("env=sokoban model.name=thinker profile=laptop context.think=false")
     assert (own.profile, own.context.dialect, own.context.think) == ("laptop", "answer", False)
     assert "context.think: True -> False" in caplog.text
+    assert settings("env=sokoban model.name=thinker recipe=listed_moves").context.dialect == "bare"
     assert settings("env=code model.name=thinker").context.dialect == "code"
     assert "context.dialect: answer -> code" in caplog.text
 
 
 def test_a_run_that_began_in_another_format_than_its_models_goes_on_in_that(thinker):
     shutil.copytree(STORED / "ppo", "begun")
-    resumed = settings("env=sokoban model.name=thinker out=begun")
+    resumed = settings("env=sokoban model.name=thinker options.solution_length=[1,2] out=begun")
     assert (resumed.profile, resumed.context.dialect) == ("laptop", "bare")
 
 

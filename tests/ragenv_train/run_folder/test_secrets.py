@@ -10,7 +10,7 @@ import ragenv
 import ragenv_train
 from ragenv import UsageError
 from ragenv.config.loader import dump, flatten, interpolate, nest, read_layer
-from ragenv.config.presets import play_settings
+from ragenv.config.resolve import play_settings
 from ragenv.evaluation.evaluate import PlayerSettings
 from ragenv.evaluation.formats import settings_for
 from tests.runs import call_train

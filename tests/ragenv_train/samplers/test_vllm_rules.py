@@ -11,9 +11,10 @@ import torch
 
 from ragenv import RunError, UsageError
 from ragenv.config.loader import parse_overrides
+from ragenv.config.resolve import TINY
 from ragenv.rollout import Request, Sampling, Stop
 from ragenv_train.cli import main
-from ragenv_train.config.models import TINY, EngineSettings
+from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.resolve import resolve
 from ragenv_train.models.loading import load_config, load_model
 from ragenv_train.models.weights import plain_weights

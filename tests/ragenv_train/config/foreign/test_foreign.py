@@ -8,7 +8,6 @@ from ragenv.cli import main as ragenv
 from ragenv.config.loader import flatten, parse_overrides
 from ragenv.rollout import read_episodes
 from ragenv_train.cli import main
-from ragenv_train.config.foreign.translation import UserSettings
 from ragenv_train.config.resolve import resolve
 from tests.runs import metrics
 
@@ -189,11 +188,11 @@ def test_their_name_for_the_model_chooses_the_profile():
     assert resolved("model_path=tiny", "model.name=big", config="task.yaml")["profile"] == "gpu"
 
 
-def test_custom_keys_are_not_translated_even_if_they_look_like_theirs():
-    file = {"custom": {"micro_batch_size": 2, "by_level": {1: "a.b"}}, "actor_lr": 0.5}
-    layer, notes, _ = UserSettings(file, {"custom.fsdp_config.x": None}).translate({})
-    assert layer == {"actor": {"lr": 0.5}, "custom": file["custom"] | {"fsdp_config": {"x": None}}}
-    assert not notes
+def test_native_keys_are_not_translated_even_if_they_look_foreign(caplog):
+    native = {"custom.micro_batch_size": 2, "envs.sokoban.options.micro_batch_size": 3}
+    found = resolved("env=sokoban", "actor_lr=0.5", *(f"{k}={v}" for k, v in native.items()))
+    assert {key: found[key] for key in native} == native and found["actor.lr"] == 0.5
+    assert not caplog.messages
 
 
 def test_a_key_whose_switch_is_off_is_listed(caplog):

@@ -1,23 +1,25 @@
 """The settings that decide which episodes a training step gets."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Needs, Settings
+
+_BY_LEVEL, _BY_SUCCESS = Needs("curriculum.by", "level"), Needs("curriculum.by", "success")
 
 
 class CurriculumSettings(Settings):
     by: Literal["level", "success"] | None = None
     """With `level`, the training tags are levels from easy to hard. With `success`, the tasks of a
     finite set are drawn by their latest success. By default there is no curriculum."""
-    threshold: float = Field(default=0.7, gt=0, le=1)
+    threshold: Annotated[float, _BY_LEVEL] = Field(default=0.7, gt=0, le=1)
     """With `level`, the training success on the current level that opens the next one."""
-    window: PositiveInt = 64
+    window: Annotated[PositiveInt, _BY_LEVEL] = 64
     """With `level`, over how many of the level's latest tasks that success is measured."""
-    review: float = Field(default=0.5, ge=0, lt=1)
+    review: Annotated[float, _BY_LEVEL] = Field(default=0.5, ge=0, lt=1)
     """With `level`, the share of the groups that go to the earlier levels."""
-    low_weight: float = Field(default=0.2, gt=0, le=1)
+    low_weight: Annotated[float, _BY_SUCCESS] = Field(default=0.2, gt=0, le=1)
     """With `success`, the weight of a task that was last won at most a quarter of the time, or more
     than three quarters. Other tasks have the weight 1."""
 

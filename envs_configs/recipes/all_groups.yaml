@@ -1,0 +1,2 @@
+# Add-on: train on every group.
+filter: {ratio: 1}

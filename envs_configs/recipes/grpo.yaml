@@ -1,0 +1,2 @@
+# Add-on: GRPO in place of a critic.
+advantage: {estimator: grpo}

@@ -1,0 +1,94 @@
+"""The settings that earlier training left behind: a run's own, and those of a model."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from ragenv.config.api_model import OPENAI_KEY
+from ragenv.config.loader import Layer, Reference, merge, read_layer, section
+from ragenv.config.presets import Layers
+from ragenv.config.references import dotted, leaves, unresolved
+from ragenv.config.resolve import RANDOM_MODELS, completed
+from ragenv.errors import UsageError
+from ragenv.files.runs import PROMPT_FORMAT_FILE, read_prompt_format
+from ragenv_train.config.settings import RunSettings
+
+# Where and how a run computes is not kept, since it may go on with other hardware.
+_OF_THE_MACHINE = re.compile(
+    r"cluster\..+|sampler\.(?!staleness).+|model\.device"
+    r"|update\.(micro_batch_tokens|recompute_activations|offload)"
+)
+_REACHES_OUTSIDE = re.compile(
+    r"envs\..+\.(id|options\.(?!observation$).+)|(.+\.)?context\.chat_template|custom\..+"
+    r"|judge\.(url|key_variable)|checkpoints\.repo|wandb\.mode",
+    re.DOTALL,
+)
+_HARMLESS = (("judge.key_variable", OPENAI_KEY), ("wandb.mode", "offline"))
+_MAY_BE_CODE = ("filter.rank", "advantage.estimator", "loss.policy")
+
+
+def resumed(folder: Path, user: Layer, fresh: RunSettings) -> Layers | None:
+    """The settings that the run in `folder` stored, below the `user`'s. None if there is no such run.
+
+    `fresh` is what the command would give a new run. The folder may be anybody's, so a setting that
+    can run code, use a key or reach an address is never taken from the folder alone.
+    """
+    if (file := _config_of_run(folder)) is None:
+        return None
+    stored = read_layer(file)
+    if stored.get("env") != fresh.env:
+        return None  # The checkpoint refuses that.
+    for name in ("cluster", "sampler", "model", "update"):
+        kept = section(stored, name).items()
+        stored[name] = {
+            key: value for key, value in kept if not _OF_THE_MACHINE.fullmatch(f"{name}.{key}")
+        }
+    merged = dict(leaves(unresolved(completed(merge([stored, user])))))
+    as_stored, as_used = dict(leaves(fresh.stored())), dict(leaves(fresh.model_dump(mode="json")))
+    unconfirmed = [
+        dotted(path)
+        for path, value in leaves(unresolved(stored))
+        if path in merged and merged[path] == value and _needs_consent(dotted(path), value)
+        if value not in (as_stored.get(path), as_used.get(path))
+    ]
+    if unconfirmed:
+        raise UsageError(
+            f"The run in {folder} has {', '.join(unconfirmed)}, which can run code here, use a key or "
+            f"reach an address. To go on, give that again, or pass {file} as --config if you trust "
+            "it. To start a new run, use another --out."
+        )
+    return Layers(stored, user)
+
+
+def find_prompt_format(name: str, subfolder: str = "", *, offline: bool = False) -> Layer | None:
+    """The `ragenv_prompt.json` of a model, a run's model, or a model on the hub."""
+    folder = Path(name).expanduser() / subfolder
+    if name in RANDOM_MODELS:
+        return None
+    if Path(name).expanduser().exists():
+        is_run = (folder / "config.yaml").is_file() and not (folder / "config.json").exists()
+        return read_prompt_format(str(folder / "model" if is_run else folder))
+    from huggingface_hub import hf_hub_download
+
+    file = None
+    with contextlib.suppress(Exception):  # If it cannot be fetched at all, loading it says why.
+        file = hf_hub_download(
+            name, PROMPT_FORMAT_FILE, subfolder=subfolder or None, local_files_only=offline
+        )
+    return read_prompt_format(str(Path(file).parent)) if file else None
+
+
+def _config_of_run(folder: Path) -> Path | None:
+    """None unless the run has a checkpoint from after its warm start, which is when its log begins."""
+    logs = sorted(folder.glob("checkpoints/step-*[0-9]/metrics.jsonl"))
+    if not any(log.stat().st_size for log in logs):
+        return None
+    own = folder / "config.yaml"
+    return own if own.is_file() else logs[-1].with_name("config.yaml")  # It came from the hub.
+
+
+def _needs_consent(key: str, value: object) -> bool:
+    if key in _MAY_BE_CODE and not str(value).isidentifier():
+        return True
+    is_set = value is not None and (key, value) not in _HARMLESS
+    return isinstance(value, Reference) or (is_set and bool(_REACHES_OUTSIDE.fullmatch(key)))
