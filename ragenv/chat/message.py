@@ -1,6 +1,7 @@
-"""A message, and the chat that asks a model for its next reply. Neither depends on any model."""
+"""A message, the chat that asks a model for its next reply, and that chat's prompt in token ids."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ragenv.errors import UsageError
@@ -71,6 +72,17 @@ class Chat(NamedTuple):
     stop_strings: tuple[str, ...] = ()
     prefill: str = ""
     """Text that the reply goes on from."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A turn's prompt, stored so that an episode's size grows with its tokens and no faster."""
+
+    ids: Ids
+    continues: bool
+    """Whether the previous turn's whole prompt and reply come before `ids`."""
+    observed: int
+    """How many ids at the end are new to this turn. The system message is never among them."""
 
 
 class ChatRefused(UsageError):

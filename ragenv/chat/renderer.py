@@ -14,21 +14,13 @@ from typing import NamedTuple
 from ragenv.chat import calls
 from ragenv.chat.call_formats.native import ONE_CALL
 from ragenv.chat.format import ChatFormat
-from ragenv.chat.message import CUT_MARK, Chat, ContextFull, Ids, Message, ToolChoice
+from ragenv.chat.message import CUT_MARK, Chat, Ids, Message, Prompt, ToolChoice
 from ragenv.chat.reasoning import END_THINK
 from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
 
 logger = logging.getLogger(__name__)
-
-LONGEST_TOKEN = 128  # In characters.
-
-
-class Rendered(NamedTuple):
-    ids: Ids
-    observed: int
-    """How many ids at the end are new to the model. The system message is never among them."""
 
 
 class Decoded(NamedTuple):
@@ -75,16 +67,16 @@ class Renderer:
         self.shorten = functools.lru_cache(maxsize=1024)(self._shorten)
         self.listed_ids = functools.lru_cache(maxsize=256)(self._listed_ids)
 
-    def render(self, chat: Chat, opens_reply: bool = True) -> Rendered:
+    def render(self, chat: Chat, opens_reply: bool = True) -> Prompt:
         """The prompt. If it `opens_reply`, it ends in the dialect's first tag, such as `<think>`."""
         opening = self._opening if opens_reply else ""
         if not (forced := self.forced_start(chat)):
             return self._render(chat, opening)
         if self._settings.think:  # The reasoning that the prompt opens stays empty.
             opening += END_THINK
-        ids, observed = self._render(chat, opening)
+        prompt = self._render(chat, opening)
         forced_ids = self._template.encode(forced, frozenset() if chat.prefill else self._markers)
-        return Rendered(ids + forced_ids, observed + len(forced_ids))
+        return Prompt(prompt.ids + forced_ids, False, prompt.observed + len(forced_ids))
 
     def forced_start(self, chat: Chat) -> str:
         """The start of the reply, if the chat decides it: a prefill, or a required call's opening."""
@@ -107,7 +99,7 @@ class Renderer:
             return self._call_end
         return (self.end_id,)
 
-    def _render(self, chat: Chat, opening: str) -> Rendered:
+    def _render(self, chat: Chat, opening: str) -> Prompt:
         """The prompt is the ids of each sampled reply, with a rendered bridge after each."""
         messages, earlier = chat.messages, chat.earlier
         known = earlier.message_count if earlier else 0
@@ -118,26 +110,24 @@ class Renderer:
             return self._whole(messages, chat.tools, opening)
         if not self.appends:
             bridge = self._bridge(messages[replies[-1] :], messages[replies[-1]].ids or (), opening)
-            return Rendered(self._whole(messages, chat.tools, opening).ids, len(bridge))
-        ids = (
-            earlier.ids if earlier else self._whole(messages[: replies[0]], chat.tools, opening)[0]
-        )
+            ids = self._whole(messages, chat.tools, opening).ids
+            return Prompt(ids, False, min(len(bridge), len(ids)))
+        ids = (earlier or self._whole(messages[: replies[0]], chat.tools, opening)).ids
         for reply, next_reply in itertools.pairwise([*replies, len(messages)]):
             if reply >= known:
                 ids += messages[reply].ids or ()
             bridge = self._bridge(messages[reply:next_reply], ids, opening)
             ids += bridge
-        return Rendered(ids, len(bridge))
+        return Prompt(ids, False, len(bridge))
 
     def _render_whole(
         self, messages: tuple[Message, ...], tools: tuple[str, ...] | None, opening: str
-    ) -> Rendered:
-        self._refuse_huge([*messages, *(Message.of("system", tool) for tool in tools or ())])
+    ) -> Prompt:
         chat = self.format.with_system(self.format.laid_out(messages), tools)
         schemas = self.format.native_tools(tools)
         ids = self._template.prompt(chat, schemas, opening, self._markers)
         system = chat[:1] if chat[0].role == "system" else ()
-        return Rendered(ids, len(ids) - self._preamble_length(system, schemas))
+        return Prompt(ids, False, len(ids) - self._preamble_length(system, schemas))
 
     def _measure_preamble(self, system: tuple[Message, ...], tools: tuple[str, ...]) -> int:
         """How many ids come before the first user message's text: where two such prompts differ."""
@@ -151,16 +141,13 @@ class Renderer:
         """
         template, end = self._template, self._turn_end
         reply, shown = exchange[0], tuple(exchange[1:])
-        self._refuse_huge(shown)
         if self.format.has_tools:
             results = [each.text for each in itertools.takewhile(_is_result, shown)]
-            after = self.format.laid_out(shown[len(results) :])
-            shown = (
-                *(self.format.results(self.format.text_of(reply), results) if results else ()),
-            )
-            if self.format.spliced and shown and not after:
+            later = self.format.laid_out(shown[len(results) :])
+            shown = self.format.results(self.format.text_of(reply), results) if results else ()
+            if self.format.spliced and shown and not later:
                 return template.encode(shown[0].text)
-            shown += tuple(after)
+            shown += tuple(later)
         if separator := self._settings.turn_separator:
             start, _, rest = separator.partition("{obs}")
             observation = "\n".join(message.text for message in shown)
@@ -173,14 +160,6 @@ class Renderer:
             ids = template.bridge(shown, opening)[len(template.turn_end) :]
         already_ended = before[-len(end) :] == end
         return ids if already_ended else end + ids
-
-    def _refuse_huge(self, messages: Sequence[Message]) -> None:
-        """Encoding text that cannot possibly fit would only hold up every other episode."""
-        settings = self._settings
-        if settings.overflow == "end" and not settings.max_first_tokens:
-            size = sum(len(message.text) + sum(map(len, message.calls)) for message in messages)
-            if size > settings.max_tokens * LONGEST_TOKEN:
-                raise ContextFull
 
     def _decode(
         self, start: str, ids: Ids, cut_off: bool, choice: ToolChoice, tools: tuple[str, ...]

@@ -18,11 +18,13 @@ from ragenv.chat.call_formats.native import ONE_CALL, NativeCallFormat
 from ragenv.chat.call_formats.rendering import PROBE_TOOLS, CallRenderer
 from ragenv.chat.dialects import Dialect
 from ragenv.chat.format import results_in_tags
-from ragenv.chat.message import ChatRefused, Ids, Message
+from ragenv.chat.message import ChatRefused, ContextFull, Ids, Message
 from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
 from ragenv.files.text import read_text
+
+LONGEST_TOKEN = 128  # In characters.
 
 _REPLY, _SYSTEM = "RagenvReplyProbe", "RagenvSystemProbe"
 _SPLIT = "\ufdd0"  # A Unicode noncharacter. The text on either side is encoded separately.
@@ -132,7 +134,9 @@ class ChatTemplate:
         if not self._takes_any_order:
             messages = _in_usual_order(messages)
         schemas = [json.loads(self._escape(tool)) for tool in tools]
-        return self._encode(self._render(self._escaped(messages, markers), schemas) + prefill)
+        return self._encode_prompt(
+            self._render(self._escaped(messages, markers), schemas) + prefill
+        )
 
     def _escaped(self, messages: Sequence[Message], markers: frozenset[str]) -> list[Message]:
         return [
@@ -162,7 +166,7 @@ class ChatTemplate:
             )
         else:
             between = self._render([*_PROBE_CHAT, *escaped]).partition(_REPLY)[2]
-        return self._encode(between + prefill)
+        return self._encode_prompt(between + prefill)
 
     def _render(
         self,
@@ -225,6 +229,14 @@ class ChatTemplate:
         return tuple(
             id for id in self._encode(text)[:1] if id in self._tokenizer.added_tokens_decoder
         )
+
+    def _encode_prompt(self, text: str) -> Ids:
+        """Encoding a text that cannot possibly fit would only hold up every other episode."""
+        settings = self._settings
+        is_never_cut = settings.overflow == "end" and not settings.max_first_tokens
+        if is_never_cut and len(text) > settings.max_tokens * LONGEST_TOKEN:
+            raise ContextFull
+        return self._encode(text)
 
     def _encode(self, text: str) -> Ids:
         pieces = (self._tokenizer.encode(p, add_special_tokens=False) for p in text.split(_SPLIT))

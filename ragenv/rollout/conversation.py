@@ -26,6 +26,7 @@ class Conversation:
     def __init__(self, game: Game, turns: Sequence[Turn], model: Model) -> None:
         self.game, self.turns, self.model = game, turns, model
         self._settings = model.format.settings
+        self._reply_format = _reply_format(model.format.dialect, game.actions_per_turn)
         self._views: list[_View] = []
         self._exchanges: dict[int, tuple[Message, ...]] = {}
 
@@ -48,10 +49,10 @@ class Conversation:
             return self._question()
         if game.messages and turn == 0:
             return game.messages
-        reply_format = "" if self._settings.show_status else self._reply_format()
+        reply_format = "" if self._settings.show_status else self._reply_format
         goal = game.goal if turn else ""  # The first observation states it.
-        introduction = _introduction(game.instructions, goal, view.actions, reply_format)
-        return (Message("user", (introduction + self._observation(turn),)),)
+        text = self._observation(turn)
+        return _first_message(game.instructions, goal, view.actions, reply_format, text)
 
     def exchange(self, turn: int) -> tuple[Message, ...]:
         """The reply of that turn, and the messages that followed it."""
@@ -90,18 +91,15 @@ class Conversation:
             return text
         reward = f" Last reward: {round(self.turns[turn - 1].outcome.reward, 4):g}." if turn else ""
         status = f"Turn {turn + 1}.{reward} Actions left: {view.actions_left}."
-        return f"{status}\n{text}\n{self._reply_format()}"
-
-    def _reply_format(self) -> str:
-        return _reply_format(self.model.format.dialect, self.game.actions_per_turn)
+        return f"{status}\n{text}\n{self._reply_format}"
 
 
-@functools.lru_cache(maxsize=1024)
-def _introduction(
-    instructions: str, goal: str, actions: tuple[str, ...] | None, reply_format: str
-) -> str:
-    lines = [instructions, goal, _action_list(actions), reply_format]
-    return "".join(f"{line}\n" for line in lines if line)
+@functools.lru_cache(maxsize=4096)  # Many episodes reach the same state.
+def _first_message(
+    instructions: str, goal: str, actions: tuple[str, ...] | None, reply_format: str, text: str
+) -> tuple[Message]:
+    lines = filter(None, [instructions, goal, _action_list(actions), reply_format])
+    return (Message.of("user", "\n".join([*lines, text])),)
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import chain
 
-from ragenv.chat.message import Ids
+from ragenv.chat.message import Ids, Prompt
 
 
 class Stop(StrEnum):
@@ -28,17 +28,6 @@ class Ending(StrEnum):
     CONTEXT_LIMIT = "context_limit"
     REPLY_LIMIT = "reply_limit"  # The user's own agent gave up on a reply that was cut off.
     ERROR = "error"  # The environment or a server failed. The episode is counted, but never scored.
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    """A turn's prompt, stored so that an episode's size grows with its tokens and no faster."""
-
-    ids: Ids
-    continues: bool
-    """Whether the previous turn's whole prompt and reply come before `ids`."""
-    observed: int
-    """How many ids at the end are new to this turn. The system message is never among them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +132,7 @@ def with_added(turn: Turn, *, reward: float = 0.0, penalty: float = 0.0) -> Turn
 
 def stored_prompt(whole: Prompt, previous: Ids) -> Prompt:
     """After the ids (1, 2), the prompt (1, 2, 3) is stored as (3,), and (1, 4, 3) whole."""
-    if not previous or whole.ids[: len(previous)] != previous:
+    if not 0 < len(previous) <= len(whole.ids) or whole.ids[: len(previous)] != previous:
         return whole
     new_ids = whole.ids[len(previous) :]
     return Prompt(new_ids, True, min(whole.observed, len(new_ids)))

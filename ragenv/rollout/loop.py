@@ -138,7 +138,7 @@ def _earlier(
     count = len(last_messages) + 1
     if not last_messages or len(messages) < count:
         return None
-    last_reply = conversation.reply(len(conversation.turns) - 1)
+    last_reply = conversation.exchange(len(conversation.turns) - 1)[0]
     return Earlier(last_ids, count) if messages[:count] == (*last_messages, last_reply) else None
 
 

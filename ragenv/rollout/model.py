@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from ragenv.chat.format import ChatFormat
-from ragenv.chat.message import Chat, ContextFull, Ids
-from ragenv.chat.renderer import LONGEST_TOKEN, Renderer
+from ragenv.chat.message import Chat, ContextFull, Ids, Prompt
+from ragenv.chat.renderer import Renderer
+from ragenv.chat.template import LONGEST_TOKEN
 from ragenv.errors import UsageError
-from ragenv.rollout.episode import Prompt, Reply, Stop, Turn
+from ragenv.rollout.episode import Reply, Stop, Turn
 from ragenv.rollout.sampling import ActionGrammar, Request, Sampling
 
 logger = logging.getLogger(__name__)
@@ -95,11 +96,12 @@ class TokenModel(Model):
 
     async def reply(self, chat: Chat) -> Completion:
         renderer = self._renderer
-        ids, observed = renderer.render(chat)
-        ids = self._rolled(ids) if self._turns else self._within_first_limit(ids)
+        whole = renderer.render(chat)
+        ids = self._rolled(whole.ids) if self._turns else self._within_first_limit(whole.ids)
+        prompt = whole if ids is whole.ids else Prompt(ids, False, min(whole.observed, len(ids)))
         request = Request(
             ids,
-            self._room(chat, len(ids), observed),
+            self._room(chat, len(ids), whole.observed),
             self._sampling,
             chat.seed,
             renderer.end_ids,
@@ -111,7 +113,7 @@ class TokenModel(Model):
         written = reply.ids[:-1] if reply.stop is Stop.END_TOKEN else reply.ids
         start, cut_off = renderer.reply_start(chat), reply.stop is Stop.LENGTH
         decoded = renderer.decode(start, written, cut_off, chat.tool_choice, chat.tools or ())
-        return Completion(Prompt(ids, False, min(observed, len(ids))), reply, *decoded)
+        return Completion(prompt, reply, *decoded)
 
     def count_tokens(self, chat: Chat) -> int:
         return len(self._renderer.render(chat).ids)

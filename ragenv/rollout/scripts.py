@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from ragenv.chat import calls
 from ragenv.chat.format import ChatFormat
-from ragenv.chat.message import Chat, ContextFull, Earlier, Ids, Message
+from ragenv.chat.message import Chat, ContextFull, Earlier, Ids, Message, Prompt
 from ragenv.chat.renderer import Renderer
 from ragenv.config import ContextSettings
 from ragenv.rollout.context import ContextManager
-from ragenv.rollout.episode import Prompt, Reply, Stop, stored_prompt
+from ragenv.rollout.episode import Reply, Stop, stored_prompt
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.model import Completion, Model, TokenModel
 from ragenv.rollout.sampling import Request, Sampling
