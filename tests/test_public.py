@@ -15,13 +15,13 @@ from typing import Literal, get_args, get_origin
 import gymnasium
 
 from ragenv import cli, splits
+from ragenv.chat.grammar import ActionGrammar
 from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.play import AGENT_ENV
 from ragenv.config.presets import PROFILES, standard_tags
 from ragenv.config.validation import Settings
 from ragenv.endpoint.server import ROUTES
 from ragenv.rollout.episode import Outcome
-from ragenv.rollout.sampling import ActionGrammar
 from ragenv.server.app import ObservationRequest, make_app
 from ragenv.server.episodes import EpisodeStore
 from ragenv.tools import Tool

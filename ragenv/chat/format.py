@@ -55,16 +55,22 @@ class ChatFormat:
         return Message.of("system", "\n\n".join(filter(None, [system, guidance]))), *messages
 
     def laid_out(self, messages: Sequence[Message]) -> list[Message]:
-        """`messages` as plain text: calls are written into replies, and results are put in place."""
+        """`messages` as a template or a server takes them.
+
+        Calls stay data where they can. Any others are written into their replies' text.
+        """
         chat: list[Message] = []
         for is_result, run in itertools.groupby(messages, key=lambda each: each.role == "tool"):
-            if is_result and chat and chat[-1].role == "assistant":
+            if is_result and chat and chat[-1].role == "assistant" and not chat[-1].calls:
                 for shown in self.results(chat[-1].text, [result.text for result in run]):
                     _append(chat, shown, joins=True)
                 continue
             for message in run:
-                joins = self.spliced or message.ids is not None
-                _append(chat, Message.of(message.role, self.text_of(message)), joins)
+                if self._keeps_calls(message):
+                    chat.append(message)
+                else:
+                    joins = self.spliced or message.ids is not None
+                    _append(chat, Message.of(message.role, self.text_of(message)), joins)
         return chat
 
     def text_of(self, message: Message) -> str:
@@ -87,6 +93,12 @@ class ChatFormat:
         if self.call_format and not self.call_format.shows_results:
             return (Message.of("user", results_in_tags(results)),)
         return tuple(Message.of("tool", result) for result in results)
+
+    def _keeps_calls(self, message: Message) -> bool:
+        is_own_layout = self.spliced or self.settings.turn_separator
+        if self.call_format is None or is_own_layout or message.ids is not None:
+            return False
+        return bool(message.calls) and self.call_format.takes_as_data(message.calls)
 
     def _guidance(self, tools: tuple[str, ...]) -> str:
         lines = []

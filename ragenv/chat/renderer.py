@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ragenv.chat import calls
 from ragenv.chat.call_formats.native import ONE_CALL
 from ragenv.chat.format import ChatFormat
+from ragenv.chat.grammar import ActionGrammar
 from ragenv.chat.message import CUT_MARK, Chat, Ids, Message, Prompt, ToolChoice
 from ragenv.chat.reasoning import END_THINK
 from ragenv.chat.template import ChatTemplate, Tokenizer
@@ -55,7 +56,7 @@ class Renderer:
             self._turn_end = template.encode_around(settings.turn_end)
         self._call_end = template.call_end if call_format and settings.turn_end is None else ()
         ends = self._find_ends(tokenizer)
-        self.end_id = ends[0]
+        self._end_id = ends[0]
         self.end_ids = frozenset((*ends, *self._call_end, *end_ids, *settings.end_ids))
         self.appends = self._can_append()
         """Whether a prompt keeps the ids of the earlier replies, or is rendered anew from text."""
@@ -65,7 +66,7 @@ class Renderer:
         self._preamble_length = functools.lru_cache(maxsize=256)(self._measure_preamble)
         self.decode = functools.lru_cache(maxsize=1024)(self._decode)
         self.shorten = functools.lru_cache(maxsize=1024)(self._shorten)
-        self.listed_ids = functools.lru_cache(maxsize=256)(self._listed_ids)
+        self.grammar = functools.lru_cache(maxsize=256)(self._make_grammar)
 
     def render(self, chat: Chat, opens_reply: bool = True) -> Prompt:
         """The prompt. If it `opens_reply`, it ends in the dialect's first tag, such as `<think>`."""
@@ -97,7 +98,7 @@ class Renderer:
         """The token that ends this reply. Some templates have another one after a tool call."""
         if self._call_end and self.format.dialect.read(reply, "auto", cut_off=False).call_starts:
             return self._call_end
-        return (self.end_id,)
+        return (self._end_id,)
 
     def _render(self, chat: Chat, opening: str) -> Prompt:
         """The prompt is the ids of each sampled reply, with a rendered bridge after each."""
@@ -195,10 +196,10 @@ class Renderer:
                 return short
         return CUT_MARK
 
-    def _listed_ids(self, actions: tuple[str, ...]) -> tuple[tuple[Ids, ...], tuple[Ids, ...]]:
-        """The ids of each action as a reply's first, and as a later one with its separator."""
-        later = [f" {self._settings.action_separator} {action}" for action in actions]
-        return tuple(map(self._template.encode, actions)), tuple(map(self._template.encode, later))
+    def _make_grammar(self, actions: tuple[str, ...], limit: int) -> ActionGrammar:
+        encode, separator = self._template.encode, self._settings.action_separator
+        later = tuple(encode(f" {separator} {action}") for action in actions)
+        return ActionGrammar(tuple(map(encode, actions)), later, limit, self._end_id)
 
     def _find_ends(self, tokenizer: Tokenizer) -> list[int]:
         """The tokens that end a reply. The first is the usual one."""

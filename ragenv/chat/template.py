@@ -19,6 +19,7 @@ from ragenv.chat.call_formats.rendering import PROBE_TOOLS, CallRenderer
 from ragenv.chat.dialects import Dialect
 from ragenv.chat.format import results_in_tags
 from ragenv.chat.message import ChatRefused, ContextFull, Ids, Message
+from ragenv.chat.openai import as_openai
 from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
@@ -61,6 +62,7 @@ class ChatTemplate:
         self.decode = functools.lru_cache(maxsize=1024)(self._decode)
 
         self._has_system_role = True
+        self._native: NativeCallFormat | None = None
         conversation = self._render([*_PROBE_CHAT, Message.of("user", "B")], ending="header")
         if _REPLY not in conversation:
             raise UsageError("The chat template drops the assistant's messages.")
@@ -139,12 +141,15 @@ class ChatTemplate:
         )
 
     def _escaped(self, messages: Sequence[Message], markers: frozenset[str]) -> list[Message]:
-        return [
-            Message.of(
-                m.role, self._escape(m.text, markers if m.role == "assistant" else frozenset())
+        escaped = []
+        for message in messages:
+            text = self._escape(
+                message.text, markers if message.role == "assistant" else frozenset()
             )
-            for m in messages
-        ]
+            # Writing a call anew undoes JSON's escapes, which could hide a control token.
+            made = [calls.write_call(*calls.read_call(action)) for action in message.calls]
+            escaped.append(Message.of(message.role, text, map(self._escape, made)))
+        return escaped
 
     def _bridge(
         self, messages: tuple[Message, ...], prefill: str, called: tuple[str, ...] = ()
@@ -169,13 +174,15 @@ class ChatTemplate:
         return self._encode_prompt(between + prefill)
 
     def _render(
-        self,
-        messages: Sequence[Message | dict[str, Any]],
-        tools: Sequence[Any] = (),
-        ending: str | None = None,
+        self, messages: Sequence[Message], tools: Sequence[Any] = (), ending: str | None = None
     ) -> str:
-        ending = ending or self._settings.prompt_ending
-        chat = [m if isinstance(m, dict) else {"role": m.role, "content": m.text} for m in messages]
+        as_text = bool(self._native and self._native.renderer.arguments_as_text)
+        return self._apply(
+            as_openai(messages, as_text), tools, ending or self._settings.prompt_ending
+        )
+
+    def _apply(self, messages: Sequence[dict[str, Any]], tools: Sequence[Any], ending: str) -> str:
+        chat = list(messages)
         if not self._has_system_role:
             chat = _with_system_from_user(chat)
         try:
@@ -219,7 +226,7 @@ class ChatTemplate:
 
     def _native_call_format(self) -> NativeCallFormat | None:
         try:
-            renderer = CallRenderer(self._render)
+            renderer = CallRenderer(self._apply)
         except UsageError:
             return None
         added = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
@@ -295,15 +302,17 @@ def _joined(messages: Sequence[Message]) -> tuple[Message, ...]:
         if role == "tool":
             chat += run
         else:
-            chat.append(Message.of(role, "\n\n".join(each.text for each in run if each.text)))
+            joined = list(run)
+            text = "\n\n".join(each.text for each in joined if each.text)
+            chat.append(Message.of(role, text, [call for each in joined for call in each.calls]))
     return tuple(chat)
 
 
 def _with_results_from_user(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Each run of messages in the role `tool` becomes one message from the user."""
+    """Each run of results that follows no listed call becomes one message from the user."""
     chat: list[Message] = []
     for role, run in itertools.groupby(messages, key=lambda message: message.role):
-        if role == "tool":
+        if role == "tool" and not (chat and chat[-1].calls):
             chat.append(Message.of("user", results_in_tags([each.text for each in run])))
         else:
             chat += run

@@ -81,7 +81,9 @@ class ApiPlayer:
             raise UsageError(
                 "An API cannot be restricted to listed actions: context.restrict_actions=false."
             )
-        chat_format = ChatFormat(settings, game.tools is not None, CallFormat(shows_tools=True))
+        chat_format = ChatFormat(
+            settings, game.tools is not None, CallFormat(shows_tools=True, shows_results=True)
+        )
         return RemoteModel(chat_format, self._complete)
 
     async def _complete(self, request: dict[str, Any], limit: int) -> LoggedReply | None:

@@ -1,7 +1,7 @@
 """One episode's model behind an API: each chat becomes a request of OpenAI's Chat Completions."""
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from ragenv.api_models.replies import ApiReply
@@ -43,16 +43,9 @@ class RemoteModel(Model):
         return completion._replace(usage=(logged["prompt"], logged["completion"]))
 
     def _messages(self, chat: Chat) -> list[dict[str, Any]]:
-        """Calls go as data, with the fields that the server gave them. Any others go as text."""
-        shown: list[Message] = []
-        for exchange in _exchanges(chat.messages):
-            reply, made = exchange[0], exchange[0].calls
-            if self.format.call_format and made and all(map(calls.is_well_formed, made)):
-                text = reply.text.partition(calls.OPEN)[0]
-                shown += [Message.of(reply.role, text, made), *exchange[1:]]
-            else:
-                shown += self.format.laid_out(exchange)
-        messages = self.format.with_system(shown, chat.tools)
+        """A reply that made calls goes back with the fields that the server gave it."""
+        shown = self.format.laid_out(list(map(self._with_calls_apart, chat.messages)))
+        messages = self.format.with_system(list(_with_plain_results(shown)), chat.tools)
         entries = as_openai(messages)
         unused = list(self._replies)
         for message, entry in reversed(list(zip(messages, entries, strict=True))):
@@ -64,6 +57,13 @@ class RemoteModel(Model):
                 ):
                     call.update({"extra_content": extra} if extra else {})
         return entries
+
+    def _with_calls_apart(self, message: Message) -> Message:
+        """A reply of this model spells its calls out, but a server is to get them as data."""
+        made, call_format = message.calls, self.format.call_format
+        if message.ids is None or not (made and call_format and call_format.takes_as_data(made)):
+            return message
+        return Message.of(message.role, message.text.partition(calls.OPEN)[0], made)
 
 
 def as_logged(reply: ApiReply) -> LoggedReply:
@@ -78,14 +78,13 @@ def as_logged(reply: ApiReply) -> LoggedReply:
     }
 
 
-def _exchanges(messages: Sequence[Message]) -> list[list[Message]]:
-    """Each message, together with the tools' results that follow it."""
-    exchanges: list[list[Message]] = []
+def _with_plain_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """A server refuses a result that answers no listed call, so the user gives it."""
+    has_calls = False
     for message in messages:
-        if message.role != "tool" or not exchanges:
-            exchanges.append([])
-        exchanges[-1].append(message)
-    return exchanges
+        if message.role != "tool":
+            has_calls = bool(message.calls)
+        yield message if has_calls or message.role != "tool" else message._replace(role="user")
 
 
 def _take_source(actions: Sequence[str], replies: list[LoggedReply]) -> LoggedReply | None:

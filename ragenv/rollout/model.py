@@ -10,19 +10,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from ragenv.chat.format import ChatFormat
+from ragenv.chat.grammar import ActionGrammar
 from ragenv.chat.message import Chat, ContextFull, Ids, Prompt
 from ragenv.chat.renderer import Renderer
 from ragenv.chat.template import LONGEST_TOKEN
 from ragenv.errors import UsageError
 from ragenv.rollout.episode import Reply, Stop, Turn
-from ragenv.rollout.sampling import ActionGrammar, Request, Sampling
+from ragenv.rollout.sampling import Request, Sampling
 
 logger = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 4
-
-# A grammar remembers what may follow each reply, so equal grammars should be one object.
-_grammar = functools.lru_cache(maxsize=256)(ActionGrammar)
 
 
 class Completion(NamedTuple):
@@ -148,8 +146,7 @@ class TokenModel(Model):
             raise UsageError(
                 "context.restrict_actions=true needs an environment that lists its actions."
             )
-        first, later = self._renderer.listed_ids(chat.actions)
-        return _grammar(first, later, chat.max_actions, self._renderer.end_id)
+        return self._renderer.grammar(chat.actions, chat.max_actions)
 
     def _within_first_limit(self, ids: Ids) -> Ids:
         limit = self._settings.max_first_tokens

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ragenv.chat import calls
 from ragenv.chat.format import ChatFormat
-from ragenv.chat.message import Chat, ContextFull, Earlier, Ids, Message, Prompt
+from ragenv.chat.message import Chat, ContextFull, Earlier, Message, Prompt
 from ragenv.chat.renderer import Renderer
 from ragenv.config import ContextSettings
 from ragenv.rollout.context import ContextManager
@@ -124,8 +124,8 @@ def _as_sampled(renderer: Renderer, text: str, request: Request) -> Reply:
     grammar = request.grammar
     if grammar:
         actions = renderer.format.dialect.read(text, "auto", cut_off=False).actions or ("",)
-        first, later = renderer.listed_ids(actions)
-        ids: Ids = sum(later[1:], first[0])
+        own = renderer.grammar(actions, len(actions))
+        ids = sum(own.later[1:], own.first[0])
         stop = Stop.END_TOKEN if grammar.allowed(ids) else Stop.COMPLETE
     else:
         ids = renderer.encode(text)

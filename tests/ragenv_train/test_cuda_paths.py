@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from ragenv.chat.grammar import ActionGrammar
 from ragenv.rollout import Request, Sampling
-from ragenv.rollout.sampling import ActionGrammar
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.ranks import Ranks

@@ -22,6 +22,10 @@ class CallFormat:
         self.shows_results = shows_results
         """Whether it takes a tool's result as a message of the role `tool`."""
 
+    def takes_as_data(self, actions: Sequence[str]) -> bool:
+        """Whether the template, or the server, can be given these calls apart from a reply's text."""
+        return self.shows_results and all(map(calls.is_well_formed, actions))
+
     def example(self) -> str:
         """A call with placeholders, for the prompt."""
         return calls.in_tags(calls.FORM)

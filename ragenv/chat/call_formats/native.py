@@ -61,6 +61,10 @@ class NativeCallFormat(CallFormat):
             END_THINK,
         }
 
+    def takes_as_data(self, actions: Sequence[str]) -> bool:
+        fits = len(actions) == 1 or self.renderer.writes_several
+        return fits and super().takes_as_data(actions)
+
     def example(self) -> str:
         return self.write([calls.write_call("NAME", {"ARGUMENT": "VALUE"})])
 

@@ -26,12 +26,12 @@ class CallRenderer:
 
     def __init__(self, render: Render) -> None:
         self._render = render
-        self._arguments_as_text = False
+        self.arguments_as_text = False
         if not self._writes(1):
-            self._arguments_as_text = True  # As OpenAI's API has them.
+            self.arguments_as_text = True  # As OpenAI's API has them.
             if not self._writes(1):
                 raise UsageError("The chat template writes no tool calls.")
-        self._writes_several = self._writes(2)
+        self.writes_several = self._writes(2)
         answered = self._after_question([{"role": "assistant", "content": TEXT}])
         self._has_end_tag = bool(TAG.search(answered.partition(TEXT)[2]))
         # A prompt may end in empty reasoning that an earlier reply does not have.
@@ -47,7 +47,7 @@ class CallRenderer:
 
     def write(self, actions: Sequence[str], text: str = "") -> str:
         """The reply that says `text` and makes these calls, without its end token."""
-        if len(actions) > 1 and not self._writes_several:
+        if len(actions) > 1 and not self.writes_several:
             return "\n".join([self.write(actions[:1], text), self.write(actions[1:])])
         reply = self._reply(self._calling(actions) | {"content": text})
         # Some templates start each reply with empty reasoning, which is not part of the call.
@@ -56,7 +56,7 @@ class CallRenderer:
     def after_calls(self, names: Sequence[str], results: Sequence[str], ending: str) -> str:
         """All that lies between a reply's last call and the next reply, from the end token on."""
         actions = [calls.write_call(name, {KEY: TEXT}) for name in names]
-        calling = self._calling(actions if self._writes_several else actions[:1])
+        calling = self._calling(actions if self.writes_several else actions[:1])
         chat = [calling, *_results(calling, results)]
         written = self._after_question(chat, ending)
         after_last_call = written.split(TEXT, len(calling["tool_calls"]))[-1]
@@ -92,7 +92,7 @@ class CallRenderer:
         tool_calls = []
         for number, (name, arguments) in enumerate(map(calls.read_call, actions)):
             given = (
-                json.dumps(arguments, ensure_ascii=False) if self._arguments_as_text else arguments
+                json.dumps(arguments, ensure_ascii=False) if self.arguments_as_text else arguments
             )
             call_id = f"call{number:05d}"  # Some templates insist on nine letters or digits.
             function = {"name": name, "arguments": given}

@@ -5,8 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from ragenv import UsageError
+from ragenv.chat.grammar import ActionGrammar
 from ragenv.rollout import ContextManager, Ending, Stop
-from ragenv.rollout.sampling import ActionGrammar
 from tests.scripted import BARE, run, scripted_env, sokoban
 
 END = "<|im_end|>"

@@ -10,8 +10,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from ragenv.chat.grammar import ActionGrammar
 from ragenv.rollout import Request, Sampling, Stop
-from ragenv.rollout.sampling import ActionGrammar
 from ragenv_train.config.models import EngineSettings
 from ragenv_train.kernels import drawing, paged_attention, paged_cache
 from ragenv_train.models.lora import add_adapter
