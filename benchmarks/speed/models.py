@@ -32,6 +32,7 @@ def run_settings(args: argparse.Namespace, changes: Layer | None = None) -> RunS
     name = _qwen_shape() if args.model == "qwen-shape" else args.model
     given = {
         "env": "sokoban",
+        "recipe": "starpo_s",
         "profile": "gpu",
         "model": {"name": name, "dtype": args.dtype},
         "sampler": {"engine": "torch"},

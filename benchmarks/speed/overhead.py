@@ -14,7 +14,7 @@ import torch
 import ragenv_train
 from benchmarks.speed.models import run_settings
 from benchmarks.speed.work import Done
-from ragenv.config.loader import dump
+from ragenv.config.loader import Layer, dump
 from ragenv_train.learner.optimizer import Optimizer
 from ragenv_train.models import attention, layout
 from ragenv_train.models.backbone import Backbone
@@ -29,15 +29,16 @@ _MODEL = (
 
 
 def listed_moves(args: argparse.Namespace) -> Iterator[Done]:
-    """The default. Its thousands of turns meet in a few hundred states, so the model has little to do."""
-    return _steps(args, "sokoban")
+    """Its thousands of turns meet in a few hundred states, so the model has little to do."""
+    task = {"env": "sokoban", "options": {"observation": "words"}}
+    return _steps(args, task | {"recipe": "listed_moves+from_scratch"})
 
 
 def free_replies(args: argparse.Namespace) -> Iterator[Done]:
-    return _steps(args, "SimpleSokoban")
+    return _steps(args, {"env": "SimpleSokoban", "recipe": "small_ppo+from_scratch"})
 
 
-def _steps(args: argparse.Namespace, env: str) -> Iterator[Done]:
+def _steps(args: argparse.Namespace, task: Layer) -> Iterator[Done]:
     inside: list[float] = []
 
     def timed(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
@@ -71,7 +72,7 @@ def _steps(args: argparse.Namespace, env: str) -> Iterator[Done]:
             step.stop()
         last_end = time.perf_counter()
 
-    changes = {"env": env, "profile": "tiny", "model": {"name": "tiny"}, "val": {"every": None}}
+    changes = task | {"profile": "tiny", "model": {"name": "tiny"}, "val": {"every": None}}
     settings = run_settings(args, changes).model_dump(mode="json", exclude={"out"})
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "config.yaml")
