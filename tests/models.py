@@ -72,13 +72,14 @@ def make_learner(policy, *overrides):
 def make_batch(rows):
     bounds = np.cumsum([0, *(len(row.ids) for row in rows)]).tolist()
     names = ("ids", "loss_mask", "sampled", "logprobs", "rewards", "turn_ends")
-    arrays = [np.concatenate([getattr(row, name) for row in rows]) for name in names]
+    arrays = [np.concatenate([getattr(row, name) for row in rows] or [[]]) for name in names]
     allowed = {
         start + position: ids
         for row, start in zip(rows, bounds, strict=False)
         for position, ids in row.allowed.items()
     }
-    keys = None if rows[0].keys is None else np.concatenate([row.keys for row in rows])
+    keys = [row.keys for row in rows if row.keys is not None]
+    keys = np.concatenate(keys) if keys else None
     return Batch(JoinedRows([row.episode for row in rows], bounds, Row(0, *arrays, allowed, keys)))
 
 
