@@ -1,4 +1,4 @@
-"""What a text environment is."""
+"""The contract between ragenv and an environment: all that ragenv ever asks of one."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -7,14 +7,18 @@ import gymnasium
 
 from ragenv.spaces import TextSpace
 
+StepResult = tuple[str, float, bool, bool, dict[str, Any]]
+"""The observation, the reward, `terminated`, `truncated` and `info`."""
+
 
 class TextEnv(gymnasium.Env[str, str]):
     """An environment whose observations and actions are text.
 
     `reset(seed=s)` must give the same task in every process, and should name it by content in
     `info["task_id"]`. `step` takes one bare action and never raises on a bad one. Its `info` may
-    hold `success`, `valid` (the action was understood) and `effective` (it changed something).
-    With tools, an observation is a tool's result, unless `info["role"]` is `"user"`.
+    hold `success`, `valid` (the action was understood), `effective` (it changed something) and
+    `metrics` (numbers to log). With tools, an observation is a tool's result, unless `info["role"]`
+    is `"user"`.
     """
 
     instructions: str = ""
@@ -45,7 +49,8 @@ class TextEnv(gymnasium.Env[str, str]):
     """False if there are too few tasks to hold any out."""
 
     is_slow: bool = False
-    """True if making or solving a task takes long, so that the baselines should use few tasks."""
+    """True if making or solving a task takes long. The baselines then learn from few tasks and make
+    no beam search, and a warm start's chats are compared with fewer test tasks. `blocking` implies it."""
 
     task_count: int | None = None
     """How many tasks the split has, or None if they are generated without end."""
@@ -60,6 +65,9 @@ class TextEnv(gymnasium.Env[str, str]):
     """In training, this many episodes share each game. `reset` is then given the options `seat`,
     and `shared`, a dict in which the environments of all the seats keep their game."""
 
+    is_waiting: bool = False
+    """In self-play, True while it is another seat's turn."""
+
     def __init__(self) -> None:
         self.observation_space = TextSpace()
         self.action_space = TextSpace()
@@ -70,23 +78,15 @@ class TextEnv(gymnasium.Env[str, str]):
     def note_reply(self, text: str) -> None:
         """Called with each whole reply, before `step` gets the actions in it."""
 
-    def on_idle(self) -> None:
-        """Called when the environment is put aside for a later episode."""
-
     def end_episode(self) -> None:
-        """Called when an episode with tools ends for any reason, to free the tools' resources."""
+        """Called when an episode ends, to free what it holds. After an error, `close` is called instead."""
 
     def solve(self) -> list[str] | None:
         """The oracle: actions that win from the current state, or None if none are known."""
         return None
 
-    @property
-    def is_waiting(self) -> bool:
-        """In self-play, whether it is another seat's turn."""
-        return False
-
-    def catch_up(self) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        """In self-play, what the other seats' moves have brought, in the form that `step` returns."""
+    def catch_up(self) -> StepResult:
+        """In self-play, the result of the other seats' moves, in the form that `step` returns."""
         raise NotImplementedError
 
     def forfeit(self) -> None:
@@ -101,6 +101,8 @@ def declared(env: gymnasium.Env[Any, Any]) -> TextEnv:
 
 
 class _WithDefaults:
+    """Reads a member from a plain Gymnasium environment, or else from `TextEnv`."""
+
     _defaults = TextEnv()
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:

@@ -7,6 +7,8 @@ import gymnasium
 from ragenv import TextEnv
 from ragenv.config import ContextSettings, EnvSettings, RewardSettings, StreamSettings, TurnSettings
 from ragenv.rollout import ContextManager, EnvStateManager, Reply, Stop, play
+from ragenv.rollout.game import Game
+from ragenv.rollout.pool import EnvPool
 
 
 class ScriptedSampler:
@@ -65,6 +67,11 @@ def scripted_env(threaded=False, **options):
 
 def sokoban(max_actions=10, **options):
     return EnvSettings(id="ragenv/Sokoban-v0", options=options, max_actions=max_actions)
+
+
+def game_of(env_id, **options):
+    pool = EnvPool("env", EnvSettings(id=env_id, options=options), "train")
+    return Game.stepwise(pool, TurnSettings())
 
 
 def run(tokenizer, sampler, env, *, context=None, reward=None, turn=None, seed=0, **stream):

@@ -1,29 +1,30 @@
 """Checks whether an environment is fit to train on."""
 
-import asyncio
 import json
-import math
 import os
 import random
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from statistics import median
+from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
 from gymnasium.utils.env_checker import check_env
 
-from ragenv.authoring.references import IDLE_PROGRAMS, tests_programs
+from ragenv.authoring.references import IDLE_PROGRAMS, grades_programs
 from ragenv.chat.calls import write_call
 from ragenv.config import EnvSettings, TurnSettings
-from ragenv.errors import first_line
-from ragenv.rollout.actions import step_as_listed
-from ragenv.rollout.pool import Env, EnvPool
-from ragenv.runtime.threads import in_thread
-from ragenv.splits import Split, task_id
+from ragenv.core import TextEnv
+from ragenv.errors import UsageError, first_line
+from ragenv.rollout.contract import BadResult
+from ragenv.rollout.episode import Ending
+from ragenv.rollout.game import Game
+from ragenv.rollout.pool import EnvPool
+from ragenv.runtime.threads import start_thread
+from ragenv.splits import SPLITS, Split, task_id
 from ragenv.user.code import UserCode, current_user_code
 
 JUNK = (
@@ -59,18 +60,16 @@ def check(
     turn: TurnSettings | None = None,
 ) -> Iterator[Finding]:
     """Each check tries up to `episodes` tasks on a new environment, and has `seconds` to finish."""
-    with closing(EnvPool(tag, settings, "train")) as pool:  # A bad setting is an error.
-        env = pool.acquire()
-        names = (*_CHECKS, "tests") if tests_programs(env) else _CHECKS
-        pool.release(env)
-    turn = (turn or TurnSettings()).updated(settings.turn)
+    with closing(EnvPool(tag, settings, "train")) as pool, pool.borrow() as env:
+        names = (*_CHECKS, "tests") if grades_programs(env) else _CHECKS
+    turn = turn or TurnSettings()
     for name in names:
         status: Status
         try:
-            work = in_thread(_Checker(tag, settings, episodes, turn).run, name)
-            status, detail = asyncio.run(asyncio.wait_for(work, seconds))
-        except _Unfit as unfit:
-            status, detail = "failed", str(unfit)
+            work = start_thread(_Checker(tag, settings, episodes, turn).run, name)
+            status, detail = work.result(seconds)
+        except (_Unfit, BadResult, UsageError) as error:
+            status, detail = "failed", str(error)
         except Exception as error:
             status, detail = "failed", f"{type(error).__name__}: {first_line(error)}"
             if isinstance(error, TimeoutError) and not str(error):
@@ -82,47 +81,43 @@ class _Checker:
     """Has a method for each check, which returns a status and a detail."""
 
     def __init__(self, tag: str, settings: EnvSettings, episodes: int, turn: TurnSettings) -> None:
-        self._actions_per_turn = min(turn.max_actions, settings.max_actions)
-        self._tag, self._settings, self._episodes = tag, settings, episodes
+        self._tag, self._settings, self._episodes, self._turn = tag, settings, episodes, turn
         self._rng = random.Random(0)
 
     def run(self, name: str) -> tuple[Status, str]:
-        method: Callable[[Env], tuple[Status, str]] = getattr(self, name)
-        self._pool = EnvPool(self._tag, self._settings, "train")
-        with closing(self._pool.acquire()) as env:
-            return method(env)
+        method: Callable[[Game], tuple[Status, str]] = getattr(self, name)
+        self._pool = pool = EnvPool(self._tag, self._settings, "train")
+        with closing(pool), closing(Game.stepwise(pool, self._turn)) as game:
+            return method(game)
 
-    def gymnasium(self, env: Env) -> tuple[Status, str]:
-        with warnings.catch_warnings(action="ignore"):
+    def gymnasium(self, _: Game) -> tuple[Status, str]:
+        with self._pool.borrow() as env, warnings.catch_warnings(action="ignore"):
             check_env(env.unwrapped, skip_render_check=True)
         return "ok", "check_env passes"
 
-    def text(self, env: Env) -> tuple[Status, str]:
-        observation, info = env.reset(seed=_FIRST_SEED)
-        instructions = getattr(env.unwrapped, "instructions", "")
-        actions = getattr(env.unwrapped, "actions", None)
-        if not isinstance(observation, str) or not isinstance(instructions, str):
-            raise _Unfit("observations and instructions must be strings")
+    def text(self, game: Game) -> tuple[Status, str]:
+        game.reset(_FIRST_SEED)  # It refuses observations and instructions that are not text.
+        actions = game.env.actions
         if actions is not None and (
             isinstance(actions, str) or not all(isinstance(a, str) and a.strip() for a in actions)
         ):
             raise _Unfit("actions must be a list of strings, none of them blank")
-        for tool in _tools(env):
-            if "name" not in json.loads(json.dumps(tool)).get("function", {}):
-                raise _Unfit("each of tools must be an OpenAI function schema")
-        present = {"instructions": bool(instructions), "info['task_id']": "task_id" in info}
+        if not all("name" in tool.get("function", {}) for tool in game.env.tools or ()):
+            raise _Unfit("each of tools must be an OpenAI function schema")
+        present = {"instructions": game.env.instructions, "info['task_id']": game.task_id}
         if missing := [name for name in present if not present[name]]:
             return "warning", f"there is no {' and no '.join(missing)}"
         return "ok", "all text"
 
-    def seeding(self, env: Env) -> tuple[Status, str]:
+    def seeding(self, game: Game) -> tuple[Status, str]:
         seeds = range(_FIRST_SEED, _FIRST_SEED + min(self._episodes, 5))
-        fingerprints = [_fingerprint(env, seed) for seed in seeds]
-        backwards = [_fingerprint(env, seed) for seed in reversed(seeds)]
+        fingerprints = [_fingerprint(game, seed) for seed in seeds]
+        backwards = [_fingerprint(game, seed) for seed in reversed(seeds)]
         if fingerprints != backwards[::-1]:
             raise _Unfit("a seed gives another episode the second time; use only self.np_random")
         custom = json.dumps(current_user_code().custom, default=dict)
-        arguments = [self._tag, self._settings.model_dump_json(), custom, *map(str, seeds)]
+        settings = [self._settings.model_dump_json(), self._turn.model_dump_json(), custom]
+        arguments = [self._tag, *settings, *map(str, seeds)]
         command = [sys.executable, "-c", _CHILD_PROGRAM, *arguments]
         variables = {"PYTHONHASHSEED": str(len(seeds) + 7), "PYTHONPATH": os.pathsep.join(sys.path)}
         child = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
@@ -132,17 +127,18 @@ class _Checker:
             raise _Unfit("a seed gives another episode in a new process; avoid hash() and sets")
         return "ok", f"{len(seeds)} seeds repeat, here and in a new process"
 
-    def junk(self, env: Env) -> tuple[Status, str]:
+    def junk(self, game: Game) -> tuple[Status, str]:
         wins = 0
         for action in JUNK:
-            env.reset(seed=_FIRST_SEED)
-            shown = ascii(action[:20])
+            game.reset(_FIRST_SEED)
             try:
-                wins += _step(env, action).won
-            except _Unfit:
+                game.step(action)
+            except BadResult:
                 raise
             except Exception as error:
-                raise _Unfit(f"step({shown}) raises {type(error).__name__}: {error}") from error
+                cause = f"{type(error).__name__}: {error}"
+                raise _Unfit(f"step({action[:20]!a}) raises {cause}") from error
+            wins += game.success
         if wins > len(JUNK) // 4:
             detail = f"{wins} of {len(JUNK)} odd actions win at once"
             if any(map(self._settings.options.get, ("reward_function", "rewards"))):
@@ -153,63 +149,66 @@ class _Checker:
             raise _Unfit(detail)
         return "ok", f"{len(JUNK)} odd actions are ordinary steps"
 
-    def rewards(self, env: Env) -> tuple[Status, str]:
+    def rewards(self, game: Game) -> tuple[Status, str]:
         returns = []
         for seed in self._seeds():
-            env.reset(seed=seed)
+            game.reset(seed)
             returns.append(0.0)
-            for _ in range(self._settings.max_actions):
-                step = _step(env, self._any_action(env))
-                returns[-1] += step.reward
-                if step.over:
-                    break
+            while not game.ending:
+                returns[-1] += game.act(self._any_action(game))
         return "ok", f"finite; random play returns {min(returns):g} to {max(returns):g}"
 
-    def tools(self, env: Env) -> tuple[Status, str]:
-        env.reset(seed=_FIRST_SEED)
-        functions = [tool["function"] for tool in _tools(env)]
+    def tools(self, game: Game) -> tuple[Status, str]:
+        game.reset(_FIRST_SEED)
+        functions = [tool["function"] for tool in game.env.tools or ()]
         for function in functions:
             name, arguments = function["name"], _example_arguments(function.get("parameters") or {})
-            env.reset(seed=_FIRST_SEED)
-            result, *_, info = env.step(write_call(name, arguments))
-            if not info.get("effective", True):
-                return "warning", f"{name} answers {json.dumps(arguments)} with {result[:200]!r}"
+            game.reset(_FIRST_SEED)
+            game.step(write_call(name, arguments))
+            if not game.info.get("effective", True):
+                result = game.observation[:200]
+                return "warning", f"{name} answers {json.dumps(arguments)} with {result!r}"
         return ("ok", "each answers a simple call") if functions else ("skipped", "it has none")
 
-    def oracle(self, env: Env) -> tuple[Status, str]:
-        wins = 0
-        lengths = []
-        for seed in self._seeds():
-            env.reset(seed=seed)
-            plan = getattr(env.unwrapped, "solve", lambda: None)()
-            if plan is None:
-                continue
-            won, length = self._play_oracle(env, plan)
-            if not won and getattr(env.unwrapped, "deterministic", True):
-                raise _Unfit(_why_the_oracle_lost(env, seed))
-            wins += won
-            lengths.append(length)
-        if not lengths:
+    def oracle(self, _: Game) -> tuple[Status, str]:
+        wins, too_long, returns = 0, 0, []
+        with closing(Game(self._pool, self._turn.updated(self._settings.turn))) as game:
+            for seed in self._seeds():
+                game.reset(seed)
+                if (plan := game.solve()) is None:
+                    continue
+                returns.append(_play_oracle(game, plan))
+                if game.ending in (Ending.ACTION_LIMIT, Ending.TURN_LIMIT):
+                    game.reset(seed)  # Does it win if it has room for its whole plan?
+                    game.actions_left = game.turns_left = len(plan)
+                    _play_oracle(game, plan)
+                    too_long += game.success
+                if not game.success and game.env.deterministic:
+                    raise _Unfit(_why_the_oracle_lost(game.env, seed))
+                wins += game.success
+        if not returns:
             return "skipped", "there is no solve(), so no warm start and no oracle baseline"
-        detail = f"it wins {wins} of {len(lengths)}"
-        budget = self._settings.max_actions
-        if too_long := sum(length > budget for length in lengths):
-            return "warning", f"{detail}, but {too_long} need more than max_actions={budget}"
+        detail = f"it wins {wins} of {len(returns)}, with a mean return of {fmean(returns):g}"
+        if too_long:
+            limits = (
+                f"max_actions={self._settings.max_actions} and max_turns={game.rules.max_turns}"
+            )
+            return "warning", f"{detail}, but {too_long} need more than {limits}"
         return "ok", detail
 
-    def tests(self, env: Env) -> tuple[Status, str]:
-        code = tests_programs(env)
-        assert code is not None
+    def tests(self, game: Game) -> tuple[Status, str]:
         tasks = set()
         for seed in self._seeds():
-            env.reset(seed=seed)
-            tasks.add(code.task.id)
+            game.reset(seed)
+            env = game.env
+            assert grades_programs(env)
+            tasks.add(game.task_id)
             for name, program in IDLE_PROGRAMS.items():
-                if code.test(program).share == 1:
-                    raise _Unfit(f"{name} passes the tests of {code.task.place or f'seed {seed}'}")
+                if env.test(program).share == 1:
+                    raise _Unfit(f"{name} passes the tests of {env.task.place or f'seed {seed}'}")
         return "ok", f"an empty program fails each of {len(tasks)} tasks"
 
-    def splits(self, env: Env) -> tuple[Status, str]:
+    def splits(self, _: Game) -> tuple[Status, str]:
         if not self._pool.has_splits:
             return "skipped", "it has too few tasks to hold any out"
         train = self._task_names("train")
@@ -220,43 +219,30 @@ class _Checker:
             return "failed" if shared else "ok", detail
         return "warning", f"it takes no split argument; {detail}"
 
-    def speed(self, env: Env) -> tuple[Status, str]:
+    def speed(self, game: Game) -> tuple[Status, str]:
         resets, steps = [], []
         for seed in self._seeds():
             start = time.perf_counter()
-            env.reset(seed=seed + 10**6)  # One that no earlier check has left in a cache.
+            game.reset(seed + 10**6)  # One that no earlier check has left in a cache.
             resets.append(time.perf_counter() - start)
-            action = self._any_action(env)
+            action = self._any_action(game)
             start = time.perf_counter()
-            env.step(action)
+            game.step(action)
             steps.append(time.perf_counter() - start)
         detail = f"reset {median(resets) * 1e3:.3g} ms, step {median(steps) * 1e3:.3g} ms"
         if median(steps) > _SLOW_STEP_SECONDS and not self._pool.threaded:
             return "warning", f"{detail}; set blocking = True if it waits for something"
         return "ok", detail
 
-    def _play_oracle(self, env: Env, plan: Sequence[str]) -> tuple[bool, int]:
-        """Whether it won, and after how many actions. As in a rollout, each turn asks it anew."""
-        has_tools = getattr(env.unwrapped, "tools", None) is not None
-        per_turn = 1 if has_tools else self._actions_per_turn
-        most = max(len(plan), self._settings.max_actions)
-        length = 0
-        while plan and length < most:
-            for action in plan[:per_turn]:
-                length += 1
-                if (step := _step(env, action)).over:
-                    return step.won, length
-            plan = getattr(env.unwrapped, "solve", lambda: None)() or ()
-        return False, length
-
     def _task_names(self, split: Split) -> set[object]:
         # If the environment takes no split, only the seeds keep the splits apart.
-        offset = 0 if self._pool.takes_split else ("train", "val", "test").index(split) * 10**6
-        names = set()
-        with closing(EnvPool(self._tag, self._settings, split).acquire()) as env:
+        offset = 0 if self._pool.takes_split else SPLITS.index(split) * 10**6
+        names: set[object] = set()
+        pool = EnvPool(self._tag, self._settings, split)
+        with closing(pool), closing(Game.stepwise(pool, self._turn)) as game:
             for seed in self._seeds(times=4):
-                observation, info = env.reset(seed=seed + offset)
-                names.add(info.get("task_id") or observation)
+                game.reset(seed + offset)
+                names.add(game.task_id or game.observation)
         return names
 
     def _seeds(self, times: int = 1) -> Iterator[int]:
@@ -266,38 +252,28 @@ class _Checker:
                 return
             yield _FIRST_SEED + number
 
-    def _any_action(self, env: Env) -> str:
-        return self._rng.choice(list(getattr(env.unwrapped, "actions", None) or ("look", "1")))
+    def _any_action(self, game: Game) -> str:
+        return self._rng.choice(game.actions or ("look", "1"))
 
 
-class _Step(NamedTuple):
-    reward: float
-    over: bool
-    won: bool
+def _play_oracle(game: Game, plan: Sequence[str] | None) -> float:
+    """The oracle's return. As in training, it is asked anew in each turn."""
+    total = 0.0
+    while plan:
+        outcome = game.play(game.portion(plan))
+        total += outcome.reward + outcome.penalty
+        plan = None if game.ending else game.solve()
+    return total + game.finish()
 
 
-def _step(env: Env, action: str) -> _Step:
-    observation, reward, terminated, truncated, info = step_as_listed(env, action)
-    if not isinstance(observation, str):
-        raise _Unfit(f"step({action[:20]!a}) gives a {type(observation).__name__}, not text")
-    if not math.isfinite(reward):
-        raise _Unfit(f"step({action[:20]!a}) gives the reward {reward}")
-    over = bool(terminated or truncated)
-    return _Step(float(reward), over, won=over and bool(info.get("success")))
-
-
-def _why_the_oracle_lost(env: Env, seed: int) -> str:
-    if code := tests_programs(env):
-        failure = code.test(code.reference_program()).failure
-        return f"the reference solution of {code.task.place} fails its tests: {failure}"
+def _why_the_oracle_lost(env: TextEnv, seed: int) -> str:
+    if grades_programs(env):
+        failure = env.test(env.reference_program()).failure
+        return f"the reference solution of {env.task.place} fails its tests: {failure}"
     return (
         f"solve() does not end in info['success'] with seed {seed}. It is called anew in each turn, "
         "so it must plan from the current state"
     )
-
-
-def _tools(env: Env) -> Iterable[dict[str, Any]]:
-    return getattr(env.unwrapped, "tools", None) or ()
 
 
 def _example_arguments(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -306,23 +282,22 @@ def _example_arguments(parameters: dict[str, Any]) -> dict[str, Any]:
     return {name: _EXAMPLE_VALUES.get(str(types.get(name)), "1") for name in required}
 
 
-def _fingerprint(env: Env, seed: int) -> str:
+def _fingerprint(game: Game, seed: int) -> str:
     """A hash of the task and of its first three steps."""
-    observation, info = env.reset(seed=seed)
-    seen: list[Any] = [observation, info.get("task_id")]
+    game.reset(seed)
+    seen: list[Any] = [game.observation, game.task_id]
     for _ in range(3):
-        action = next(iter(getattr(env.unwrapped, "actions", None) or ["look"]))
-        observation, reward, terminated, truncated, info = env.step(action)
-        seen += [observation, reward, terminated, truncated]
-        if terminated or truncated:
+        seen += [game.step((game.actions or ["look"])[0]), game.observation, game.ending]
+        if game.ending:
             break
     return task_id(ascii(seen))
 
 
 def _print_fingerprints() -> None:
     """The part of the seeding check that runs in a new process."""
-    tag, settings, custom, *seeds = sys.argv[1:]
+    tag, settings, turn, custom, *seeds = sys.argv[1:]
     with UserCode().active() as user_code:
         user_code.set_custom(json.loads(custom))
-        env = EnvPool(tag, EnvSettings.model_validate_json(settings), "train").acquire()
-        print(*[_fingerprint(env, int(seed)) for seed in seeds])
+        pool = EnvPool(tag, EnvSettings.model_validate_json(settings), "train")
+        game = Game.stepwise(pool, TurnSettings.model_validate_json(turn))
+        print(*[_fingerprint(game, int(seed)) for seed in seeds])

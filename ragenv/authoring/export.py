@@ -1,6 +1,5 @@
 """Writes an environment's tasks, and its oracle's play, as files that other trainers read too."""
 
-import asyncio
 import json
 import shutil
 from collections import defaultdict
@@ -25,6 +24,7 @@ from ragenv.rollout.game import Game
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.scripts import TextPlayer, oracle
+from ragenv.runtime.threads import run_async
 from ragenv.splits import Split
 from ragenv.tasks.parquet import write_parquet
 
@@ -34,7 +34,7 @@ DEMONSTRATIONS = "demonstrations.jsonl"
 _END_OF_COMMAND = "<|im_end|>"
 _EPISODES_AT_ONCE = 64
 
-Record = dict[str, Any]
+_Json = dict[str, Any]
 
 
 def export(
@@ -75,12 +75,10 @@ def _write_files(
         stream = StreamSettings.parse({"groups": size, "group_size": 1, "first_seed": first_seed})
         manager = EnvStateManager(settings.envs, stream, settings.turn, split=split, fixed=True)
         with manager:
-            env = manager.pools[tag].acquire()
             seeds = [seed for _, seed in manager.tasks(0)]
-            try:
-                path = _write_tasks(env.unwrapped, seeds, split, folder, file_format)
-            finally:
-                manager.pools[tag].release(env)
+            with manager.pools[tag].borrow() as env:
+                path = _write_tasks(env, seeds, split, folder, file_format)
+                env.end_episode()
             if path:
                 yield path, len(seeds)
             elif not demonstrations:
@@ -96,7 +94,7 @@ def _write_tasks(
     env: object, seeds: list[int], split: Split, folder: Path, file_format: str | None
 ) -> Path | None:
     if isinstance(env, ToolEnv | CountdownEnv):
-        rows = [_row(env, seed, split, index) for index, seed in enumerate(seeds)]
+        rows = [_problem_row(env, seed, split, index) for index, seed in enumerate(seeds)]
         if file_format == "jsonl":
             return _write_jsonl(folder / f"{split}.jsonl", rows)
         folder.mkdir(parents=True, exist_ok=True)
@@ -104,7 +102,7 @@ def _write_tasks(
         write_parquet(path, rows)
         return path
     if isinstance(env, TextWorldEnv) and file_format != "parquet":
-        games = (_game(env, seed, folder / "instances") for seed in seeds)
+        games = (_game_row(env, seed, folder / "instances") for seed in seeds)
         return _write_jsonl(folder / f"{SPLIT_FILES[split]}.jsonl", games)
     if file_format is not None:
         raise UsageError(f"This environment's tasks cannot be written as {file_format}.")
@@ -117,7 +115,7 @@ def _write_tasks(
     return _write_text(folder / f"{split}.txt", "\n\n".join(levels) + "\n")
 
 
-def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Record:
+def _problem_row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> _Json:
     env.reset(seed=seed)
     if isinstance(env, CountdownEnv):
         return {"nums": list(env.task.numbers), "target": env.task.target}
@@ -145,7 +143,7 @@ def _row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: int) -> Re
     }
 
 
-def _game(env: TextWorldEnv, seed: int, instances: Path) -> Record:
+def _game_row(env: TextWorldEnv, seed: int, instances: Path) -> _Json:
     observation, _ = env.reset(seed=seed)
     instances.mkdir(parents=True, exist_ok=True)
     for file in (env.task.path, env.task.path.with_suffix(".json")):
@@ -162,7 +160,7 @@ def _game(env: TextWorldEnv, seed: int, instances: Path) -> Record:
     }
 
 
-def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterator[Record]:
+def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterator[_Json]:
     """Whole chats for any trainer, with what ragenv needs to play them again in its own tokens."""
     actions = defaultdict[Instance, list[str]](list)
     conversations: dict[Game, Conversation] = {}
@@ -177,7 +175,7 @@ def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterat
 
     for start in range(0, len(instances), _EPISODES_AT_ONCE):
         batch = instances[start : start + _EPISODES_AT_ONCE]
-        episodes = asyncio.run(play_all(batch, TextPlayer(script, settings.context), whole_history))
+        episodes = run_async(play_all(batch, TextPlayer(script, settings.context), whole_history))
         for instance, episode in zip(batch, episodes, strict=True):
             if episode.ending is Ending.ERROR:
                 raise Outage(episode.error)
@@ -196,7 +194,7 @@ def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterat
                 }
 
 
-def _write_jsonl(path: Path, records: Iterable[Record]) -> Path:
+def _write_jsonl(path: Path, records: Iterable[_Json]) -> Path:
     return _write_text(path, "".join(json.dumps(record) + "\n" for record in records))
 
 

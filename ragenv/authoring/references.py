@@ -3,10 +3,12 @@
 import logging
 import time
 from collections.abc import Mapping
+from typing import TypeGuard
 
+from ragenv.core import TextEnv
 from ragenv.envs.code.env import CodeSandboxEnv
 from ragenv.errors import printable
-from ragenv.rollout.pool import Env, EnvPool
+from ragenv.rollout.pool import EnvPool
 
 logger = logging.getLogger(__name__)
 
@@ -17,30 +19,23 @@ IDLE_PROGRAMS = {
 _SECONDS = 15.0
 
 
-def tests_programs(env: Env) -> CodeSandboxEnv | None:
-    """The environment without its wrappers, if it grades programs by their tests."""
-    inner = env.unwrapped
-    return inner if isinstance(inner, CodeSandboxEnv) and inner.runs_tests else None
+def grades_programs(env: TextEnv) -> TypeGuard[CodeSandboxEnv]:
+    return isinstance(env, CodeSandboxEnv) and env.runs_tests
 
 
 def report_references(pools: Mapping[str, EnvPool], seconds: float = _SECONDS) -> None:
     """Log how many reference solutions fail their own tests. No more are started after `seconds`."""
     for tag, pool in pools.items():
-        wrapped = pool.acquire()
-        try:
-            env = tests_programs(wrapped)
-            if env and env.task_count:
+        with pool.borrow() as env:
+            if grades_programs(env) and env.task_count:
                 _report(tag, env, env.task_count, seconds)
-        finally:
-            pool.release(wrapped)
 
 
 def _report(tag: str, env: CodeSandboxEnv, count: int, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     tried, failures, is_sample = 0, [], False
-    for seed in range(
-        count
-    ):  # Consecutive seeds shuffle the tasks, so the first are a fair sample.
+    # Consecutive seeds shuffle the tasks, so the first are a fair sample.
+    for seed in range(count):
         if is_sample := seed > 0 and time.monotonic() > deadline:
             break
         env.reset(seed=seed)

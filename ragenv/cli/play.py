@@ -7,10 +7,15 @@ from contextlib import closing
 
 from ragenv.cli.arguments import add_env, at_least, settings_of
 from ragenv.errors import printable
-from ragenv.rollout.actions import step_as_listed
-from ragenv.rollout.pool import Env, EnvPool
+from ragenv.rollout.episode import Ending
+from ragenv.rollout.game import Game
+from ragenv.rollout.pool import EnvPool
 
 _HELP = "Type an action. :hint shows the oracle's, \\n is a line break, and :quit or Ctrl-D leaves."
+_LIMITS = {
+    Ending.ACTION_LIMIT: " within envs.TAG.max_actions",
+    Ending.TURN_LIMIT: " within turn.max_turns",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,41 +28,39 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_of(args)
     tag = settings.only_tag()
     seed = random.randrange(10**6) if args.seed is None else args.seed
-    with closing(EnvPool(tag, settings.envs[tag], args.split).acquire()) as env:
-        observation, _ = env.reset(seed=seed)
-        instructions = settings.envs[tag].instructions or getattr(env.unwrapped, "instructions", "")
-        print(printable(f"{tag}, seed {seed}. {_HELP}\n\n{instructions}"))
-        for tool in getattr(env.unwrapped, "tools", None) or ():
+    pool = EnvPool(tag, settings.envs[tag], args.split)
+    with closing(pool), closing(Game.stepwise(pool, settings.turn)) as game:
+        game.reset(seed)
+        print(printable(f"{tag}, seed {seed}. {_HELP}\n\n{game.instructions}"))
+        for tool in game.env.tools or ():
             names = (tool["function"].get("parameters") or {}).get("required") or ()
             call = {"name": tool["function"]["name"], "arguments": dict.fromkeys(names, "...")}
             print(f"Tool: {json.dumps(call)}")
-        _play(env, observation)
+        _play(game)
     return 0
 
 
-def _play(env: Env, observation: str) -> None:
+def _play(game: Game) -> None:
+    print(printable(f"\n{game.opening}"))
     total = 0.0
-    while True:
-        print(printable(f"\n{observation}"))
-        if actions := getattr(env.unwrapped, "actions", None):
-            print(printable(f"Actions: {', '.join(actions)}"))
-        if (action := _ask(env)) is None:
+    while not game.ending:
+        if game.actions:
+            print(printable(f"Actions: {', '.join(game.actions)}"))
+        if (action := _ask(game)) is None:
             return
-        observation, reward, terminated, truncated, info = step_as_listed(env, action)
-        total += float(reward)
-        note = "" if info.get("valid", True) else " (not understood)"
-        print(f"Reward {float(reward):g}{note}")
-        if terminated or truncated:
-            break
-    result = "Won" if info.get("success") else "Not won"
-    print(printable(f"\n{observation}\n{result}. Return {round(total, 6):g}."))
+        total += (reward := game.act(action))
+        note = "" if game.outcome.valid else " (not understood)"
+        print(printable(f"Reward {reward:g}{note}\n\n{game.observation}"))
+    result = "Won" if game.success else f"Not won{_LIMITS.get(game.ending, '')}"
+    print(f"{result}. Return {round(total, 6):g}.")
 
 
-def _ask(env: Env) -> str | None:
+def _ask(game: Game) -> str | None:
     try:
         while (typed := input("> ")) == ":hint":
-            plan = getattr(env.unwrapped, "solve", lambda: None)()
-            print(printable("\n".join(plan or ["The oracle knows no way to win from here."])))
+            print(
+                printable("\n".join(game.solve() or ["The oracle knows no way to win from here."]))
+            )
     except EOFError:
         return None
     if typed == ":quit":

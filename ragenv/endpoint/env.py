@@ -14,9 +14,10 @@ from pydantic import PositiveInt, model_validator
 
 from ragenv.config.commands import Command
 from ragenv.config.validation import Settings
+from ragenv.core import StepResult
 from ragenv.endpoint import open_files
 from ragenv.endpoint.recording import Recording
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.reward_functions import Score, read_score
 from ragenv.errors import Outage, UsageError, require
 from ragenv.rollout import Ending

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from ragenv.config.validation import Settings
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.core import StepResult
+from ragenv.envs.base import TaskEnv
 from ragenv.splits import Split, task_id
 from ragenv.tasks.task_sets import Listed
 

@@ -5,15 +5,12 @@ from typing import Any, Generic, TypeVar
 
 from gymnasium.error import ResetNeeded
 
-from ragenv.core import TextEnv
+from ragenv.core import StepResult, TextEnv
 from ragenv.errors import UsageError
 from ragenv.splits import SPLITS, Split
 from ragenv.tasks.task_sets import HasId, TaskSet
 
 T = TypeVar("T", bound=HasId)
-
-StepResult = tuple[str, float, bool, bool, dict[str, Any]]
-"""The observation, the reward, `terminated`, `truncated` and `info`."""
 
 
 class TaskEnv(TextEnv, Generic[T]):
@@ -49,9 +46,6 @@ class TaskEnv(TextEnv, Generic[T]):
     def task_count(self) -> int | None:  # type: ignore[override]
         return self.tasks.count
 
-    def pick_task(self, seed: int | None, index: object) -> T:
-        return self.tasks.pick(seed, index, self.np_random)
-
     def begin(self, task: T) -> str:
         """Set up an episode, and return its first observation."""
         raise NotImplementedError
@@ -64,7 +58,7 @@ class TaskEnv(TextEnv, Generic[T]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        self._task = self.pick_task(seed, (options or {}).get("index"))
+        self._task = self.tasks.pick(seed, (options or {}).get("index"), self.np_random)
         self._observation = self.begin(self._task)
         self._steps, self._success, self.is_over = 0, False, False
         return self._observation, {"task_id": self._task.id}

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from ragenv.config.validation import Settings
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.core import StepResult
+from ragenv.envs.base import TaskEnv
 from ragenv.errors import UsageError
 from ragenv.splits import Split, task_id
 from ragenv.tasks.arithmetic import ExpressionError, evaluate

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from ragenv.config.validation import Settings
+from ragenv.core import StepResult
 from ragenv.envs import coordinates
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.envs.base import TaskEnv
 from ragenv.splits import Split, canonical_grid, task_id
 from ragenv.tasks.task_sets import Generated
 
@@ -20,6 +21,8 @@ Cell = tuple[int, int]
 _MOVES = {"Left": (0, -1), "Down": (1, 0), "Right": (0, 1), "Up": (-1, 0)}
 _NAMES = tuple(_MOVES)
 _KINDS = {"Holes": "OX", "Goal": "G√", "You": "PX√"}
+_PLAYER_ON = {"_": "P", "O": "X", "G": "√"}
+_TO_PICTURE = str.maketrans("_OGPX√", " o.@x+")
 _MAPS_PER_RESET = 20_000
 
 
@@ -97,7 +100,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
 
     @property
     def picture(self) -> str:  # type: ignore[override]
-        return "\n".join(self._rows()).translate(str.maketrans("_OGPX√", " o.@x+"))
+        return "\n".join(self._rows()).translate(_TO_PICTURE)
 
     def _ground(self) -> str:
         row, column = self._player
@@ -120,9 +123,9 @@ class FrozenLakeEnv(TaskEnv[Lake]):
 
     def _rows(self) -> list[str]:
         row, column = self._player
-        cells = [list(line) for line in self.task.rows]
-        cells[row][column] = {"_": "P", "O": "X", "G": "√"}[self._ground()]
-        return list(map("".join, cells))
+        rows = list(self.task.rows)
+        rows[row] = rows[row][:column] + _PLAYER_ON[rows[row][column]] + rows[row][column + 1 :]
+        return rows
 
 
 @functools.lru_cache(maxsize=64)

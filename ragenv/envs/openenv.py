@@ -6,10 +6,12 @@ import random
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from pydantic import Field
 
 from ragenv.chat.calls import CallError, is_call, read_call
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.core import StepResult
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.openenv_client import InvalidAction, OpenEnvClient, ServerSettings
 from ragenv.errors import Outage, UsageError, suggest
 from ragenv.splits import SPLITS, TEST_SEEDS, Split, split_of, split_version, task_id
@@ -53,12 +55,13 @@ class OpenEnvEnv(TaskEnv[_Start]):
     """Each episode holds one of the server's sessions. `options` are the fields of `OpenEnvOptions`."""
 
     blocking = True
-    task_count = None
+    count: int | None = None
 
     def __init__(
         self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
     ) -> None:
         super().__init__(split, render_mode)
+        self.tasks = self  # Only the server can pick a task, and that begins the episode.
         self._split = split or "train"
         self._options = settings = OpenEnvOptions.parse(options)
         self._client = OpenEnvClient(settings)
@@ -78,8 +81,8 @@ class OpenEnvEnv(TaskEnv[_Start]):
         if split and settings.held_out and not self._is_ragenv and split_version() > 1:
             self._keep_splits_apart()
 
-    def pick_task(self, seed: int | None, index: object) -> _Start:
-        sent = int(self.np_random.integers(TEST_SEEDS.start)) if seed is None else seed
+    def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> _Start:
+        sent = int(rng.integers(TEST_SEEDS.start)) if seed is None else seed
         if self._split == "test" and not self.has_splits:  # Or it would get validation's seeds.
             sent += TEST_SEEDS.start
         further_seeds = random.Random(sent)
@@ -105,6 +108,8 @@ class OpenEnvEnv(TaskEnv[_Start]):
             return f"error: {error}", 0.0, False, False, {"success": False, "valid": False}
         metadata = result.observation.get("metadata") or {}
         reward = float(result.reward or 0)
+        if self._is_ragenv:  # Whoever plays this environment charges its own format penalty.
+            reward -= metadata.get("format_penalty", 0.0)
         self._total += reward
         done = bool(result.done)
         won = done and bool(metadata.get("success", self._total > 0))
@@ -115,12 +120,12 @@ class OpenEnvEnv(TaskEnv[_Start]):
         info |= {"success": won, "metrics": numbers_in(metadata.get("metrics") or {})}
         return self._read(result.observation), reward, done and not truncated, truncated, info
 
-    def on_idle(self) -> None:
+    def end_episode(self) -> None:
         """Give the session back, so that another episode can have it."""
         self._client.end_session()
 
     def close(self) -> None:
-        self.on_idle()
+        self.end_episode()
 
     def _keep_splits_apart(self) -> None:
         """Unless the server has splits of its own, the hash of a task decides its split."""

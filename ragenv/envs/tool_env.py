@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from ragenv.chat.calls import CallError, is_call, read_call, without_answer_mark
 from ragenv.chat.reasoning import END_THINK, after_reasoning
 from ragenv.config.validation import Settings
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.core import StepResult
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.reward_functions import (
     BUILT_IN,
     RewardFunction,
@@ -101,9 +102,6 @@ class Grade(NamedTuple):
 
 class ToolEnv(TaskEnv[Problem]):
     """The base of QA, Calculator and CodeSandbox. An action is a tool call in JSON, or the answer."""
-
-    only_answers = False
-    """Whether every action is the final answer, even one that looks like a call."""
 
     asks_for_a_marked_answer = True
     """Whether the instructions ask for a box. If not, a reply without one is the answer as a whole."""

@@ -1,25 +1,29 @@
 """Policies that need no model: random play, the best fixed sequence, a lookup table, and the oracle."""
 
-import asyncio
 import functools
+import logging
 import random
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from statistics import fmean
 
 from ragenv.chat.calls import is_call
-from ragenv.config import EnvSettings
+from ragenv.config import EnvSettings, TurnSettings
 from ragenv.config.play import PlaySettings
+from ragenv.errors import UsageError
 from ragenv.evaluation import scores
-from ragenv.evaluation.blind import Plan, beam_search, outcome
-from ragenv.evaluation.lookup import LookupTable
+from ragenv.evaluation.blind import Plan, beam_search, plan_wins
 from ragenv.evaluation.seen import first_observation
 from ragenv.rollout import Episode
+from ragenv.rollout.game import Game
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.pool import EnvPool
-from ragenv.rollout.scripts import TextPlayer, oracle, portion
+from ragenv.rollout.scripts import TextPlayer, oracle
+from ragenv.runtime.threads import run_async
+
+logger = logging.getLogger(__name__)
 
 POLICIES = ("random", "blind", "lookup", "oracle")
 
@@ -32,61 +36,86 @@ _EPISODES_AT_ONCE = 256
 
 
 def has_valid_action(episodes: Sequence[Episode]) -> bool:
-    """Without one, the baseline that played them does not apply to their environment."""
+    """Whether any action was valid. A baseline that makes none does not apply to the environment."""
     return any(turn.outcome.valid for episode in episodes for turn in episode.turns)
+
+
+class LookupTable:
+    """The oracle's plan at each observation that it met. What this wins, a model can win by memory."""
+
+    def __init__(self, game: Game, seeds: Sequence[int]) -> None:
+        self.tasks = len(seeds)
+        self.plans = defaultdict[str, list[Plan]](list)
+        failures = []
+        for seed in seeds:
+            try:
+                game.reset(seed)
+                while not game.ending and (plan := game.solve()):
+                    self.plans[game.observation].append(tuple(plan))
+                    game.act(plan[0])
+            except UsageError:
+                raise
+            except Exception as error:  # As in an episode, a failure costs only its own task.
+                failures.append(error)
+        if failures:
+            logger.warning("%d of the lookup table's tasks failed: %r", len(failures), failures[0])
+
+    def actions(self, observation: str, count: int) -> Plan:
+        """The oracle's most common next `count` actions; none if it never met the observation."""
+        starts = Counter(plan[:count] for plan in self.plans.get(observation, ()))
+        return max(starts, key=starts.__getitem__, default=())
 
 
 class _TrainingPlans:
     """What the baselines learn from one tag's training tasks."""
 
-    def __init__(self, tag: str, settings: EnvSettings, lookup_tasks: int | None) -> None:
-        self._tag, self._settings, self._lookup_tasks = tag, settings, lookup_tasks
+    def __init__(
+        self, tag: str, settings: EnvSettings, turn: TurnSettings, lookup_tasks: int | None
+    ) -> None:
+        self._new_pool = functools.partial(EnvPool, tag, settings, "train")
+        self._turn, self._lookup_tasks = turn, lookup_tasks
 
     @functools.cached_property
     def solutions(self) -> list[Plan]:
         """The oracle's plans, without their tool calls."""
         plans = []
-        with closing(EnvPool(self._tag, self._settings, "train")) as pool:
-            env = pool.acquire()
-            for seed in self._seeds(pool):
-                env.reset(seed=seed)
-                plan = getattr(env.unwrapped, "solve", lambda: None)() or ()
-                plans.append(tuple(action for action in plan if not is_call(action)))
-            pool.release(env)
+        with self._open() as (pool, game):
+            for seed in _seeds(pool):
+                game.reset(seed)
+                plans.append(tuple(action for action in game.solve() or () if not is_call(action)))
         return list(filter(None, plans))
 
     @functools.cached_property
     def best(self) -> Plan:
         """The best of the oracle's commonest plans and, if actions are listed, of a beam search."""
-        with closing(EnvPool(self._tag, self._settings, "train")) as pool:
-            env = pool.acquire()
-            seeds = self._seeds(pool)
-            budget = self._settings.max_actions
-            commonest = Counter(self.solutions).most_common(_COMMON_PLANS)
-            plans = [plan[:budget] for plan, _ in commonest]
-            env.reset(seed=seeds[0])
-            actions = getattr(env.unwrapped, "actions", None)
-            if actions and not pool.is_slow:
-                plans.append(beam_search(env, _FIRST_SEED, tuple(actions), budget))
-            wins = {plan: sum(bool(outcome(env, seed, plan)) for seed in seeds) for plan in plans}
-            pool.release(env)
+        commonest = Counter(self.solutions).most_common(_COMMON_PLANS)
+        with self._open() as (pool, game):
+            seeds = _seeds(pool)
+            game.reset(seeds[0])
+            length = game.moves_left
+            plans = [plan[:length] for plan, _ in commonest]
+            if game.actions and not pool.is_slow:
+                plans.append(beam_search(game, _FIRST_SEED, game.actions, length))
+            wins = {plan: sum(bool(plan_wins(game, n, plan)) for n in seeds) for plan in plans}
         return max(wins, key=wins.__getitem__, default=())
 
     @functools.cached_property
     def table(self) -> LookupTable:
-        with closing(EnvPool(self._tag, self._settings, "train")) as pool:
+        with self._open() as (pool, game):
             count = self._lookup_tasks or (_SLOW_TASKS if pool.is_slow else _LOOKUP_TASKS)
-            seeds = self._seeds(pool, min(count, pool.task_count or count))
-            env = pool.acquire()
-            table = LookupTable(env, seeds, self._settings.max_actions)
-            pool.release(env)
-        return table
+            return LookupTable(game, _seeds(pool, min(count, pool.task_count or count)))
 
-    def _seeds(self, pool: EnvPool, count: int | None = None) -> range:
-        count = count or (_SLOW_TASKS if pool.is_slow else _TASKS)
-        seeds = range(_FIRST_SEED, _FIRST_SEED + count)
-        pool.prepare(seeds)
-        return seeds
+    @contextmanager
+    def _open(self) -> Iterator[tuple[EnvPool, Game]]:
+        with closing(self._new_pool()) as pool, closing(Game.stepwise(pool, self._turn)) as game:
+            yield pool, game
+
+
+def _seeds(pool: EnvPool, count: int | None = None) -> range:
+    count = count or (_SLOW_TASKS if pool.is_slow else _TASKS)
+    seeds = range(_FIRST_SEED, _FIRST_SEED + count)
+    pool.prepare(seeds)
+    return seeds
 
 
 class Baselines:
@@ -95,10 +124,11 @@ class Baselines:
         judge_decides = settings.judge is not None and settings.judge.success_at is not None
         self._apply = not (settings.has_own_agent or judge_decides)
         self._training = {
-            tag: _TrainingPlans(tag, env, lookup_tasks) for tag, env in settings.envs.items()
+            tag: _TrainingPlans(tag, env, settings.turn, lookup_tasks)
+            for tag, env in settings.envs.items()
         }
 
-    def agent(self, policy: str) -> TextPlayer:
+    def player(self, policy: str) -> TextPlayer:
         for training in self._training.values():  # Made now, and not in the middle of an episode.
             if policy == "blind":
                 _ = training.best
@@ -115,24 +145,24 @@ class Baselines:
     def play(self, make_instances: Callable[[], list[Instance]]) -> dict[str, list[Episode]]:
         """Each policy's episodes. A policy that makes no valid action is left out.
 
-        None is played if it would run the user's own agent, or need a judge's verdicts.
+        There are no baselines for the user's own agent, or where a judge decides what a success is.
         """
         played = {}
         for policy in POLICIES if self._apply else ():
-            agent = self.agent(policy)
+            player = self.player(policy)
             if policy == "lookup" and not any(each.table.plans for each in self._training.values()):
                 continue  # With no oracle, it is random play again.
             instances = make_instances()
             episodes = []
             for start in range(0, len(instances), _EPISODES_AT_ONCE):
                 batch = instances[start : start + _EPISODES_AT_ONCE]
-                episodes += asyncio.run(play_all(batch, agent))
+                episodes += run_async(play_all(batch, player))
             if has_valid_action(episodes):
                 played[policy] = episodes
         return played
 
     def figures(self, played: Mapping[str, Sequence[Episode]]) -> dict[str, scores.Figures]:
-        """Each policy's success. Lookup also says what its table is made of, and what it knows."""
+        """Each policy's success. Lookup adds the size of its table, and the share of tasks found in it."""
         figures = {policy: scores.success(episodes) for policy, episodes in played.items()}
         if "lookup" in played:
             tables = {tag: training.table for tag, training in self._training.items()}
@@ -146,7 +176,7 @@ class Baselines:
     async def _lookup(self, instance: Instance, seed: int) -> Sequence[str]:
         table = self._training[instance.slot.tag].table
         count = instance.game.actions_per_turn
-        known = portion(instance, table.actions(instance.game.observation, count))
+        known = instance.game.portion(table.actions(instance.game.observation, count))
         return known or await self._random(instance, seed)
 
     async def _random(self, instance: Instance, seed: int) -> Sequence[str]:
@@ -155,8 +185,10 @@ class Baselines:
             action for plan in self._training[instance.slot.tag].solutions for action in plan
         ]
         count = instance.game.actions_per_turn
-        return portion(instance, random.Random(seed).choices(options, k=count) if options else ())
+        return instance.game.portion(
+            random.Random(seed).choices(options, k=count) if options else ()
+        )
 
     async def _blind(self, instance: Instance, seed: int) -> Sequence[str]:
         done = sum(len(turn.outcome.proposed) for turn in instance.turns)
-        return portion(instance, self._training[instance.slot.tag].best[done:])
+        return instance.game.portion(self._training[instance.slot.tag].best[done:])

@@ -5,27 +5,30 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ragenv.rollout.actions import step_as_listed
-from ragenv.rollout.pool import Env
+from ragenv.rollout.game import Game, listed_spelling
 
 Plan = tuple[str, ...]
 
 _UNKNOWN, _WON, _LOST = -1, 0, 1
 
 
-def outcome(env: Env, seed: int, plan: Plan) -> bool | None:
-    """Whether the plan wins; None if the episode goes on after it."""
-    env.reset(seed=seed)
-    for action in plan:
-        *_, terminated, truncated, info = step_as_listed(env, action)
-        if terminated or truncated:
-            return bool(info.get("success"))
+def plan_wins(game: Game, seed: int, plan: Plan) -> bool | None:
+    """Whether the plan wins, whatever the game's limits. None if the episode goes on after it."""
+    game.reset(seed)
+    for written in plan:
+        if (action := listed_spelling(written, game.actions)) is not None:
+            game.step(action)
+        if game.ending:
+            return game.success
     return None
 
 
-def beam_search(env: Env, first_seed: int, actions: Sequence[str], length: int) -> Plan:
-    """Find the plan that wins most. `states[p, t]` is the state in which plan p leaves task t."""
-    graph = _Graph(env, actions)
+def beam_search(game: Game, first_seed: int, actions: Sequence[str], length: int) -> Plan:
+    """Find the plan that wins most. `game` must have been reset.
+
+    `states[p, t]` is the state in which plan p leaves task t.
+    """
+    graph = _Graph(game, actions)
     # Where equal states can be recognised, a wide beam meets few new ones.
     task_count, width = (1500, 2000) if graph.merges_states else (200, 6)
     starts = Counter(graph.state(seed, ()) for seed in range(first_seed, first_seed + task_count))
@@ -46,18 +49,17 @@ def beam_search(env: Env, first_seed: int, actions: Sequence[str], length: int) 
 class _Graph:
     """The states that have been met, by number. `_WON` and `_LOST` lead only to themselves."""
 
-    def __init__(self, env: Env, actions: Sequence[str]) -> None:
-        self._env, self._actions = env, actions
-        deterministic = getattr(env.unwrapped, "deterministic", True)
-        self.merges_states = bool(deterministic and getattr(env.unwrapped, "picture", ""))
+    def __init__(self, game: Game, actions: Sequence[str]) -> None:
+        self._game, self._actions = game, actions
+        self.merges_states = bool(game.env.deterministic and game.picture)
         self._numbers: dict[Hashable, int] = {}
         self._paths: dict[int, tuple[int, Plan]] = {}  # A seed and a plan that reach each state.
         self._next = [[_WON] * len(actions), [_LOST] * len(actions)]  # [state][action]
 
     def state(self, seed: int, plan: Plan) -> int:
-        if (won := outcome(self._env, seed, plan)) is not None:
+        if (won := plan_wins(self._game, seed, plan)) is not None:
             return _WON if won else _LOST
-        key = getattr(self._env.unwrapped, "picture", "") if self.merges_states else (seed, plan)
+        key = self._game.env.picture if self.merges_states else (seed, plan)
         if key not in self._numbers:
             self._numbers[key] = number = len(self._next)
             self._paths[number] = (seed, plan)

@@ -199,7 +199,7 @@ class Evaluation:
     ) -> AsyncIterator[Player]:
         who = self.player
         if who.policy:
-            yield baselines.agent(who.policy)
+            yield baselines.player(who.policy)
         elif who.api_base:
             if folder.path is None:
                 raise UsageError("An evaluation through an API needs a folder for its answers.")

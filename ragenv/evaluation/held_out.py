@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ragenv.config import EnvSettings
 from ragenv.endpoint.env import AgentTask
+from ragenv.envs.base import TaskEnv
 from ragenv.errors import UsageError
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
@@ -95,9 +96,8 @@ class HeldOut:
 
 
 def _read_split(pool: EnvPool, split: Split) -> _HeldOutSplit:
-    env = pool.acquire()
-    pool.release(env)
-    tasks = getattr(env.unwrapped, "tasks", None)
+    with pool.borrow() as env:
+        tasks = env.tasks if isinstance(env, TaskEnv) else None
     if isinstance(tasks, Listed):
         has_questions = isinstance(tasks.tasks[0], Problem | AgentTask)
         return _HeldOutSplit(pool, tasks.tasks, range(0 if has_questions else len(tasks.tasks)))

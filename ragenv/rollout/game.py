@@ -4,24 +4,39 @@ import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from ragenv.chat.calls import write_call
 from ragenv.chat.message import CUT_MARK, Message, ToolChoice
 from ragenv.config import TurnSettings
 from ragenv.core import TextEnv, declared
 from ragenv.errors import UsageError
-from ragenv.rollout.actions import listed_spelling
+from ragenv.rollout.contract import BadResult, checked_reset, checked_step
 from ragenv.rollout.episode import Ending, Outcome
 from ragenv.rollout.pool import Env, EnvPool
-from ragenv.rollout.results import BadResult, checked_reset, checked_step
 
 # Most turns of a game end in one of a few ways, and finding a record is quicker than making it.
 _shared_outcome = functools.lru_cache(maxsize=256)(Outcome)
 
 
+def listed_spelling(action: str, listed: Sequence[str] | None) -> str | None:
+    """`action` as it is listed, or None if it is not. An environment with no list takes anything.
+
+    Letter case and surrounding spaces do not matter, unless they tell two listed actions apart.
+    """
+    if listed is None or action in listed:
+        return action
+    if action.strip() in listed:
+        return action.strip()
+    wanted = action.strip().casefold()
+    return next((name for name in listed if name.strip().casefold() == wanted), None)
+
+
 class Game:
-    """Plays an environment from `pool`: matches actions, keeps the budgets, and gives penalties."""
+    """Plays an environment from `pool`: matches actions, keeps the budgets, and gives penalties.
+
+    An episode is `reset`, then `play` for each turn until `ending` is set, then `finish`.
+    """
 
     env: TextEnv
     """What the environment declares. Like the attributes below, it is set by `reset`."""
@@ -36,6 +51,8 @@ class Game:
     """With tools, what each action of the latest turn gave."""
     info: Mapping[str, Any]
     """From the latest reset or step."""
+    outcome: Outcome
+    """What came of the latest call of `act`."""
 
     def __init__(self, pool: EnvPool, rules: TurnSettings) -> None:
         self._pool, self.settings, self.rules = pool, pool.settings, rules
@@ -45,6 +62,16 @@ class Game:
         self._stepped: Env | None = None
         self._start_over()
 
+    @classmethod
+    def stepwise(cls, pool: EnvPool, turn: TurnSettings) -> Self:
+        """A game for a caller that sends one action at a time, to `act`.
+
+        Each action is a turn of its own, so there is a turn for each action that the rules allow.
+        """
+        rules = turn.updated(pool.settings.turn)
+        one_by_one = {"max_turns": rules.max_turns * rules.max_actions, "max_actions": 1}
+        return cls(pool, rules.updated(one_by_one))
+
     def _start_over(self) -> None:
         self.task_id: str | None = None
         self.seat: int | None = None
@@ -52,7 +79,7 @@ class Game:
         self.ending: Ending | None = None
         self.success = False
         self.metrics: dict[str, float] = {}
-        self.actions_left, self._turns_left = self.settings.max_actions, self.rules.max_turns
+        self.actions_left, self.turns_left = self.settings.max_actions, self.rules.max_turns
 
     def reset(self, seed: int | None, seating: dict[str, Any] | None = None) -> None:
         """Start an episode. In self-play, `seating` holds the environment's `seat` and `shared`."""
@@ -67,6 +94,7 @@ class Game:
             self._note_metrics()
         self.task_id = None if self.info.get("task_id") is None else str(self.info["task_id"])
         self._observe(observation)
+        self._draw()
         self.reference_answer = str(env.reference_answer or "")
         self.messages = tuple(Message.of(m["role"], m["content"]) for m in env.messages or ())
         own_instructions = "" if self.messages else self._text("instructions", env.instructions)
@@ -75,13 +103,27 @@ class Game:
         self._set_up_tools(env.tools)
 
     @property
+    def opening(self) -> str:
+        """After `reset`, the task as one text: the opening chat, or else the first observation."""
+        return "\n\n".join(message.text for message in self.messages) or self.observation
+
+    @property
+    def moves_left(self) -> int:
+        """How many more turns of one action each the episode can have."""
+        return 0 if self.ending else min(self.actions_left, self.turns_left)
+
+    @property
     def tool_choice(self) -> ToolChoice:
         """Whether the coming reply is read as a call, as the final answer, or as either."""
-        is_last = self._turns_left == 1 or self.actions_left == 1
+        is_last = self.turns_left == 1 or self.actions_left == 1
         if (self.rules.force_last_answer and is_last) or self.env.only_answers:
             return "none"
-        turns_played = self.rules.max_turns - self._turns_left
+        turns_played = self.rules.max_turns - self.turns_left
         return "expected" if turns_played < self.rules.min_turns else "auto"
+
+    def portion(self, plan: Sequence[str]) -> Sequence[str]:
+        """As much of a plan as fits in a turn. With tools that is one call, as the next may need it."""
+        return plan[: self.actions_per_turn if self.tools is None else 1]
 
     def play(self, actions: Sequence[str], cut_off: bool = False, text: str = "") -> Outcome:
         """Play one turn: the known actions of the reply `text`, while the episode lasts."""
@@ -113,6 +155,13 @@ class Game:
             return Outcome(*fields, tuple(result.text for result in results))
         return _shared_outcome(*fields)
 
+    def act(self, action: str) -> float:
+        """Play one action as a turn. Returns its reward with all penalties, or 0 after the end."""
+        if self.ending:
+            return 0.0
+        self.outcome = self.play([action], text=action)
+        return self.outcome.reward + self.outcome.penalty + (self.finish() if self.ending else 0.0)
+
     def penalty(self, cut_off: bool, is_malformed: bool) -> float:
         """What a reply costs, apart from the environment's own rewards."""
         if cut_off:
@@ -126,15 +175,16 @@ class Game:
 
     def catch_up(self) -> float:
         """In self-play, see what the other seats have done. Returns the reward that it brings."""
-        return self._take(self.env.catch_up(), "")
+        reward = self._take(self.env.catch_up(), "")
+        self._draw()
+        return reward
 
     def solve(self) -> list[str] | None:
         return self.env.solve()
 
     def finish(self) -> float:
-        """Free the episode's tools. Returns the penalty for an episode that met a limit."""
-        if self.tools is not None:
-            self.env.end_episode()
+        """Let the environment free what the episode holds. Returns the penalty for meeting a limit."""
+        self.env.end_episode()
         return 0.0 if self.ending is Ending.TERMINATED else self.rules.unfinished_penalty
 
     def close(self) -> None:
@@ -163,8 +213,9 @@ class Game:
 
     def _end_turn(self, results: tuple[Message, ...]) -> None:
         self.results = results
-        self._turns_left -= 1
-        if not self.ending and not (self.actions_left and self._turns_left):
+        self._draw()
+        self.turns_left -= 1
+        if not self.ending and not (self.actions_left and self.turns_left):
             self.ending = Ending.TURN_LIMIT if self.actions_left else Ending.ACTION_LIMIT
 
     def _take(self, result: Any, action: str) -> float:
@@ -196,9 +247,13 @@ class Game:
             failure = BadResult if self._pool.has_given_text else UsageError
             raise failure(f"{self.settings.id} must give text observations, not {kind}.")
         self._pool.has_given_text = True
-        self.observation, self.picture = observation, self._text("picture", self.env.picture)
+        self.observation = observation
         listed = self.env.actions
         self.actions = None if listed is None else tuple(listed)
+
+    def _draw(self) -> None:
+        """Note the picture. It can cost as much as a step, so this is done once for each turn."""
+        self.picture = self._text("picture", self.env.picture)
 
     def _text(self, name: str, value: object) -> str:
         if not isinstance(text := value or "", str):

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from ragenv.config import TurnSettings
 from ragenv.errors import Outage, UsageError
+from ragenv.rollout.contract import BadResult
 from ragenv.rollout.episode import Ending, Turn
 from ragenv.rollout.game import Game
 from ragenv.rollout.pool import EnvPool
-from ragenv.rollout.results import BadResult
 from ragenv.rollout.seats import Seats
 from ragenv.runtime.threads import in_thread
 from ragenv.user.tracebacks import with_user_frames

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +11,9 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from ragenv.config import EnvSettings
-from ragenv.core import declared
+from ragenv.core import TextEnv, declared
 from ragenv.errors import Outage, UsageError
-from ragenv.rollout.results import checked_reset
+from ragenv.rollout.contract import checked_reset
 from ragenv.splits import Split, using_split_version
 from ragenv.user.code import NO_MODULE, current_user_code, custom_argument
 from ragenv.user.imports import load_module, load_object
@@ -36,11 +36,11 @@ class EnvPool:
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
             raise UsageError(with_user_frames(f"envs.{tag}: {error}", error)) from error
         self.has_given_text = False
-        """Until then, an observation that is not text shows the wrong kind of environment."""
+        """An observation that is not text is a usage error before this is set, and an outage after."""
         first = declared(self._idle[0])
         self.threaded = bool(first.blocking) if settings.threaded is None else settings.threaded
         self.is_slow = self.threaded or bool(first.is_slow)
-        """Whether the baselines must make do with few tasks."""
+        """Whether to try only a few tasks where many would be better. See `TextEnv.is_slow`."""
         self.has_splits = bool(first.has_splits)
         self.task_count = first.task_count
         self.self_play_seats = first.self_play_seats
@@ -53,30 +53,42 @@ class EnvPool:
 
     def release(self, env: Env, reusable: bool = True) -> None:
         if reusable:
-            declared(env).on_idle()
             self._idle.append(env)
             return
         with contextlib.suppress(Exception, SystemExit):  # Its episode reports the first failure.
             env.close()
 
-    def prepare(self, seeds: Sequence[int]) -> None:
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[TextEnv]:
+        """An environment to look at, without its wrappers. To play one, use a `Game`."""
         env = self.acquire()
-        with contextlib.suppress(Outage):  # The episodes that it concerns will meet it again.
-            declared(env).prepare(seeds)
-        self.release(env)
+        try:
+            yield declared(env)
+        finally:
+            self.release(env)
+
+    def prepare(self, seeds: Sequence[int]) -> None:
+        # The episodes that an outage concerns will meet it again.
+        with self.borrow() as env, contextlib.suppress(Outage):
+            env.prepare(seeds)
 
     def peek(self, seed: int) -> tuple[str | None, str]:
-        """A task's name, if it has one, and its first observation. Its episode reports a failure."""
+        """A task's id, if it has one, and its first observation. Both are empty if `reset` fails."""
         env = self.acquire()
         try:
             observation, info = checked_reset(env.reset(seed=seed))
+            declared(env).end_episode()
         except UsageError:
             raise
-        except (Exception, SystemExit):
+        except (Exception, SystemExit):  # The task's episode will report it.
             self.release(env, reusable=False)
             return None, ""
         self.release(env)
         return None if info.get("task_id") is None else str(info["task_id"]), str(observation)
+
+    def refuse_self_play(self) -> None:
+        if self.self_play_seats > 1:
+            raise UsageError("Only ragenv's own trainer does self-play. Choose another opponent.")
 
     def close(self) -> None:
         while self._idle:

@@ -20,13 +20,7 @@ Script = Callable[[Instance, int], Awaitable[str | Sequence[str]]]
 
 async def oracle(instance: Instance, seed: int) -> Sequence[str]:
     plan = await instance.call(instance.game.solve)
-    return portion(instance, plan or [])
-
-
-def portion(instance: Instance, actions: Sequence[str]) -> Sequence[str]:
-    """As many of `actions` as fit in a turn. With tools that is one, as the next may need its result."""
-    game = instance.game
-    return actions[: game.actions_per_turn if game.tools is None else 1]
+    return instance.game.portion(plan or [])
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Serves one of ragenv's environments in OpenEnv's protocol, with OpenEnv's own server."""
 
 import functools
+import json
 import uuid
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from pydantic import Field
@@ -12,10 +13,11 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ragenv.config.play import PlaySettings
-from ragenv.rollout.direct import DirectPlay
+from ragenv.rollout.episode import Ending
+from ragenv.rollout.game import Game
 from ragenv.rollout.pool import EnvPool
 from ragenv.server.app import refusal_of
-from ragenv.splits import Split
+from ragenv.splits import SPLITS, Split
 from ragenv.user.code import UserCode, current_user_code
 
 
@@ -35,10 +37,10 @@ class _Served(Environment):  # type: ignore[misc]
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, start: Callable[[Split], DirectPlay], user_code: UserCode) -> None:
+    def __init__(self, start: Callable[[Split], Game], user_code: UserCode) -> None:
         super().__init__()
         self._start, self._user_code = start, user_code
-        self._play: DirectPlay | None = None
+        self._game: Game | None = None
         self._state = State()
 
     @property
@@ -48,55 +50,62 @@ class _Served(Environment):  # type: ignore[misc]
     def reset(
         self, seed: int | None = None, episode_id: str | None = None, split: Split = "train"
     ) -> RagenvObservation:
-        if split not in get_args(Split):
+        if split not in SPLITS:
             raise ValueError("split must be train, val or test.")
         self.close()
         with self._user_code.active():
-            self._play = self._start(split)
-            text, info = self._play.reset(seed)
+            self._game = game = self._start(split)
+            game.reset(seed)
         self._state = State(episode_id=episode_id or uuid.uuid4().hex)
-        return self._observation(self._play, text, metadata={"task_id": info.get("task_id")})
+        return _observation(game, game.opening, metadata={"task_id": game.task_id})
 
     def step(self, action: RagenvAction, timeout_s: float | None = None) -> RagenvObservation:
-        if self._play is None:
+        if (game := self._game) is None:
             raise ValueError(
                 "Reset first. Only a WebSocket session keeps its episode between calls."
             )
+        was_over = game.ending is not None
         with self._user_code.active():
-            text, reward, terminated, truncated, info = self._play.step(action.action)
+            reward = game.act(action.action)
         self._state.step_count += 1
-        metadata = {key: bool(info[key]) for key in ("valid", "effective") if key in info}
-        details = metadata | {
-            "success": bool(info.get("success")),
-            "truncated": truncated,
-            "metrics": {name: float(value) for name, value in info.get("metrics", {}).items()},
+        metadata: dict[str, Any] = {
+            "success": game.success,
+            "truncated": game.ending not in (None, Ending.TERMINATED),
+            "metrics": game.metrics,
         }
-        done = terminated or truncated
-        return self._observation(self._play, text, reward=reward, done=done, metadata=details)
+        if not was_over:
+            metadata["valid"] = bool(game.outcome.valid)
+            metadata["effective"] = bool(game.outcome.effective)
+            metadata["format_penalty"] = game.outcome.penalty
+        done = game.ending is not None
+        return _observation(game, game.observation, reward=reward, done=done, metadata=metadata)
 
     def close(self) -> None:
-        play, self._play = self._play, None
-        if play is not None:
-            play.close()
+        game, self._game = self._game, None
+        if game is not None:
+            game.close()
 
-    def _observation(self, play: DirectPlay, text: str, **fields: Any) -> RagenvObservation:
-        return RagenvObservation(
-            text=text,
-            instructions=play.instructions,
-            actions=play.actions,
-            tools=play.tools,
-            **fields,
-        )
+
+def _observation(game: Game, text: str, **fields: Any) -> RagenvObservation:
+    return RagenvObservation(
+        text=text,
+        instructions=game.instructions,
+        actions=None if game.actions is None else list(game.actions),
+        tools=None if game.tools is None else list(map(json.loads, game.tools)),
+        **fields,
+    )
 
 
 def make_app(settings: PlaySettings, sessions: int, token: str | None) -> ASGIApp:
     tag = settings.only_tag()
     pool_of = functools.cache(functools.partial(EnvPool, tag, settings.envs[tag]))
 
-    def start(split: Split) -> DirectPlay:
-        return DirectPlay(pool_of(split), settings.turn)
+    def start(split: Split) -> Game:
+        return Game.stepwise(pool_of(split), settings.turn)
 
-    start("train").close()  # A bad setting is an error now, and not for the first client.
+    pool_of(
+        "train"
+    ).refuse_self_play()  # A bad setting is an error now, and not for the first client.
     factory = functools.partial(_Served, start, current_user_code())
     app = create_fastapi_app(factory, RagenvAction, RagenvObservation, max_concurrent_envs=sessions)
 

@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ragenv.chat.message import Message
+from ragenv.envs.textworld.env import TextWorldEnv
 from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout import Ending, EnvStateManager, Episode, Turn
 from ragenv.rollout.episode import Outcome
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
-from ragenv.rollout.scripts import TokenPlayer, oracle, portion, transcribe
+from ragenv.rollout.scripts import TokenPlayer, oracle, transcribe
 from ragenv.rollout.state_manager import name_by_seed
 from ragenv.rollout.storage import from_record
 from ragenv.runtime.threads import run_async
@@ -153,16 +154,14 @@ class Demonstrations:
     def _games(self, rows: Sequence[TableRow]) -> Iterator[_Replay]:
         """meow-tea-taro's rows, which name a TextWorld game and give its commands."""
         for tag, pool in self._tasks.pools.items():
-            env = pool.acquire()
-            pool.release(env)
-            seed_of = getattr(env.unwrapped, "seed_of", None)
-            if seed_of is None:
-                continue
+            with pool.borrow() as env:
+                if not isinstance(env, TextWorldEnv):
+                    continue
             for row in rows:
                 prefix, number, response = map(row.find, ("task_prefix", "instance_id", "response"))
                 if None in (prefix, response) or not str(number).isdigit():
                     raise row.missing("task_prefix, whole instance_id or response")
-                if (seed := seed_of(prefix, int(number))) is not None:
+                if (seed := env.seed_of(prefix, int(number))) is not None:
                     commands = [command.strip() for command in str(response).split("<|im_end|>")]
                     yield _Replay(tag, seed, None, [command for command in commands if command])
 
@@ -174,7 +173,7 @@ class Demonstrations:
             if replay.texts:
                 return replay.texts[min(len(turns), len(replay.texts) - 1)]
             done = sum(len(turn.outcome.executed) for turn in turns)
-            return portion(instance, replay.actions[done:])
+            return instance.game.portion(replay.actions[done:])
 
         for tag, pool in self._tasks.pools.items():
             pool.prepare([replay.env_seed for replay in replays if replay.tag == tag])

@@ -24,7 +24,7 @@ def test_the_adapter_ignores_actions_after_the_end(level):
 def test_not_playing_is_no_better_than_losing():
     env = ragenv.trl_factory("textarena/TicTacToe-v0")()
     env.reset(seed=0)
-    assert env.get_reward() == -1
+    assert env.get_reward() == -1.2  # A loss by two invalid moves, with their format penalties.
     with pytest.raises(UsageError, match="own trainer does self-play"):
         ragenv.trl_factory("tictactoe")()
 

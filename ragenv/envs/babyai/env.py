@@ -7,8 +7,9 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from ragenv.config.validation import Settings
+from ragenv.core import StepResult
 from ragenv.envs.babyai.view import describe
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.own_globals import OwnGlobals
 from ragenv.errors import UsageError, require, suggest
 from ragenv.splits import Split

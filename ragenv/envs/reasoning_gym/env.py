@@ -11,7 +11,8 @@ from pydantic import Field, NonNegativeInt
 from ragenv.chat.calls import without_answer_mark
 from ragenv.chat.reasoning import after_reasoning
 from ragenv.config.validation import Names, Settings
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.core import StepResult
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.reasoning_gym.library import Entry, QuestionGenerator, names
 from ragenv.splits import Split, task_id
 from ragenv.tasks.answers import tagged_answer

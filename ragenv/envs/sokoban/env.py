@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ragenv.config.validation import Settings
+from ragenv.core import StepResult
 from ragenv.envs import coordinates
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.sokoban import views
-from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board
+from ragenv.envs.sokoban.board import DIRECTIONS, Board
 from ragenv.envs.sokoban.generator import BoardGenerator, generated
 from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.sokoban.search import solve
@@ -128,7 +129,7 @@ class SokobanEnv(TaskEnv[Board]):
 
     @property
     def picture(self) -> str:  # type: ignore[override]
-        return views.as_grid(NOTATION, "", self.board)
+        return views.picture(self.board)
 
 
 @functools.lru_cache(maxsize=4096)  # The episodes of a group keep meeting the same positions.

@@ -40,10 +40,15 @@ def in_coordinates_and_grid(symbols: str, board: Board) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
+def picture(board: Board) -> str:
+    return "\n".join(board.rows())
+
+
+@functools.lru_cache(maxsize=4096)
 def as_grid(symbols: str, gap: str, board: Board) -> str:
     """One symbol per cell. With a space as the gap, tokenizers give each cell its own token."""
-    table = str.maketrans(NOTATION, symbols)
-    return "\n".join(gap.join(row.translate(table)) for row in board.rows())
+    rows = picture(board).translate(str.maketrans(NOTATION, symbols)).split("\n")
+    return "\n".join(map(gap.join, rows))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ragenv.config.validation import Settings
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.core import StepResult
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.textarena.games import GameSpec, find_game
 from ragenv.envs.textarena.match import MOVE_LIST, Match
 from ragenv.envs.textarena.opponents import ModelOpponent, make_opponent
@@ -66,7 +67,6 @@ class TextArenaEnv(TaskEnv[SeededTask]):
         self._opponent = make_opponent(fixed)
         self.blocking = isinstance(fixed, ModelOpponent)
         self.self_play_seats = self._game.players if plays_itself else 1
-        """In training, this many episodes share each game."""
         self.has_splits = _starts_differ(self._game)
         whole_game = SeededTask(task_id(self._game.id), seed=0)
         self.tasks = _starts(self._game, split) if self.has_splits else Listed([whole_game])
@@ -75,7 +75,6 @@ class TextArenaEnv(TaskEnv[SeededTask]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
-        """In self-play, `options` hold this episode's `seat`, and a dict that all the seats share."""
         given = options or {}
         self._shared: dict[str, Match] | None = given.get("shared")
         self._seed = seed
@@ -113,12 +112,10 @@ class TextArenaEnv(TaskEnv[SeededTask]):
         return observation, reward, terminated, truncated, info | {"valid": is_valid}
 
     @property
-    def is_waiting(self) -> bool:
-        """In self-play, whether it is another episode's turn."""
+    def is_waiting(self) -> bool:  # type: ignore[override]
         return self._match.rewards is None and self._match.seat != self._seat
 
     def catch_up(self) -> StepResult:
-        """The result of the moves since this seat's last observation, in the form that `step` gives."""
         rewards = self._match.rewards
         reward = 0.0 if rewards is None or self._is_paid else rewards[self._seat]
         self._is_paid = rewards is not None
@@ -130,7 +127,6 @@ class TextArenaEnv(TaskEnv[SeededTask]):
         return self._observe(), reward, rewards is not None, False, info
 
     def forfeit(self) -> None:
-        """In self-play, end the game because the seat whose turn it is has left."""
         self._match.forfeit()
 
     def _start_alone(self, seed: int) -> None:

@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from ragenv.config.validation import Settings
 from ragenv.console.progress import progress_bar
-from ragenv.envs.base import StepResult, TaskEnv
+from ragenv.core import StepResult
+from ragenv.envs.base import TaskEnv
 from ragenv.envs.textworld import challenges, games
 from ragenv.envs.textworld.commands import BadCommand, clean
 from ragenv.envs.textworld.games import GameFile

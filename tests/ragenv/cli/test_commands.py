@@ -84,11 +84,11 @@ def test_help_does_not_load_torch(command):
     [
         ("global", "seeding", "second time"),
         ("hash", "seeding", "new process"),
-        ("number", "text", "must be strings"),
+        ("number", "text", "must give text"),
         ("number", "gymnasium", "observation space"),
         ("raises", "junk", "raises ValueError"),
         ("easy", "junk", "win at once"),
-        ("nan", "rewards", "reward nan"),
+        ("nan", "rewards", "is nan"),
         ("oracle", "oracle", "does not end in"),
         ("splits", "splits", "held-out tasks are among"),
     ],

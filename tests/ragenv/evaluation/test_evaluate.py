@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -16,7 +15,7 @@ from ragenv.config import StreamSettings
 from ragenv.config.loader import parse_overrides
 from ragenv.config.resolve import play_settings
 from ragenv.evaluation import scores
-from ragenv.evaluation.blind import beam_search, outcome
+from ragenv.evaluation.blind import beam_search, plan_wins
 from ragenv.evaluation.evaluate import PlayerSettings
 from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
@@ -24,7 +23,7 @@ from ragenv.rollout import EnvStateManager, read_episodes
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
 from ragenv.splits import task_id
 from tests.runs import train
-from tests.scripted import BARE, run, scripted_env
+from tests.scripted import BARE, game_of, run, scripted_env
 
 GAMES = "options.instance_ids={train: [1, 2], test: [3, 5]}"
 
@@ -96,14 +95,16 @@ def test_the_oracle_wins_every_deterministic_environment(evaluate, env):
 
 @pytest.mark.slow
 def test_the_blind_search_finds_the_best_of_all_move_strings():
-    env = gym.make("ragenv/Sokoban-v0", solution_length=(1, 4))
-    env.reset(seed=0)
-    moves = env.unwrapped.actions
+    game = game_of("ragenv/Sokoban-v0", solution_length=(1, 4))
+    game.reset(0)
+    moves = game.actions
 
     def wins(plan):
-        return sum(bool(outcome(env, seed, plan)) for seed in range(1500))
+        return sum(bool(plan_wins(game, seed, plan)) for seed in range(1500))
 
-    assert wins(beam_search(env, 0, moves, 3)) == max(map(wins, itertools.product(moves, repeat=3)))
+    assert wins(beam_search(game, 0, moves, 3)) == max(
+        map(wins, itertools.product(moves, repeat=3))
+    )
 
 
 def test_baselines_stand_beside_a_result_and_can_be_compared(evaluate):

@@ -6,9 +6,10 @@ import pytest
 import ragenv
 import ragenv_train
 from ragenv import TextEnv, UsageError
-from ragenv.evaluation.lookup import LookupTable
+from ragenv.evaluation.baselines import LookupTable
 from ragenv.evaluation.seen import SEEN_FILE, Seen
 from tests.runs import call_train, metrics
+from tests.scripted import game_of
 
 
 class Parity(TextEnv):
@@ -34,21 +35,23 @@ class Parity(TextEnv):
         return "Done.", float(won), True, False, {"success": won}
 
 
-def test_the_table_gives_the_oracles_most_common_action():
-    class Hidden(Parity):
-        def reset(self, **keywords):
-            return "?", super().reset(**keywords)[1]
+class Hidden(Parity):
+    def reset(self, **keywords):
+        return "?", super().reset(**keywords)[1]
 
-    table = LookupTable(Hidden(), seeds=[0, 1, 3], max_actions=1)
+
+class Fragile(Parity):
+    def solve(self):
+        return {0: ["even"], 2: ["even"]}[self.number]
+
+
+def test_the_table_gives_the_oracles_most_common_action():
+    table = LookupTable(game_of(f"{__name__}:Hidden"), seeds=[0, 1, 3])
     assert (table.actions("?", 1), table.actions("!", 1)) == (("odd",), ())
 
 
 def test_a_task_that_fails_costs_the_table_only_that_task(caplog):
-    class Fragile(Parity):
-        def solve(self):
-            return {0: ["even"], 2: ["even"]}[self.number]
-
-    assert set(LookupTable(Fragile(), seeds=range(3), max_actions=1).plans) == {"0", "2"}
+    assert set(LookupTable(game_of(f"{__name__}:Fragile"), seeds=range(3)).plans) == {"0", "2"}
     assert "1 of the lookup table's tasks failed: KeyError(1)" in caplog.text
 
 

@@ -17,7 +17,9 @@ from openenv.core.generic_client import GenericEnvClient
 
 import ragenv
 from ragenv import UsageError
+from ragenv.server.openenv_app import make_app
 from tests.runs import call_train
+from tests.same_moves import CASES, settings_for
 from tests.servers import ask, tool_server
 
 
@@ -94,9 +96,12 @@ class Counting(Environment):
         return Echo(echoed=text[:9], length=len(text), reward=len(text) / 10, done=self.steps == 2)
 
 
-@contextlib.contextmanager
 def serving(action, sessions, kind=Counting, observation=Echo):
-    app = create_fastapi_app(kind, action, observation, max_concurrent_envs=sessions)
+    return running(create_fastapi_app(kind, action, observation, max_concurrent_envs=sessions))
+
+
+@contextlib.contextmanager
+def running(app):
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
@@ -106,6 +111,28 @@ def serving(action, sessions, kind=Counting, observation=Echo):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@pytest.mark.parametrize(("env", "moves", "score", "wins"), CASES.values(), ids=CASES)
+def test_our_server_pays_what_training_does(env, moves, score, wins):
+    with (
+        running(make_app(settings_for(env, moves), 2, None)) as url,
+        GenericEnvClient(url).sync() as client,
+    ):
+        client.reset(seed=0)
+        results = [client.step({"action": move}) for move in moves]
+    assert sum(result.reward for result in results) == score
+    assert [result.done for result in results] == [False] * (len(moves) - 1) + [True]
+    assert results[-1].metadata["success"] == wins
+
+
+def test_our_client_does_not_pay_our_servers_format_penalty_as_well_as_its_own():
+    with running(make_app(settings_for("Sums", []), 2, None)) as url:
+        env = gym.make("ragenv/OpenEnv-v0", url=url)
+        env.reset(seed=0)
+        _, reward, _, _, info = env.step('{"name": "abacus", "arguments": {}}')
+        env.close()
+    assert (reward, info["valid"]) == (0, False)
 
 
 def test_we_train_on_their_server_although_it_has_few_sessions(tmp_path):
