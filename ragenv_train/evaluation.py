@@ -13,7 +13,6 @@ from ragenv.files.runs import write_vocabulary
 from ragenv.rollout import Sampling
 from ragenv.rollout.players import Player, SamplingPlayer
 from ragenv_train import export
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.config.stored import find_prompt_format
 from ragenv_train.learner.networks import load_policy
@@ -51,9 +50,7 @@ def open_player(
     with _as_model(str(player.model)) as model, hardware.tuned_process():
         settings = _run_settings(play, model, dict(player.local))
         tokenizer, context = load_context(settings)
-        engine = make_engine(
-            settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
-        )
+        engine = make_engine(settings, lambda: load_policy(settings.model, settings.seed))
         with contextlib.closing(engine):
             yield SamplingPlayer(context, engine, Sampling(player.temperature))
     if folder is not None:

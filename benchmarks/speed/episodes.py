@@ -15,7 +15,6 @@ from benchmarks.speed.peers import llama_server, vllm_cpu
 from benchmarks.speed.peers.episodes import REPLY_TOKENS, Completion, Player, Turn, play
 from benchmarks.speed.work import Done, Skipped
 from ragenv.rollout import Request, Sampling
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.models.loading import load_model
@@ -24,9 +23,7 @@ from ragenv_train.samplers.replica import make_engine
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     settings, seeds = _settings(args), itertools.count()
-    engine = make_engine(
-        settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
-    )
+    engine = make_engine(settings, lambda: load_policy(settings.model, settings.seed))
 
     async def sample(prompt: list[int]) -> Completion:
         request = Request(tuple(prompt), REPLY_TOKENS, Sampling(), next(seeds), frozenset())

@@ -11,7 +11,6 @@ import torch
 from benchmarks.speed.models import PLAIN_SAMPLING, run_settings
 from benchmarks.speed.work import Done
 from ragenv.rollout import Request, Sampling
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.models.loading import load_model
 from ragenv_train.samplers.replica import make_engine
@@ -23,9 +22,7 @@ PROMPT = torch.randint(100, 600, (315,), generator=torch.Generator().manual_seed
 
 def ragenv(args: argparse.Namespace) -> Iterator[Done]:
     settings = run_settings(args)
-    engine = make_engine(
-        settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
-    )
+    engine = make_engine(settings, lambda: load_policy(settings.model, settings.seed))
 
     async def sample(first_seed: int) -> int:
         # A new first token leaves nothing to reuse from the last repeat.

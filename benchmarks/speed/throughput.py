@@ -14,7 +14,6 @@ import numpy as np
 from benchmarks.speed.models import require_gpu, run_settings
 from benchmarks.speed.work import Done
 from ragenv.rollout import Request, Sampling
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.learner.networks import load_policy
 from ragenv_train.samplers.replica import make_engine
 
@@ -33,9 +32,7 @@ def eager(args: argparse.Namespace) -> Iterator[Done]:
 def _rounds(args: argparse.Namespace, eager: bool) -> Iterator[Done]:
     require_gpu()
     settings = run_settings(args, {"sampler": {"eager": eager}})
-    engine = make_engine(
-        settings.part(EngineSettings), lambda: load_policy(settings.model, settings.seed)
-    )
+    engine = make_engine(settings, lambda: load_policy(settings.model, settings.seed))
 
     async def sample(requests: list[Request]) -> int:
         replies = await asyncio.gather(*map(engine.sample, requests))

@@ -1,6 +1,5 @@
 """The settings of the models and of where they run."""
 
-from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -117,21 +116,6 @@ class SamplerSettings(Settings):
     """Make vLLM sleep during updates and give back its memory, if it shares the learner's GPU."""
     seconds: Annotated[PositiveFloat, Needs("sampler.url")] = 600.0
     """How many seconds a vLLM server may take to answer one request."""
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    """What a sampling engine needs of a run's settings."""
-
-    model: ModelSettings
-    sampler: SamplerSettings
-    seed: int
-    longest_context: int
-
-    @property
-    def shares_gpu(self) -> bool:
-        """Whether the sampler and a learner are on the same GPU."""
-        return self.model.device == "cuda" and not (self.sampler.replicas or self.sampler.url)
 
 
 class ClusterSettings(Settings):

@@ -56,9 +56,10 @@ def resolve(
         settings, notes = validate(RunSettings, merge(stored), stored.user, _CONFLICTS)
     elif trained:
         notes += format_changes(trained, settings.context)
-    notes += settings.without_effect(
-        flatten(given if "format_version" in layers.user else layers.user)
+    file = (
+        Layers({}, {}) if "format_version" in layers.user else read_config(config, settings.profile)
     )
+    notes += settings.without_effect(flatten(outline(file, given).user))
     for key, reference in settings.typed_secrets().items():
         notes.append(f"{key} seems to hold a secret, so it is stored as {reference}.")
     for note in notes:

@@ -1,7 +1,6 @@
 """Every setting of a training run."""
 
-import dataclasses
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -40,7 +39,6 @@ from ragenv_train.config.models import (
     ActorSettings,
     ClusterSettings,
     CriticSettings,
-    EngineSettings,
     LoraSettings,
     ModelSettings,
     SamplerSettings,
@@ -51,11 +49,6 @@ from ragenv_train.config.play import (
     RefillSettings,
     SelfPlaySettings,
 )
-
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-Part = TypeVar("Part", bound="DataclassInstance")
 
 
 class TrainSettings(StreamSettings):
@@ -188,10 +181,6 @@ class RunSettings(StorableSettings):
     sampler: SamplerSettings = SamplerSettings()
     cluster: ClusterSettings = ClusterSettings()
 
-    def part(self, kind: type[Part]) -> Part:
-        """The settings of one part of the trainer. `kind` is a dataclass that names those it needs."""
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
-
     @property
     def headline(self) -> str:
         recipe = f", with the recipe {self.recipe}" if self.recipe else ""
@@ -220,7 +209,8 @@ class RunSettings(StorableSettings):
 
     @property
     def sampler_shares_gpu(self) -> bool:
-        return self.part(EngineSettings).shares_gpu
+        """Whether the sampler and a learner are on the same GPU."""
+        return self.model.device == "cuda" and not (self.sampler.replicas or self.sampler.url)
 
     @property
     def sampler_shares_weights(self) -> bool:

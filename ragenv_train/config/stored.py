@@ -4,7 +4,6 @@ import contextlib
 import re
 from pathlib import Path
 
-from ragenv.config.api_model import OPENAI_KEY
 from ragenv.config.loader import Layer, Reference, merge, read_layer, section
 from ragenv.config.presets import Layers
 from ragenv.config.references import dotted, leaves, unresolved
@@ -23,7 +22,6 @@ _REACHES_OUTSIDE = re.compile(
     r"|judge\.(url|key_variable)|checkpoints\.repo|wandb\.mode",
     re.DOTALL,
 )
-_HARMLESS = (("judge.key_variable", OPENAI_KEY), ("wandb.mode", "offline"))
 _MAY_BE_CODE = ("filter.rank", "advantage.estimator", "loss.policy")
 
 
@@ -35,7 +33,7 @@ def resumed(folder: Path, user: Layer, fresh: RunSettings) -> Layers | None:
     """
     if (file := _config_of_run(folder)) is None:
         return None
-    stored = read_layer(file)
+    stored = completed(read_layer(file))
     if stored.get("env") != fresh.env:
         return None  # The checkpoint refuses that.
     for name in ("cluster", "sampler", "model", "update"):
@@ -44,12 +42,12 @@ def resumed(folder: Path, user: Layer, fresh: RunSettings) -> Layers | None:
             key: value for key, value in kept if not _OF_THE_MACHINE.fullmatch(f"{name}.{key}")
         }
     merged = dict(leaves(unresolved(completed(merge([stored, user])))))
-    as_stored, as_used = dict(leaves(fresh.stored())), dict(leaves(fresh.model_dump(mode="json")))
+    confirmed = [*leaves(fresh.stored()), *leaves(fresh.model_dump(mode="json"))]
     unconfirmed = [
         dotted(path)
         for path, value in leaves(unresolved(stored))
-        if path in merged and merged[path] == value and _needs_consent(dotted(path), value)
-        if value not in (as_stored.get(path), as_used.get(path))
+        if _needs_consent(dotted(path), value) and (path, value) not in confirmed
+        if path in merged and merged[path] == value  # Otherwise the user has replaced it.
     ]
     if unconfirmed:
         raise UsageError(
@@ -90,5 +88,5 @@ def _config_of_run(folder: Path) -> Path | None:
 def _needs_consent(key: str, value: object) -> bool:
     if key in _MAY_BE_CODE and not str(value).isidentifier():
         return True
-    is_set = value is not None and (key, value) not in _HARMLESS
-    return isinstance(value, Reference) or (is_set and bool(_REACHES_OUTSIDE.fullmatch(key)))
+    reaches_outside = _REACHES_OUTSIDE.fullmatch(key) and (key, value) != ("wandb.mode", "offline")
+    return isinstance(value, Reference) or bool(reaches_outside)

@@ -9,7 +9,7 @@ from ragenv.rollout.state_manager import groups_per_tag
 from ragenv_train.algorithms.estimators import ESTIMATORS
 from ragenv_train.algorithms.filters import FILTERS
 from ragenv_train.algorithms.losses import POLICY_LOSSES
-from ragenv_train.config.models import CriticSettings, EngineSettings
+from ragenv_train.config.models import CriticSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan import hardware
 from ragenv_train.samplers.replica import choose_engine
@@ -23,7 +23,7 @@ def fill_in(settings: RunSettings) -> RunSettings:
     model = model.updated({"dtype": hardware.choose_dtype(model)})
     settings = settings.model_copy(update={"model": model, "critic": _with_head(settings.critic)})
 
-    sampler = settings.sampler.updated({"engine": choose_engine(settings.part(EngineSettings))})
+    sampler = settings.sampler.updated({"engine": choose_engine(settings)})
     if sampler.engine == "torch":
         sampler = sampler.updated({"tensor_parallel": 1})
     if sampler.tensor_parallel > 1 and not (settings.uses_ray or sampler.url):

@@ -7,7 +7,6 @@ import logging
 
 import torch
 
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan.memory import Memory, Shapes, estimate_memory, has_unknown_gpu
 from ragenv_train.samplers.cache_size import bytes_per_token, cache_tokens
@@ -71,7 +70,7 @@ class _Card:
         self._shapes = Shapes.of(settings)
         config = self._shapes.sampler.model.config
         self._token_bytes = bytes_per_token(config, settings.model)
-        self._most_cache = cache_tokens(config, settings.part(EngineSettings))
+        self._most_cache = cache_tokens(config, settings)
         least_cache = max(1, int(_LEAST_CACHE_SHARE * total / self._token_bytes))
         self._least_cache = min(self._most_cache, least_cache)
 

@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 import torch
 from torch import nn
 
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.logprobs import LOGITS_PER_CHUNK
 from ragenv_train.learner.networks import Networks, build_networks
@@ -156,7 +155,7 @@ def _torch_sampler(shapes: Shapes, settings: RunSettings) -> dict[str, float]:
     if model.device == "cpu":
         memory["prepacked matrices"] = sum(getattr(*matrix).nbytes for matrix in matrices(copy))
     if sampler.cache_tokens or not has_unknown_gpu(settings):
-        tokens = cache_tokens(config, settings.part(EngineSettings))
+        tokens = cache_tokens(config, settings)
         memory["full cache"] = tokens * bytes_per_token(config, model)
     return memory
 

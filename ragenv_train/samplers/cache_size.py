@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ragenv_train.config.models import EngineSettings, ModelSettings
+from ragenv_train.config.models import ModelSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.samplers.prefix_cache import PLAN_SHARE
 
 _CPU_BYTES = 2.5 * 2**30
@@ -21,7 +22,7 @@ def bytes_per_token(config: Any, model: ModelSettings) -> float:
     return float(keys_and_values * (1 + PLAN_SHARE) + config.hidden_size * torch.float32.itemsize)
 
 
-def cache_tokens(config: Any, settings: EngineSettings) -> int:
+def cache_tokens(config: Any, settings: RunSettings) -> int:
     model, sampler = settings.model, settings.sampler
     if sampler.cache_tokens:
         return sampler.cache_tokens

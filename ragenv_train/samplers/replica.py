@@ -10,7 +10,7 @@ import torch
 from ragenv.errors import missing_extra
 from ragenv.rollout import Reply, Request
 from ragenv_train import kernels
-from ragenv_train.config.models import EngineSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.deferred import read_in
 from ragenv_train.models.fallback import Unsuitable, attempt
 from ragenv_train.models.loading import load_tokenizer
@@ -64,7 +64,7 @@ class Replica:
             self._admitting.set()
 
 
-def choose_engine(settings: EngineSettings) -> str:
+def choose_engine(settings: RunSettings) -> str:
     installed = importlib.util.find_spec("vllm") is not None
     if settings.sampler.url:
         return "vllm"
@@ -76,7 +76,7 @@ def choose_engine(settings: EngineSettings) -> str:
 
 
 def make_engine(
-    settings: EngineSettings, policy: Callable[[], Policy], own_weights: bool = False
+    settings: RunSettings, policy: Callable[[], Policy], own_weights: bool = False
 ) -> Engine:
     """Only the torch engine calls `policy`. It shares an fp32 policy unless `own_weights` is set."""
     tokenizer = load_tokenizer(settings.model.name, settings.model.subfolder)
@@ -95,7 +95,7 @@ def make_engine(
     return _torch_engine(settings, model.to(torch.device(settings.model.device)), tokenizer.decode)
 
 
-def _torch_engine(settings: EngineSettings, policy: Policy, decode: Decode) -> Engine:
+def _torch_engine(settings: RunSettings, policy: Policy, decode: Decode) -> Engine:
     """The paged engine where it runs and passes its check, and otherwise the plain one."""
     sampler = settings.sampler
     limits = {

@@ -13,7 +13,7 @@ from ragenv.chat.message import Ids
 from ragenv.config.resolve import RANDOM_MODELS
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout import Reply, Request
-from ragenv_train.config.models import EngineSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import load_config, load_model, source_of
 from ragenv_train.models.probe import PROBE_IDS
 from ragenv_train.models.weights import Weights
@@ -27,7 +27,7 @@ Completion = tuple[list[int], list[float]]  # Tokens, and their log-probs.
 
 
 class VllmBase:
-    def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
         self._stop_rule = StopRule(tokenizer.decode)
         self._config = load_config(settings.model.name, settings.model.subfolder)
         if getattr(self._config, "quantization_config", None):
@@ -82,7 +82,7 @@ class VllmBase:
             shutil.copymode(self._folder / "config.json", path)  # safetensors ignores the umask.
         return str(self._folder)
 
-    def _model_source(self, settings: EngineSettings, tokenizer: Any) -> str:
+    def _model_source(self, settings: RunSettings, tokenizer: Any) -> str:
         """The model in a form that vLLM can load: a name, or a folder."""
         name, subfolder = source_of(settings.model.name), settings.model.subfolder
         if name in RANDOM_MODELS:

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from ragenv.chat.message import Ids
 from ragenv.errors import Outage, RunError, UsageError, first_line, require
-from ragenv_train.config.models import EngineSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
 
@@ -20,7 +20,7 @@ _WITHOUT_VLLM = "sampler.engine=torch needs no vLLM."
 
 
 class VllmEngine(VllmBase):
-    def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
         super().__init__(settings, tokenizer)
         sampler = settings.sampler
         self._in_process = sampler.tensor_parallel == 1

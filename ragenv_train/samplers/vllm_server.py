@@ -9,7 +9,7 @@ from ragenv.chat.message import Ids
 from ragenv.errors import Outage, UsageError
 from ragenv.runtime.http import HttpClient, HttpError
 from ragenv.runtime.secrets import bearer_if_set
-from ragenv_train.config.models import EngineSettings
+from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import context_limit
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
@@ -21,7 +21,7 @@ _HOW_TO_START = "Start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode proces
 
 
 class VllmServer(VllmBase):
-    def __init__(self, settings: EngineSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
         super().__init__(settings, tokenizer)
         url = urlsplit(str(settings.sampler.url))
         self._name = f"The vLLM server at {url.netloc}"
@@ -75,7 +75,7 @@ class VllmServer(VllmBase):
                 "sampler.weights_folder, and on this process's umask."
             ) from error
 
-    def _checked_model(self, settings: EngineSettings, tokenizer: Any) -> str:
+    def _checked_model(self, settings: RunSettings, tokenizer: Any) -> str:
         """The server's name for the model, once its tokenizer and its context length fit."""
         served = self._call("/v1/models").get("data") or [{}]
         wanted = settings.sampler.served_model or settings.model.name

@@ -8,7 +8,6 @@ import torch
 from ragenv.rollout import Episode, Sampler
 from ragenv.rollout.state_manager import Task
 from ragenv.runtime.threads import in_thread
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import load_policy
@@ -30,7 +29,7 @@ class LocalBackend(Backend):
         )
         self._needs_copy = not settings.sampler_shares_weights
         policy = load_policy(settings.model, settings.seed)
-        engine = make_engine(settings.part(EngineSettings), lambda: policy, self._needs_copy)
+        engine = make_engine(settings, lambda: policy, self._needs_copy)
         self.replica = Replica(engine)
         try:
             engine.rest()

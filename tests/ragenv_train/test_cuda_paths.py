@@ -12,7 +12,6 @@ import torch
 
 from ragenv.chat.grammar import ActionGrammar
 from ragenv.rollout import Request, Sampling
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.probe import probe
@@ -97,7 +96,7 @@ def test_the_learner_with_settings_that_no_preset_has(on_device, recipe):
 
 def check_sampler(config):
     """After new weights arrive from the host, replies have plain transformers' log-probs."""
-    settings = run_settings(*ON_CUDA).part(EngineSettings)
+    settings = run_settings(*ON_CUDA)
     engine = make_engine(settings, lambda: small_policy(dtype=torch.bfloat16, seed=1, **config))
     model = small_model(**config)
     engine.rest()

@@ -12,7 +12,6 @@ from transformers import LlamaConfig
 
 from ragenv.rollout import Request, Sampling
 from ragenv_train.cli import main
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import load_config
 from ragenv_train.models.probe import probe
 from ragenv_train.plan.memory import estimate_memory
@@ -130,7 +129,7 @@ def test_the_estimate_for_a_sampler_whose_cache_overflows(saved, monkeypatch, sh
     actor = make_actor(SamplerActor)
 
     async def sample():
-        await actor.start(settings.part(EngineSettings))
+        await actor.start(settings)
         await asyncio.gather(*map(actor.sample, requests))
 
     with counted_bytes(settings.model.name) as count:

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from ragenv.rollout import Episode, Reply, Request, Sampler
 from ragenv.rollout.state_manager import Task
 from ragenv.user.code import UserCode
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import load_policy
@@ -106,11 +105,11 @@ class LearnerActor(Actor):
 
 
 class SamplerActor(Actor):
-    async def start(self, settings: EngineSettings) -> None:
+    async def start(self, settings: RunSettings) -> None:
         keeps_a_copy = settings.model.dtype != "float32"
         load = functools.partial(load_policy, settings.model, settings.seed, deferred=keeps_a_copy)
         self._replica = Replica(make_engine(settings, load))
-        self._hands_back_memory = settings.shares_gpu and settings.sampler.engine == "torch"
+        self._hands_back_memory = settings.sampler_shares_gpu and settings.sampler.engine == "torch"
 
     async def sample(self, request: Request) -> Reply:
         return await self._replica.sample(request)

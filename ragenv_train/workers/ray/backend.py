@@ -12,7 +12,6 @@ from ragenv.rollout import Episode, Reply, Request, Sampler
 from ragenv.rollout.state_manager import Task
 from ragenv.runtime.threads import run_async
 from ragenv.user.code import current_user_code
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan.placement import Needs
 from ragenv_train.play.environments import Environments
@@ -144,8 +143,7 @@ class RayBackend(Backend):
             )
             rendezvous = f"tcp://{host}:{ranks[0].free_port}"
         # vLLM measures the free memory when it starts, so it goes before the learner.
-        engine = settings.part(EngineSettings)
-        await self._all(actor.start.remote(engine) for actor in self._samplers)
+        await self._all(actor.start.remote(settings) for actor in self._samplers)
         await self.rest()
         starts = [actor.start.remote(settings) for actor in self._env_workers]
         for rank, actor in enumerate(self._learners):

@@ -138,6 +138,7 @@ def test_validation_plays_the_training_tags_unless_told_otherwise():
         ("recipe=small_ppo+grop", "Unknown recipe 'grop'. Did you mean 'grpo'"),
         ("recipe=no.yaml", "Cannot read no.yaml"),
         ("env=null", "--env"),
+        ("env=agent turn.min_turns=1", "turn.min_turns cannot be set"),
         ("profile=cloud", "Known: gpu, laptop, tiny"),
         ("actor.lrr=1", "Unknown setting 'actor.lrr'. Did you mean 'actor.lr'"),
         ("acter.lr=1", "Did you mean 'actor.lr'"),

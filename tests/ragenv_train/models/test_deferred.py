@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.learner import state
 from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.networks import load_policy
@@ -137,5 +136,5 @@ def test_a_bf16_sampler_never_holds_the_model_in_fp32(deep_model):
     settings = run_settings(f"model.name={name}", "model.dtype=bfloat16", "sampler.engine=torch")
     actor = make_actor(actors.SamplerActor)
     with counted_bytes(name) as count:
-        asyncio.run(actor.start(settings.part(EngineSettings)))
+        asyncio.run(actor.start(settings))
     assert model_bytes / 2 < count.left <= count.peak < 0.75 * model_bytes

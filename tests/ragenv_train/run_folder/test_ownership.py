@@ -122,6 +122,8 @@ def test_a_run_goes_on_with_what_it_stored_and_what_is_given():
     "stored",
     [
         "envs.sokoban.options.levels=theirs.txt",
+        "options.split=null",
+        "wandb.mode=online",
         "filter.rank=run/theirs.py:rank",
         "checkpoints.repo=them/theirs",
         "judge={url: 'http://127.0.0.1:9/v1', model: m, rubric: r}",
@@ -131,10 +133,11 @@ def test_a_run_goes_on_with_what_it_stored_and_what_is_given():
 def test_what_reaches_outside_is_not_taken_from_a_folder_alone(stored):
     path = Path(shutil.copytree(STORED / "ppo", "run"), "config.yaml")
     path.write_text(yaml.safe_dump(merge([read_layer(path), parse_overrides([stored])])))
-    with pytest.raises(UsageError, match=f"has {stored.partition('=')[0]}.* give that again"):
+    with pytest.raises(UsageError, match=f"has .*{stored.partition('=')[0]}.* give that again"):
         settings(f"env=sokoban {BEGAN}")
     again = resolve(None, parse_overrides(["env=sokoban", *BEGAN.split(), stored]), bool)
-    assert again.stored()["envs"] == resolve(path, {"out": "run"}, bool).stored()["envs"]
+    trusted = resolve(path, {"out": "run"}, bool)
+    assert again.stored()["envs"] == trusted.stored()["envs"] and again.kl.target == 0.1
 
 
 def test_a_releases_run_is_found_although_its_preset_now_has_another_model():

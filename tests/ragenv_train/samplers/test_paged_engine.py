@@ -12,7 +12,6 @@ pytest.importorskip("triton")
 
 from ragenv.chat.grammar import ActionGrammar
 from ragenv.rollout import Request, Sampling, Stop
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.kernels import drawing, paged_attention, paged_cache
 from ragenv_train.models.lora import add_adapter
 from ragenv_train.models.policy import Policy
@@ -183,7 +182,7 @@ def test_resting_frees_the_cache(tokenizer):
 
 def chosen_engine(*overrides, **config):
     settings = run_settings("sampler.engine=torch", "sampler.cache_tokens=512", *overrides)
-    return make_engine(settings.part(EngineSettings), lambda: small_policy(**config))
+    return make_engine(settings, lambda: small_policy(**config))
 
 
 @pytest.mark.usefixtures("fast_paths")

@@ -16,7 +16,6 @@ import torch
 
 from ragenv import Outage, RunError
 from ragenv.rollout import Request, Sampling, Stop
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.models.loading import load_model
 from ragenv_train.models.probe import probe_plain_model
 from ragenv_train.models.weights import plain_weights
@@ -136,7 +135,7 @@ def test_converted_weights_arrive_and_the_whole_context_is_usable(tmp_path, monk
         through_transformers(monkeypatch)
     dtype = "bfloat16" if family == "qwen3_5" else "float32"  # Its kernels have no fp32.
     settings = run_settings(f"model.name={tmp_path}/old", f"model.dtype={dtype}", *SMALL, *ENGINE)
-    with contextlib.closing(make_engine(settings.part(EngineSettings), None)) as engine:
+    with contextlib.closing(make_engine(settings, None)) as engine:
         with pytest.raises(RunError, match="nats away"):
             asyncio.run(SyncCheck(settings.model)([engine], expected))
         engine.load(plain_weights(new))
@@ -157,7 +156,7 @@ def test_the_learner_never_runs_vllms_compiled_code(tmp_path, monkeypatch):
     model, seen = load_model(folder), set()
     expected = probe_plain_model(model)
     settings = run_settings(f"model.name={folder}", *SMALL, *ENGINE, "sampler.eager=false")
-    with contextlib.closing(make_engine(settings.part(EngineSettings), None)) as engine:
+    with contextlib.closing(make_engine(settings, None)) as engine:
         [decoder] = engine._llm.apply_model(lambda vllms: vllms.model)
         plain_code = model.model.forward.__code__
 

@@ -14,7 +14,6 @@ from ragenv.config.loader import parse_overrides
 from ragenv.config.resolve import TINY
 from ragenv.rollout import Request, Sampling, Stop
 from ragenv_train.cli import main
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.config.resolve import resolve
 from ragenv_train.models.loading import load_config, load_model
 from ragenv_train.models.weights import plain_weights
@@ -76,7 +75,7 @@ def open_workers(model, *overrides):
 
 def open_engine(model, *overrides):
     settings = run_settings(f"model.name={model}", "sampler.engine=vllm", *overrides)
-    return contextlib.closing(make_engine(settings.part(EngineSettings), None))
+    return contextlib.closing(make_engine(settings, None))
 
 
 def nudge(learner, size):

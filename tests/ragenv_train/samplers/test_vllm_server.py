@@ -10,7 +10,6 @@ import pytest
 
 from ragenv import Outage
 from ragenv.rollout import Request, Sampling
-from ragenv_train.config.models import EngineSettings
 from ragenv_train.samplers.vllm_server import VllmServer
 from tests.models import run_settings
 from tests.servers import stand_in
@@ -30,7 +29,7 @@ def client_of(complete, tokenizer, *overrides):
         return 200, {"data": [{"id": "tiny"}], "tokens": tokens}
 
     with stand_in(answer) as url:
-        settings = run_settings(f"sampler.url={url}", *overrides).part(EngineSettings)
+        settings = run_settings(f"sampler.url={url}", *overrides)
         with contextlib.closing(VllmServer(settings, tokenizer)) as client:
             yield client
 

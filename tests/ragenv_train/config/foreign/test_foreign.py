@@ -124,6 +124,7 @@ def test_an_override_reaches_what_refers_to_it_and_ours_and_theirs_mix(caplog):
     )
     assert [found[key] for key in keys] == ["mine", "bi_level_gae", 0.003, 8, 0.5, 2]
     assert "passes are sized by update.micro_batch_tokens: " in caplog.text
+    assert "has no effect" not in caplog.text  # That warning is for native keys.
 
 
 @pytest.mark.parametrize(
