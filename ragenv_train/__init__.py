@@ -16,7 +16,6 @@ from ragenv.files.runs import read_metrics
 from ragenv.files.text import check_size
 from ragenv.rollout import Episode
 from ragenv.rollout.pool import EnvPool
-from ragenv.runtime.threads import outside_event_loop
 from ragenv.tasks import tables
 from ragenv.user.code import UserCode
 
@@ -106,7 +105,7 @@ def train(
             on_step(step)
         return step._stopped
 
-    with UserCode().active() as user_code, outside_event_loop():
+    with UserCode().active() as user_code:
         given = flags.as_settings(train, keywords)
 
         def resolved(given: Layer) -> "RunSettings":

@@ -24,7 +24,6 @@ from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import PLAN, read_played
 from ragenv.rollout import Episode
-from ragenv.runtime.threads import outside_event_loop
 from ragenv.splits import Split, task_id
 from ragenv.user.code import UserCode, current_user_code
 
@@ -91,7 +90,7 @@ def evaluate(
     `settings` takes dotted or nested keys. `env` may be an environment class.
     """
     keywords = flags.check_keywords(evaluate, locals())
-    with UserCode().active(), outside_event_loop():
+    with UserCode().active():
         return _evaluate(SimpleNamespace(**keywords), flags.as_settings(evaluate, keywords))
 
 

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import logging
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -116,27 +116,3 @@ def _cancel_all(loop: asyncio.AbstractEventLoop) -> set[asyncio.Task[Any]]:
     for task in tasks:
         task.cancel()
     return tasks
-
-
-@contextlib.contextmanager
-def outside_event_loop() -> Iterator[None]:
-    """Let the block run event loops of its own, even if one is running, as in a notebook.
-
-    The running loop waits for the block in any case, so it is set aside until the block ends. A
-    second thread would not do: only the main thread receives Ctrl-C.
-    """
-    outer_loop = asyncio._get_running_loop()
-    if outer_loop is None:
-        yield
-        return
-    outer_task = asyncio.current_task()
-    if outer_task is not None:
-        asyncio._leave_task(outer_loop, outer_task)
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio.set_event_loop(outer_loop)
-        asyncio._set_running_loop(outer_loop)
-        if outer_task is not None:
-            asyncio._enter_task(outer_loop, outer_task)
