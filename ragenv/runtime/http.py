@@ -13,7 +13,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import urlsplit
 
 import httpx
@@ -157,12 +157,13 @@ class HttpClient:
 
 def retrying(retries: int, should_retry: Callable[[HttpError], bool]) -> Callable[[F], F]:
     """A decorator for a plain or async function that makes a request."""
-    return tenacity.retry(
+    decorator = tenacity.retry(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, HttpError) and should_retry(e)),
         stop=tenacity.stop_after_attempt(1 + retries),
         wait=_pause,
         reraise=True,
     )
+    return cast(Callable[[F], F], decorator)
 
 
 def is_loopback(url: str) -> bool:

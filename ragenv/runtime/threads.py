@@ -66,16 +66,17 @@ class EventLoop:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """The result of `work`. If it fails or is interrupted, all other tasks are cancelled."""
-        return self._call(_run_or_cancel_all, self._runner, work)
+        runner = self._runner
+        return self._call(lambda: _run_or_cancel_all(runner, work))
 
     def close(self) -> None:
         self._call(self._runner.close)
 
-    def _call(self, function: Callable[..., T], *args: Any) -> T:
+    def _call(self, function: Callable[[], T]) -> T:
         if running_loop() is None:
-            return function(*args)
+            return function()
         loop = self._runner.get_loop()
-        call = start_thread(function, *args)
+        call = start_thread(function)
         try:
             return call.result()
         except KeyboardInterrupt:  # Only the main thread receives it.
