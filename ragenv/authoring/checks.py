@@ -260,7 +260,8 @@ def _play_oracle(game: Game, plan: Sequence[str] | None) -> float:
     """The oracle's return. As in training, it is asked anew in each turn."""
     total = 0.0
     while plan:
-        outcome = game.play(game.portion(plan))
+        actions = game.portion(plan)
+        outcome = game.play(actions, text="\n".join(actions))
         total += outcome.reward + outcome.penalty
         plan = None if game.ending else game.solve()
     return total + game.finish()

@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ragenv.errors import Outage
 
-class BadResult(Exception):
+
+class BadResult(Outage):
     """The environment broke Gymnasium's contract. The message says how."""
 
 

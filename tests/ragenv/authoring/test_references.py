@@ -79,3 +79,14 @@ def test_check_and_eval_play_the_oracle_alike(tmp_path, monkeypatch, capsys, per
     capsys.readouterr()
     main(["eval", "--env", env, turn, "--policy", "oracle", "--out", str(tmp_path / "out")])
     assert ("100" in capsys.readouterr().out.partition("%")[0]) == wins
+
+
+def reads_the_last_message(data_source, solution_str, ground_truth, extra_info, messages):
+    return float(ground_truth in messages[-1]["content"])
+
+
+def test_a_reward_function_is_shown_the_oracles_reply_in_a_check(monkeypatch):
+    monkeypatch.setattr(checks, "_CHECKS", ("oracle",))
+    options = {"reward_function": f"{__name__}:reads_the_last_message"}
+    [finding] = checks.check("sums", EnvSettings(id="ragenv/Calculator-v0", options=options), 2)
+    assert finding.detail == "it wins 2 of 2, with a mean return of 1"
