@@ -17,6 +17,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,7 +28,7 @@ from weakref import WeakKeyDictionary
 
 import openai
 
-from ragenv.endpoint.processes import MARK_VARIABLE, kill_tree, watched_mark
+from ragenv.endpoint.processes import MARK_VARIABLE, kill_marked, kill_tree, watched_mark
 from ragenv.errors import Outage, UsageError, first_in_group
 from ragenv.runtime.http import NO_TLS
 from ragenv.runtime.threads import in_thread, start_thread
@@ -39,10 +40,10 @@ from ragenv.user.tracebacks import with_frames, with_user_frames
 logger = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_LOOP_TO_ANSWER = 2
+_SECONDS_BETWEEN_SWEEPS = 5
 _PROCESS_TYPES = (subprocess.Popen, asyncio.subprocess.Process)
 
 _with_own_loops: WeakKeyDictionary[UserCode, bool] = WeakKeyDictionary()
-_playing: set["_RunningFunction"] = set()
 _episode_threads: ContextVar[set[int]] = ContextVar("episode_threads")
 
 
@@ -83,8 +84,39 @@ def _client(is_async: bool, url: str, key: str, max_connections: int) -> Any:
     return openai.OpenAI(http_client=openai.DefaultHttpxClient(**http), **options)
 
 
+class _Marks:
+    """Numbers the calls of agents, and gives each new process the latest call's number as its mark.
+
+    A process with the mark 5 was started by call 5 or an earlier one. It is killed once those have ended.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._playing: set[int] = set()
+        self._last_sweep = 0.0
+
+    def begin(self) -> int:
+        self._count += 1
+        self._playing.add(self._count)
+        os.environ[MARK_VARIABLE] = f"{watched_mark()}-{self._count}"
+        return self._count
+
+    def end(self, number: int) -> None:
+        self._playing.discard(number)
+        if not self._playing:
+            os.environ[MARK_VARIABLE] = ""
+        elif time.monotonic() < self._last_sweep + _SECONDS_BETWEEN_SWEEPS:
+            return
+        self._last_sweep = time.monotonic()
+        start, oldest = f"{watched_mark()}-", min(self._playing, default=self._count + 1)
+        kill_marked(lambda mark: mark.startswith(start) and int(mark.removeprefix(start)) < oldest)
+
+
+_marks = _Marks()
+
+
 class _RunningFunction:
-    """One call of the agent. While any is under way, each new process gets the agents' mark."""
+    """One call of the agent."""
 
     def __init__(self) -> None:
         self._outcome: Future[Any] = Future()
@@ -92,8 +124,7 @@ class _RunningFunction:
         self._threads: set[int] = set()
         """The ids of the threads that work for this episode alone."""
         self.result = asyncio.wrap_future(self._outcome)
-        _playing.add(self)
-        os.environ[MARK_VARIABLE] = watched_mark()
+        self._number = _marks.begin()
 
     async def explain_hang(self, message: str) -> str | None:
         raise NotImplementedError
@@ -102,9 +133,7 @@ class _RunningFunction:
         self.result.cancel()
         if not self._outcome.done():
             _kill_awaited_processes(self._frames())
-        _playing.discard(self)
-        if not _playing:
-            os.environ[MARK_VARIABLE] = ""
+        _marks.end(self._number)
 
     def _frames(self) -> list[FrameType]:
         """Where the agent is now, from its outermost call inwards."""

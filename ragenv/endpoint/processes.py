@@ -1,4 +1,4 @@
-"""Ends the processes that agents have started when ragenv ends, even by SIGKILL.
+"""Ends the processes that agents have started, even if ragenv itself gets SIGKILL.
 
 Each of them inherits a variable that marks it. A process that gets SIGKILL cannot clean up, so this
 file also runs as a small program, the watcher. When the pipe from ragenv closes, it kills every
@@ -12,6 +12,7 @@ import secrets
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 
 import psutil
 
@@ -22,7 +23,7 @@ _watchers: list[subprocess.Popen[bytes]] = []  # Dropping one would close its pi
 
 @functools.cache
 def watched_mark() -> str:
-    """The value of `MARK_VARIABLE` for this process's agents. The first call starts the watcher."""
+    """The start of `MARK_VARIABLE` for this process's agents. The first call starts the watcher."""
     mark = secrets.token_hex(8)
     watcher = subprocess.Popen(
         [sys.executable, "-P", __file__, mark],
@@ -50,12 +51,17 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _watch(mark: str) -> None:
-    sys.stdin.read()
+def kill_marked(has_ended: Callable[[str], bool]) -> None:
+    """Kill each process whose mark belongs to an agent that has ended."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(MARK_VARIABLE) == mark:
+            if process.pid != os.getpid() and has_ended(process.environ().get(MARK_VARIABLE, "")):
                 kill_tree(process.pid)
+
+
+def _watch(mark: str) -> None:
+    sys.stdin.read()
+    kill_marked(lambda found: found.startswith(mark))
 
 
 if __name__ == "__main__":

@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 
 from ragenv.config import TurnSettings
 from ragenv.errors import Outage, UsageError
-from ragenv.rollout.contract import BadResult
 from ragenv.rollout.episode import Ending, Turn
 from ragenv.rollout.game import Game
 from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.seats import Seats
-from ragenv.runtime.threads import in_thread
+from ragenv.runtime.threads import in_callers_thread, in_thread
 from ragenv.user.tracebacks import with_user_frames
 
 T = TypeVar("T")
@@ -57,7 +56,7 @@ class Instance:
         seconds = self.game.settings.seconds
         try:
             if not self._is_threaded:
-                return method(*args)
+                return in_callers_thread(method, *args)
             self._in_call = True
             async with asyncio.timeout(seconds) as limit:
                 return await in_thread(self._call_in_thread, method, *args)
@@ -66,7 +65,7 @@ class Instance:
         except (Exception, SystemExit) as error:
             if self._is_threaded and limit.expired():
                 raise Outage(f"A call took over {seconds:g} s.") from None
-            if isinstance(error, Outage | BadResult):
+            if isinstance(error, Outage):
                 raise Outage(str(error)) from error
             cause = f"{type(error).__name__}: {error}"
             if isinstance(error, SystemExit):

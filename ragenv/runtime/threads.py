@@ -7,17 +7,20 @@ never calls `asyncio.run`. It calls `run_async`, which uses a second thread if i
 import asyncio
 import contextlib
 import contextvars
-import logging
+import functools
+import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent import futures
 from typing import Any, TypeVar
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
-_SECONDS_BEFORE_ADVICE = 2
+_Job = tuple[futures.Future[Any], Callable[[], Any]]
+_Jobs = queue.SimpleQueue[_Job | None]
+"""The calls that a loop in a second thread hands back. None only wakes the thread that waits."""
+
+_jobs_of_caller = contextvars.ContextVar[_Jobs | None]("jobs_of_caller", default=None)
 
 
 def start_thread(function: Callable[..., T], *args: Any) -> futures.Future[T]:
@@ -35,6 +38,18 @@ def start_thread(function: Callable[..., T], *args: Any) -> futures.Future[T]:
     context = contextvars.copy_context()  # It holds the user's settings and logged metrics.
     threading.Thread(target=context.run, args=[run], name="ragenv", daemon=True).start()
     return future
+
+
+def in_callers_thread(function: Callable[..., T], *args: Any) -> T:
+    """Call `function` in the thread that waits for the event loop, which is usually this one.
+
+    The user's code may need that thread, as signals and SQLite's connections do.
+    """
+    if (jobs := _jobs_of_caller.get()) is None:
+        return function(*args)
+    future: futures.Future[T] = futures.Future()
+    jobs.put((future, functools.partial(contextvars.copy_context().run, function, *args)))
+    return future.result()
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
@@ -61,8 +76,9 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._jobs = _Jobs()
         self.was_abandoned = False
-        """Whether Ctrl-C ended the wait for a task that is still running in a second thread."""
+        """Whether a second Ctrl-C ended the wait for a task that still runs in a second thread."""
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """The result of `work`. If it fails or is interrupted, all other tasks are cancelled."""
@@ -75,25 +91,42 @@ class EventLoop:
     def _call(self, function: Callable[[], T]) -> T:
         if running_loop() is None:
             return function()
-        loop = self._runner.get_loop()
-        call = start_thread(function)
+        loop, jobs = self._runner.get_loop(), self._jobs
+        context = contextvars.copy_context()
+        context.run(_jobs_of_caller.set, jobs)
+        call = context.run(start_thread, function)
+        call.add_done_callback(lambda _: jobs.put(None))
+        job = None
         try:
-            return call.result()
+            while not call.done():
+                if job := jobs.get():
+                    _do(*job)
         except KeyboardInterrupt:  # Only the main thread receives it.
-            if not call.done():
-                loop.call_soon_threadsafe(_cancel_unless_done, call, loop)
-                self._wait_or_abandon(call)
+            loop.call_soon_threadsafe(_cancel_unless_done, call, loop)
+            self._cancel_jobs(job, call)
             raise
+        return call.result()
 
-    def _wait_or_abandon(self, call: futures.Future[Any]) -> None:
+    def _cancel_jobs(self, job: _Job | None, call: futures.Future[Any]) -> None:
+        """Cancel the `job` that was interrupted, and all further ones, until `call` has ended."""
         try:
-            if futures.wait([call], _SECONDS_BEFORE_ADVICE).not_done:
-                logger.warning("Waiting for the work under way. Interrupt again to leave it.")
-                futures.wait([call])
+            while not call.done():
+                if job and not job[0].done():
+                    job[0].set_exception(asyncio.CancelledError())
+                job = self._jobs.get()
         except KeyboardInterrupt:
-            self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+            self._runner, self._jobs = asyncio.Runner(loop_factory=asyncio.new_event_loop), _Jobs()
             self.was_abandoned = True
             raise
+
+
+def _do(future: futures.Future[Any], function: Callable[[], Any]) -> None:
+    try:
+        future.set_result(function())
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def _run_or_cancel_all(runner: asyncio.Runner, work: Coroutine[Any, Any, T]) -> T:

@@ -1,11 +1,11 @@
-"""Training inside a running event loop, as in a notebook, where episodes play in a second thread."""
+"""Training inside a running event loop, as in a notebook."""
 
+import sqlite3
 import threading
 
 import pytest
 
 import ragenv
-from ragenv.runtime import threads
 from ragenv_train.run_folder.checkpoints import Checkpoints
 from tests.ragenv.runtime.test_threads import in_a_notebook, press_ctrl_c
 from tests.runs import call_train, weights
@@ -32,20 +32,25 @@ def env_that_calls(function, at_step):
     return Env
 
 
-def test_an_interrupt_saves_the_last_step_even_if_an_environment_hangs(tmp_path, monkeypatch):
+def test_an_interrupt_saves_the_last_step_even_if_an_environment_hangs(tmp_path):
     def hang():
         press_ctrl_c()
         release.wait(60)
 
-    def train(name, function):
-        return call_train(tmp_path / name, LISTED, env=env_that_calls(function, 20), steps=2).out
+    def train(name, function, at_step=20):
+        return call_train(
+            tmp_path / name, LISTED, env=env_that_calls(function, at_step), steps=2
+        ).out
 
     release = threading.Event()
-    monkeypatch.setattr(threads, "_SECONDS_BEFORE_ADVICE", 0)
-    monkeypatch.setattr(threads.logger, "warning", press_ctrl_c)  # As the warning advises.
     with pytest.raises(KeyboardInterrupt):
         in_a_notebook(lambda: train("run", hang))
     release.set()
     assert Checkpoints(tmp_path / "run").latest().state.step == 1
-    resumed = in_a_notebook(lambda: train("run", lambda: None))
+    database = sqlite3.connect(":memory:")  # Only the thread that opened it may use it.
+    answers = []
+    resumed = in_a_notebook(
+        lambda: train("run", lambda: answers.extend(database.execute("SELECT 1")), 1)
+    )
+    assert answers == [(1,)]
     assert weights(resumed) == weights(train("script", lambda: None))

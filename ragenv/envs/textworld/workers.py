@@ -92,6 +92,7 @@ class Worker:
         self._connection, worker_end = multiprocessing.Pipe()
         packages = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
         variables = _VARIABLES | {"TMPDIR": self._scratch.name, "PYTHONPATH": packages}
+        variables["RAGENV_AGENT_MARK"] = ""  # It must outlast any agent that is playing now.
         with worker_end:
             self.process = subprocess.Popen(
                 [*self._command, str(worker_end.fileno()), self._scratch.name],

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import signal
 import threading
+import time
 
 import pytest
 
-from ragenv.runtime import threads
-from ragenv.runtime.threads import EventLoop, run_async
+from ragenv.runtime.threads import EventLoop, in_callers_thread, run_async
 
 
 def in_a_notebook(cell):
@@ -61,13 +61,13 @@ def test_ctrl_c_cancels_every_task_and_the_loop_can_be_used_again(call):
     assert call(cell) == "saved"
 
 
-def test_a_second_ctrl_c_leaves_a_task_that_hangs(monkeypatch):
-    monkeypatch.setattr(threads, "_SECONDS_BEFORE_ADVICE", 0)
-    monkeypatch.setattr(threads.logger, "warning", press_ctrl_c)
+def test_a_second_ctrl_c_leaves_a_task_that_hangs():
     release = threading.Event()
 
     async def hang():
-        await asyncio.sleep(0.05)
+        with contextlib.suppress(asyncio.CancelledError):
+            in_callers_thread(lambda: (press_ctrl_c(), release.wait(60)))
+        time.sleep(0.2)
         press_ctrl_c()
         release.wait(60)
 
