@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ragenv.config.families import FAMILIES
 from ragenv.config.loader import PRESETS, Layer, merge, names_in, nest, read_files, read_layer
+from ragenv.config.settings import EnvSettings
 from ragenv.errors import UsageError, suggest
 
 PROFILES, RECIPES = PRESETS / "profiles", PRESETS / "recipes"
@@ -47,7 +48,7 @@ def read_task(env: str) -> Layer:
     if gymnasium_id := _GYMNASIUM_ID.fullmatch(env):
         layer: Layer = {"envs": {gymnasium_id[1] or gymnasium_id[2]: {"id": env}}}
         # In an unknown environment, each action may depend on the observation before it.
-        stepwise = {"turn": {"max_actions": 1, "max_turns": None}}
+        stepwise = {"turn": {"max_actions": 1, "max_turns": EnvSettings(id=env).max_actions}}
         return layer if env.startswith("ragenv/") else layer | stepwise
     raise UsageError(f"Unknown task '{env}'. {suggest(env, [*names_in(PRESETS), *tags])}")
 
