@@ -12,13 +12,13 @@ class BadResult(Outage):
 
 
 def checked_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise BadResult(f"reset() must return (observation, info), not {result!r:.80}.")
     return result[0], _checked_info(result[1], "reset")
 
 
 def checked_step(result: Any, action: str) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
-    if not isinstance(result, tuple | list) or len(result) != 5:
+    if not isinstance(result, (tuple, list)) or len(result) != 5:
         raise BadResult(
             "step() must return (observation, reward, terminated, truncated, info), not "
             f"{result!r:.80}."

@@ -20,7 +20,7 @@ class Sampling(NamedTuple):
         return self.top_p < 1 or self.top_k is not None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes three times as long to make, in every turn.
 class Request:
     prompt_ids: Ids
     max_tokens: int
