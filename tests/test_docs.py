@@ -44,6 +44,15 @@ def test_the_settings_reference_is_current_and_complete():
     assert "|  |" not in reference()
 
 
+def test_every_setting_that_the_manual_names_exists():
+    known = set(re.findall(r"(?m)^\| `(.+?)`", reference()))
+    sections = "|".join({key.partition(".")[0] for key in known if "." in key} - {"envs", "model"})
+    manual = "".join(page.read_text("utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    named = set(re.findall(rf"(?<![\w./])(?:{sections})\.(?!py\b|md\b)\w+(?=[`=])", manual))
+    assert "actor.lr" in named
+    assert named - known <= {"context.rows"}  # That one is a method.
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(
