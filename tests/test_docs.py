@@ -48,7 +48,7 @@ def test_every_setting_that_the_manual_names_exists():
     known = set(re.findall(r"(?m)^\| `(.+?)`", reference()))
     sections = "|".join({key.partition(".")[0] for key in known if "." in key} - {"envs", "model"})
     manual = "".join(page.read_text("utf-8") for page in PAGES if page.name != "CHANGELOG.md")
-    named = set(re.findall(rf"(?<![\w./])(?:{sections})\.(?!py\b|md\b)\w+(?=[`=])", manual))
+    named = set(re.findall(rf"(?<![\w./])(?:{sections})\.(?!jsonl)\w+(?=[`=])", manual))
     assert "actor.lr" in named
     assert named - known <= {"context.rows"}  # That one is a method.
 
