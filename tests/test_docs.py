@@ -53,6 +53,14 @@ def test_every_setting_that_the_manual_names_exists():
     assert named - known <= {"context.rows"}  # That one is a method.
 
 
+def test_every_file_and_folder_that_the_architecture_names_exists():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"(?<!\[)`([\w/]+(?:/|\.py))`", page)
+    roots = (ROOT, ROOT / "ragenv", ROOT / "ragenv_train")
+    assert paths
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(
