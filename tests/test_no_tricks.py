@@ -1,8 +1,10 @@
-"""The source patches nothing in Python or in a library, and uses one client for HTTP."""
+"""The source patches nothing in Python or in a library, uses one client for HTTP, and has no import cycle."""
 
+import graphlib
 import re
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -27,3 +29,10 @@ SOURCES = [
 def test_the_source_does_without(pattern, allowed_in, instead):
     found = [path.name for path in SOURCES if re.search(pattern, path.read_text("utf-8"))]
     assert SOURCES and found == allowed_in, instead
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    """Imports for type checking and inside functions count too."""
+    graph = grimp.build_graph("ragenv", "ragenv_train", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 0

@@ -1,10 +1,10 @@
-"""What programs may rely on. A line of `public.txt` may be added, and never changed or removed.
+"""What programs may rely on: the names that the user docs show.
 
-`python -m tests.test_public > tests/public.txt` adds the new ones.
+A line leaves `public.txt` only with an upgrade step in CHANGELOG.md.
+`python -m tests.test_public > tests/public.txt` writes the file anew.
 """
 
 import argparse
-import dataclasses
 import enum
 import importlib
 import inspect
@@ -18,7 +18,7 @@ from ragenv import cli, splits
 from ragenv.chat.grammar import ActionGrammar
 from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.play import AGENT_ENV
-from ragenv.config.presets import PROFILES, standard_tags
+from ragenv.config.presets import PROFILES, RECIPES, standard_tags
 from ragenv.config.validation import Settings
 from ragenv.endpoint.server import ROUTES
 from ragenv.rollout.episode import Outcome
@@ -34,40 +34,36 @@ from ragenv_train.config.settings import RunSettings
 
 ROOT = Path(__file__).parent.parent
 MODULES = ("ragenv", "ragenv.config", "ragenv.rollout", "ragenv.tools", "ragenv_train")
-# What the package's own parts call on one another, and the docs do not present.
-INTERNAL = {"instances", "instance", "prompter", "tasks", "only", "fixed", "self_play"}
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+DOCS = "".join(page.read_text("utf-8") for page in PAGES if page.name != "architecture.md")
+SHOWN = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.+?`", DOCS, re.DOTALL))))
+"""Each word that the user docs show as code."""
 
 
 def parameters(name, function):
     yield name
     for place, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.name not in {"self", *INTERNAL}:
+        if each.name != "self" and each.name in SHOWN:
             where = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
             yield f"{name}({where}{each.name}{'' if each.default is each.empty else '=...'})"
 
 
 def members(name, thing):
-    if not isinstance(thing, type):
-        yield from parameters(name, thing)
+    """A function with its parameters, or a class with its members. Settings are listed apart."""
+    if name.rpartition(".")[2] not in SHOWN:
         return
-    yield name
-    if issubclass(thing, enum.Enum):
+    if isinstance(thing, type) and issubclass(thing, enum.Enum):
         yield from (f"{name}.{each.name} = {each.value}" for each in thing)
-    elif issubclass(thing, Settings):
-        yield from (f"{name}.{field}" for field in thing.model_fields)
-    elif dataclasses.is_dataclass(thing) or issubclass(thing, tuple):
-        yield from parameters(name, thing)
-    if not issubclass(thing, enum.Enum | Settings):
-        for key, value in vars(thing).items():
-            own = (
-                key == "__init__" and not dataclasses.is_dataclass(thing) and name[-7:] != "Sampler"
-            )
-            if (own or key[0] != "_") and key not in {
-                *INTERNAL,
-                *getattr(thing, "__match_args__", ()),
-            }:
-                is_method = inspect.isfunction(value)
-                yield from parameters(f"{name}.{key}", value) if is_method else [f"{name}.{key}"]
+        return
+    if isinstance(thing, type) and issubclass(thing, Settings | Exception):
+        yield name
+        return
+    yield from parameters(name, thing)
+    fields = getattr(thing, "__match_args__", ())
+    for key, value in vars(thing).items() if isinstance(thing, type) else ():
+        if key in SHOWN and key[0] != "_" and key not in fields:
+            is_method = inspect.isfunction(value)
+            yield from parameters(f"{name}.{key}", value) if is_method else [f"{name}.{key}"]
 
 
 def flags(command, parser):
@@ -98,7 +94,6 @@ def choices(prefix, kind):
 
 
 def surface():
-    docs = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
@@ -109,7 +104,7 @@ def surface():
     )
     yield from (f"ragenv.tools.Tool.{name}" for name in Tool.__annotations__)
     yield from (f"estimator {name}" for name in ESTIMATOR_NAMES)
-    yield from (f"variable {name}" for name in sorted(re.findall(r"RAGENV_\w+", docs)))
+    yield from (f"variable {name}" for name in sorted(re.findall(r"RAGENV_\w+", DOCS)))
     yield from (
         f"eval key {name}"
         for heading, name in documented("evaluation.md")
@@ -126,6 +121,7 @@ def surface():
     yield from flags("ragenv-train", _parser())
     yield from (f"id {name}" for name in gymnasium.registry if name.startswith("ragenv/"))
     yield from (f"preset {name}" for name in (*names_in(PRESETS), *standard_tags()))
+    yield from (f"recipe {name}" for name in names_in(RECIPES))
     yield from (f"profile {name}" for name in names_in(PROFILES))
     yield from (
         f"route {route.path}" for route in make_app(EpisodeStore([], 1), None, False).routes
