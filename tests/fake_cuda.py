@@ -114,6 +114,8 @@ def _launch(op, args, kwargs):
         launches[op.__name__] += 1
         return call()
     result = args[0] if op._schema.is_mutable else call()  # A capture changes no tensor.
+    if "empty" in op.__name__:  # No kernel fills it yet, and a stray value could be a bad index.
+        result.zero_()
     _watch.graph.calls.append((call, result))
     return result
 

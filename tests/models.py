@@ -90,7 +90,7 @@ def update_on(learner, rows, step=1, estimator=None, has_loss=None, imitated=())
     """
     batch, settings = make_batch(rows), learner.settings
     groups = [number // 3 for number in range(len(batch.mask_ET))]
-    episodes = [SimpleNamespace(group=group, turns=()) for group in groups]
+    episodes = [SimpleNamespace(group=group, turns=(), success=False) for group in groups]
     rng = np.random.default_rng([0, step])
     parts = cut_mini_batches(batch, groups, has_loss or [True] * len(groups), settings.update, rng)
 

@@ -11,6 +11,14 @@ import pytest
 from ragenv.runtime.threads import EventLoop, in_callers_thread, run_async
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def in_a_notebook(cell):
     async def kernel():
         return cell()
