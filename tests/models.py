@@ -60,7 +60,8 @@ def small_policy(device="cpu", dtype=torch.float32, packed=True, **config):
 def run_settings(*overrides):
     """The tiny model, under the recipe that the task has for a GPU."""
     given = parse_overrides(["env=sokoban", "model.name=tiny", "model.dtype=float32", *overrides])
-    recipe = read_task(given["env"]).get("recipe", {"pretrained": "starpo_s"})["pretrained"]
+    named = read_task(given["env"]).get("recipe", {})
+    recipe = named if isinstance(named, str) else named.get("pretrained", "starpo_s")
     return fill_in(resolve(None, {"profile": "gpu", "recipe": recipe} | given, lambda: False))
 
 
