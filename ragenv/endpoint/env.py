@@ -103,10 +103,7 @@ class AgentEnv(TaskEnv[AgentTask], OwnLoop):
 
     tools = ()  # The agent offers its own with each call.
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = AgentOptions.parse(options)
         assert settings.dataset is not None
         self._server = require("ragenv.endpoint.server", "agent")

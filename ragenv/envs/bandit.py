@@ -1,20 +1,20 @@
 """`ragenv/Bandit-v0`."""
 
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Unless
 from ragenv.core import StepResult
-from ragenv.envs.base import TaskEnv
+from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.splits import Split, task_id
 from ragenv.tasks.task_sets import Listed
 
 
-class BanditOptions(Settings):
-    low_arm: str = Field(default="Phoenix", pattern=r"^\S(.*\S)?$")
+class BanditOptions(EnvOptions):
+    low_arm: Annotated[str, Unless("arm_pairs")] = Field(default="Phoenix", pattern=r"^\S(.*\S)?$")
     """This names the arm that pays less on average."""
-    high_arm: str = Field(default="Dragon", pattern=r"^\S(.*\S)?$")
+    high_arm: Annotated[str, Unless("arm_pairs")] = Field(default="Dragon", pattern=r"^\S(.*\S)?$")
     """This names the arm that pays more on average."""
     arm_pairs: tuple[tuple[str, str], ...] = ()
     """Several pairs of names, each with its low arm first, in place of `low_arm` and `high_arm`."""
@@ -31,8 +31,6 @@ class BanditOptions(Settings):
 
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
-        if self.arm_pairs:
-            self.refuse_unused({"low_arm", "high_arm"}, "arm_pairs")
         for low, high in self.pairs:
             if low.lower() == high.lower() or not (low.strip() and high.strip()):
                 raise ValueError("low_arm and high_arm need different names.")
@@ -52,10 +50,7 @@ class BanditEnv(TaskEnv[ArmOrder]):
 
     has_splits = False
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = BanditOptions.parse(options)
         orders = [
             ArmOrder(task_id("\n".join(order)), order, high)

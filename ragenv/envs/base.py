@@ -1,10 +1,12 @@
 """The base class of the built-in environments."""
 
 import functools
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from gymnasium.error import ResetNeeded
+from pydantic import model_validator
 
+from ragenv.config.validation import Settings
 from ragenv.core import StepResult, TextEnv
 from ragenv.errors import UsageError
 from ragenv.splits import SPLITS, Split
@@ -13,8 +15,20 @@ from ragenv.tasks.task_sets import HasId, TaskSet
 T = TypeVar("T", bound=HasId)
 
 
+class EnvOptions(Settings):
+    """An environment's options. Changing one whose `Needs` or `Unless` leaves it no effect is an error."""
+
+    @model_validator(mode="after")
+    def _all_have_effect(self) -> Self:
+        fields = type(self).model_fields
+        changed = [name for name, value in self if value != fields[name].default]
+        if mistake := next(self.without_effect(changed), None):
+            raise ValueError(mistake)
+        return self
+
+
 class TaskEnv(TextEnv, Generic[T]):
-    """Plays one of its `tasks` in each episode. A subclass gives the rules, in `begin` and `play`.
+    """Plays one of its `tasks` in each episode. A subclass writes `set_up`, `begin` and `play`.
 
     This class counts the steps, and ignores any action after the end of the episode.
     """
@@ -25,7 +39,9 @@ class TaskEnv(TextEnv, Generic[T]):
     """An episode is truncated after this many steps."""
     is_over = False
 
-    def __init__(self, split: Split | None, render_mode: str | None) -> None:
+    def __init__(
+        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
+    ) -> None:
         super().__init__()
         if split not in (None, *SPLITS):
             raise UsageError(f"split={split!r}: choose train, val or test.")
@@ -35,6 +51,7 @@ class TaskEnv(TextEnv, Generic[T]):
         self.render_mode = render_mode
         self._task: T | None = None
         self._observation = ""
+        self.set_up(options, split)
 
     @property
     def task(self) -> T:
@@ -45,6 +62,10 @@ class TaskEnv(TextEnv, Generic[T]):
     @functools.cached_property  # Unlike a plain property, it lets a subclass assign to it.
     def task_count(self) -> int | None:  # type: ignore[override]
         return self.tasks.count
+
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
+        """Check the options, and set `tasks` to those of the split."""
+        raise NotImplementedError
 
     def begin(self, task: T) -> str:
         """Set up an episode, and return its first observation."""

@@ -6,13 +6,13 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Needs, Unless
 from ragenv.core import StepResult
-from ragenv.envs.base import TaskEnv
+from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.errors import UsageError
 from ragenv.splits import Split, task_id
 from ragenv.tasks.arithmetic import ExpressionError, evaluate
@@ -28,21 +28,16 @@ _GROUP_OF_THOUSANDS = re.compile(r"\d\.\d{3}(?!\d)|\d[, ]0\d\d(?!\d)")
 _FOUR_OPERATIONS = re.compile(r"(?!.*(?:\*\s*\*|/\s*/))[\d\s()+\-*/\u00d7\u00f7\u2212]+", re.DOTALL)
 
 
-class CountdownOptions(Settings):
-    count: int = Field(default=4, ge=2, le=_MAX_NUMBERS)
+class CountdownOptions(EnvOptions):
+    count: Annotated[int, Unless("dataset")] = Field(default=4, ge=2, le=_MAX_NUMBERS)
     """A generated task has this many numbers."""
-    largest: int = Field(default=100, ge=5)
+    largest: Annotated[int, Unless("dataset")] = Field(default=100, ge=5)
     """The numbers of a generated task are drawn from 1 up to this one."""
     dataset: Files | None = None
     """Tasks are read from this dataset, which has the columns `nums` and `target`. Rows that
     addition and subtraction alone cannot solve are left out."""
-    max_rows: PositiveInt | None = None
+    max_rows: Annotated[PositiveInt | None, Needs("dataset")] = None
     """Only this many rows are used, from the top of each dataset."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        self.refuse_unused({"count", "largest"} if self.dataset else {"max_rows"}, "dataset")
-        return self
 
 
 class Puzzle(NamedTuple):
@@ -59,10 +54,7 @@ class CountdownEnv(TaskEnv[Puzzle]):
         "and parentheses."
     )
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         settings = CountdownOptions.parse(options)
         if settings.dataset:
             self.tasks = from_files(

@@ -4,14 +4,14 @@ import functools
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Needs
 from ragenv.core import StepResult
 from ragenv.envs import coordinates
-from ragenv.envs.base import TaskEnv
+from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.splits import Split, canonical_grid, task_id
 from ragenv.tasks.task_sets import Generated
 
@@ -26,26 +26,20 @@ _TO_PICTURE = str.maketrans("_OGPX√", " o.@x+")
 _MAPS_PER_RESET = 20_000
 
 
-class FrozenLakeOptions(Settings):
+class FrozenLakeOptions(EnvOptions):
     size: int = Field(default=4, ge=2, le=32)
     """The lake has this many rows, and as many columns."""
     ice: float = Field(default=0.8, gt=0, le=1)
     """Each cell is ice with this probability, and otherwise a hole."""
     slippery: bool = True
     """If true, a move may go to either side instead of as intended."""
-    success_rate: float | None = Field(default=None, ge=0, le=1)
+    success_rate: Annotated[float | None, Needs("slippery")] = Field(default=None, ge=0, le=1)
     """On slippery ice, a move goes as intended with this probability. By default it is one third."""
     max_steps: PositiveInt = 100
     """An episode is truncated after this many steps."""
     observation: Literal["grid", "compact", "coordinates", "coordinates_and_grid"] = "grid"
     """`grid` shows the map with spaces between the cells, and `compact` shows it without.
     `coordinates` lists where everything is, and `coordinates_and_grid` adds the compact map."""
-
-    @model_validator(mode="after")
-    def _all_have_effect(self) -> Self:
-        if not self.slippery:
-            self.refuse_unused({"success_rate"}, "slippery")
-        return self
 
 
 class Lake(NamedTuple):
@@ -60,10 +54,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
 
     actions = _NAMES
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = FrozenLakeOptions.parse(options)
         self.tasks = _generated(settings.size, settings.ice, split)
         self.max_steps = settings.max_steps

@@ -57,10 +57,7 @@ class OpenEnvEnv(TaskEnv[_Start]):
     blocking = True
     count: int | None = None
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self.tasks = self  # Only the server can pick a task, and that begins the episode.
         self._split = split or "train"
         self._options = settings = OpenEnvOptions.parse(options)

@@ -17,14 +17,10 @@ class QAEnv(ToolEnv):
 
     asks_for_a_marked_answer = False
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         settings = QAOptions.parse(options)
         self._matches = settings.match == "exact"
-        super().__init__(
-            split, render_mode, settings, (), "answer" if self._matches else None, None
-        )
+        self.set_up_problems(settings, split, (), "answer" if self._matches else None, None)
         self.only_answers = not self.tools
 
     def grade(self, reply: str) -> Grade:

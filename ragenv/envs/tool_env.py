@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from ragenv.chat.calls import CallError, is_call, read_call, without_answer_mark
 from ragenv.chat.reasoning import END_THINK, after_reasoning
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Needs, Settings, Unless
 from ragenv.core import StepResult
-from ragenv.envs.base import TaskEnv
+from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.envs.reward_functions import (
     BUILT_IN,
     RewardFunction,
@@ -54,11 +54,11 @@ class Penalties(Settings):
     """The penalty if any tool call failed. It is charged once per episode."""
 
 
-class ToolOptions(Settings):
+class ToolOptions(EnvOptions):
     dataset: Files | None = None
     """The problems to play in place of generated ones: one dataset, or one for each split."""
-    columns: Columns = Columns()
-    max_rows: PositiveInt | None = None
+    columns: Annotated[Columns, Needs("dataset")] = Columns()
+    max_rows: Annotated[PositiveInt | None, Needs("dataset")] = None
     """Use only this many rows, from the top of each dataset."""
     tools: _Entries | None = None
     """The tools to offer, as built-in names, import paths, YAML files, `{mcp: ...}` or
@@ -68,20 +68,12 @@ class ToolOptions(Settings):
     wrong_reward: float = Field(default=0.0, lt=1)
     """The reward for a wrong answer, unless `reward_function` grades it. A right answer earns 1."""
     penalties: Penalties = Penalties()
-    reward_function: str | Callable[..., Any] | None = None
+    reward_function: Annotated[str | Callable[..., Any] | None, Unless("rewards")] = None
     """A function with verl's signature that grades the answer, or its name as `file.py:name`. It is
     short for `rewards` with one entry."""
     rewards: dict[str, WeightedReward] = Field(default_factory=dict)
     max_steps: PositiveInt = 100
     """How many steps an episode may take before it is truncated."""
-
-    @model_validator(mode="after")
-    def _all_have_effect(self) -> Self:
-        if not self.dataset:
-            self.refuse_unused({"columns", "max_rows"}, "dataset")
-        if self.rewards:
-            self.refuse_unused({"reward_function"}, "rewards")
-        return self
 
     @property
     def all_rewards(self) -> dict[str, WeightedReward]:
@@ -106,11 +98,10 @@ class ToolEnv(TaskEnv[Problem]):
     asks_for_a_marked_answer = True
     """Whether the instructions ask for a box. If not, a reply without one is the answer as a whole."""
 
-    def __init__(
+    def set_up_problems(
         self,
-        split: Split | None,
-        render_mode: str | None,
         options: ToolOptions,
+        split: Split | None,
         own_tools: tuple[str, ...],
         needs: str | None,
         generate: Callable[[Random], Iterator[Problem]] | None,
@@ -118,7 +109,6 @@ class ToolEnv(TaskEnv[Problem]):
     ) -> None:
         """`own_tools` are offered by default. `needs` is what a dataset's rows must have for grading:
         `answer`, `tests` or nothing. `generate` makes the problems if there is no dataset."""
-        super().__init__(split, render_mode)
         self._tool_options = options
         self.max_steps = options.max_steps
         entries = own_tools if options.tools is None else options.tools

@@ -36,10 +36,7 @@ class BabyAIEnv(TaskEnv[SeededTask]):
     actions = ACTIONS
     is_slow = True
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._level = BabyAIOptions.parse(options).level
         if self._level not in (known := levels()):
             hint = suggest(self._level, known, list_all=False)

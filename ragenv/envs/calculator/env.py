@@ -2,11 +2,12 @@
 
 import functools
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from ragenv.chat.calls import write_call
+from ragenv.config.validation import Unless
 from ragenv.envs.calculator.generator import generate
 from ragenv.envs.tool_env import ToolEnv, ToolOptions
 from ragenv.splits import Split
@@ -15,18 +16,12 @@ _STEP = re.compile(r"<<([^<>=]+)=[^<>]*>>")
 
 
 class CalculatorOptions(ToolOptions):
-    style: Literal["words", "arithmetic", "mixed"] = "words"
+    style: Annotated[Literal["words", "arithmetic", "mixed"], Unless("dataset")] = "words"
     """Generated problems are short stories, bare expressions, or an even mix of the two."""
-    steps: int = Field(default=2, ge=1, le=12)
+    steps: Annotated[int, Unless("dataset")] = Field(default=2, ge=1, le=12)
     """A generated problem has this many operations."""
-    digits: int = Field(default=4, ge=1, le=12)
+    digits: Annotated[int, Unless("dataset")] = Field(default=4, ge=1, le=12)
     """Each number in a generated problem has this many digits, except for divisors."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.dataset:
-            self.refuse_unused({"style", "steps", "digits"}, "dataset")
-        return self
 
 
 class CalculatorEnv(ToolEnv):
@@ -34,12 +29,10 @@ class CalculatorEnv(ToolEnv):
 
     instructions = "Solve the problem. Give the final answer as \\boxed{answer}."
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         settings = CalculatorOptions.parse(options)
         draw = functools.partial(generate, settings.style, settings.steps, settings.digits)
-        super().__init__(split, render_mode, settings, ("calculator",), "answer", draw)
+        self.set_up_problems(settings, split, ("calculator",), "answer", draw)
 
     def solve(self) -> list[str] | None:
         """The worked solution's `<<expression=value>>` steps not yet made, then the answer."""

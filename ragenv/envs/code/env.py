@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ragenv.chat.calls import write_call
 from ragenv.chat.fences import fenced, last_program
+from ragenv.config.validation import Unless
 from ragenv.envs.code import code_tasks, math_tasks
 from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
 from ragenv.errors import suggest
@@ -26,19 +27,15 @@ class CodeSandboxOptions(ToolOptions):
     task: Literal["code", "math"] = "code"
     """With `code`, the model writes a program that must pass hidden tests. With `math`, it solves
     a problem and may run Python on the way."""
-    level: int | None = Field(default=None, ge=1, le=3)
+    level: Annotated[int | None, Unless("dataset")] = Field(default=None, ge=1, le=3)
     """Generated tasks have this difficulty, from 1 to 3. By default all three are mixed."""
-    kinds: tuple[str, ...] | None = Field(default=None, min_length=1)
+    kinds: Annotated[tuple[str, ...] | None, Unless("dataset")] = Field(default=None, min_length=1)
     """Only these kinds of task are generated. By default all kinds are."""
-    grading: Literal["all", "pass_rate"] = "all"
+    grading: Annotated[Literal["all", "pass_rate"], Unless("task", "math")] = "all"
     """With `all`, a program must pass every test. With `pass_rate`, it earns the share it passes."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.dataset:
-            self.refuse_unused({"level", "kinds"}, "dataset")
-        if self.task == "math" and self.grading != "all":
-            raise ValueError("grading has no effect with task=math.")
         for kind in self.kinds or ():
             if kind not in _KINDS[self.task]:
                 raise ValueError(f"Unknown kind '{kind}'. {suggest(kind, _KINDS[self.task])}")
@@ -50,9 +47,7 @@ class CodeSandboxOptions(ToolOptions):
 class CodeSandboxEnv(ToolEnv):
     """`options` are the fields of `CodeSandboxOptions`."""
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = CodeSandboxOptions.parse(options)
         self._is_math = settings.task == "math"
         generate = math_tasks.generate if self._is_math else code_tasks.generate
@@ -60,7 +55,7 @@ class CodeSandboxEnv(ToolEnv):
         needs = "answer" if self._is_math else "tests"
         # A generated problem's answer must be a plain number, or copying its formula would win.
         mathematics = self._is_math and bool(settings.dataset)
-        super().__init__(split, render_mode, settings, ("python",), needs, draw, mathematics)
+        self.set_up_problems(settings, split, ("python",), needs, draw, mathematics)
         self.instructions = _INSTRUCTIONS[settings.task]
         self.blocking = True
         self.runs_tests = not self._is_math and settings.grades_by_itself

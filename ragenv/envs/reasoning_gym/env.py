@@ -46,10 +46,7 @@ class ReasoningGymEnv(TaskEnv[Question]):
     only_answers = True
     is_slow = True
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = ReasoningGymOptions.parse(options)
         chosen = tuple(names()) if settings.task == ("all",) else settings.task
         config = json.dumps(settings.config)

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Unless
 from ragenv.core import StepResult
 from ragenv.envs import coordinates
-from ragenv.envs.base import TaskEnv
+from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.envs.sokoban import views
 from ragenv.envs.sokoban.board import DIRECTIONS, Board
 from ragenv.envs.sokoban.generator import BoardGenerator, generated
@@ -30,12 +30,12 @@ _MOVES_PER_BOX = 10
 _Side = Annotated[int, Field(ge=3, le=32)]
 
 
-class SokobanOptions(Settings):
-    size: tuple[_Side, _Side] = (6, 6)
+class SokobanOptions(EnvOptions):
+    size: Annotated[tuple[_Side, _Side], Unless("levels")] = (6, 6)
     """The board has this many rows and columns, with its outer wall. One number gives a square."""
-    num_boxes: PositiveInt = 1
+    num_boxes: Annotated[PositiveInt, Unless("levels")] = 1
     """A generated board has this many boxes, and as many targets."""
-    solution_length: tuple[PositiveInt, PositiveInt] | None = None
+    solution_length: Annotated[tuple[PositiveInt, PositiveInt] | None, Unless("levels")] = None
     """A generated board's shortest solution has at least the first number of moves and at most
     the second. By default it has at least 1 move, and at most 10 for each box."""
     levels: Files | None = None
@@ -65,8 +65,6 @@ class SokobanOptions(Settings):
             raise ValueError("solution_length is (least, most), but least is the larger.")
         if self.solution_length and self.solution_length[0] > self.max_steps:
             raise ValueError("solution_length starts above max_steps, so no board could be won.")
-        if self.levels:
-            self.refuse_unused({"size", "num_boxes", "solution_length"}, "levels")
         return self
 
 
@@ -76,10 +74,7 @@ class SokobanEnv(TaskEnv[Board]):
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
     actions = tuple(DIRECTIONS)
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         settings = SokobanOptions.parse(options)
         self.max_steps = settings.max_steps
         gap = "" if settings.observation == "compact" else " "

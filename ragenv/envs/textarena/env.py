@@ -55,10 +55,7 @@ class TextArenaEnv(TaskEnv[SeededTask]):
     is_slow = True
     task_count = None
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = TextArenaOptions.parse(options)
         self._game = find_game(settings.game, settings.players, json.dumps(settings.game_options))
         _check(settings, self._game)

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, Self
 from gymnasium.utils.seeding import np_random
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Needs, Unless
 from ragenv.console.progress import progress_bar
 from ragenv.core import StepResult
-from ragenv.envs.base import TaskEnv
+from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.envs.textworld import challenges, games
+from ragenv.envs.textworld.challenges import CookingSettings
 from ragenv.envs.textworld.commands import BadCommand, clean
 from ragenv.envs.textworld.games import GameFile
 from ragenv.envs.textworld.workers import CUSTOM_TASK, GameState, worker_for, workers
@@ -25,22 +26,24 @@ _Id = Annotated[int, Field(ge=0, lt=1 << 32)]
 _Folder = Annotated[str, BeforeValidator(paths_as_text)]
 
 
-class TextWorldOptions(Settings):
-    task: str = "w2-o3-q4"
+class TextWorldOptions(EnvOptions):
+    task: Annotated[str, Unless("games"), Unless("challenge")] = "w2-o3-q4"
     """`w2-o3-q4` generates games with 2 rooms, 3 objects and a quest of 4 steps, and other numbers
     work too. `tw-simple` generates TextWorld's simple games, which score each step of the quest."""
-    challenge: challenges.Challenge | None = None
+    challenge: Annotated[challenges.Challenge | None, Unless("games")] = None
     """One of TextWorld's challenges, in place of `task`: `cooking`, `coin_collector` or
     `treasure_hunter`."""
-    level: PositiveInt = 5
+    level: Annotated[PositiveInt, Needs("challenge"), Unless("challenge", "cooking")] = 5
     """The difficulty of `coin_collector`, up to 300, or of `treasure_hunter`, up to 30."""
-    cooking: challenges.CookingSettings = challenges.CookingSettings()
+    cooking: Annotated[CookingSettings, Needs("challenge"), Needs("challenge", "cooking")] = (
+        CookingSettings()
+    )
     instance_ids: tuple[_Id, _Id] | dict[Split, tuple[_Id, _Id]] | None = None
     """Games are generated from the seeds in this range, given as its first and last. Each split
     may have its own range. By default it is 1 to 100,000."""
     games: _Folder | None = None
     """The `.z8` and `.json` games in this folder or `hf://` path replace the generated ones."""
-    lists: _Folder | None = None
+    lists: Annotated[_Folder | None, Needs("games")] = None
     """This folder's `train.jsonl`, `validation.jsonl` and `test.jsonl` name each split's games."""
     reward: Literal["single", "dense"] = "single"
     """`single` pays 1 for a win. `dense` pays each rise in score, divided by the highest score."""
@@ -55,12 +58,6 @@ class TextWorldOptions(Settings):
     def _consistent(self) -> Self:
         if self.task != "tw-simple" and not CUSTOM_TASK.fullmatch(self.task):
             raise ValueError(f"task must look like w2-o3-q4 or be tw-simple, not '{self.task}'.")
-        self.refuse_unused({"task", "challenge"} if self.games else {"lists"}, "games")
-        self.refuse_unused({"task"} if self.challenge else {"level", "cooking"}, "challenge")
-        if self.challenge == "cooking" and self.level != type(self).model_fields["level"].default:
-            raise ValueError("level has no effect in cooking. Set its skills under cooking.")
-        if self.challenge != "cooking" and self.cooking != challenges.CookingSettings():
-            raise ValueError("cooking has no effect without challenge=cooking.")
         if self.level > (last := challenges.LAST_LEVELS.get(str(self.challenge), self.level)):
             raise ValueError(f"{self.challenge} has the levels 1 to {last}.")
         ids = self.instance_ids
@@ -79,10 +76,7 @@ class TextWorldEnv(TaskEnv[GameFile]):
     instructions = "You are playing a text adventure. An action is a short command: go east."
     blocking = True
 
-    def __init__(
-        self, *, split: Split | None = None, render_mode: str | None = None, **options: Any
-    ) -> None:
-        super().__init__(split, render_mode)
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = TextWorldOptions.parse(options)
         _check_version()
         self.max_steps = settings.max_steps
