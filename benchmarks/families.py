@@ -8,8 +8,9 @@ Of TextArena's variants of one game, it checks the plainest.
 import argparse
 from collections import Counter
 
+from benchmarks.suite import plain_members
 from ragenv.authoring.checks import check
-from ragenv.config.families import FAMILIES, plain_members
+from ragenv.config.families import FAMILIES
 from ragenv.config.resolve import play_settings
 from ragenv.errors import UsageError
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from ragenv.chat.calls import write_call
 from ragenv.chat.fences import fenced
-from ragenv.envs.calculator.env import CalculatorEnv
+from ragenv.envs.calculator import CalculatorEnv
 from ragenv.envs.code.env import CodeSandboxEnv
 from ragenv.envs.sokoban.env import SokobanEnv
 from ragenv.tasks.grader import Grader

@@ -11,7 +11,7 @@ import json
 import sys
 from pathlib import Path
 
-from ragenv.config.families import FAMILIES, plain_members
+from ragenv.config.families import FAMILIES
 from ragenv.config.loader import parse_overrides
 from ragenv.console.command import run_command
 from ragenv.errors import RunError, UsageError, first_line
@@ -55,6 +55,14 @@ PUBLIC = {
         "levels",
     ),
 }
+
+
+def plain_members(family: str) -> list[str]:
+    """The members without TextArena's variants of a game, such as `Nim-v0-large` beside `Nim-v0`."""
+    by_game: dict[str, str] = {}
+    for name in sorted(FAMILIES[family].members(), key=len):
+        by_game.setdefault(name.partition("-v")[0], name)
+    return sorted(by_game.values())
 
 
 def family_sets(family: str) -> dict[str, tuple[str, int, list[str]]]:

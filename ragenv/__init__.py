@@ -43,9 +43,9 @@ def __getattr__(name: str) -> Any:
 
 
 for _name, _module in {
-    "BabyAI": "babyai.env",
+    "BabyAI": "babyai",
     "Bandit": "bandit",
-    "Calculator": "calculator.env",
+    "Calculator": "calculator",
     "CodeSandbox": "code.env",
     "Countdown": "countdown",
     "FrozenLake": "frozen_lake",

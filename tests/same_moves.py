@@ -5,7 +5,7 @@ import gymnasium
 from ragenv import TextEnv
 from ragenv.chat.calls import write_call
 from ragenv.config.play import PlaySettings
-from ragenv.envs.calculator.env import CalculatorEnv
+from ragenv.envs.calculator import CalculatorEnv
 from ragenv.tasks.problems import Problem
 from ragenv.tasks.task_sets import Listed
 

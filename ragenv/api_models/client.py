@@ -6,7 +6,7 @@ from typing import Any
 
 from ragenv.api_models.keys import is_openai, secret_headers
 from ragenv.api_models.replies import ApiReply, PromptTooLong, read_reply, says_too_long
-from ragenv.config.api_model import OPENAI_KEY, ApiModel
+from ragenv.config.settings import OPENAI_KEY, ApiModel
 from ragenv.runtime.http import TIMED_OUT, HttpClient, HttpError, HttpResponse, retrying
 from ragenv.runtime.secrets import unlike_words, without_secrets
 

@@ -9,7 +9,7 @@ import os
 import re
 from urllib.parse import urlsplit
 
-from ragenv.config.api_model import OPENAI_KEY, ApiModel
+from ragenv.config.settings import OPENAI_KEY, ApiModel
 from ragenv.runtime.secrets import bearer, bearer_if_set, header_value
 
 _OPENAI_HOST = re.compile(r"([a-z]+\.)?api\.openai\.com")  # It has regions, such as `eu`.

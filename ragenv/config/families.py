@@ -23,7 +23,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "babyai": Family("ragenv/BabyAI-v0", "level", "babyai", "ragenv.envs.babyai.env:levels"),
+    "babyai": Family("ragenv/BabyAI-v0", "level", "babyai", "ragenv.envs.babyai:levels"),
     "reasoning_gym": Family(
         "ragenv/ReasoningGym-v0", "task", "reasoning-gym", "ragenv.envs.reasoning_gym.library:names"
     ),
@@ -39,11 +39,3 @@ FAMILIES = {
     ),
 }
 """Each key is also the name of a preset."""
-
-
-def plain_members(family: str) -> list[str]:
-    """The members without TextArena's variants of a game, such as `Nim-v0-large` beside `Nim-v0`."""
-    by_game: dict[str, str] = {}
-    for name in sorted(FAMILIES[family].members(), key=len):
-        by_game.setdefault(name.partition("-v")[0], name)
-    return sorted(by_game.values())

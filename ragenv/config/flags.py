@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from ragenv.config.commands import as_words
 from ragenv.config.loader import Layer, merge, nest
 from ragenv.config.play import AGENT_PRESET
+from ragenv.config.validation import as_words
 from ragenv.errors import UsageError
 from ragenv.user.code import current_user_code
 

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ragenv.config import limits
 from ragenv.errors import UsageError, first_line, suggest
-from ragenv.files.runs import upgraded
+from ragenv.files.migrations import upgrade
 from ragenv.files.text import read_text
 
 Layer = dict[str, Any]
@@ -68,7 +68,7 @@ def read_files(
             raise UsageError(f"{path}: its defaults: lists take in over {limits.MAX_FILES} files.")
         body = copy.deepcopy(_parse(read_text(file, limits.MAX_BYTES), file))
         if "format_version" in body:  # ragenv wrote it, perhaps in an earlier release.
-            body = upgraded(body, file)
+            body = upgrade(body, file)
         defaults = body.pop("defaults", None) or []
         if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
             raise UsageError(f"{file}: defaults must be a list of file or preset names.")

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import os
 import re
+import shlex
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +12,7 @@ from operator import attrgetter
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ragenv.errors import UsageError, suggest
 
@@ -21,6 +23,7 @@ Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
 ]
 """One name, or a list of them."""
+_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"}
 
 
 def plain_url(url: str) -> str:
@@ -170,3 +173,22 @@ def _keys(kind: Any, path: list[str]) -> list[str]:
         nested = _keys(field.annotation, path[1:] if path[:1] == [name] else [])
         keys += [f"{name}.{key}" for key in nested] or [name]
     return keys
+
+
+def as_words(command: object) -> object:
+    """`"python 'my agent.py'"` -> `["python", "my agent.py"]`. A list stays as it is."""
+    if isinstance(command, list | tuple):
+        return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in command]
+    if not isinstance(command, str):
+        return command
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"The command {command} cannot be read: {error}.") from None
+    if operators := _SHELL_OPERATORS.intersection(words):
+        raise UsageError(f"No shell runs the command, so {min(operators)} needs sh -c '...'.")
+    return words
+
+
+Command = Annotated[tuple[str, ...], BeforeValidator(as_words), Field(min_length=1)]
+"""No shell runs a command, so it is kept as a list of words."""

@@ -12,8 +12,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import PositiveInt, model_validator
 
-from ragenv.config.commands import Command
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Command, Settings
 from ragenv.core import StepResult
 from ragenv.endpoint import open_files
 from ragenv.endpoint.recording import Recording

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ragenv.chat.message import Call, Message
+from ragenv.chat.openai import as_openai
 from ragenv.config.validation import Settings
 from ragenv.errors import UsageError
 from ragenv.tasks.problems import Problem
@@ -98,3 +100,30 @@ class RewardFunction:
         if not self._takes_messages:
             return dict(self._custom)
         return {**self._custom, "messages": copy.deepcopy(list(messages))}
+
+
+class Transcript:
+    """An episode as messages in OpenAI's form, for a reward function that asks for `messages`."""
+
+    def __init__(self, task: Problem) -> None:
+        opening = task.messages or [{"role": "user", "content": task.question}]
+        self._messages = [Message.of(message["role"], message["content"]) for message in opening]
+        self._reply: int | None = None
+        """The index of the reply that is being played. A direct caller of `step` gives no replies."""
+
+    def add_reply(self, text: str) -> None:
+        self._reply = len(self._messages)
+        self._messages.append(Message.of("assistant", text))
+
+    def add_call(self, action: str, result: str) -> None:
+        if self._reply is None:
+            self._messages.append(Message.of("assistant", action, [action]))
+        else:
+            reply = self._messages[self._reply]
+            self._messages[self._reply] = reply._replace(parts=(*reply.parts, Call(action)))
+        self._messages.append(Message.of("tool", result))
+
+    def ending_in(self, answer: str) -> list[dict[str, Any]]:
+        if self._reply == len(self._messages) - 1:
+            return as_openai(self._messages)
+        return as_openai([*self._messages, Message.of("assistant", answer)])

@@ -16,10 +16,10 @@ from ragenv.envs.reward_functions import (
     BUILT_IN,
     RewardFunction,
     Score,
+    Transcript,
     WeightedReward,
     weighted_sum,
 )
-from ragenv.envs.transcript import Transcript
 from ragenv.errors import UsageError
 from ragenv.sandbox import SandboxSettings
 from ragenv.splits import Split, split_version

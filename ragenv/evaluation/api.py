@@ -12,7 +12,7 @@ from ragenv.api_models.replies import ApiReply, PromptTooLong
 from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.format import ChatFormat
 from ragenv.config import ContextSettings
-from ragenv.config.api_model import OPENAI_KEY, ApiModel
+from ragenv.config.settings import OPENAI_KEY, ApiModel
 from ragenv.config.validation import plain_url
 from ragenv.errors import Outage, UsageError, printable
 from ragenv.evaluation.remote_model import LoggedReply, RemoteModel, as_logged

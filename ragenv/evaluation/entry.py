@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from ragenv.config import flags
-from ragenv.config.api_model import OPENAI_KEY
 from ragenv.config.flags import Flag, PathLike
 from ragenv.config.loader import Layer
+from ragenv.config.settings import OPENAI_KEY
 from ragenv.errors import UsageError
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url

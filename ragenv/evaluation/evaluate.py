@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.config import StreamSettings
-from ragenv.config.commands import as_words
 from ragenv.config.files import named_files
 from ragenv.config.play import PlaySettings
 from ragenv.config.storable import StorableSettings, without_typed_secrets
+from ragenv.config.validation import as_words
 from ragenv.console.progress import progress_bar
 from ragenv.errors import UsageError, first_in_group, missing_extra
 from ragenv.evaluation import scores

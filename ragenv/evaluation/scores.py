@@ -1,4 +1,7 @@
-"""The figures of an evaluation or a validation: its summary, task by task and with intervals."""
+"""The figures of an evaluation or a validation: its summary, pass@k and confidence intervals.
+
+The task is the unit, since its samples are not independent.
+"""
 
 import math
 from collections import Counter
@@ -9,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from ragenv.errors import RunError, UsageError
-from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import Ending, Episode, Stop
 from ragenv.rollout.groups import spread
 from ragenv.rollout.metrics import first_error, summarize, without_errors
@@ -19,6 +21,10 @@ TaskKey = tuple[str, str | None, int]
 """A task's tag, id and environment seed."""
 
 FAILURES = ("format", "length", "wrong", "outage")
+_Z95 = 1.959963984540054
+_RESAMPLES = 10_000
+
+Interval = tuple[float, float]
 
 
 def outcome_of(episode: Episode) -> str:
@@ -159,3 +165,32 @@ def _steps_above_oracle(
 
 def _action_count(episode: Episode) -> int:
     return sum(len(turn.outcome.executed) for turn in episode.turns)
+
+
+def wilson_interval(rate: float, trials: int) -> Interval:
+    """The 95% score interval (Wilson 1927) for a success rate seen over independent trials."""
+    weight = _Z95**2 / trials
+    middle = (rate + weight / 2) / (1 + weight)
+    half = math.sqrt(weight * (rate * (1 - rate) + weight / 4)) / (1 + weight)
+    return max(0.0, middle - half), min(1.0, middle + half)
+
+
+def bootstrap_interval(values: Sequence[float], lowest: float = 0.0) -> Interval:
+    """The 95% percentile interval for the mean of one value per task, each from `lowest` to 1.
+
+    If all values are equal, resampling would claim certainty. Wilson's interval then bounds the share
+    of tasks that could differ, and those are taken to be at `lowest` or at 1.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) == 1:
+        value = float(distinct[0])
+        _, unseen = wilson_interval(0, len(values))
+        return value - unseen * (value - lowest), value + unseen * (1 - value)
+    draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES)
+    low, high = np.quantile(draws @ distinct / len(values), [0.025, 0.975])
+    return float(low), float(high)
+
+
+def pass_at_k(samples: int, wins: int, k: int) -> float:
+    """The unbiased chance that any of k samples wins (Chen et al., arXiv 2107.03374)."""
+    return 1 - math.comb(samples - wins, k) / math.comb(samples, k)

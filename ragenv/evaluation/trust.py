@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ragenv.config.api_model import OPENAI_KEY
 from ragenv.config.files import named_files
 from ragenv.config.loader import Layer, flatten
 from ragenv.config.play import AGENT_ENV
 from ragenv.config.references import KeyPath, dotted, leaves, variables_in
+from ragenv.config.settings import OPENAI_KEY
 from ragenv.config.trained import run_of
 from ragenv.tools.remote import TOKEN_VARIABLE
 

@@ -4,7 +4,10 @@ Every stored configuration passes through `upgrade` when it is read: a run's `co
 `ragenv_prompt.json` and an evaluation's `plan.json`. The last two hold only the settings for playing.
 """
 
+from pathlib import Path
 from typing import Any
+
+from ragenv.errors import check_format_version
 
 FORMAT_VERSION = 2
 """The version of the settings that this release stores."""
@@ -18,9 +21,10 @@ FIRST_FORMAT_GPU_MODELS = {
 """The models that these presets chose on a GPU, after which their runs' folders are named."""
 
 
-def upgrade(stored_settings: dict[str, Any], version: int) -> dict[str, Any]:
-    """Settings of the format `version`, as settings of today's format that mean the same."""
-    if version == FORMAT_VERSION:
+def upgrade(stored_settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The settings that were stored in `path`, in today's format. A later format is refused."""
+    check_format_version(stored_settings.get("format_version"), FORMAT_VERSION, path)
+    if stored_settings["format_version"] == FORMAT_VERSION:
         return stored_settings
     upgraded = stored_settings | {"format_version": FORMAT_VERSION}
     if isinstance(envs := upgraded.get("envs"), dict):

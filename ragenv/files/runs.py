@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.errors import UsageError, check_format_version
-from ragenv.files import migrations
+from ragenv.files.migrations import upgrade
 from ragenv.files.text import read_text, write_text, writing
 
 PROMPT_FORMAT_FILE = "ragenv_prompt.json"
@@ -88,13 +88,7 @@ def read_prompt_format(model_folder: str) -> dict[str, Any] | None:
 
 def read_stored_settings(path: Path) -> dict[str, Any]:
     """The settings in a JSON file that this release or an earlier one wrote, in today's format."""
-    return upgraded(_read_object(path), path)
-
-
-def upgraded(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The settings that were stored in `path`, in today's format. A later format is refused."""
-    check_format_version(stored.get("format_version"), migrations.FORMAT_VERSION, path)
-    return migrations.upgrade(stored, stored["format_version"])
+    return upgrade(_read_object(path), path)
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, PositiveFloat
 
 from ragenv.chat.calls import CallError
-from ragenv.config.commands import Command
-from ragenv.config.validation import Settings
+from ragenv.config.validation import Command, Settings
 from ragenv.errors import (
     Outage,
     UsageError,

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ragenv.endpoint.env import AgentOptions
-from ragenv.envs.babyai.env import BabyAIOptions
+from ragenv.envs.babyai import BabyAIOptions
 from ragenv.envs.bandit import BanditOptions
-from ragenv.envs.calculator.env import CalculatorOptions
+from ragenv.envs.calculator import CalculatorOptions
 from ragenv.envs.code.env import CodeSandboxOptions
 from ragenv.envs.countdown import CountdownOptions
 from ragenv.envs.frozen_lake import FrozenLakeOptions

@@ -9,7 +9,7 @@ import pytest
 
 from ragenv.api_models.client import ApiClient
 from ragenv.api_models.replies import PromptTooLong, says_too_long
-from ragenv.config.api_model import ApiModel
+from ragenv.config.settings import ApiModel
 from ragenv.errors import UsageError
 from ragenv.runtime.http import HttpError, is_loopback
 from tests.ragenv.evaluation.test_api import completion

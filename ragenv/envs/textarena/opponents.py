@@ -12,7 +12,7 @@ from pydantic import NonNegativeFloat
 
 from ragenv.api_models.client import ApiClient
 from ragenv.chat.reasoning import after_reasoning
-from ragenv.config.api_model import ApiModel
+from ragenv.config.settings import ApiModel
 from ragenv.envs.textarena.match import BRACKETED, Match
 from ragenv.errors import Outage, UsageError
 from ragenv.tasks.answers import tagged_answer

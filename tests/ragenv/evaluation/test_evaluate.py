@@ -18,7 +18,7 @@ from ragenv.evaluation import scores
 from ragenv.evaluation.blind import beam_search, plan_wins
 from ragenv.evaluation.evaluate import PlayerSettings
 from ragenv.evaluation.formats import settings_beside, settings_for
-from ragenv.evaluation.statistics import bootstrap_interval, pass_at_k, wilson_interval
+from ragenv.evaluation.scores import bootstrap_interval, pass_at_k, wilson_interval
 from ragenv.rollout import EnvStateManager, read_episodes
 from ragenv.rollout.state_manager import FIRST_HELD_OUT_SEED
 from ragenv.splits import task_id

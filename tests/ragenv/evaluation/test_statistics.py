@@ -1,6 +1,6 @@
 import pytest
 
-from ragenv.evaluation.statistics import wilson_interval
+from ragenv.evaluation.scores import wilson_interval
 
 
 @pytest.mark.parametrize(

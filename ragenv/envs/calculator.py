@@ -1,11 +1,20 @@
-"""Problems that apply a few operations, one after another, to a running total."""
+"""`ragenv/Calculator-v0`: arithmetic and word problems, with a calculator at hand."""
 
+import functools
+import re
 from collections.abc import Iterator
 from random import Random
+from typing import Annotated, Any, Literal
 
-from ragenv.splits import task_id
+from pydantic import Field
+
+from ragenv.chat.calls import write_call
+from ragenv.config.validation import Unless
+from ragenv.envs.tool_env import ToolEnv, ToolOptions
+from ragenv.splits import Split, task_id
 from ragenv.tasks.problems import Problem
 
+_STEP = re.compile(r"<<([^<>=]+)=[^<>]*>>")
 _STORES = (
     ("warehouse", "crates"), ("library", "books"), ("orchard", "apples"), ("factory", "bolts"),
     ("museum", "coins"), ("bakery", "rolls"), ("nursery", "seedlings"), ("post office", "parcels"),
@@ -25,8 +34,41 @@ _QUESTIONS = ("How many {things} are there now?", "How many {things} does the {p
 _LARGEST_DIVISOR = 99
 
 
-def generate(style: str, steps: int, digits: int, rng: Random) -> Iterator[Problem]:
-    """Yield problems. The id comes from the expression, so no story moves it to another split."""
+class CalculatorOptions(ToolOptions):
+    style: Annotated[Literal["words", "arithmetic", "mixed"], Unless("dataset")] = "words"
+    """Generated problems are short stories, bare expressions, or an even mix of the two."""
+    steps: Annotated[int, Unless("dataset")] = Field(default=2, ge=1, le=12)
+    """A generated problem has this many operations."""
+    digits: Annotated[int, Unless("dataset")] = Field(default=4, ge=1, le=12)
+    """Each number in a generated problem has this many digits, except for divisors."""
+
+
+class CalculatorEnv(ToolEnv):
+    """Answer a question with a number. `options` are the fields of `CalculatorOptions`."""
+
+    instructions = "Solve the problem. Give the final answer as \\boxed{answer}."
+
+    def set_up(self, options: dict[str, Any], split: Split | None) -> None:
+        settings = CalculatorOptions.parse(options)
+        draw = functools.partial(_generate, settings.style, settings.steps, settings.digits)
+        self.set_up_problems(settings, split, ("calculator",), "answer", draw)
+
+    def solve(self) -> list[str] | None:
+        """The worked solution's `<<expression=value>>` steps not yet made, then the answer."""
+        if self.task.answer is None:
+            return None
+        steps = _STEP.findall(self.task.solution or "") if self.offers("calculator") else []
+        evaluated = [arguments.get("expression") for _, arguments in self.calls]
+        remaining = [step for step in steps if step not in evaluated]
+        calls = [write_call("calculator", {"expression": step}) for step in remaining]
+        return [*calls, f"\\boxed{{{self.task.answer}}}"]
+
+
+def _generate(style: str, steps: int, digits: int, rng: Random) -> Iterator[Problem]:
+    """Problems that apply a few operations, one after another, to a running total.
+
+    The id comes from the expression, so no story moves a problem to another split.
+    """
     while True:
         total = first = _operand(rng, digits)
         expression = str(first)

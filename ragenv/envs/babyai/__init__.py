@@ -1,1 +1,0 @@
-"""BabyAI's levels, from minigrid."""

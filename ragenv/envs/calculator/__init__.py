@@ -1,1 +1,0 @@
-"""Arithmetic and word problems, with a calculator at hand."""
