@@ -122,7 +122,8 @@ class _Checker:
         variables = {"PYTHONHASHSEED": str(len(seeds) + 7), "PYTHONPATH": os.pathsep.join(sys.path)}
         child = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         if child.returncode:
-            raise _Unfit(f"it fails in a new process: {child.stderr.strip().splitlines()[-1]}")
+            cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
+            raise _Unfit(f"it fails in a new process: {cause}")
         if child.stdout.split()[-len(seeds) :] != fingerprints:  # The environment may print too.
             raise _Unfit("a seed gives another episode in a new process; avoid hash() and sets")
         return "ok", f"{len(seeds)} seeds repeat, here and in a new process"

@@ -160,10 +160,9 @@ def validate_play(layers: Layers) -> PlaySettings:
 
 def check_stored_names(file: Layer, given: Layer) -> None:
     """A stored file is whole, so another task, recipe or profile would have no effect on it."""
+    is_stored = file.keys() >= {"format_version", "envs"}
     for key in ("env", "recipe", "profile"):
-        if file.keys() >= {"format_version", "envs"} and given.get(key, file.get(key)) != file.get(
-            key
-        ):
+        if is_stored and key in given and given[key] != file.get(key):
             raise UsageError(
                 f"--config holds a run's whole settings, so --{key} cannot change them."
             )

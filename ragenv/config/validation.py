@@ -111,13 +111,6 @@ class Settings(BaseModel):
             if reason := next(filter(None, reasons), None):
                 yield f"{key} has no effect {reason}."
 
-    def refuse_unused(self, names: set[str], because_of: str) -> None:
-        """For validators: refuse a change to any of `names`, which `because_of` leaves unused."""
-        fields = type(self).model_fields
-        if changed := {name for name in names if getattr(self, name) != fields[name].default}:
-            state = "with" if getattr(self, because_of) else "without"
-            raise ValueError(f"{min(changed)} has no effect {state} {because_of}.")
-
 
 def _marks(settings: object, path: list[str]) -> Iterator[Needs]:
     """Those of a setting's section, and then its own."""

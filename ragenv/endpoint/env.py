@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,9 +29,7 @@ from ragenv.tasks.columns import Columns, guess_column
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
 from ragenv.tasks.task_sets import Files, from_files
 from ragenv.tasks.truths import refuse_totals
-from ragenv.user.code import UserCode, current_user_code
-
-logger = logging.getLogger(__name__)
+from ragenv.user.code import warn_once
 
 _TICK_SECONDS = 0.2
 _FUNCTIONS_AT_ONCE, _PROGRAMS_AT_ONCE = 256, 32
@@ -40,7 +37,6 @@ _FUNCTIONS_AT_ONCE, _PROGRAMS_AT_ONCE = 256, 32
 _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, asyncio.Semaphore]] = (
     WeakKeyDictionary()
 )
-_reported_limits: WeakKeyDictionary[UserCode, set[Ending]] = WeakKeyDictionary()
 
 
 class AgentColumns(Settings):
@@ -168,7 +164,10 @@ class AgentEnv(TaskEnv[AgentTask], OwnLoop):
         slots_by_size = _slots.setdefault(asyncio.get_running_loop(), {})
         slots = slots_by_size.setdefault(at_once, asyncio.Semaphore(at_once))
         if slots.locked() and at_once == fitting:
-            _warn_of_few_files(at_once)
+            warn_once(
+                f"The limit on open files lets only {at_once} agents play at once. For more, raise it "
+                "(ulimit -Hn), lower turn.max_turns, or set options.concurrency."
+            )
         self._recording = recording
         try:
             async with slots:
@@ -177,7 +176,9 @@ class AgentEnv(TaskEnv[AgentTask], OwnLoop):
         finally:
             self._recording = None
         if recording.limit_reached and (result is None or isinstance(result, Outage)):
-            _warn_of_limit(recording.limit_reached, result or Outage("The agent gave no score."))
+            limit = recording.limit_reached.replace("_", " ")
+            cause = str(result or "The agent gave no score.")
+            warn_once(f"An episode met its {limit}, and scores 0.", cause)
             return None
         if isinstance(result, Outage):
             raise result
@@ -236,22 +237,6 @@ async def _ends_in_time(running: RunningAgent, recording: Recording, seconds: fl
         if recording.is_answering or recording.call_count > call_count:
             idle_seconds, call_count = 0.0, recording.call_count
     return False
-
-
-@functools.cache
-def _warn_of_few_files(at_once: int) -> None:
-    logger.warning(
-        "The limit on open files lets only %d agents play at once. For more, raise it (ulimit -Hn), "
-        "lower turn.max_turns, or set options.concurrency.",
-        at_once,
-    )
-
-
-def _warn_of_limit(ending: Ending, failure: Outage) -> None:
-    """Each limit is reported once in a run."""
-    if ending not in (reported := _reported_limits.setdefault(current_user_code(), set())):
-        reported.add(ending)
-        logger.warning("An episode met its %s, and scores 0. %s", ending.replace("_", " "), failure)
 
 
 @functools.lru_cache(maxsize=8)

@@ -116,7 +116,7 @@ _marks = _Marks()
 
 
 class _RunningFunction:
-    """One call of the agent."""
+    """One call of the agent. A subclass adds `explain_hang`."""
 
     def __init__(self) -> None:
         self._outcome: Future[Any] = Future()
@@ -125,9 +125,6 @@ class _RunningFunction:
         """The ids of the threads that work for this episode alone."""
         self.result = asyncio.wrap_future(self._outcome)
         self._number = _marks.begin()
-
-    async def explain_hang(self, message: str) -> str | None:
-        raise NotImplementedError
 
     def stop(self) -> None:
         self.result.cancel()

@@ -11,7 +11,7 @@ from ragenv.chat.openai import as_openai
 from ragenv.config.validation import Settings
 from ragenv.errors import UsageError
 from ragenv.tasks.problems import Problem
-from ragenv.tools.protocol import finish
+from ragenv.tools.protocol import awaited
 from ragenv.user.code import custom_argument
 from ragenv.user.imports import as_object
 from ragenv.user.metrics import numbers_in
@@ -81,7 +81,7 @@ class RewardFunction:
     def __call__(self, task: Problem, reply: str, messages: Sequence[Mapping[str, Any]]) -> Score:
         replies = sum(each["role"] == "assistant" for each in messages[len(task.messages or ()) :])
         columns = {name: value for name, value in task.row.items() if name != "extra_info"}
-        result = finish(
+        result = awaited(
             self._function(
                 data_source=task.data_source,
                 solution_str=reply,

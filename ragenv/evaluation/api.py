@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +12,14 @@ from ragenv.chat.format import ChatFormat
 from ragenv.config import ContextSettings
 from ragenv.config.settings import OPENAI_KEY, ApiModel
 from ragenv.config.validation import plain_url
-from ragenv.errors import Outage, UsageError, printable
+from ragenv.errors import Outage, UsageError
 from ragenv.evaluation.remote_model import LoggedReply, RemoteModel, as_logged
 from ragenv.files.runs import append_line, read_lines
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.model import Model
 from ragenv.runtime.http import HttpError
 from ragenv.splits import task_id
-
-logger = logging.getLogger(__name__)
+from ragenv.user.code import warn_once
 
 _MAX_FAILURES = 20
 
@@ -41,23 +38,14 @@ class ApiPlayer:
 
     def __init__(
         self,
-        url: str,
-        model: str,
+        endpoint: ApiModel,
         settings: ContextSettings,
         temperature: float,
         log: Path,
-        *,
         concurrency: int,
-        seconds: float,
-        retries: int,
-        key_variable: str | None = OPENAI_KEY,
-        request: Mapping[str, Any] | None = None,
     ) -> None:
-        limits = {"seconds": seconds, "retries": retries}
-        sent = {"key_variable": key_variable, "request": request or {}}
-        endpoint = ApiModel.parse({"url": url, "model": model, **sent, **limits})
         self._client = ApiClient(endpoint, "The model", "--key-variable")
-        self._url = url
+        self._url = endpoint.url
         self._settings = settings
         self._temperature = temperature
         self._log = log
@@ -67,7 +55,6 @@ class ApiPlayer:
         self._has_answered = False
         self._failures_in_a_row = 0
         self._limit_name = "max_tokens"
-        self._warned_of: set[str] = set()
 
     @property
     def tokens(self) -> dict[str, int]:
@@ -110,16 +97,14 @@ class ApiPlayer:
             except PromptTooLong as error:
                 if not self._has_answered:  # If nothing fits, the settings are at fault.
                     await self._send({"messages": [{"role": "user", "content": "Hi"}]}, limit)
-                self._warn_once("Such an episode counts as lost at the length limit.", str(error))
+                warn_once("An episode whose prompt is too long counts as lost.", str(error))
                 return None
         except HttpError as error:
             raise self._failure(error) from None
         if reply.is_filtered:  # That is the server's doing, not the model's.
             raise Outage(f"{self._url} withheld the reply (content_filter).")
-        if reply.refusal:  # It is the model's own reply, and is scored as one.
-            self._warn_once(
-                "It is scored as a reply.", f"The model refused a task: {reply.refusal}"
-            )
+        if reply.refusal:
+            warn_once("A refusal is scored as a reply. The model refused a task:", reply.refusal)
         return as_logged(reply)
 
     async def _send(self, request: dict[str, Any], limit: int) -> ApiReply:
@@ -136,11 +121,6 @@ class ApiPlayer:
         self._has_answered = True
         self._failures_in_a_row = 0
         return reply
-
-    def _warn_once(self, consequence: str, event: str) -> None:
-        if consequence not in self._warned_of:
-            self._warned_of.add(consequence)
-            logger.warning("%s %s", printable(event), consequence)
 
     def _failure(self, error: HttpError) -> Exception:
         """An outage ends one episode. Before any answer, or after many outages, the evaluation stops."""

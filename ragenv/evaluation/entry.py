@@ -15,7 +15,7 @@ from ragenv.config import flags
 from ragenv.config.flags import Flag, PathLike
 from ragenv.config.loader import Layer
 from ragenv.config.settings import OPENAI_KEY
-from ragenv.errors import UsageError
+from ragenv.errors import UsageError, printable
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
 from ragenv.evaluation.baselines import POLICIES
@@ -106,8 +106,8 @@ def _evaluate(args: SimpleNamespace, given: Layer) -> EvaluationResult:
         seed=args.seed,
         baselines=args.baselines,
         lookup_tasks=args.lookup_tasks,
+        concurrency=args.concurrency,
         api={
-            "concurrency": args.concurrency,
             "seconds": args.timeout,
             "retries": args.retries,
             "key_variable": args.key_variable,
@@ -139,7 +139,7 @@ def _play(
     if folder is not None:
         report = write_report([folder, rival_folder] if rival_folder else [folder])
         lines.append(f"The episodes are in {report}")
-    return EvaluationResult(metrics, episodes, report, "\n".join(lines))
+    return EvaluationResult(metrics, episodes, report, printable("\n".join(lines)))
 
 
 def _player(args: SimpleNamespace) -> PlayerSettings:

@@ -11,7 +11,10 @@ from typing import Any
 
 from ragenv.config import StreamSettings
 from ragenv.config.files import named_files
+from ragenv.config.loader import Layer
 from ragenv.config.play import PlaySettings
+from ragenv.config.references import leaves
+from ragenv.config.settings import ApiModel
 from ragenv.config.storable import StorableSettings, without_typed_secrets
 from ragenv.config.validation import as_words
 from ragenv.console.progress import progress_bar
@@ -71,9 +74,9 @@ class Evaluation:
     seed: int = 0
     baselines: bool = True
     lookup_tasks: int | None = None
-    api: Mapping[str, Any] = field(
-        default_factory=lambda: {"concurrency": 8, "seconds": 120, "retries": 5}
-    )
+    concurrency: int = 8
+    api: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `ApiModel` that the player does not give."""
 
     def plan(self) -> dict[str, Any]:
         """All that decides an episode. More tasks or samples only add to the ones there are."""
@@ -138,13 +141,13 @@ class Evaluation:
                 "baselines": {},
                 "seen": seen.figures(episodes) if seen else None,
             }
-            folder.finish(result)  # It is kept, whatever becomes of the baselines.
+            folder.write_result(result)  # It is kept, whatever becomes of the baselines.
             if self.baselines:
                 with going_on_without_baselines(settings):
                     beside = baselines.play(lambda: list(map(manager.instance, slots)))
                     result |= scores.figures(episodes, beside.get("oracle", ()))
                     result["baselines"] = baselines.figures(beside)
-                folder.finish(result)
+                folder.write_result(result)
         return result, episodes
 
     async def _play(
@@ -178,8 +181,10 @@ class Evaluation:
                 folder.add(without_secrets(episode, self.settings))
                 bar.update()
 
-        async with self._judge() as judge, self._open_player(folder, baselines) as player:
-            count = 2 * self.api["concurrency"] if self.player.api_base else _EPISODES_AT_ONCE
+        judge = Judge(self.settings.judge) if self.settings.judge else None
+        judging = contextlib.aclosing(judge) if judge else contextlib.nullcontext()
+        async with judging, self._open_player(folder, baselines) as player:
+            count = 2 * self.concurrency if self.player.api_base else _EPISODES_AT_ONCE
             try:
                 with progress_bar(None, len(slots), "episode", len(slots) - len(missing)) as bar:
                     async with asyncio.TaskGroup() as workers:
@@ -189,10 +194,6 @@ class Evaluation:
                 raise first_in_group(errors) from None
             return player.tokens if isinstance(player, ApiPlayer) else None
 
-    def _judge(self) -> contextlib.AbstractAsyncContextManager[Judge | None]:
-        settings = self.settings.judge
-        return contextlib.aclosing(Judge(settings)) if settings else contextlib.nullcontext()
-
     @contextlib.asynccontextmanager
     async def _open_player(
         self, folder: ResultFolder, baselines: Baselines
@@ -201,16 +202,10 @@ class Evaluation:
         if who.policy:
             yield baselines.player(who.policy)
         elif who.api_base:
-            if folder.path is None:
-                raise UsageError("An evaluation through an API needs a folder for its answers.")
-            yield ApiPlayer(
-                who.api_base,
-                str(who.model),
-                self.settings.context,
-                who.temperature,
-                folder.path / "replies.jsonl",
-                **self.api,
-            )
+            assert folder.path is not None  # Only a policy plays without a folder.
+            endpoint = ApiModel.parse({"url": who.api_base, "model": who.model, **self.api})
+            log = folder.path / "replies.jsonl"
+            yield ApiPlayer(endpoint, self.settings.context, who.temperature, log, self.concurrency)
         else:
             with local_models().open_player(self.settings, who, folder.path) as player:
                 yield player
@@ -230,20 +225,14 @@ def _stamp(file: Path) -> tuple[int, int]:
     return file.stat().st_size, file.stat().st_mtime_ns
 
 
-def _files_in(value: object, key: str = "") -> Iterator[Path]:
+def _files_in(settings: Layer) -> Iterator[Path]:
     """The files that settings name, such as a dataset or the `file.py` of `file.py:name`."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _files_in(item, name)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _files_in(item)
-    elif key == "search" and Path(str(value)).expanduser().is_dir():
-        yield from filter(Path.is_file, sorted(Path(str(value)).expanduser().rglob("*")))
-    elif key == "mcp":
-        yield from _files_in(as_words(value))
-    else:
-        yield from filter(Path.is_file, map(Path, named_files(value).values()))
+    for path, value in leaves(settings):
+        if path[-1] == "search" and Path(str(value)).expanduser().is_dir():
+            yield from filter(Path.is_file, sorted(Path(str(value)).expanduser().rglob("*")))
+        else:
+            named = named_files(as_words(value) if path[-1] == "mcp" else value)
+            yield from filter(Path.is_file, map(Path, named.values()))
 
 
 def local_models() -> Any:

@@ -3,17 +3,11 @@
 import textwrap
 from collections.abc import Iterator
 
-from ragenv.errors import printable
 from ragenv.evaluation.limits import describe_limits
 from ragenv.evaluation.scores import Figures
 
 
 def lines(result: Figures) -> Iterator[str]:
-    """Names and errors come from the user's code and files, so their control characters are dropped."""
-    return map(printable, _lines(result))
-
-
-def _lines(result: Figures) -> Iterator[str]:
     yield "{player} on {env}: {tasks} {split} tasks, {episodes} episodes".format(**result)
     tags = {f"  {tag}": figures for tag, figures in result.get("tags", {}).items()}
     for label, figures in {"success": result, **tags, **result["baselines"]}.items():

@@ -70,7 +70,7 @@ class ResultFolder:
         if self.path is not None:
             append_line(self.path / EPISODES, to_record(episode))
 
-    def finish(self, result: Mapping[str, Any]) -> None:
+    def write_result(self, result: Mapping[str, Any]) -> None:
         if self.path is not None:
             text = json.dumps({"format_version": FORMAT_VERSION, **result}, indent=1)
             write_text(self.path / RESULT, text + "\n")

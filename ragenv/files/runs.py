@@ -22,6 +22,11 @@ _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _BYTE_OF = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 
 
+def is_run_folder(path: Path) -> bool:
+    """Whether it is a run's folder, and not a model's."""
+    return (path / "config.yaml").is_file() and not (path / "config.json").exists()
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The objects in a JSONL log. A missing log has none, and its last line may be half written."""
     if not path.exists():

@@ -1,1 +1,1 @@
-"""The tool server. Only the command line imports it."""
+"""The servers of `ragenv serve`: one for tools, and one for an environment."""

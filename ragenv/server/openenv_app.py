@@ -103,9 +103,8 @@ def make_app(settings: PlaySettings, sessions: int, token: str | None) -> ASGIAp
     def start(split: Split) -> Game:
         return Game.stepwise(pool_of(split), settings.turn)
 
-    pool_of(
-        "train"
-    ).refuse_self_play()  # A bad setting is an error now, and not for the first client.
+    # A bad setting is an error now, and not for the first client.
+    pool_of("train").refuse_self_play()
     factory = functools.partial(_Served, start, current_user_code())
     app = create_fastapi_app(factory, RagenvAction, RagenvObservation, max_concurrent_envs=sessions)
 

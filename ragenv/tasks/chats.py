@@ -1,8 +1,8 @@
 """Reads a chat from a dataset's cell, in OpenAI's form or in ShareGPT's."""
 
-import json
 from typing import Any
 
+from ragenv.chat.calls import write_call
 from ragenv.chat.message import Message
 from ragenv.errors import UsageError
 from ragenv.tasks.tables import TableRow, structured
@@ -89,4 +89,4 @@ def _call(call: Any) -> str:
         raise ValueError(f"has a tool call whose arguments are no object: {arguments!r:.120}")
     # Parquet gives each call the arguments of all the others, as nulls.
     given = {key: value for key, value in arguments.items() if value is not None}
-    return json.dumps({"name": function["name"], "arguments": given}, ensure_ascii=False)
+    return write_call(function["name"], given)

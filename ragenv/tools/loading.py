@@ -13,7 +13,7 @@ from ragenv.sandbox import SandboxSettings
 from ragenv.tools import python
 from ragenv.tools.calculator import AnswerChecker, Calculator
 from ragenv.tools.mcp import McpSettings, mcp_tools
-from ragenv.tools.protocol import Tool, ToolResult, finish, function_tool
+from ragenv.tools.protocol import Tool, ToolResult, awaited, function_tool
 from ragenv.tools.remote import RemoteTool, ToolServerSettings, connect
 from ragenv.tools.search import Search, SearchSettings
 from ragenv.user.code import UserCode, current_user_code
@@ -58,7 +58,7 @@ def load_tools(
 
 def _tools_of(entry: Any, sandbox: SandboxSettings) -> Sequence[Tool]:
     if isinstance(entry, str):
-        return _named(entry, sandbox)
+        return _named(entry, sandbox, current_user_code())
     if not isinstance(entry, Mapping):
         return [_as_tool(entry)]
     if "mcp" in entry:
@@ -73,21 +73,11 @@ def _search(settings: SearchSettings, _call: UserCode) -> Tool:
     return Search(settings)
 
 
-def _named(entry: str, sandbox: SandboxSettings) -> list[Tool]:
-    """All the environments of a run share one object per tool."""
+@functools.lru_cache(maxsize=64)
+def _named(entry: str, sandbox: SandboxSettings, _call: UserCode) -> list[Tool]:
+    """A run's environments share each tool. A later `_call` loads it anew, as it may have been edited."""
     if entry in _BUILT_IN:
-        return [_built_in(entry, sandbox)]
-    return _users_own(entry, sandbox, current_user_code())
-
-
-@functools.lru_cache(maxsize=64)
-def _built_in(name: str, sandbox: SandboxSettings) -> Tool:
-    return _BUILT_IN[name](sandbox)
-
-
-@functools.lru_cache(maxsize=64)
-def _users_own(entry: str, sandbox: SandboxSettings, _call: UserCode) -> list[Tool]:
-    """They are cached for one `_call` only, since the user may edit them before the next."""
+        return [_BUILT_IN[entry](sandbox)]
     if entry.lower().endswith((".yaml", ".yml")):
         return _from_yaml(Path(entry), sandbox)
     if not {":", "."} & set(entry):
@@ -187,13 +177,13 @@ class _VerlTool(Tool):
             given = {"create_kwargs": kwargs, **kwargs}
         elif "create_kwargs" in parameters:
             given = {"create_kwargs": kwargs}
-        created = finish(self._inner.create(**given))
+        created = awaited(self._inner.create(**given))
         return created[0] if isinstance(created, tuple) else created
 
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
-        response, reward, metrics = finish(self._inner.execute(state, arguments, **kwargs))
+        response, reward, metrics = awaited(self._inner.execute(state, arguments, **kwargs))
         text = str(getattr(response, "text", response) or "")
         return ToolResult(text, float(reward or 0), metrics=numbers_in(metrics or {}))
 
     def release(self, state: Any, **kwargs: Any) -> None:
-        finish(self._inner.release(state, **kwargs))
+        awaited(self._inner.release(state, **kwargs))

@@ -65,7 +65,7 @@ def function_tool(function: Callable[..., Any]) -> Tool:
     return _FunctionTool(function)
 
 
-def finish(result: Any) -> Any:
+def awaited(result: Any) -> Any:
     """The result of a call that may have been to a coroutine function."""
     return run_async(result) if inspect.iscoroutine(result) else result
 
@@ -109,7 +109,7 @@ class _FunctionTool(Tool):
             mistake = error.errors()[0]
             raise CallError(f"{'.'.join(map(str, mistake['loc']))}: {mistake['msg']}") from None
         custom = custom_argument(self._function) if self._takes_custom else {}
-        result = finish(self._function(**dict(checked), **custom))
+        result = awaited(self._function(**dict(checked), **custom))
         if isinstance(result, ToolResult | str):
             return result
         return json.dumps(result, default=str, ensure_ascii=False)

@@ -97,7 +97,7 @@ def _documents(settings: SearchSettings) -> Iterator[tuple[str, str]]:
         for row in read_table(settings.search, [*columns, "title"]).rows:
             if (text := row.find(*columns)) is None:
                 raise row.missing(
-                    settings.column or "text", " Name its column with the key column."
+                    settings.column or "text", " Name one with the tool's setting 'column'."
                 )
             parts = text if isinstance(text, list) else [text]  # Such as a document's sentences.
             title = cell_text(row.find("title") or "", row)

@@ -6,6 +6,7 @@ setting is therefore replaced by a name, under which it is found again while the
 
 import contextlib
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,9 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel
 
-from ragenv.errors import UsageError, suggest
+from ragenv.errors import UsageError, printable, suggest
+
+logger = logging.getLogger(__name__)
 
 NO_MODULE = "<object>"
 """Stands for the module in the name of an object that cannot be imported."""
@@ -85,6 +88,7 @@ class UserCode:
         self.custom = Custom({})
         self.sources: dict[Path, bytes] = {}
         """Each `file.py` as it was when this call first read it. Later edits wait for the next call."""
+        self.warned_of: set[str] = set()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Self]:
@@ -169,6 +173,13 @@ def custom_argument(function: Callable[..., Any]) -> dict[str, Custom]:
     if parameter is None or (not custom and parameter.default is not parameter.empty):
         return {}
     return {"custom": custom}
+
+
+def warn_once(warning: str, detail: str = "") -> None:
+    """Give a warning once in a run or an evaluation. Only its first `detail` is shown."""
+    if warning not in (given := current_user_code().warned_of):
+        given.add(warning)
+        logger.warning("%s", printable(f"{warning} {detail}".rstrip()))
 
 
 def missing_object(name: str) -> UsageError:

@@ -50,10 +50,7 @@ def load_module(source: str) -> ModuleType:
         if "" not in sys.path and str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))  # As `python -m` has it, and a script has not.
         return importlib.import_module(source)
-    except (
-        Exception,
-        SystemExit,
-    ) as error:  # The module is the user's code, and may raise anything.
+    except (Exception, SystemExit) as error:  # The user's code may raise anything.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UsageError(with_user_frames(f"Cannot import {source}: {cause}", error)) from error
 

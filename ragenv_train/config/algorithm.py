@@ -128,8 +128,8 @@ class KlSettings(Settings):
 
     @model_validator(mode="after")
     def _something_to_adapt(self) -> Self:
-        if not self.reward_coef:
-            self.refuse_unused({"target"}, "reward_coef")
+        if self.target and not self.reward_coef:
+            raise ValueError("target has no effect without reward_coef.")
         return self
 
 

@@ -68,8 +68,8 @@ class CriticSettings(OptimizerSettings):
     def _has_weights_to_start_from(self) -> Self:
         if self.model and self.backbone == "shared":
             raise ValueError("model needs backbone=own.")
-        if not self.model:
-            self.refuse_unused({"subfolder"}, "model")
+        if self.subfolder and not self.model:
+            raise ValueError("subfolder has no effect without model.")
         return self
 
 

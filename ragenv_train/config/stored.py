@@ -1,6 +1,7 @@
 """The settings that earlier training left behind: a run's own, and those of a model."""
 
 import contextlib
+import json
 import re
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from ragenv.config.presets import Layers
 from ragenv.config.references import dotted, leaves, unresolved
 from ragenv.config.resolve import RANDOM_MODELS, completed
 from ragenv.errors import UsageError
-from ragenv.files.runs import PROMPT_FORMAT_FILE, read_prompt_format
+from ragenv.files.runs import PROMPT_FORMAT_FILE, is_run_folder, read_prompt_format
 from ragenv_train.config.settings import RunSettings
 
 # Where and how a run computes is not kept, since it may go on with other hardware.
@@ -64,8 +65,7 @@ def find_prompt_format(name: str, subfolder: str = "", *, offline: bool = False)
     if name in RANDOM_MODELS:
         return None
     if Path(name).expanduser().exists():
-        is_run = (folder / "config.yaml").is_file() and not (folder / "config.json").exists()
-        return read_prompt_format(str(folder / "model" if is_run else folder))
+        return read_prompt_format(str(folder / "model" if is_run_folder(folder) else folder))
     from huggingface_hub import hf_hub_download
 
     file = None
@@ -77,12 +77,18 @@ def find_prompt_format(name: str, subfolder: str = "", *, offline: bool = False)
 
 
 def _config_of_run(folder: Path) -> Path | None:
-    """None unless the run has a checkpoint from after its warm start, which is when its log begins."""
-    logs = sorted(folder.glob("checkpoints/step-*[0-9]/metrics.jsonl"))
-    if not any(log.stat().st_size for log in logs):
+    """None unless the run has a checkpoint from after its warm start."""
+    states = sorted(folder.glob("checkpoints/step-*[0-9]/state.json"))
+    if all(map(_is_in_warm_start, states)):
         return None
     own = folder / "config.yaml"
-    return own if own.is_file() else logs[-1].with_name("config.yaml")  # It came from the hub.
+    return own if own.is_file() else states[-1].with_name("config.yaml")  # It came from the hub.
+
+
+def _is_in_warm_start(state: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError):  # Resuming reports a damaged file.
+        return bool(dict(json.loads(state.read_bytes())).get("warm_start"))
+    return False
 
 
 def _needs_consent(key: str, value: object) -> bool:

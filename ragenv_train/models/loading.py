@@ -18,6 +18,7 @@ from transformers import (
 
 from ragenv.config.resolve import RANDOM_MODELS
 from ragenv.errors import UsageError, first_line
+from ragenv.files.runs import is_run_folder
 from ragenv_train.models.deferred import deferring, read_in
 from ragenv_train.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
@@ -35,7 +36,7 @@ def source_of(name: str) -> str:
             f"{name} is a checkpoint, and not a model. Make one from it with: ragenv export "
             f"{path.absolute().parent.parent} --step {path.name.removeprefix('step-')} --out DIR"
         )
-    if (path / "config.yaml").is_file() and not (path / "config.json").exists():
+    if is_run_folder(path):
         if not (path / "model").is_dir():
             raise UsageError(
                 f"The run in {name} has not exported a model yet. Make one with: ragenv export "

@@ -3,9 +3,7 @@
 A field that a request's class does not list is refused, so none can be ignored by mistake.
 """
 
-import functools
 import json
-import logging
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Self
@@ -15,8 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ragenv.chat.calls import write_call
 from ragenv.chat.message import Call, Chat, Message
 from ragenv.endpoint.replies import ChatReply, Refusal
-
-logger = logging.getLogger(__name__)
+from ragenv.user.code import warn_once
 
 Json = dict[str, Any]
 
@@ -131,7 +128,7 @@ class ApiRequest(BaseModel):
         given = {key: value for key, value in fields.items() if value is not None}
         for key in _RUNS_CHOICE:
             if given.pop(key, None) is not None:
-                _warn_of_replaced(key)
+                warn_once(f"The agent sets {key}. The run's own settings apply instead.")
         try:
             return cls.model_validate({k: v for k, v in given.items() if k not in cls.bookkeeping})
         except ValidationError as error:
@@ -177,8 +174,3 @@ def event(data: Json, named: bool = True) -> str:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-@functools.cache
-def _warn_of_replaced(key: str) -> None:
-    logger.warning("The agent sets %s. The run's own settings apply instead.", key)
