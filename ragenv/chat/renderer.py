@@ -7,7 +7,6 @@ anew as the start of a separate row, in which the earlier replies carry no loss.
 import bisect
 import functools
 import itertools
-import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,8 +19,7 @@ from ragenv.chat.reasoning import END_THINK
 from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
-
-logger = logging.getLogger(__name__)
+from ragenv.user.code import warn_once
 
 
 class Decoded(NamedTuple):
@@ -49,7 +47,7 @@ class Renderer:
         call_format = self.format.call_format
         self._markers = call_format.markers if call_format else frozenset()
         if call_format and template.misread_calls:
-            _warn_of_misread_calls(tuple(template.misread_calls))
+            _warn_of_misread_calls(template.misread_calls)
         self._opening, self._reply_start = template.open_reply(self.format.dialect)
         self._turn_end = template.turn_end
         if settings.turn_end is not None:
@@ -234,14 +232,11 @@ def _is_result(message: Message) -> bool:
     return message.role == "tool"
 
 
-@functools.cache
-def _warn_of_misread_calls(kinds: tuple[str, ...]) -> None:
+def _warn_of_misread_calls(kinds: Sequence[str]) -> None:
     outcome = "A model that writes such a call will have it misread."
     if ONE_CALL in kinds:
         outcome = f"The model is asked for JSON in {calls.OPEN} tags instead."
-    logger.warning(
-        "Tool calls do not parse back as the chat template writes them (%s). %s "
-        "context.chat_template sets another template.",
-        ", ".join(kinds),
-        outcome,
+    warn_once(
+        f"Tool calls do not parse back as the chat template writes them ({', '.join(kinds)}). "
+        f"{outcome} context.chat_template sets another template."
     )

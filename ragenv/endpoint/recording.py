@@ -184,8 +184,7 @@ class Recording:
         """It depends on what is asked, and not on the order in which parallel calls arrive."""
         asked = task_id(ascii(chat))
         self._times_asked[asked] += 1
-        slot = self._instance.slot
-        place = f"{slot.run_seed},{slot.round_index},{slot.group},{slot.member}"
+        place = self._instance.slot.place
         return int(task_id(f"{place},{asked},{self._times_asked[asked]}"), 16) >> 1
 
     def _turn(

@@ -24,12 +24,12 @@ def needs_consent(
 ) -> Iterator[str]:
     """The stored settings that the user must give again, apart from the environment `typed`."""
     run = run_of(model)
-    if run is None:
-        yield from _running_code(trained, typed, given)
     if not is_own:
         for path in _reaching_variables(trained, given, run):
             if not _is_given(path, given):
                 yield dotted(path)
+    if run is None or not is_own:
+        yield from _running_code(trained, typed, given)
 
 
 def _running_code(trained: Layer, typed: str | None, given: Layer) -> Iterator[str]:

@@ -32,6 +32,11 @@ class Slot:
     member: int
     env_seed: int
 
+    @property
+    def place(self) -> str:
+        """The text from which the seeds of its replies are made."""
+        return f"{self.run_seed},{self.round_index},{self.group},{self.member}"
+
 
 class Instance:
     def __init__(self, slot: Slot, pool: EnvPool, rules: TurnSettings) -> None:

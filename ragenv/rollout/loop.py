@@ -152,8 +152,7 @@ def _actions(completion: Completion, conversation: Conversation) -> tuple[str, .
 
 
 def _turn_seeds(slot: Slot) -> Iterator[int]:
-    place = f"{slot.run_seed},{slot.round_index},{slot.group},{slot.member},"
-    of_episode = hashlib.blake2b(place.encode(), digest_size=8)
+    of_episode = hashlib.blake2b(f"{slot.place},".encode(), digest_size=8)
     for turn in itertools.count():
         of_turn = of_episode.copy()
         of_turn.update(b"%d" % turn)

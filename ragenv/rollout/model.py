@@ -3,8 +3,6 @@
 The episode loop is one client of it, and a user's own agent is the other.
 """
 
-import functools
-import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
@@ -17,8 +15,7 @@ from ragenv.chat.template import LONGEST_TOKEN
 from ragenv.errors import UsageError
 from ragenv.rollout.episode import Reply, Stop, Turn
 from ragenv.rollout.sampling import Request, Sampling
-
-logger = logging.getLogger(__name__)
+from ragenv.user.code import warn_once
 
 _CHARACTERS_PER_TOKEN = 4
 
@@ -151,7 +148,7 @@ class TokenModel(Model):
     def _within_first_limit(self, ids: Ids) -> Ids:
         limit = self._settings.max_first_tokens
         if limit and len(ids) > limit:
-            _warn_of_cut(limit)
+            warn_once(f"A first prompt lost its start to context.max_first_tokens={limit}.")
             return ids[-limit:]
         return ids
 
@@ -168,8 +165,3 @@ class TokenModel(Model):
         if len(ids) <= budget or len(kept) >= budget:
             return ids
         return kept + ids[-(budget - len(kept)) :]
-
-
-@functools.cache
-def _warn_of_cut(limit: int) -> None:
-    logger.warning("A first prompt lost its start to context.max_first_tokens=%d.", limit)

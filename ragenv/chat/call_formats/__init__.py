@@ -46,9 +46,8 @@ class CallFormat:
 
         The tag alone may be part of an argument, so the string starts with what precedes it.
         """
-        before, tag, _ = self.write([calls.write_call("a", {"key": "value"})]).rpartition(
-            calls.CLOSE
-        )
+        sample = self.write([calls.write_call("a", {"key": "value"})])
+        before, tag, _ = sample.rpartition(calls.CLOSE)
         if not tag:
             return ()
         last_piece = pieces(before.rstrip())[-1]

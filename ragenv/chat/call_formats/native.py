@@ -54,12 +54,8 @@ class NativeCallFormat(CallFormat):
 
     @property
     def is_plain_json(self) -> bool:
-        return self._syntax is None and not self.markers - {
-            calls.OPEN,
-            calls.CLOSE,
-            THINK,
-            END_THINK,
-        }
+        usual_tags = {calls.OPEN, calls.CLOSE, THINK, END_THINK}
+        return self._syntax is None and self.markers <= usual_tags
 
     def takes_as_data(self, actions: Sequence[str]) -> bool:
         fits = len(actions) == 1 or self.renderer.writes_several

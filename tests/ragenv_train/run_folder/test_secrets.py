@@ -71,7 +71,7 @@ def test_a_run_stores_no_secret_and_still_resumes_exports_and_evaluates(monkeypa
 
     shutil.copytree("run", "downloaded")
     with pytest.raises(UsageError, match="not trained here"):
-        settings_for(PlayerSettings(model="downloaded"), None)
+        settings_for(PlayerSettings(model="downloaded"), "mine.py:Guarded")
     trusted = settings_for(PlayerSettings(model="downloaded"), None, config=Path("run/config.yaml"))
     assert trusted.custom["ticket"] == KEY
 
@@ -133,6 +133,8 @@ def someone_elses_run(changes, references=()):
         ({"options": {"tools": [{"mcp": JUDGE["url"], "token_variable": "TICKET"}]}}, {}, "token_var"),
         ({"options": {"tool_server": JUDGE["url"]}}, {}, "options.tool_server"),
         ({"options": {"command": ["env"]}}, {}, "options.command"),
+        ({"options": {"sandbox": {"isolation": "none"}}}, {}, "options.sandbox"),
+        ({"options": {"tools": ["os:system"]}}, {}, "options.tools"),
         ({"options": {"tools": ["theirs/tools.py:look"]}}, {}, "options.tools"),
     ],
 )  # fmt: skip
