@@ -67,7 +67,7 @@ async def _play_batch(trainer: Trainer, step: int, first_group: int) -> list[Epi
     tasks = next_groups(trainer.task_order, trainer.envs, first_group)
     # 1. The environment rewards each action. The `Game` adds its penalties: for a reply's format or
     #    length, and for an unfinished episode.
-    episodes = await trainer.workers.backend.play(trainer.envs, step - 1, tasks)
+    episodes = await trainer.workers.play(trainer.envs, step - 1, tasks)
     # 2. A judge's score is added to the last turn's reward.
     episodes = await add_judge_scores(episodes, trainer.settings.judge)
     # 3. A reply that comes near its limit of tokens is penalised.
@@ -139,6 +139,6 @@ def validate(trainer: Trainer, recorder: Recorder, after_warm_start: bool = Fals
 
 async def _play_validation(trainer: Trainer) -> list[Episode]:
     tasks = dict(enumerate(trainer.envs.validation.tasks(VALIDATION_ROUND)))
-    episodes = await trainer.workers.backend.play(trainer.envs, VALIDATION_ROUND, tasks)
+    episodes = await trainer.workers.play(trainer.envs, VALIDATION_ROUND, tasks)
     # A rank within a group could not be compared from step to step.
     return await add_judge_scores(episodes, trainer.settings.judge, may_rank_groups=False)

@@ -1,6 +1,7 @@
 """One run from end to end: build its parts, start or resume it, run the loop, and export."""
 
 import logging
+from contextlib import closing
 
 from ragenv.authoring.references import report_references
 from ragenv.errors import RunError
@@ -25,7 +26,7 @@ from ragenv_train.run_folder.recorder import Recorder
 from ragenv_train.run_folder.resuming import check_changes, find_checkpoint
 from ragenv_train.run_folder.saver import Saver
 from ragenv_train.trainer import Trainer, open_trainer
-from ragenv_train.workers.backend import WorkerLost
+from ragenv_train.workers import WorkerLost
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,10 @@ def _attempt(settings: RunSettings, folder: RunFolder, should_stop: loop.ShouldS
         return f"{done} A larger --steps extends it.\n{summary(folder.path, settings)}"
 
     check_teacher(settings.model, settings.distill)
-    with open_trainer(settings) as trainer, Recorder(settings, folder, trainer.envs) as recorder:
+    with (
+        open_trainer(settings) as trainer,
+        closing(Recorder(settings, folder, trainer.envs)) as recorder,
+    ):
         report_references(trainer.envs.training.pools)
         inputs.validation_tasks = task_id(" ".join(trainer.envs.held_out.validation))
         saver = Saver(trainer, recorder, inputs)

@@ -1,7 +1,7 @@
 """The parts of a run that its steps use."""
 
-import contextlib
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from ragenv.rollout import Episode
@@ -13,6 +13,7 @@ from ragenv_train.play.environments import Environments
 from ragenv_train.play.rewards import SeatBaselines
 from ragenv_train.play.task_order import Position, make_task_order
 from ragenv_train.workers import Workers
+from ragenv_train.workers.local import LocalWorkers
 
 
 class Snapshot(NamedTuple):
@@ -47,8 +48,16 @@ class Trainer:
         self.imitation.replay = snapshot.replay
 
 
-@contextlib.contextmanager
+@contextmanager
 def open_trainer(settings: RunSettings) -> Iterator[Trainer]:
     """Make the environments, load the models and start the workers, and close them afterwards."""
-    with Environments(settings) as envs, Workers(settings) as workers:
+    with closing(Environments(settings)) as envs, closing(_start_workers(settings)) as workers:
         yield Trainer(settings, envs, workers)
+
+
+def _start_workers(settings: RunSettings) -> Workers:
+    if not settings.uses_ray:
+        return LocalWorkers(settings)
+    from ragenv_train.workers.ray.workers import RayWorkers
+
+    return RayWorkers(settings)

@@ -12,7 +12,7 @@ from ragenv_train.learner.learner import Learner
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.plan import hardware
 from ragenv_train.workers import local
-from ragenv_train.workers.ray import actors, backend
+from ragenv_train.workers.ray import actors, workers
 
 WORKING_BYTES = 4  # For each weight, while the learner works: gradients, activations or a gather.
 
@@ -92,7 +92,7 @@ class _Handle:
 
 
 def ray_in_this_process(monkeypatch):
-    """Have `RayBackend` make its actors here, where they see the stand-ins. One worker only."""
+    """Have `RayWorkers` make its actors here, where they see the stand-ins. One worker only."""
 
     def remote(kind):
         actor_class = SimpleNamespace(remote=lambda *args: _Handle(kind(*args)))
@@ -117,5 +117,5 @@ def ray_in_this_process(monkeypatch):
             scheduling_strategies=SimpleNamespace(PlacementGroupSchedulingStrategy=lambda *_: None),
         ),
     )
-    monkeypatch.setattr(backend, "import_ray", lambda: ray)
-    monkeypatch.setattr(backend, "connected", lambda *_: contextlib.nullcontext("unused"))
+    monkeypatch.setattr(workers, "import_ray", lambda: ray)
+    monkeypatch.setattr(workers, "connected", lambda *_: contextlib.nullcontext("unused"))

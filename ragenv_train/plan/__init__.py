@@ -1,1 +1,1 @@
-"""What is decided before any weights load: hardware, precision, placement and memory."""
+"""What is decided before any weights load: hardware, precision and memory."""

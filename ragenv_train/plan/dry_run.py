@@ -10,12 +10,7 @@ from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan.automatic import fill_in
 from ragenv_train.plan.card import fit_to_card
-from ragenv_train.plan.memory import (
-    count_parameters,
-    estimate_memory,
-    has_unknown_gpu,
-    load_configs,
-)
+from ragenv_train.plan.memory import Shapes, estimate_memory, has_unknown_gpu, load_configs
 
 logger = logging.getLogger(__name__)
 
@@ -74,10 +69,9 @@ def _has_configs(settings: RunSettings) -> bool:
 
 
 def _memory(settings: RunSettings) -> list[str]:
-    lines = [
-        f"{count_parameters(settings) / 1e6:,.1f}M parameters. Memory per worker in GiB, roughly:"
-    ]
-    for part, memory in estimate_memory(settings)._asdict().items():
+    shapes = Shapes.of(settings)
+    lines = [f"{shapes.parameters / 1e6:,.1f}M parameters. Memory per worker in GiB, roughly:"]
+    for part, memory in estimate_memory(settings, shapes)._asdict().items():
         shares = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in memory.items())
         lines.append(f"  {sum(memory.values()) / _GIB:.1f} while {part} ({shares or 'offloaded'})")
     if has_unknown_gpu(settings):

@@ -59,10 +59,6 @@ def load_configs(settings: RunSettings, offline: bool = False) -> None:
             load_config(name, subfolder, offline=offline)
 
 
-def count_parameters(settings: RunSettings) -> int:
-    return model_without_weights(settings.model.name, settings.model.subfolder).num_parameters()
-
-
 def estimate_memory(settings: RunSettings, shapes: Shapes | None = None) -> Memory:
     """A sampler counts only if it shares the worker's device."""
     shapes = shapes or Shapes.of(settings)

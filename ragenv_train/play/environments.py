@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 from ragenv.config import EnvSettings
 from ragenv.config.play import PlaySettings
@@ -36,12 +36,6 @@ class Environments:
             self.tokenizer, self.context = load_context(settings)
             self.close = stack.pop_all().close
         self.held_out = HeldOut(envs, self.validation.first_observations)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     async def play(
         self, sampler: Sampler, round_index: int, tasks: Mapping[int, Task]

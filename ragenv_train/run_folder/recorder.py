@@ -9,7 +9,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from ragenv.errors import RunError, UsageError
 from ragenv.evaluation.report import write_report
@@ -66,10 +66,7 @@ class Recorder:
         self._next_report = 0.0
         self._exit = contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._exit.close()
 
     def open(self, checkpoint: Checkpoint | None) -> None:

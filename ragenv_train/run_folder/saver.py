@@ -24,7 +24,7 @@ from ragenv_train.run_folder.inputs import Inputs
 from ragenv_train.run_folder.interrupts import Interrupts
 from ragenv_train.run_folder.recorder import Recorder
 from ragenv_train.trainer import Snapshot, Trainer
-from ragenv_train.workers.backend import WorkerLost
+from ragenv_train.workers import WorkerLost
 
 logger = logging.getLogger(__name__)
 

@@ -171,9 +171,9 @@ def test_a_killed_worker_costs_no_more_than_the_steps_since_the_checkpoint(tmp_p
 TWO_NODES = """
 import sys
 from ragenv_train.cli import main
-from ragenv_train.plan.placement import Needs
+from ragenv_train.workers.ray.resources import Resources
 from ragenv_train.workers.ray.connection import private_environment
-with private_environment(Needs(2, 1, 2, 0, 0, 2, 0)):
+with private_environment(Resources(2, 1, 2, 0, 0, 2, 0)):
     from ray.cluster_utils import Cluster
     cluster = Cluster()
     for _ in range(2):

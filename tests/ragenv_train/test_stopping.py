@@ -15,7 +15,7 @@ from ragenv.cli import main as ragenv_command
 from ragenv_train import loop, warm_start
 from ragenv_train.run_folder import saver
 from ragenv_train.run_folder.checkpoints import Checkpoints
-from ragenv_train.workers.backend import WorkerLost
+from ragenv_train.workers import WorkerLost
 from tests.processes import signal_at_call, train_in_a_process
 from tests.runs import arguments, call_train, metrics, names, train, weights
 

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+from contextlib import closing
 
 import pytest
 
@@ -18,7 +19,7 @@ GAMES = "options.instance_ids={train: [1, 2], val: [3, 3], test: [45, 45]}"
 
 def episodes(source, *overrides):
     settings = run_settings("val.groups=1", "warm_start={source: oracle, episodes: 4}", *overrides)
-    with Environments(settings) as envs:
+    with closing(Environments(settings)) as envs:
         return Demonstrations(envs, settings.warm_start.episodes).read(str(source))
 
 
@@ -97,7 +98,7 @@ def test_meow_tea_taros_lists_and_no_held_out_game(tmp_path):
 
 def test_validation_tasks_are_never_taught(tmp_path):
     write_episodes(tmp_path / "val.jsonl", episodes("oracle", "options.split=val"))
-    with Environments(run_settings("val.groups=1")) as envs:
+    with closing(Environments(run_settings("val.groups=1"))) as envs:
         [board] = envs.held_out.validation.values()
     chat = [{"role": "user", "content": f"Solve:\n{board}"}, {"role": "assistant", "content": "Up"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))

@@ -1,4 +1,4 @@
-"""What runs in the cluster's processes. `backend.py` turns these classes into Ray actors."""
+"""What runs in the cluster's processes. `workers.py` turns these classes into Ray actors."""
 
 import datetime
 import functools

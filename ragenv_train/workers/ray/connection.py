@@ -15,7 +15,7 @@ from typing import Any
 
 from ragenv.errors import UsageError, first_line, require
 from ragenv.runtime.variables import temporary_variables
-from ragenv_train.plan.placement import Needs
+from ragenv_train.workers.ray.resources import Resources
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def import_ray() -> Any:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, needs: Needs) -> Iterator[str | None]:
+def connected(address: str | None, needs: Resources) -> Iterator[str | None]:
     """Join the cluster at `address`. With none, start one, and give its scratch folder."""
     options: dict[str, Any] = {"address": address or "local", "logging_level": logging.ERROR}
     home, scratch = str(Path.home()), None
@@ -93,7 +93,7 @@ def _check_reachable(address: str) -> None:
 
 
 @contextlib.contextmanager
-def private_environment(needs: Needs) -> Iterator[str]:
+def private_environment(needs: Resources) -> Iterator[str]:
     """Variables under which Ray keeps to loopback and reports to nobody. Gives a scratch folder.
 
     Ray asks the cloud's metadata address which cloud it is on, even with statistics off, unless the

@@ -95,7 +95,7 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
     )
     with open_trainer(settings) as trainer:
         engine, long = (
-            trainer.workers.backend.replica.engine,
+            trainer.workers.replica.engine,
             Request(tuple(range(100, 400)), 1, Sampling(0), 0, frozenset()),
         )
         engine._sleeps = True  # It frees nothing on a CPU, but takes the same calls.
@@ -108,7 +108,7 @@ def test_adapters_sleep_the_prefix_cache_and_a_dead_sync(smol, monkeypatch, rank
         again = asyncio.run(engine.sample(long))
         assert again.logprobs == pytest.approx(after.logprobs, abs=1e-3)
         row = make_row(0, long.prompt_ids + after.ids, [0] * 300 + [1])
-        [expected] = trainer.workers.backend.learner.logprobs(make_batch([row]), Sampling())
+        [expected] = trainer.workers.learner.logprobs(make_batch([row]), Sampling())
         assert after.logprobs[0] == pytest.approx(expected, abs=1e-3) != before.logprobs[0]
         with monkeypatch.context() as patch:
             patch.setattr(engine._llm, "reset_prefix_cache", lambda: False)
@@ -212,7 +212,7 @@ def test_a_server_trains_a_real_model(tmp_path, smol, server, monkeypatch):
             frozenset(),
             ("5,",),
         )
-        reply = asyncio.run(trainer.workers.backend.replica.engine.sample(request))
+        reply = asyncio.run(trainer.workers.replica.engine.sample(request))
         assert (trainer.envs.tokenizer.decode(reply.ids), reply.stop) == (
             " 4, 5,",
             Stop.STOP_STRING,

@@ -19,7 +19,7 @@ from ragenv_train.models.loading import load_config, load_model
 from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.replica import make_engine
 from ragenv_train.samplers.vllm_weights import CheckpointFormat
-from ragenv_train.workers import Workers
+from ragenv_train.workers.local import LocalWorkers
 from tests import fake_vllm
 from tests.checkpoint_formats import FAMILIES, saved
 from tests.models import run_settings, small_model
@@ -66,11 +66,9 @@ def train(out, env, model, *overrides, steps):
     return main([*flags, "--profile", "gpu", "--dtype", "float32", *SMALL, *overrides])
 
 
-@contextlib.contextmanager
 def open_workers(model, *overrides):
     settings = run_settings(f"model.name={model}", "advantage.estimator=grpo", *overrides)
-    with Workers(settings) as workers:
-        yield workers
+    return contextlib.closing(LocalWorkers(settings))
 
 
 def open_engine(model, *overrides):
@@ -191,7 +189,7 @@ def test_new_weights_arrive_under_the_checkpoints_names(
                 model, "context={max_tokens: 256, max_reply_tokens: 8}", *adapter, *settings
             )
         )
-        [sampler] = workers.backend.copies
+        [sampler] = workers.copies
         workers.publish(0)
         before = ask(sampler, 20, 1)
         workers.run(nudge, 0.1)
@@ -262,7 +260,7 @@ def test_in_bf16_an_update_may_round_away_but_a_dead_sync_is_caught(tmp_path, mo
     engines = fake_vllm.install(monkeypatch)
     model = saved(tmp_path, small_model(max_position_embeddings=4096).bfloat16())
     with open_workers(model, "sampler.engine=vllm", "model.dtype=bfloat16") as workers:
-        [sampler] = workers.backend.copies
+        [sampler] = workers.copies
         workers.publish(0)
         before = ask(sampler, 6, 1)
         workers.run(nudge_the_norms, 5e-4)

@@ -8,13 +8,13 @@ import torch
 
 from ragenv.errors import UsageError
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.plan.memory import count_parameters
+from ragenv_train.models.loading import model_without_weights
 
 _LEAST_STORE_BYTES = 200 << 20
 
 
 @dataclass(frozen=True)
-class Needs:
+class Resources:
     workers: int
     ranks_per_bundle: int
     """Ranks that must share a node."""
@@ -29,6 +29,7 @@ class Needs:
         cluster, sampler = settings.cluster, settings.sampler
         on_gpu = int(settings.model.device == "cuda")
         together = 1 if sampler.replicas or sampler.url else sampler.tensor_parallel
+        model = model_without_weights(settings.model.name, settings.model.subfolder)
         # The store holds one copy of the weights. The extra byte is for embeddings, sent in fp32.
         bytes_per_weight = (2 if settings.model.dtype == "bfloat16" else 4) + 1
         return cls(
@@ -38,7 +39,7 @@ class Needs:
             gpus_per_rank=on_gpu,
             gpus=on_gpu * (cluster.workers + sampler.replicas * sampler.tensor_parallel),
             cpus=cluster.workers + sampler.replicas + cluster.env_workers,
-            store_bytes=_LEAST_STORE_BYTES + bytes_per_weight * count_parameters(settings),
+            store_bytes=_LEAST_STORE_BYTES + bytes_per_weight * model.num_parameters(),
         )
 
     def bundles(self) -> list[dict[str, int]]:

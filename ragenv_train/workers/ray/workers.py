@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ragenv.errors import Outage, RunError, UsageError, first_line
-from ragenv.rollout import Episode, Reply, Request, Sampler
+from ragenv.rollout import Episode, Reply, Request
 from ragenv.rollout.state_manager import Task
 from ragenv.runtime.threads import run_async
 from ragenv.user.code import current_user_code
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.plan.placement import Needs
 from ragenv_train.play.environments import Environments
-from ragenv_train.workers.backend import Backend, WorkerLost
+from ragenv_train.workers import WorkerLost, Workers
 from ragenv_train.workers.ray.actors import EnvActor, LearnerActor, SamplerActor
 from ragenv_train.workers.ray.connection import connected, import_ray
+from ragenv_train.workers.ray.resources import Resources
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,10 @@ class _RemoteSamplers:
         return reply
 
 
-class RayBackend(Backend):
+class RayWorkers(Workers):
     def __init__(self, settings: RunSettings) -> None:
-        self._settings, self._needs = settings, Needs.of(settings)
+        super().__init__(settings)
+        self._needs = Resources.of(settings)
         self._home = None if settings.cluster.address else str(Path.home())
         self._learners: list[Any] = []
         self._samplers: list[Any] = []
@@ -57,14 +58,11 @@ class RayBackend(Backend):
             _check_sendable(current_user_code().objects)
             run_async(self._start(scratch))
         except BaseException:
-            self.close()
+            self._stop()
             raise
+        self.copies = [_RemoteSamplers([actor]) for actor in self._samplers]
 
-    @property
-    def copies(self) -> Sequence[Sampler]:
-        return [_RemoteSamplers([actor]) for actor in self._samplers]
-
-    async def run(self, function: Callable[..., T], *args: Any) -> T:
+    async def _run(self, function: Callable[..., T], *args: Any) -> T:
         shared = [import_ray().put(argument) for argument in args]
         first: T = (await self._all(a.run.remote(function, *shared) for a in self._learners))[0]
         return first
@@ -85,14 +83,14 @@ class RayBackend(Backend):
         episodes = [episode for part in played for episode in part]
         return sorted(episodes, key=lambda episode: (episode.group, episode.member))
 
-    async def publish(self, version: int) -> None:
+    async def _publish(self, version: int) -> None:
         stored, *_ = await self._all(actor.weights.remote(_store) for actor in self._learners)
         await self._all(actor.load.remote(stored, version) for actor in self._samplers)
 
-    async def rest(self) -> None:
+    async def _rest(self) -> None:
         await self._all(actor.rest.remote() for actor in self._samplers)
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         if goodbyes := [actor.close.remote() for actor in (*self._samplers, *self._env_workers)]:
             import_ray().wait(goodbyes, num_returns=len(goodbyes), timeout=_GOODBYE_SECONDS)
         for actor in (*self._learners, *self._samplers, *self._env_workers):
@@ -144,7 +142,7 @@ class RayBackend(Backend):
             rendezvous = f"tcp://{host}:{ranks[0].free_port}"
         # vLLM measures the free memory when it starts, so it goes before the learner.
         await self._all(actor.start.remote(settings) for actor in self._samplers)
-        await self.rest()
+        await self._rest()
         starts = [actor.start.remote(settings) for actor in self._env_workers]
         for rank, actor in enumerate(self._learners):
             starts.append(actor.start.remote(settings, rank, rendezvous))
@@ -181,7 +179,7 @@ class RayBackend(Backend):
     async def _all(self, calls: Iterable[Any]) -> list[Any]:
         results = [asyncio.ensure_future(_result(call)) for call in calls]
         try:
-            return await self.in_time(asyncio.gather(*results))
+            return await self._in_time(asyncio.gather(*results))
         except import_ray().exceptions.RayTaskError as error:
             # A rank's death may first show as another's broken connection.
             pings = [asyncio.ensure_future(_result(a.info.remote())) for a in self._learners]
@@ -193,7 +191,7 @@ class RayBackend(Backend):
             for result in results:
                 result.cancel()
 
-    async def in_time(self, work: Awaitable[T]) -> T:
+    async def _in_time(self, work: Awaitable[T]) -> T:
         seconds = self._settings.cluster.call_seconds
         try:
             return await asyncio.wait_for(work, seconds)
