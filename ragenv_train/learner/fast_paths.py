@@ -38,13 +38,14 @@ def switch_on(network: nn.Module, name: str, device: torch.device, tokens_per_pa
         logger.info("The %s uses %s.", name, ", ".join(taken))
 
 
-def require_flash(backbone: Backbone, device: torch.device) -> None:
+def why_no_flash(backbone: Backbone, device: torch.device) -> str | None:
     if not backbone.packed:
-        raise Unsuitable("the model cannot run on prefix trees")
+        return "the model cannot run on prefix trees"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        raise Unsuitable("FlashAttention needs an Ampere GPU or a newer one")
+        return "FlashAttention needs an Ampere GPU or a newer one"
     if device.type == "cuda" and backbone.dtype == torch.float32:
-        raise Unsuitable("FlashAttention does not run in fp32")
+        return "FlashAttention does not run in fp32"
+    return None
 
 
 def _choose_for_layers(
@@ -57,7 +58,8 @@ def _choose_for_layers(
         return fast
 
     def with_flash() -> FastPaths:
-        require_flash(backbone, device)
+        if reason := why_no_flash(backbone, device):
+            raise Unsuitable(reason)
         return checked(FastPaths(flash=True))
 
     chosen = attempt(with_flash, f"The {name} takes plain attention") or FastPaths()

@@ -15,17 +15,19 @@ import site
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from ragenv.console.command import Terminated
+from ragenv.console.command import interrupted_by_sigterm
 from ragenv.errors import first_line, printable
 
-CHECKS = (
-    "device", "precision", "packing", "torch_sampler", "resume", "export",
-    "paged_sampler", "flash_attention", "compiled_layers", "fused_output",
-    "vllm_sync", "vllm_sleep", "two_workers",
-)  # fmt: skip
+_USUAL, _FAST = f"{__name__}.checks", f"{__name__}.speed"
+CHECKS = {
+    **dict.fromkeys(["device", "precision", "packing", "torch_sampler", "resume", "export"], _USUAL),
+    **dict.fromkeys(["paged_sampler", "flash_attention", "compiled_layers", "fused_output"], _FAST),
+    **dict.fromkeys(["vllm_sync", "vllm_sleep", "two_workers"], _USUAL),
+}  # fmt: skip
+"""The name of each check, and its module."""
 
 _LOG_LINES = 20
 
@@ -34,32 +36,22 @@ class Skipped(Exception):
     """The check does not apply to this machine."""
 
 
-def run_checks(
-    names: Sequence[str] = CHECKS, module: str = f"{__name__}.checks", seconds: float = 600
-) -> int:
+def run_checks(checks: Mapping[str, str] = CHECKS, seconds: float = 600) -> int:
     """Print each check's verdict, and return the exit status. Each check has `seconds` to end."""
     counts: collections.Counter[str] = collections.Counter()
-    handler = signal.signal(signal.SIGTERM, _raise_terminated)
-    try:
-        # The name is short because Ray puts sockets in this folder, and their paths have a limit.
-        with tempfile.TemporaryDirectory(prefix="ragenv-") as scratch:
-            for name in names:
-                print(f"{name.replace('_', ' '):<17}", end="", flush=True)
-                start, folder = time.monotonic(), Path(tempfile.mkdtemp(dir=scratch))
-                verdict, remark = _run_in_a_process(module, name, folder, seconds)
-                counts[verdict] += 1
-                print(f"{verdict:<8}{time.monotonic() - start:4.0f} s  {printable(remark)}")
-                if verdict == "FAILED" and (log := folder / "log").exists():
-                    for line in log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES:]:
-                        print(f"    {printable(line)}")
-    finally:
-        signal.signal(signal.SIGTERM, handler)
+    # The name is short because Ray puts sockets in this folder, and their paths have a limit.
+    with interrupted_by_sigterm(), tempfile.TemporaryDirectory(prefix="ragenv-") as scratch:
+        for name, module in checks.items():
+            print(f"{name.replace('_', ' '):<17}", end="", flush=True)
+            start, folder = time.monotonic(), Path(tempfile.mkdtemp(dir=scratch))
+            verdict, remark = _run_in_a_process(module, name, folder, seconds)
+            counts[verdict] += 1
+            print(f"{verdict:<8}{time.monotonic() - start:4.0f} s  {printable(remark)}")
+            if verdict == "FAILED" and (log := folder / "log").exists():
+                for line in log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES:]:
+                    print(f"    {printable(line)}")
     print(f"{counts['passed']} passed, {counts['FAILED']} failed, {counts['skipped']} skipped.")
     return 1 if counts["FAILED"] else 0
-
-
-def _raise_terminated(*_: object) -> None:
-    raise Terminated
 
 
 def _run_in_a_process(module: str, name: str, folder: Path, seconds: float) -> tuple[str, str]:

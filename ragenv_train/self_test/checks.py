@@ -24,7 +24,7 @@ from ragenv_train.models.policy import Policy
 from ragenv_train.models.probe import probe, probe_plain_model
 from ragenv_train.plan import hardware
 from ragenv_train.plan.automatic import fill_in
-from ragenv_train.self_test import Skipped, speed
+from ragenv_train.self_test import Skipped
 from ragenv_train.trainer import open_trainer
 
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # In nats per token, or as a share of a gradient.
@@ -122,26 +122,6 @@ def export() -> str:
     logprobs = logits[-len(reply.ids) :].log_softmax(-1)[range(len(reply.ids)), list(reply.ids)]
     gap = (logprobs.detach() - torch.tensor(reply.logprobs)).abs().mean()
     return _within("log-prob gap", float(gap), _TOLERANCE[_dtype()])
-
-
-def paged_sampler() -> str:
-    """The GPU's sampler draws what the plain model would, from CUDA graphs."""
-    return speed.sampler()
-
-
-def flash_attention() -> str:
-    """FlashAttention on a prefix tree gives the outputs and gradients of plain attention."""
-    return speed.layers(compiled=False)
-
-
-def compiled_layers() -> str:
-    """The learner's layers compile, and give the outputs and gradients of the plain ones."""
-    return speed.layers(compiled=True)
-
-
-def fused_output() -> str:
-    """The fused output layer gives the log-probs, entropies and gradients of the plain one."""
-    return speed.output_layer()
 
 
 def vllm_sync() -> str:

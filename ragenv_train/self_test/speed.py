@@ -5,10 +5,9 @@ the times mean nothing.
 """
 
 import asyncio
-import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -19,11 +18,11 @@ from ragenv.rollout import Request, Sampling
 from ragenv.runtime.threads import run_async
 from ragenv_train import kernels
 from ragenv_train.config.models import ModelSettings
-from ragenv_train.learner.fast_paths import require_flash
+from ragenv_train.learner.fast_paths import why_no_flash
 from ragenv_train.learner.logprobs import LOGITS_PER_CHUNK
 from ragenv_train.learner.trials import LayerTrial, OutputTrial
 from ragenv_train.models.attention import FastPaths
-from ragenv_train.models.fallback import Unsuitable
+from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.tiny import tiny_config
 from ragenv_train.plan import hardware
@@ -50,7 +49,8 @@ _OUTPUT_TOKENS = {"cuda": 512, "cpu": 8}
 _REPEATS = {"cuda": 3, "cpu": 1}
 
 
-def sampler() -> str:
+def paged_sampler() -> str:
+    """The GPU's sampler draws what the plain model would, from CUDA graphs."""
     policy = _policy()
     from ragenv_train.samplers.paged.engine import PagedEngine
 
@@ -67,24 +67,23 @@ def sampler() -> str:
     return f"log-prob gap {gap:.1g}, {rate:,.0f} tokens/s, {_speed_up(*seconds)}"
 
 
-def layers(compiled: bool) -> str:
-    """Compiled layers are timed against plain ones that have the same attention."""
+def flash_attention() -> str:
+    """FlashAttention on a prefix tree gives the outputs and gradients of plain attention."""
     backbone = _policy(num_hidden_layers=2).backbone
-    device, flash = backbone.device, False
-    with contextlib.suppress(Unsuitable) if compiled else _skipped_if_unsuitable():
-        require_flash(backbone, device)
-        flash = True
-    fast, plain = FastPaths(flash, compiled), FastPaths(flash and compiled)
-    trial = LayerTrial(backbone, device, _LAYER_TOKENS[device.type])
-    error = trial.check(fast)
-    seconds = [
-        _seconds(functools.partial(trial.run, paths, backbone.dtype), device.type)
-        for paths in (fast, plain)
-    ]
-    return f"error {error:.1g}, two layers {_speed_up(*seconds)}"
+    if reason := why_no_flash(backbone, backbone.device):
+        raise Skipped(reason)
+    return _compare_layers(backbone, FastPaths(flash=True), FastPaths())
 
 
-def output_layer() -> str:
+def compiled_layers() -> str:
+    """The learner's layers compile, and give the outputs and gradients of the plain ones."""
+    backbone = _policy(num_hidden_layers=2).backbone
+    flash = not why_no_flash(backbone, backbone.device)
+    return _compare_layers(backbone, FastPaths(flash, compiled=True), FastPaths(flash))
+
+
+def fused_output() -> str:
+    """The fused output layer gives the log-probs, entropies and gradients of the plain one."""
     policy = _policy(num_hidden_layers=2)
     device, dtype = policy.backbone.device, policy.backbone.dtype
     tokens = _OUTPUT_TOKENS[device.type]
@@ -94,6 +93,17 @@ def output_layer() -> str:
         _seconds(functools.partial(trial.run, fused, dtype), device.type) for fused in (True, False)
     ]
     return f"error {error:.1g}, {_speed_up(*seconds)}"
+
+
+def _compare_layers(backbone: Backbone, fast: FastPaths, plain: FastPaths) -> str:
+    device = backbone.device
+    trial = LayerTrial(backbone, device, _LAYER_TOKENS[device.type])
+    error = trial.check(fast)
+    seconds = [
+        _seconds(functools.partial(trial.run, paths, backbone.dtype), device.type)
+        for paths in (fast, plain)
+    ]
+    return f"error {error:.1g}, two layers {_speed_up(*seconds)}"
 
 
 def _policy(**changes: int) -> Policy:
@@ -106,14 +116,6 @@ def _policy(**changes: int) -> Policy:
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config)
     return Policy(model, getattr(torch, dtype))
-
-
-@contextlib.contextmanager
-def _skipped_if_unsuitable() -> Iterator[None]:
-    try:
-        yield
-    except Unsuitable as reason:
-        raise Skipped(str(reason)) from reason
 
 
 def _sample(engine: BatchingEngine, device: str) -> None:

@@ -24,9 +24,11 @@ from ragenv_train.models.backbone import Backbone
 from ragenv_train.models.policy import Policy
 from ragenv_train.run_folder.checkpoints import Checkpoints
 from ragenv_train.samplers.torch_engine import TorchEngine
-from ragenv_train.self_test import Skipped, checks, run_checks
+from ragenv_train.self_test import Skipped, checks, run_checks, speed
 
-BROKEN = "tests.broken_checks"
+
+def broken(*names):
+    return dict.fromkeys(names, "tests.broken_checks")
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +68,7 @@ def has_ended(pid_file):
 
 def test_a_failure_hides_no_other_check_and_no_file_is_left(monkeypatch, capfd, folder):
     names = ["raises", "crashes", "exits", "skips", "litters"]
-    monkeypatch.setattr(self_test, "run_checks", functools.partial(run_checks, names, BROKEN))
+    monkeypatch.setattr(self_test, "run_checks", functools.partial(run_checks, broken(*names)))
     assert main(["--self-test"]) == 1
     out = capfd.readouterr().out
     assert verdicts(out) == [
@@ -82,7 +84,7 @@ def test_a_failure_hides_no_other_check_and_no_file_is_left(monkeypatch, capfd, 
 
 
 def test_a_skipped_check_is_no_failure():
-    assert run_checks(["skips"], BROKEN) == 0
+    assert run_checks(broken("skips")) == 0
 
 
 def test_a_hanging_check_is_ended_with_its_children(pid_file, monkeypatch, capfd):
@@ -93,7 +95,7 @@ def test_a_hanging_check_is_ended_with_its_children(pid_file, monkeypatch, capfd
         join(process, seconds)
 
     monkeypatch.setattr(SpawnProcess, "join", join_once_it_hangs)
-    assert run_checks(["hangs"], BROKEN, seconds=0.1) == 1
+    assert run_checks(broken("hangs"), seconds=0.1) == 1
     out = capfd.readouterr().out
     assert verdicts(out) == [("hangs", "FAILED", "It did not end within 0.1 seconds.")]
     assert "in hangs" in out
@@ -107,15 +109,19 @@ def test_sigterm_leaves_no_process_and_no_file(pid_file, folder):
 
     threading.Thread(target=terminate).start()
     with pytest.raises(Terminated):
-        run_checks(["hangs"], BROKEN)
+        run_checks(broken("hangs"))
     wait_until(lambda: has_ended(pid_file))
     assert not list(folder.iterdir())
 
 
 def test_every_check_is_listed_and_documented():
-    functions = inspect.getmembers(checks, inspect.isfunction)
-    own = {name for name, each in functions if each.__module__ == checks.__name__}
-    assert set(self_test.CHECKS) == {name for name in own if not name.startswith("_")}
+    public = {
+        name: module.__name__
+        for module in (checks, speed)
+        for name, each in inspect.getmembers(module, inspect.isfunction)
+        if each.__module__ == module.__name__ and not name.startswith("_")
+    }
+    assert public == self_test.CHECKS
     page = (Path(__file__).parents[2] / "docs/scaling.md").read_text("utf-8")
     assert all(f"| {name.replace('_', ' ')} |" in page for name in self_test.CHECKS)
 
@@ -228,9 +234,9 @@ def test_a_missing_package_skips_its_checks(monkeypatch, name, package):
 def test_a_fast_path_passes_with_its_speed_up_and_fails_if_broken(
     monkeypatch, name, owner, attribute, fault
 ):
-    assert "times as fast as the plain path" in getattr(checks, name)()
+    assert "times as fast as the plain path" in getattr(speed, name)()
     module = importlib.import_module(f"ragenv_train.{owner}")
     original = getattr(module, attribute)
     monkeypatch.setattr(module, attribute, lambda *args: fault(original(*args)))
     with pytest.raises(ArithmeticError, match="differ from the plain path's"):
-        getattr(checks, name)()
+        getattr(speed, name)()
