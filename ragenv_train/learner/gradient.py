@@ -1,4 +1,4 @@
-"""The gradient of one mini-batch.
+"""The gradient of one mini-batch, or of one batch to imitate.
 
 Each token's weight in the loss is fixed for its whole mini-batch, so how that is cut into passes, or
 spread over ranks, never changes its gradient. Three log-probs are kept apart: the sampler's, the
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ragenv.rollout import Sampling
 from ragenv.user.metrics import Means, collect_metrics
 from ragenv_train.algorithms import losses
 from ragenv_train.algorithms.advantages import Floats
@@ -82,6 +83,32 @@ def accumulate_gradient(learner: Learner, mini_batch: MiniBatch) -> tuple[Floats
         if not micro.is_filler:
             measured.merge(seen)
     return logprobs_N, measured
+
+
+def accumulate_likelihood(
+    learner: Learner,
+    batch: Batch,
+    temperature: float = 1.0,
+    weight: float = 1.0,
+    entropy_bonus: float = 0.0,
+) -> tuple[float, float]:
+    """Add the gradient of `weight` times the tokens' mean negative log-prob, less any bonus.
+
+    The warm start and self-imitation train on this.
+    Returns this rank's shares of the mean negative log-prob and of the mean entropy.
+    """
+    passes = learner.passes
+    total_loss = total_entropy = 0.0
+    for micro in passes.plan(batch, np.arange(len(batch))):
+        output = passes.run_policy(batch, micro, Sampling(temperature))
+        loss = -output.logprobs.sum() * (not micro.is_filler) / len(batch)
+        entropy = output.entropies.sum() * (not micro.is_filler) / len(batch)
+        total_loss += loss.item()
+        total_entropy += entropy.item()
+        if entropy_bonus:  # Its gradient takes several passes over all the logits.
+            loss = loss - entropy_bonus * entropy
+        (loss * (weight * learner.ranks.size)).backward()
+    return total_loss, total_entropy
 
 
 def _backward(loss: Tensor, ranks: Ranks) -> None:

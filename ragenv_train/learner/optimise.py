@@ -13,9 +13,13 @@ from ragenv_train.algorithms import losses
 from ragenv_train.algorithms.advantages import Floats
 from ragenv_train.learner.batch import Batch, Indices
 from ragenv_train.learner.estimate import Estimates
-from ragenv_train.learner.gradient import Measured, MiniBatch, accumulate_gradient
+from ragenv_train.learner.gradient import (
+    Measured,
+    MiniBatch,
+    accumulate_gradient,
+    accumulate_likelihood,
+)
 from ragenv_train.learner.learner import Learner
-from ragenv_train.learner.likelihood import accumulate_likelihood
 from ragenv_train.learner.optimizer import learning_rate
 from ragenv_train.learner.score import TokenScores
 

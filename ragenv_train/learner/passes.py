@@ -16,7 +16,7 @@ from ragenv_train.learner.logprobs import token_logprobs
 from ragenv_train.learner.networks import Networks
 from ragenv_train.learner.packing import MicroBatch, pack
 from ragenv_train.learner.ranks import Ranks
-from ragenv_train.models.memory import is_out_of_memory
+from ragenv_train.models.fallback import is_out_of_memory
 from ragenv_train.models.policy import Policy
 
 logger = logging.getLogger(__name__)

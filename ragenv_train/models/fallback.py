@@ -1,4 +1,4 @@
-"""A fast path is tried out before it is used. If it fails, the run says so and takes the plain path."""
+"""The failures that a run outlives: a fast path that fails its check, and a lack of memory."""
 
 import logging
 from collections.abc import Callable
@@ -12,13 +12,15 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_OUT_OF_MEMORY = ("allocate memory", ": out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
 
 class Unsuitable(Exception):
     """The fast path is not made for this model or device."""
 
 
 def attempt(check: Callable[[], T], fallback: str) -> T | None:
-    """What `check` returns. If it raises an error, log the `fallback` with the reason."""
+    """Try out a fast path. If `check` raises an error, log the `fallback` and return None."""
     try:
         return check()
     except Unsuitable as reason:
@@ -54,3 +56,9 @@ def require_close(what: str, error: float, tolerance: float) -> None:
         raise ArithmeticError(
             f"Its {what} differ from the plain path's by {error:.2g}, and {tolerance:.2g} is allowed."
         )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The host, CUDA's driver, Triton and cuBLAS report it as a plain `RuntimeError`."""
+    is_declared = isinstance(error, (torch.OutOfMemoryError, MemoryError))
+    return is_declared or any(words in str(error) for words in _OUT_OF_MEMORY)

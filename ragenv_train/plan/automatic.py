@@ -12,7 +12,6 @@ from ragenv_train.algorithms.losses import POLICY_LOSSES
 from ragenv_train.config.models import CriticSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan import hardware
-from ragenv_train.samplers.replica import choose_engine
 
 
 def fill_in(settings: RunSettings) -> RunSettings:
@@ -23,7 +22,7 @@ def fill_in(settings: RunSettings) -> RunSettings:
     model = model.updated({"dtype": hardware.choose_dtype(model)})
     settings = settings.model_copy(update={"model": model, "critic": _with_head(settings.critic)})
 
-    sampler = settings.sampler.updated({"engine": choose_engine(settings)})
+    sampler = settings.sampler.updated({"engine": _choose_engine(settings)})
     if sampler.engine == "torch":
         sampler = sampler.updated({"tensor_parallel": 1})
     if sampler.tensor_parallel > 1 and not (settings.uses_ray or sampler.url):
@@ -47,6 +46,13 @@ def count_steps(settings: RunSettings) -> RunSettings:
     return settings.model_copy(update={"steps": math.ceil(settings.epochs * max(lengths) - 1e-9)})
 
 
+def _choose_engine(settings: RunSettings) -> str:
+    if settings.sampler.engine != "auto":
+        return settings.sampler.engine
+    runs_here = settings.model.device == "cuda" and importlib.util.find_spec("vllm")
+    return "vllm" if runs_here or settings.sampler.url else "torch"
+
+
 def _with_head(critic: CriticSettings) -> CriticSettings:
     """A critic that shares the policy's layers has only its head to learn with, so that is larger."""
     is_shared = critic.backbone == "shared"
@@ -61,6 +67,7 @@ def _check_available(settings: RunSettings) -> None:
     POLICY_LOSSES.find(settings.loss.policy)
     for package, extra, is_needed in (
         ("ray", "ray", settings.uses_ray),
+        ("vllm", "vllm", settings.sampler.engine == "vllm" and not settings.sampler.url),
         ("wandb", "wandb", settings.wandb.project),
         ("peft", "train", settings.lora.rank),
     ):

@@ -19,7 +19,7 @@ from ragenv.chat.message import Ids
 from ragenv.errors import RunError
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.groups import members_by_group
-from ragenv_train.models.memory import is_out_of_memory
+from ragenv_train.models.fallback import is_out_of_memory
 from ragenv_train.models.policy import Policy
 from ragenv_train.models.weights import Weights, by_layer
 from ragenv_train.samplers.cursor import Cursor

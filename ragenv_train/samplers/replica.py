@@ -1,13 +1,11 @@
 """An engine whose weights change between replies, and never within one."""
 
 import asyncio
-import importlib.util
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import torch
 
-from ragenv.errors import missing_extra
 from ragenv.rollout import Reply, Request
 from ragenv_train import kernels
 from ragenv_train.config.settings import RunSettings
@@ -62,17 +60,6 @@ class Replica:
             yield
         finally:
             self._admitting.set()
-
-
-def choose_engine(settings: RunSettings) -> str:
-    installed = importlib.util.find_spec("vllm") is not None
-    if settings.sampler.url:
-        return "vllm"
-    if settings.sampler.engine == "vllm" and not installed:
-        raise missing_extra("vllm", "vllm")
-    if settings.sampler.engine == "auto":
-        return "vllm" if installed and settings.model.device == "cuda" else "torch"
-    return settings.sampler.engine
 
 
 def make_engine(

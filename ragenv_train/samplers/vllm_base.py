@@ -2,12 +2,17 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 from ragenv.chat.message import Ids
 from ragenv.config.resolve import RANDOM_MODELS
@@ -16,9 +21,8 @@ from ragenv.rollout import Reply, Request
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import load_config, load_model, source_of
 from ragenv_train.models.probe import PROBE_IDS
-from ragenv_train.models.weights import Weights
+from ragenv_train.models.weights import Weights, by_layer
 from ragenv_train.samplers.engine import PartialReply, StopRule
-from ragenv_train.samplers.vllm_weights import CheckpointFormat
 
 STALE_CACHE = "vLLM could not reset its prefix cache, so it would sample from old weights."
 _MAX_OPTIONS = 1024  # With more allowed tokens in one request, vLLM's whole engine fails.
@@ -92,6 +96,29 @@ class VllmBase:
         if subfolder and not Path(name).is_dir():
             name = str(snapshot_download(name, allow_patterns=f"{subfolder}/*"))
         return str(Path(name, subfolder)) if subfolder else name
+
+
+class CheckpointFormat:
+    """Puts weights back into the form that the model's checkpoint has, which is the one vLLM reads.
+
+    transformers renames, fuses and splits some tensors as it loads them. For example, Mixtral's
+    `block_sparse_moe.experts.N.w1` and `w3`, of all experts, become one `mlp.experts.gate_up_proj`.
+    """
+
+    def __init__(self, source: str, dtype: torch.dtype) -> None:
+        """`source` is the name or the folder from which vLLM loads its model."""
+        transformers.utils.logging.disable_progress_bar()
+        self._model = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, device_map="meta", use_kernels=False
+        )
+        """It holds no weights, but it remembers how its checkpoint's tensors were converted."""
+        self._dtypes = {name: weight.dtype for name, weight in self._model.state_dict().items()}
+
+    def layers(self, weights: Weights) -> Iterator[dict[str, Tensor]]:
+        """The converted weights, a layer at a time: one stored tensor may be made from several."""
+        for layer in by_layer(weights):
+            tensors = {name: weight.to(self._dtypes[name]) for name, weight in layer}
+            yield revert_weight_conversion(self._model, tensors)
 
 
 def _parameters(partial: PartialReply) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from ragenv.rollout import Episode
 from ragenv.splits import task_id
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.batch import Batch
+from ragenv_train.learner.gradient import accumulate_likelihood
 from ragenv_train.learner.imitation import replies_of
 from ragenv_train.learner.learner import Learner
-from ragenv_train.learner.likelihood import accumulate_likelihood
 from ragenv_train.learner.optimizer import Optimizer, learning_rate
 from ragenv_train.learner.state import load_state
 from ragenv_train.run_folder.checkpoints import Checkpoint, UnfinishedWarmStart

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 from ragenv.errors import first_line
-from ragenv_train.models.memory import is_out_of_memory
+from ragenv_train.models.fallback import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

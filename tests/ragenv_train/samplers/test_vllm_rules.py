@@ -18,7 +18,7 @@ from ragenv_train.config.resolve import resolve
 from ragenv_train.models.loading import load_config, load_model
 from ragenv_train.models.weights import plain_weights
 from ragenv_train.samplers.replica import make_engine
-from ragenv_train.samplers.vllm_weights import CheckpointFormat
+from ragenv_train.samplers.vllm_base import CheckpointFormat
 from ragenv_train.workers.local import LocalWorkers
 from tests import fake_vllm
 from tests.checkpoint_formats import FAMILIES, saved
