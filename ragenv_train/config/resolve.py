@@ -125,6 +125,6 @@ def _with_implied(settings: RunSettings) -> RunSettings:
         changes["reward"] = settings.reward.updated({"normalization": "identity"})
     if settings.imitation.alone:  # No critic is then loaded.
         changes["advantage"] = settings.advantage.updated({"estimator": "none"})
-    if settings.sampler.staleness and settings.loss.importance_cap is None:
-        changes["loss"] = settings.loss.updated({"importance_cap": _STALE_IMPORTANCE_CAP})
+    if settings.sampler.staleness:
+        settings = settings.with_defaults("loss", importance_cap=_STALE_IMPORTANCE_CAP)
     return settings.model_copy(update=changes)

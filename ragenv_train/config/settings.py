@@ -230,6 +230,12 @@ class RunSettings(StorableSettings):
         tags = self.train.tags or self.envs
         return {tag: self.context.updated(self.envs[tag].context).max_reply_tokens for tag in tags}
 
+    def with_defaults(self, section: str, **values: object) -> Self:
+        """Give `values` to those settings of the section that are None."""
+        part = getattr(self, section)
+        unset = {name: value for name, value in values.items() if getattr(part, name) is None}
+        return self.model_copy(update={section: part.model_copy(update=unset)})
+
     @model_validator(mode="after")
     def _tags_agree(self) -> Self:
         streams = {"train": self.train, "val": self.val_stream, "warm_start": self.oracle_stream}

@@ -9,7 +9,6 @@ from ragenv.rollout.state_manager import groups_per_tag
 from ragenv_train.algorithms.estimators import ESTIMATORS
 from ragenv_train.algorithms.filters import FILTERS
 from ragenv_train.algorithms.losses import POLICY_LOSSES
-from ragenv_train.config.models import CriticSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.plan import hardware
 
@@ -20,7 +19,12 @@ def fill_in(settings: RunSettings) -> RunSettings:
     device = hardware.choose_device(settings.model, remote=bool(settings.cluster.address))
     model = settings.model.updated({"device": device})
     model = model.updated({"dtype": hardware.choose_dtype(model)})
-    settings = settings.model_copy(update={"model": model, "critic": _with_head(settings.critic)})
+    settings = settings.model_copy(update={"model": model})
+
+    # A critic that shares the policy's layers has only its head to learn with, so that is larger.
+    is_shared = settings.critic.backbone == "shared"
+    hidden = 128 if is_shared else 0
+    settings = settings.with_defaults("critic", hidden=hidden, sees_progress=is_shared)
 
     sampler = settings.sampler.updated({"engine": _choose_engine(settings)})
     if sampler.engine == "torch":
@@ -51,13 +55,6 @@ def _choose_engine(settings: RunSettings) -> str:
         return settings.sampler.engine
     runs_here = settings.model.device == "cuda" and importlib.util.find_spec("vllm")
     return "vllm" if runs_here or settings.sampler.url else "torch"
-
-
-def _with_head(critic: CriticSettings) -> CriticSettings:
-    """A critic that shares the policy's layers has only its head to learn with, so that is larger."""
-    is_shared = critic.backbone == "shared"
-    head = {"hidden": 128 if is_shared else 0, "sees_progress": is_shared}
-    return critic.updated({key: head[key] for key in head if getattr(critic, key) is None})
 
 
 def _check_available(settings: RunSettings) -> None:

@@ -33,11 +33,11 @@ def fit_to_card(settings: RunSettings, earlier: RunSettings | None = None) -> Ru
     if settings.model.device == "cpu":
         update = (earlier if earlier and earlier.model.device == "cpu" else settings).update
         chosen = _with_passes(settings, bool(update.recompute_activations), update.tokens_per_pass)
-        return _with_defaults(chosen, "update", offload=False)
+        return chosen.with_defaults("update", offload=False)
     can_offload = settings.sampler_shares_gpu and not settings.sampler.staleness
     if has_unknown_gpu(settings):
         offload = can_offload and settings.sampler.engine == "vllm"
-        return _with_defaults(_with_passes(settings, True, 4096), "update", offload=offload)
+        return _with_passes(settings, True, 4096).with_defaults("update", offload=offload)
 
     card = _Card(settings)
     for recompute, tokens in _PASSES:
@@ -49,9 +49,9 @@ def fit_to_card(settings: RunSettings, earlier: RunSettings | None = None) -> Ru
             "The update may not fit in this GPU's memory. --dry-run shows what takes it."
         )
     offload = can_offload and card.room(card.needs(chosen).sampling) < 0
-    chosen = _with_defaults(chosen, "update", offload=offload)
+    chosen = chosen.with_defaults("update", offload=offload)
     if settings.sampler.engine == "torch" and settings.sampler_shares_gpu:
-        chosen = _with_defaults(chosen, "sampler", cache_tokens=card.largest_cache(chosen))
+        chosen = chosen.with_defaults("sampler", cache_tokens=card.largest_cache(chosen))
     update = chosen.update
     logger.info(
         "For this GPU: update.micro_batch_tokens=%d update.recompute_activations=%s update.offload=%s",
@@ -76,7 +76,7 @@ class _Card:
 
     def needs(self, settings: RunSettings) -> Memory:
         """With the least cache, and with a pass that holds the longest row, which is never cut."""
-        settings = _with_defaults(settings, "sampler", cache_tokens=self._least_cache)
+        settings = settings.with_defaults("sampler", cache_tokens=self._least_cache)
         tokens = max(settings.update.tokens_per_pass, settings.longest_context)
         update = settings.update.model_copy(update={"micro_batch_tokens": tokens})
         return estimate_memory(settings.model_copy(update={"update": update}), self._shapes)
@@ -91,13 +91,6 @@ class _Card:
 
 
 def _with_passes(settings: RunSettings, recompute: bool, tokens: int) -> RunSettings:
-    return _with_defaults(
-        settings, "update", recompute_activations=recompute, micro_batch_tokens=tokens
+    return settings.with_defaults(
+        "update", recompute_activations=recompute, micro_batch_tokens=tokens
     )
-
-
-def _with_defaults(settings: RunSettings, section: str, **values: object) -> RunSettings:
-    """Give `values` to those settings of the section that have none."""
-    part = getattr(settings, section)
-    unset = {name: value for name, value in values.items() if getattr(part, name) is None}
-    return settings.model_copy(update={section: part.model_copy(update=unset)})
