@@ -43,11 +43,8 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     with tempfile.TemporaryDirectory(suffix=".partial", dir=out.parent) as scratch:
         draft = Path(scratch, "model")
         write_policy(networks, ranks, draft)
-        describe_model(
-            draft, settings, tokenizer, checkpoint.state.step, checkpoint.state.inputs.paths
-        )
-        if seen := Seen.read(checkpoint.path):
-            seen.write(draft)
+        state, seen = checkpoint.state, Seen.read(checkpoint.path)
+        describe_model(draft, settings, tokenizer, state.step, state.inputs.paths, seen)
         draft.rename(out)
 
 
@@ -84,15 +81,22 @@ def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
 
 
 def describe_model(
-    folder: Path, settings: RunSettings, tokenizer: Any, step: int, paths: dict[str, str]
+    folder: Path,
+    settings: RunSettings,
+    tokenizer: Any,
+    step: int,
+    paths: dict[str, str],
+    seen: Seen | None,
 ) -> None:
-    """Add what a user of the weights needs: the tokenizer, and the format of the prompts."""
+    """Add what a user of the weights needs: the tokenizer, the prompts' format and what was seen."""
     stored = prompt_format_of(settings, step, paths)
     if template := settings.context.chat_template:
         tokenizer.chat_template = read_text(Path(with_paths(template, paths)))
         stored["context"]["chat_template"] = None
     tokenizer.save_pretrained(folder)
     write_text(folder / PROMPT_FORMAT_FILE, json.dumps(stored, indent=2) + "\n")
+    if seen:
+        seen.write(folder)
 
 
 def prompt_format_of(settings: RunSettings, step: int, paths: dict[str, str]) -> dict[str, Any]:

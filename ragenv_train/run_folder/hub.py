@@ -63,23 +63,23 @@ def delete_replaced_files(api: HfApi, repo: str) -> None:
     api.permanently_delete_lfs_files(repo, replaced, rewrite_history=False)
 
 
-def find(repo: str) -> list[str]:
-    """The files of the repository's checkpoint; none if it has none, or does not exist yet."""
+def download(repo: str, checkpoints: Path) -> bool:
+    """Fetch the repository's checkpoint. Returns False if it has none, or does not exist yet."""
+    api = HfApi()
     try:
-        HfApi().whoami()  # Without a login, a private repository looks as if it did not exist.
-        return _files(HfApi(), repo)
+        api.whoami()  # Without a login, a private repository looks as if it did not exist.
+        names = _files(api, repo)
     except errors.RepositoryNotFoundError:
-        return []
+        return False
     except Exception as error:  # Starting afresh would end in overwriting what may be there.
         raise UsageError(f"Cannot look for a checkpoint in {repo}: {first_line(error)}") from error
-
-
-def download(repo: str, names: list[str], checkpoints: Path) -> None:
+    if not names:
+        return False
     checkpoints.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(suffix=".partial", dir=checkpoints) as draft:
         try:
             for name in names:
-                HfApi().hf_hub_download(repo, name, local_dir=draft)
+                api.hf_hub_download(repo, name, local_dir=draft)
             step = int(json.loads(Path(draft, _FOLDER, "state.json").read_bytes())["step"])
         except Exception as error:
             raise UsageError(
@@ -87,6 +87,7 @@ def download(repo: str, names: list[str], checkpoints: Path) -> None:
             ) from error
         shutil.move(Path(draft, _FOLDER), checkpoints / f"step-{step:06d}")
     logger.info("Fetched step %d from %s.", step, repo)
+    return True
 
 
 def _files(api: HfApi, repo: str) -> list[str]:

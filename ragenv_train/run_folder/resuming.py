@@ -31,9 +31,7 @@ def download_checkpoint(folder: RunFolder, repo: str | None) -> bool:
     checkpoints = Checkpoints(folder.path)
     if not repo or (folder.path / "model").exists() or checkpoints.latest():
         return False
-    if names := hub.find(repo):
-        hub.download(repo, names, checkpoints.folder)
-    return bool(names)
+    return hub.download(repo, checkpoints.folder)
 
 
 def find_checkpoint(folder: RunFolder) -> Checkpoint | None:

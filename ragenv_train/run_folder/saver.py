@@ -144,15 +144,9 @@ class Saver:
         """Write the policy as a model, to the folder `name` in the run's folder."""
         with self._folder.replacing_model(name) as draft:
             self._workers.run(_write_policy, draft)
-            describe_model(
-                draft,
-                self._settings,
-                self._trainer.envs.tokenizer,
-                self._recorder.step,
-                self._inputs.paths,
-            )
-            if self._recorder.seen:
-                self._recorder.seen.write(draft)
+            step, seen = self._recorder.step, self._recorder.seen
+            tokenizer = self._trainer.envs.tokenizer
+            describe_model(draft, self._settings, tokenizer, step, self._inputs.paths, seen)
 
     def _save_after_stop(self) -> None:
         """If saving fails too, that is only logged, so that it does not hide why the run stopped."""
