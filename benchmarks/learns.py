@@ -13,8 +13,9 @@ from typing import Any
 import gymnasium
 
 from ragenv.files.runs import read_metrics
+from ragenv_train.algorithms.estimators import ESTIMATORS
 from ragenv_train.cli import main as train
-from ragenv_train.config.algorithm import ESTIMATOR_NAMES, METRIC_FILTERS
+from ragenv_train.config.algorithm import METRIC_FILTERS
 
 # Boards that take one or two moves. No fixed pair of moves wins more than about a quarter of them.
 BOARDS = """--env sokoban --model micro --steps 60 envs.sokoban.options.solution_length=[1,2]
@@ -25,7 +26,7 @@ TOP_HALF = "filter.ratio=0.5 filter.count=8 filter.keep_zero=false filter.scale_
 ONE_MOVE_FIRST = """envs.one.id=ragenv/Sokoban-v0 envs.one.max_actions=2 envs.one.options.observation=words
 envs.one.options.solution_length=[1,1] train.tags=[one,sokoban] val.tags=[sokoban]"""
 VARIANTS = {
-    **{name: f"advantage.estimator={name}" for name in ESTIMATOR_NAMES if name != "none"},
+    **{name: f"advantage.estimator={name}" for name in ESTIMATORS.built_in if name != "none"},
     "turn_ppo": "advantage.estimator=turn_gae loss.policy=turn_ppo",
     "gspo": f"{GRPO} loss.policy=gspo loss.aggregation=seq-mean-token-mean",
     "cispo": f"{GRPO} loss.policy=cispo",

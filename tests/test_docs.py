@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ragenv_train.cli import main
-from ragenv_train.config.reference import reference
+from tests.settings_page import reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

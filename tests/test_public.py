@@ -25,11 +25,10 @@ from ragenv.rollout.episode import Outcome
 from ragenv.server.app import ObservationRequest, make_app
 from ragenv.server.episodes import EpisodeStore
 from ragenv.tools import Tool
-from ragenv_train.algorithms.estimators import Experience
+from ragenv_train.algorithms.estimators import ESTIMATORS, Experience
 from ragenv_train.algorithms.filters import FILTERS, Groups
 from ragenv_train.algorithms.losses import POLICY_LOSSES, Tokens
 from ragenv_train.cli import _parser
-from ragenv_train.config.algorithm import ESTIMATOR_NAMES
 from ragenv_train.config.settings import RunSettings
 
 ROOT = Path(__file__).parent.parent
@@ -103,7 +102,7 @@ def surface():
         "ragenv.rollout.Request.grammar.allowed", ActionGrammar.allowed.__wrapped__
     )
     yield from (f"ragenv.tools.Tool.{name}" for name in Tool.__annotations__)
-    yield from (f"estimator {name}" for name in ESTIMATOR_NAMES)
+    yield from (f"estimator {name}" for name in ESTIMATORS.built_in)
     yield from (f"variable {name}" for name in sorted(re.findall(r"RAGENV_\w+", DOCS)))
     yield from (
         f"eval key {name}"

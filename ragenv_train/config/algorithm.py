@@ -16,7 +16,6 @@ from ragenv.config.validation import Needs, Settings, Unless
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo", "reinforce_pp_baseline")
 CRITIC_ESTIMATORS = ("gae", "turn_gae", "bi_level_gae")
-ESTIMATOR_NAMES = (*CRITIC_ESTIMATORS, "reinforce_pp", *GROUP_ESTIMATORS, "none")
 FIXED_SHARE_FILTERS = ("std", "std_rev", "max_mean")
 METRIC_FILTERS = ("top_share", "top_count", "min_p", "top_p", "top_p_softmax")
 

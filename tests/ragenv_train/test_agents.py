@@ -12,8 +12,8 @@ import pytest
 import ragenv
 from ragenv import UsageError
 from ragenv.rollout import read_episodes
+from ragenv_train.algorithms.estimators import ESTIMATORS
 from ragenv_train.cli import main
-from ragenv_train.config.algorithm import ESTIMATOR_NAMES
 from tests import fake_vllm
 from tests.own_agents import ask, user, write_rows
 from tests.ragenv.endpoint.test_agents import PROGRAM
@@ -44,7 +44,7 @@ def assert_trained(row):
     assert row["logprob_gap"] < 1e-4 and row["policy/grad_norm"] > 0 and row["train/errors"] == 0
 
 
-@pytest.mark.parametrize("estimator", [name for name in ESTIMATOR_NAMES if name != "none"])
+@pytest.mark.parametrize("estimator", [name for name in ESTIMATORS.built_in if name != "none"])
 def test_every_estimator_trains_on_branches(tmp_path, estimator):
     row = train_agent(tmp_path, {"advantage.estimator": estimator}).metrics[1]
     assert_trained(row)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ragenv_train.algorithms.advantages import gae
-from ragenv_train.algorithms.estimators import Experience, estimate_advantages
-from ragenv_train.config.algorithm import ESTIMATOR_NAMES, AdvantageSettings
+from ragenv_train.algorithms.estimators import ESTIMATORS, Experience, estimate_advantages
+from ragenv_train.config.algorithm import AdvantageSettings
 
 
 def experience(seed):
@@ -39,7 +39,7 @@ def test_gae_is_the_discounted_sum_of_its_errors(seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("name", [name for name in ESTIMATOR_NAMES if name != "none"])
+@pytest.mark.parametrize("name", [name for name in ESTIMATORS.built_in if name != "none"])
 def test_neither_padding_nor_the_order_of_episodes_matters(name, seed):
     batch, settings = experience(seed), AdvantageSettings(estimator=name, gamma=0.9, lam=0.8)
     advantages, _ = estimate_advantages(batch, settings)
