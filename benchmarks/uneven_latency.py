@@ -66,7 +66,7 @@ def main() -> None:
     with EnvStateManager({"uneven": EnvSettings(id="Uneven-v0")}, stream, turn) as manager:
         for step in range(5):
             for name, times in seconds.items():
-                engine.rest()
+                engine.sleep()
                 start = time.perf_counter()
                 sampler = engine if name == "free" else Lockstep(engine)
                 asyncio.run(play(manager, context, sampler, step=step))

@@ -37,7 +37,7 @@ class Estimates:
 
 def estimate(
     selection: Selection,
-    scores: TokenScores,
+    token_scores: TokenScores,
     kl_coef: float,
     step: int,
     settings: RunSettings,
@@ -45,10 +45,10 @@ def estimate(
 ) -> Estimates:
     """The numbered comments go on from those in `loop.py`. `decode` gives the text of some ids."""
     batch, metrics, kl = selection.batch, {}, None
-    experience = _experience(selection, scores, step)
+    experience = _experience(selection, token_scores, step)
     # 7. The KL from the reference model is taken off each token's reward.
     if settings.kl.reward_coef:
-        experience, kl = add_kl_penalty(experience, batch, scores, kl_coef, settings)
+        experience, kl = add_kl_penalty(experience, batch, token_scores, kl_coef, settings)
         metrics = {"kl/reward": kl, "kl/coef": kl_coef}
     # 8. The estimator turns the rewards into advantages.
     with collect_metrics() as logged:
@@ -67,8 +67,8 @@ def estimate(
     # 11. `filter.scale_loss` makes up for the groups that the filter dropped.
     advantages_N = batch.by_token(advantages_ET) * selection.scale
     # 12. Distillation favours the tokens that the teacher finds likelier than the policy did.
-    if scores.teacher_logprobs_N is not None:
-        log_ratio_N = (batch.sampler_logprobs_N - scores.teacher_logprobs_N) * batch.sampled_N
+    if token_scores.teacher_logprobs_N is not None:
+        log_ratio_N = (batch.sampler_logprobs_N - token_scores.teacher_logprobs_N) * batch.sampled_N
         advantages_N -= settings.distill.coef * log_ratio_N
         metrics["distill/kl"] = float(log_ratio_N[batch.sampled_N].mean())
 
@@ -78,16 +78,21 @@ def estimate(
         starts_ET = turn_starts(batch.mask_ET, experience.turn_ends_ET)
         has_target_N = (batch.by_token(starts_ET.astype(float)) > 0) & batch.sampled_N
     if uses_critic(settings.advantage.estimator):
-        metrics |= _explained_variance(returns_N[has_target_N], scores.values_N[has_target_N])
+        metrics |= _explained_variance(returns_N[has_target_N], token_scores.values_N[has_target_N])
     metrics |= logged.result(prefix="custom/")
     return Estimates(advantages_N, returns_N, has_target_N, kl, metrics)
 
 
 def add_kl_penalty(
-    experience: Experience, batch: Batch, scores: TokenScores, coef: float, settings: RunSettings
+    experience: Experience,
+    batch: Batch,
+    token_scores: TokenScores,
+    coef: float,
+    settings: RunSettings,
 ) -> tuple[Experience, float]:
     """Also returns the KL, as a mean over each episode's tokens and then over the episodes."""
-    logprobs, reference = map(torch.tensor, (scores.logprobs_N, scores.reference_logprobs_N))
+    logprobs = torch.tensor(token_scores.logprobs_N)
+    reference = torch.tensor(token_scores.reference_logprobs_N)
     kl_ET = batch.by_episode(kl_estimate(logprobs, reference, settings.kl.reward_estimator).numpy())
     penalties_ET = -coef * kl_ET
     penalised = dataclasses.replace(
@@ -107,13 +112,13 @@ def with_advantages(selection: Selection, estimates: Estimates) -> Iterator[Epis
         yield dataclasses.replace(episode, turns=turns)
 
 
-def _experience(selection: Selection, scores: TokenScores, step: int) -> Experience:
+def _experience(selection: Selection, token_scores: TokenScores, step: int) -> Experience:
     """Estimators see only sampled tokens, so observations neither discount nor add to a return."""
     batch, episodes = selection.batch, selection.episodes
-    reference_N = scores.reference_logprobs_N
+    reference_N = token_scores.reference_logprobs_N
     return Experience(
         rewards_ET=batch.by_episode(batch.rewards_N),
-        values_ET=batch.by_episode(scores.values_N),
+        values_ET=batch.by_episode(token_scores.values_N),
         mask_ET=batch.mask_ET.copy(),
         turn_ends_ET=batch.by_episode(batch.turn_ends_N.astype(float)) > 0,
         groups_E=[episode.group for episode in episodes],

@@ -63,20 +63,20 @@ def estimate_memory(settings: RunSettings, shapes: Shapes | None = None) -> Memo
     """A sampler counts only if it shares the worker's device."""
     shapes = shapes or Shapes.of(settings)
     sampler: dict[str, float] = {}
-    resting: dict[str, float] = {}
+    during_update: dict[str, float] = {}
     if not (settings.sampler.url or settings.sampler.replicas):
         is_torch = settings.sampler.engine == "torch"
         sampler = (_torch_sampler if is_torch else _vllm_sampler)(shapes, settings)
         if settings.sampler.staleness or not (is_torch or settings.sampler.free_cache):
-            resting = sampler
+            during_update = sampler
         elif is_torch:
             kept = ["sampler's weights"]
             if settings.model.device == "cuda" and not settings.sampler.eager:
                 kept.append("sampler's pass")  # Its CUDA graphs hold on to that memory.
-            resting = {name: sampler[name] for name in kept}
+            during_update = {name: sampler[name] for name in kept}
     stored, passes = _learner(shapes.networks, settings)
     offloads = settings.update.offload and settings.model.device == "cuda"
-    return Memory(stored | passes | resting, sampler if offloads else stored | sampler)
+    return Memory(stored | passes | during_update, sampler if offloads else stored | sampler)
 
 
 def _learner(

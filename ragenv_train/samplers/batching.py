@@ -113,13 +113,13 @@ class BatchingEngine(ABC):
             # The learner may share the policy.
             if changed := [(old, new) for old, new in pairs if old.data_ptr() != new.data_ptr()]:
                 _copy_together(changed)
-        self.rest()
+        self._clear_cache()
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         self._clear_cache()
 
     def close(self) -> None:
-        self.rest()
+        self._clear_cache()
 
     def _resize_cache(self, tokens: int, jobs: list[Job]) -> None:
         self._cache_tokens = tokens
@@ -141,7 +141,7 @@ class BatchingEngine(ABC):
                 if not job.future.done():
                     job.future.set_exception(error)
             self._waiting.clear()
-            self.rest()
+            self._clear_cache()
 
     def _admit(self, jobs: list[Job]) -> None:
         """Move waiting jobs to `jobs`."""

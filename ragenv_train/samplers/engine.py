@@ -19,7 +19,7 @@ class Engine(Sampler, Protocol):
         """Wake, take new weights, and forget all that was computed with the old ones."""
         ...
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Give back what memory can be spared. The next call is `load`."""
         ...
 

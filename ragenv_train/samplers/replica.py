@@ -47,9 +47,9 @@ class Replica:
             self.engine.load(weights)
             self._version = version
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         async with self._paused():
-            self.engine.rest()
+            self.engine.sleep()
 
     @asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:

@@ -28,7 +28,7 @@ class TorchEngine(BatchingEngine):
                 "computes its whole row again, which is very slow.",
                 type(policy.model).__name__,
             )
-        self.rest()
+        self._clear_cache()
 
     def _clear_cache(self) -> None:
         self._prepacked = Prepacked(self._policy)

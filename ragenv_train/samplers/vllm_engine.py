@@ -106,7 +106,7 @@ class VllmEngine(VllmBase):
         if not self._llm.reset_prefix_cache():
             raise Outage(STALE_CACHE)
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if self._sleeps and not self._asleep:
             self._llm.sleep(level=_DISCARD_WEIGHTS)
             self._asleep = True

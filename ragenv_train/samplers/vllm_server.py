@@ -63,7 +63,7 @@ class VllmServer(VllmBase):
         finally:
             self._call("/resume", {})
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Nothing to give back: the memory is the server's."""
 
     def _reload(self, source: dict[str, str]) -> None:

@@ -133,7 +133,7 @@ def _sample(engine: BatchingEngine, device: str) -> None:
         await asyncio.gather(*map(engine.sample, requests))
 
     run_async(together())
-    engine.rest()
+    engine.sleep()
 
 
 def _seconds(work: Callable[[], object], device: str) -> float:

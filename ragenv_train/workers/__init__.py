@@ -30,7 +30,7 @@ class WorkerLost(RunError):
 class Workers(ABC):
     """Owns the run's event loop. Episodes advance only while one of these methods is waiting.
 
-    The samplers give back their memory before the learner is built, and rest until a `publish`.
+    The samplers give back their memory before the learner is built, and sleep until a `publish`.
     """
 
     def __init__(self, settings: RunSettings) -> None:
@@ -52,7 +52,7 @@ class Workers(ABC):
             self._stop()
 
     def wait_for_episodes(self, work: Callable[..., Awaitable[T]], *args: Any) -> T:
-        """Wake the samplers if they rest, and await `work(*args)`, which calls `play`."""
+        """Wake the samplers if they sleep, and await `work(*args)`, which calls `play`."""
         if not self._samplers_are_ready:
             self.publish(self._version)
         return self._loop.run(self._in_time(work(*args)))
@@ -71,7 +71,7 @@ class Workers(ABC):
     def sleep_samplers(self) -> None:
         """Have the samplers give their memory to the learner, unless they are playing ahead."""
         if self._samplers_are_ready and not self._samples_during_updates:
-            self._loop.run(self._rest())
+            self._loop.run(self._sleep())
             self._samplers_are_ready = False
 
     def clear_caches(self) -> None:
@@ -105,7 +105,7 @@ class Workers(ABC):
         """Hand the samplers the learner's weights, and offload those if that is asked for."""
 
     @abstractmethod
-    async def _rest(self) -> None: ...
+    async def _sleep(self) -> None: ...
 
     @abstractmethod
     def _stop(self) -> None: ...

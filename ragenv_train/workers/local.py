@@ -29,7 +29,7 @@ class LocalWorkers(Workers):
         self.replica = Replica(engine)
         self.copies = [self.replica] if needs_copy else []
         try:
-            engine.rest()
+            engine.sleep()
             ranks = Ranks(torch.device(settings.model.device))
             self.learner = Learner(policy, settings, ranks)
         except BaseException:
@@ -57,8 +57,8 @@ class LocalWorkers(Workers):
             torch.cuda.empty_cache()  # vLLM wakes into memory that torch would otherwise hold.
         await self.replica.load(plain_weights(self.learner.networks.policy.model), version)
 
-    async def _rest(self) -> None:
-        await self.replica.rest()
+    async def _sleep(self) -> None:
+        await self.replica.sleep()
 
     def _stop(self) -> None:
         self.replica.engine.close()

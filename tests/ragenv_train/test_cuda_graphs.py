@@ -73,7 +73,7 @@ def check_replays(config):
         fake_cuda.launches.clear()
         assert_same(sample(paged, requests), sample(plain, requests))
         held += [cache.rows for cache in paged.runner.network.caches._of_layer.values()]
-        paged.rest()
+        paged.sleep()
     assert fake_cuda.launches["replay"] == 1 + 3 * 3 + 1, fake_cuda.launches
     assert not {"capture", "_attend", "empty_cache"} & fake_cuda.launches.keys()
 

@@ -99,7 +99,7 @@ def check_sampler(config):
     settings = run_settings(*ON_CUDA)
     engine = make_engine(settings, lambda: small_policy(dtype=torch.bfloat16, seed=1, **config))
     model = small_model(**config)
-    engine.rest()
+    engine.sleep()
     engine.load(plain_weights(model))
     grammar = ActionGrammar(((5,), (6, 7)), ((9, 5), (9, 6, 7)), limit=2, end_id=0)
     requests = [

@@ -25,12 +25,12 @@ class PagedEngine(BatchingEngine):
         """No learner may share `policy`. `longest` is the longest sequence to expect."""
         super().__init__(policy, decode, **limits)
         self.runner = Runner(policy, self._max_replies, self._tokens_per_pass, longest)
-        self.rest()
+        self._clear_cache()
 
     def check(self) -> float:
         """Return its log-probs' gap from the plain model's, or raise an error if it samples wrongly."""
         gap = check_runner(self.runner, self._policy, self._tokens_per_pass)
-        self.rest()
+        self._clear_cache()
         parts = ["a paged cache"]
         parts += ["fused layers"] * self.runner.network.is_fused
         parts += ["CUDA graphs"] * self.runner.graphs.enabled

@@ -119,8 +119,8 @@ class SamplerActor(Actor):
         weights = ((name, _tensor(array)) for chunk in chunks for name, array in chunk.items())
         await self._replica.load(weights, version)
 
-    async def rest(self) -> None:
-        await self._replica.rest()
+    async def sleep(self) -> None:
+        await self._replica.sleep()
         if self._hands_back_memory:
             torch.cuda.empty_cache()  # For the learner, which is another process.
 

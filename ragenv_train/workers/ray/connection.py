@@ -19,7 +19,7 @@ from ragenv_train.workers.ray.resources import Resources
 
 logger = logging.getLogger(__name__)
 
-_HELLO_SECONDS = 5
+_CONNECT_SECONDS = 5
 _TOKEN = secrets.token_hex(32)  # Ray reads it once per process, so a restart needs the same one.
 
 
@@ -87,7 +87,7 @@ def _check_reachable(address: str) -> None:
     if "://" in address or not port.isdigit():
         raise UsageError(f"cluster.address must be auto or host:port, not '{address}'.")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _HELLO_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, OverflowError) as error:
         raise UsageError(f"No Ray cluster answers at {address}: {first_line(error)}.") from error
 

@@ -29,7 +29,7 @@ _NO_ROOM = (
     "If it has room and is only slow to start them, raise that setting."
 )
 _CALLS_IN_FLIGHT = 1 << 17
-_GOODBYE_SECONDS = 10
+_ANSWER_SECONDS = 10  # For an actor to close, or to show that it is alive.
 
 
 class _RemoteSamplers:
@@ -87,12 +87,12 @@ class RayWorkers(Workers):
         stored, *_ = await self._all(actor.weights.remote(_store) for actor in self._learners)
         await self._all(actor.load.remote(stored, version) for actor in self._samplers)
 
-    async def _rest(self) -> None:
-        await self._all(actor.rest.remote() for actor in self._samplers)
+    async def _sleep(self) -> None:
+        await self._all(actor.sleep.remote() for actor in self._samplers)
 
     def _stop(self) -> None:
-        if goodbyes := [actor.close.remote() for actor in (*self._samplers, *self._env_workers)]:
-            import_ray().wait(goodbyes, num_returns=len(goodbyes), timeout=_GOODBYE_SECONDS)
+        if closing := [actor.close.remote() for actor in (*self._samplers, *self._env_workers)]:
+            import_ray().wait(closing, num_returns=len(closing), timeout=_ANSWER_SECONDS)
         for actor in (*self._learners, *self._samplers, *self._env_workers):
             import_ray().kill(actor)
         self._learners, self._samplers, self._env_workers = [], [], []
@@ -142,7 +142,7 @@ class RayWorkers(Workers):
             rendezvous = f"tcp://{host}:{ranks[0].free_port}"
         # vLLM measures the free memory when it starts, so it goes before the learner.
         await self._all(actor.start.remote(settings) for actor in self._samplers)
-        await self._rest()
+        await self._sleep()
         starts = [actor.start.remote(settings) for actor in self._env_workers]
         for rank, actor in enumerate(self._learners):
             starts.append(actor.start.remote(settings, rank, rendezvous))
@@ -183,7 +183,7 @@ class RayWorkers(Workers):
         except import_ray().exceptions.RayTaskError as error:
             # A rank's death may first show as another's broken connection.
             pings = [asyncio.ensure_future(_result(a.info.remote())) for a in self._learners]
-            done, _ = await asyncio.wait(pings, timeout=_GOODBYE_SECONDS)
+            done, _ = await asyncio.wait(pings, timeout=_ANSWER_SECONDS)
             if any(isinstance(ping.exception(), WorkerLost) for ping in done):
                 raise WorkerLost("A worker died.") from error
             raise

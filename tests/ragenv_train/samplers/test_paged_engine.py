@@ -176,7 +176,7 @@ def test_resting_frees_the_cache(tokenizer):
     sample(paged, [REQUEST])
     caches = paged.runner.network.caches._of_layer.values()
     assert sum(cache.rows.numel() for cache in caches) > 65_536
-    paged.rest()
+    paged.sleep()
     assert sum(cache.rows.numel() for cache in caches) == 0
 
 

@@ -66,7 +66,7 @@ def assert_a_dead_sync_is_caught(trainer, kind, monkeypatch):
         trainer.workers.run(nudge)
         trainer.workers.publish(version)
     monkeypatch.setattr(kind, "load", lambda *_: None)
-    monkeypatch.setattr(kind, "rest", lambda *_: None)
+    monkeypatch.setattr(kind, "sleep", lambda *_: None)
     trainer.workers.run(nudge)
     with pytest.raises(RunError, match="does not have the learner's weights"):
         trainer.workers.publish(3)
