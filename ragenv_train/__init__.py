@@ -165,11 +165,8 @@ def _has_gpu() -> bool:
 def _read_task_files(envs: Mapping[str, EnvSettings], tags: Sequence[str] | None) -> None:
     """Read the datasets and levels of ragenv's own environments. The readings are kept for the run."""
     for tag, env in envs.items():
-        has_files = env.id.startswith(("ragenv/", "ragenv.")) and env.options.keys() & {
-            "dataset",
-            "levels",
-        }
-        if has_files and tag in (tags or envs):
+        is_built_in = env.id.startswith(("ragenv/", "ragenv."))
+        if is_built_in and env.options.keys() & {"dataset", "levels"} and tag in (tags or envs):
             EnvPool(tag, env, "train").close()
 
 

@@ -19,7 +19,7 @@ def first_tool_use(
     episode: Episode, settings: AspoSettings, decode: Callable[[Ids], str]
 ) -> int | None:
     """How many sampled tokens came before a won episode first used a tool. None for any other."""
-    if not (settings.enabled and episode.success):
+    if not episode.success:
         return None
     a_call_failed = any(t.outcome.effective < len(t.outcome.executed) for t in episode.turns)
     if settings.require_clean_run and a_call_failed:

@@ -150,7 +150,7 @@ def _kl_advantages(batch: Experience) -> Floats | float:
 _BUILT_IN = (
     gae, turn_gae, bi_level_gae, reinforce_pp, grpo, rloo, gigpo, reinforce_pp_baseline, none,
 )  # fmt: skip
-ESTIMATORS = Registry("advantage.estimator", "experience", {f.__name__: f for f in _BUILT_IN})
+ESTIMATORS = Registry("advantage.estimator", "experience", *_BUILT_IN)
 
 
 def uses_critic(name: str) -> bool:

@@ -119,7 +119,7 @@ def top_p_softmax(groups: Groups, settings: FilterSettings) -> list[int]:
 _BUILT_IN = (
     std, std_rev, max_mean, variance_share, top_share, top_count, min_p, top_p, top_p_softmax,
 )  # fmt: skip
-FILTERS = Registry("filter.rank", "groups", {each.__name__: each for each in _BUILT_IN})
+FILTERS = Registry("filter.rank", "groups", *_BUILT_IN)
 
 
 def kept_groups(groups: Groups, settings: FilterSettings) -> list[int]:

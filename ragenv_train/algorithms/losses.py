@@ -78,8 +78,7 @@ def cispo(tokens: Tokens, settings: LossSettings) -> PolicyLoss:
     return PolicyLoss(loss_N, {"policy/clipped": weight_N < ratio_N})
 
 
-_BUILT_IN = (ppo, turn_ppo, gspo, cispo)
-POLICY_LOSSES = Registry("loss.policy", "tokens", {each.__name__: each for each in _BUILT_IN})
+POLICY_LOSSES = Registry("loss.policy", "tokens", ppo, turn_ppo, gspo, cispo)
 
 
 def uses_episode_ratio(name: str) -> bool:

@@ -12,10 +12,10 @@ from ragenv.user.imports import load_object
 class Registry:
     """The choices for one setting. Each is called with a record of data, and its settings."""
 
-    def __init__(self, setting: str, record: str, built_in: dict[str, Callable[..., Any]]) -> None:
+    def __init__(self, setting: str, record: str, *built_in: Callable[..., Any]) -> None:
         self._setting = setting
         self._record = record
-        self.built_in = built_in
+        self.built_in = {function.__name__: function for function in built_in}
 
     def find(self, name: str) -> Callable[..., Any]:
         if name in self.built_in:
