@@ -14,13 +14,14 @@ from typing import Literal, get_args, get_origin
 
 import gymnasium
 
-from ragenv import cli, splits
+from ragenv import Custom, TextSpace, cli, splits
 from ragenv.chat.grammar import ActionGrammar
 from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.play import AGENT_ENV
 from ragenv.config.presets import PROFILES, RECIPES, standard_tags
 from ragenv.config.validation import Settings
 from ragenv.endpoint.server import ROUTES
+from ragenv.rollout import Sampler
 from ragenv.rollout.episode import Outcome
 from ragenv.server.app import ObservationRequest, make_app
 from ragenv.server.episodes import EpisodeStore
@@ -35,29 +36,29 @@ ROOT = Path(__file__).parent.parent
 MODULES = ("ragenv", "ragenv.config", "ragenv.rollout", "ragenv.tools", "ragenv_train")
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 DOCS = "".join(page.read_text("utf-8") for page in PAGES if page.name != "architecture.md")
-SHOWN = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.+?`", DOCS, re.DOTALL))))
-"""Each word that the user docs show as code."""
+FLAGS_AS_KEYWORDS = ("ragenv.evaluate", "ragenv_train.train")
+INTERNAL = {"self", "instances", "instance", "renderer", "tasks", "fixed"}
+"""The docs have these words, but not as names."""
+SHOWN = set(re.findall(r"\w+", DOCS)) - INTERNAL
 
 
 def parameters(name, function):
     yield name
     for place, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.name != "self" and each.name in SHOWN:
+        if each.name in SHOWN or name in FLAGS_AS_KEYWORDS:
             where = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
             yield f"{name}({where}{each.name}{'' if each.default is each.empty else '=...'})"
 
 
 def members(name, thing):
     """A function with its parameters, or a class with its members. Settings are listed apart."""
-    if name.rpartition(".")[2] not in SHOWN:
-        return
     if isinstance(thing, type) and issubclass(thing, enum.Enum):
         yield from (f"{name}.{each.name} = {each.value}" for each in thing)
         return
-    if isinstance(thing, type) and issubclass(thing, Settings | Exception):
+    if isinstance(thing, type) and issubclass(thing, Settings | Exception | Custom | TextSpace):
         yield name
         return
-    yield from parameters(name, thing)
+    yield from [name] if thing is Sampler else parameters(name, thing)
     fields = getattr(thing, "__match_args__", ())
     for key, value in vars(thing).items() if isinstance(thing, type) else ():
         if key in SHOWN and key[0] != "_" and key not in fields:

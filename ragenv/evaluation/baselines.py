@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from statistics import fmean
+from typing import Literal, get_args
 
 from ragenv.chat.calls import is_call
 from ragenv.config import EnvSettings, TurnSettings
@@ -25,7 +26,8 @@ from ragenv.runtime.threads import run_async
 
 logger = logging.getLogger(__name__)
 
-POLICIES = ("random", "blind", "lookup", "oracle")
+PolicyName = Literal["random", "blind", "lookup", "oracle"]
+POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
 
 _FIRST_SEED = 1 << 20
 _TASKS = 512

@@ -18,7 +18,7 @@ from ragenv.config.settings import OPENAI_KEY
 from ragenv.errors import UsageError, printable
 from ragenv.evaluation import printing, scores
 from ragenv.evaluation.api import public_url
-from ragenv.evaluation.baselines import POLICIES
+from ragenv.evaluation.baselines import POLICIES, PolicyName
 from ragenv.evaluation.evaluate import Evaluation, PlayerSettings, local_models
 from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.report import write_report
@@ -28,7 +28,6 @@ from ragenv.splits import Split, task_id
 from ragenv.user.code import UserCode, current_user_code
 
 UNTRAINED = "untrained"
-_POLICY_NAMES = ", ".join(POLICIES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +58,7 @@ def evaluate(
         str | None, Flag("NAME", "the variable with its key. OpenAI's is sent only to OpenAI")
     ] = OPENAI_KEY,
     request: Mapping[str, Any] | None = None,
-    policy: Annotated[str | None, Flag("NAME", f"play without a model: {_POLICY_NAMES}")] = None,
+    policy: Annotated[PolicyName | None, Flag(None, "play without a model")] = None,
     episodes: Annotated[PositiveInt, Flag("N", "tasks to play")] = 256,
     samples: Annotated[PositiveInt, Flag("K", "episodes per task")] = 1,
     split: Annotated[Split, Flag(None, "the tasks' split")] = "test",
@@ -148,8 +147,6 @@ def _player(args: SimpleNamespace) -> PlayerSettings:
     if not args.api_base and (args.request or args.key_variable != OPENAI_KEY):
         raise UsageError("--key-variable and --request need --api-base.")
     if args.policy:
-        if args.policy not in POLICIES:
-            raise UsageError(f"policy must be one of {_POLICY_NAMES}, not {args.policy!r}.")
         return PlayerSettings(policy=args.policy)
     player = PlayerSettings(model=args.model, temperature=args.temperature)
     if args.api_base:

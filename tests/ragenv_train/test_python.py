@@ -149,7 +149,7 @@ def test_a_mistake_raises_and_leaves_nothing(tmp_path, keywords, cause):
     [
         ({"episodes": 0}, "episodes=0"),
         ({"split": "dev"}, "split='dev'"),
-        ({"policy": "best"}, "policy must be one of"),
+        ({"policy": "best"}, "policy=.best.: Input should be"),
         ({"policy": None}, "Say who plays"),
         ({"settings": {"turn.max_turn": 2}}, "Did you mean 'turn.max_turns'"),
     ],
