@@ -1,6 +1,7 @@
 """One run from end to end: build its parts, start or resume it, run the loop, and export."""
 
 import logging
+import shutil
 from contextlib import closing
 
 from ragenv.authoring.references import report_references
@@ -102,6 +103,8 @@ def _step_zero(
         loop.validate(trainer, recorder)
         recorder.add({"logprob_gap": _logprob_gap(trainer, recorder.validation)})
     if not trainer.settings.warm_start.source:
+        if earlier:  # It would pass for this run's step 0.
+            shutil.rmtree(earlier.path)
         _record_step_zero(trainer, recorder, saver)
         return
     with recorder.timed("warm_start"):

@@ -2,6 +2,9 @@
 
 Sampled ids are never encoded again. A later prompt either holds them as they were, or is rendered
 anew as the start of a separate row, in which the earlier replies carry no loss.
+
+A prompt may end in the first part of the reply. That is the dialect's opening, such as `<think>`, and
+then any forced start: a chat's prefill, or `<tool_call>` if a call is required.
 """
 
 import bisect

@@ -15,6 +15,9 @@ from ragenv.errors import UsageError, suggest
 
 PROFILES, RECIPES = PRESETS / "profiles", PRESETS / "recipes"
 
+ADD_ONS = ("all_groups", "from_scratch", "grpo", "mixed_scores")
+"""The recipes that only change a few settings of another."""
+
 _GYMNASIUM_ID = re.compile(r"(?:.*[:/])?(.+)-v\d+|.*[:/](.+)")
 _NOT_OF_A_RECIPE = {"env", "envs", "options", "profile", "recipe"}
 
@@ -60,7 +63,12 @@ def read_recipe(recipe: str) -> Layers:
         if name not in known and not name.endswith((".yaml", ".yml")):
             raise UsageError(f"Unknown recipe '{name}'. {suggest(name, known)}")
         path = RECIPES / f"{name}.yaml" if name in known else Path(name)
-        files += read_files(path, folders=(RECIPES, PRESETS))
+        own = read_files(path, folders=(RECIPES, PRESETS))
+        if own != read_files(path, names_in(PROFILES), (RECIPES, PRESETS)):
+            raise UsageError(
+                f"The recipe {name} is the same on every machine, so it takes no profiles."
+            )
+        files += own
     layers = _by_author(files)
     if misplaced := _NOT_OF_A_RECIPE & merge(layers).keys():
         raise UsageError(f"The recipe {recipe} cannot set {min(misplaced)}. Use --config for that.")
@@ -69,7 +77,7 @@ def read_recipe(recipe: str) -> Layers:
 
 def read_profile(profile: str) -> Layer:
     if profile not in (known := names_in(PROFILES)):
-        raise UsageError(f"Unknown profile '{profile}'. {suggest(profile, known)}")
+        raise UsageError(f"Unknown profile '{profile}'. Choose one of {', '.join(known)}.")
     return read_layer(PROFILES / f"{profile}.yaml")
 
 
@@ -77,10 +85,18 @@ def read_config(path: Path | None, profile: str | None = None) -> Layers:
     """The user's file, with its `profiles:` sections for `profile`, and the tasks that it includes."""
     sections = ["laptop", profile] if profile == "tiny" else [profile]
     files = read_files(path, sections) if path else []
-    for file, _ in files:
+    for file, layer in files:
         if file.parent == RECIPES:
             raise UsageError(f"{path}: name a recipe as 'recipe: NAME', and not under defaults.")
+        if isinstance(recipe := layer.get("recipe"), str) and "format_version" not in layer:
+            layer["recipe"] = "+".join(_beside(file, name) for name in recipe.split("+"))
     return _by_author(files)
+
+
+def _beside(file: Path, name: str) -> str:
+    """The path of a recipe that lies beside the `file` which names it. Any other name stays as it is."""
+    path = file.parent / name
+    return str(path) if name.endswith((".yaml", ".yml")) and path.is_file() else name
 
 
 def _by_author(files: Sequence[tuple[Path, Layer]]) -> Layers:

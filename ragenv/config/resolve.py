@@ -14,6 +14,7 @@ from ragenv.config import flags
 from ragenv.config.loader import PRESETS, Layer, flatten, merge, names_in, nest, section
 from ragenv.config.play import PlaySettings
 from ragenv.config.presets import (
+    ADD_ONS,
     Layers,
     read_config,
     read_profile,
@@ -67,17 +68,24 @@ def add_defaults(layers: Layers, profile: str, model: str | None = None) -> Laye
         return layers
     env = user.get("env")
     task = merge([read_task(str(env)) if env else {}, layers.defaults])
-    name = user.get("recipe") or task.get("recipe") or {}
-    if isinstance(name, dict):
-        kind = "random" if model in RANDOM_MODELS else _KIND_OF_MODEL[profile]
-        name = (_USUAL_RECIPES | name)[kind]
-        user.pop("recipe", None)
-    recipe = read_recipe(str(name))
+    kind = "random" if model in RANDOM_MODELS else _KIND_OF_MODEL[profile]
+    name = usual = _recipe_for(kind, task.get("recipe"))
+    if isinstance(user.get("recipe"), dict):
+        name = _recipe_for(kind, user.pop("recipe"))
+    name = str(user.get("recipe") or name)
+    if name.partition("+")[0] in ADD_ONS:
+        raise UsageError(f"{name} only adds to another recipe. Name both: --recipe {usual}+{name}.")
+    recipe = read_recipe(name)
     defaults = merge([machine, task, recipe.defaults, {"profile": profile, "recipe": name}])
     user = merge([recipe.user, user])
     if model is None:
         model = section(merge([defaults, user]), "model").get("name")
     return Layers(_for_model(defaults, model), _for_model(user, model))
+
+
+def origin_of(prompt_format: Layer) -> str:
+    """The model that a trained one counts as: `tiny`, if its training began from random weights."""
+    return TINY if prompt_format["profile"] == TINY else str(prompt_format["base"]["name"])
 
 
 def add_model_format(layers: Layers, trained: Layer, *, with_replies: bool) -> Layers:
@@ -188,6 +196,11 @@ def completed(layer: Layer) -> Layer:
         most = max((each for each in budgets if isinstance(each, int)), default=usual)
         layer["turn"] = layer["turn"] | {"max_turns": most}
     return layer | {"envs": envs}
+
+
+def _recipe_for(kind: str, named: str | Layer | None) -> str:
+    """A task names one recipe, or one for each kind of model, or none."""
+    return named if isinstance(named, str) else str((_USUAL_RECIPES | (named or {}))[kind])
 
 
 def _tags(layer: Layer, stream: str) -> list[str]:

@@ -27,12 +27,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import openai
+import psutil
 
-from ragenv.endpoint.processes import MARK_VARIABLE, kill_marked, kill_tree, watched_mark
+from ragenv.endpoint.processes import kill_marked, kill_tree, kill_unmarked_children, watched_mark
 from ragenv.errors import Outage, UsageError, first_in_group
 from ragenv.runtime.http import NO_TLS
 from ragenv.runtime.threads import in_thread, start_thread
-from ragenv.runtime.variables import bypass_proxies_for_loopback
+from ragenv.runtime.variables import AGENT_MARK, bypass_proxies_for_loopback
 from ragenv.user.code import UserCode, current_user_code, custom_argument
 from ragenv.user.imports import as_object
 from ragenv.user.tracebacks import with_frames, with_user_frames
@@ -88,23 +89,28 @@ class _Marks:
     """Numbers the calls of agents, and gives each new process the latest call's number as its mark.
 
     A process with the mark 5 was started by call 5 or an earlier one. It is killed once those have ended.
+    One without a mark is killed once no call is under way.
     """
 
     def __init__(self) -> None:
         self._count = 0
         self._playing: set[int] = set()
+        self._older_children: list[psutil.Process] = []
         self._last_sweep = 0.0
 
     def begin(self) -> int:
+        if not self._playing:
+            self._older_children = psutil.Process().children()
         self._count += 1
         self._playing.add(self._count)
-        os.environ[MARK_VARIABLE] = f"{watched_mark()}-{self._count}"
+        os.environ[AGENT_MARK] = f"{watched_mark()}-{self._count}"
         return self._count
 
     def end(self, number: int) -> None:
         self._playing.discard(number)
         if not self._playing:
-            os.environ[MARK_VARIABLE] = ""
+            os.environ[AGENT_MARK] = ""
+            kill_unmarked_children(spared=self._older_children)
         elif time.monotonic() < self._last_sweep + _SECONDS_BETWEEN_SWEEPS:
             return
         self._last_sweep = time.monotonic()

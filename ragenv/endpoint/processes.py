@@ -12,24 +12,25 @@ import secrets
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import psutil
 
-MARK_VARIABLE = "RAGENV_AGENT_MARK"
+AGENT_MARK = "RAGENV_AGENT_MARK"
+"""As in `runtime/variables.py`. The watcher imports nothing of ragenv, so that it stays small."""
 
 _watchers: list[subprocess.Popen[bytes]] = []  # Dropping one would close its pipe.
 
 
 @functools.cache
 def watched_mark() -> str:
-    """The start of `MARK_VARIABLE` for this process's agents. The first call starts the watcher."""
+    """The start of `AGENT_MARK` for this process's agents. The first call starts the watcher."""
     mark = secrets.token_hex(8)
     watcher = subprocess.Popen(
         [sys.executable, "-P", __file__, mark],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        env={**os.environ, MARK_VARIABLE: ""},
+        env={**os.environ, AGENT_MARK: ""},
         start_new_session=True,  # It must outlive a signal to ragenv's whole process group.
     )
     _watchers.append(watcher)
@@ -55,8 +56,16 @@ def kill_marked(has_ended: Callable[[str], bool]) -> None:
     """Kill each process whose mark belongs to an agent that has ended."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.pid != os.getpid() and has_ended(process.environ().get(MARK_VARIABLE, "")):
+            if process.pid != os.getpid() and has_ended(process.environ().get(AGENT_MARK, "")):
                 kill_tree(process.pid)
+
+
+def kill_unmarked_children(spared: Collection[psutil.Process]) -> None:
+    """Kill the children that were given variables of their own, and so have no mark at all."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child not in spared and AGENT_MARK not in child.environ():
+                kill_tree(child.pid)
 
 
 def _watch(mark: str) -> None:

@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ragenv.endpoint.processes import MARK_VARIABLE, kill_group, kill_tree, watched_mark
+from ragenv.endpoint.processes import kill_group, kill_tree, watched_mark
 from ragenv.errors import Outage, UsageError
-from ragenv.runtime.variables import bypass_proxies_for_loopback
+from ragenv.runtime.variables import AGENT_MARK, bypass_proxies_for_loopback
 
 _KEPT_BYTES = 1 << 16
 _SHOWN_LINES = 12
@@ -117,7 +117,7 @@ def _variables(url: str, key: str) -> dict[str, str]:
     variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}
     variables.pop("ANTHROPIC_AUTH_TOKEN", None)
     return variables | {
-        MARK_VARIABLE: watched_mark(),
+        AGENT_MARK: watched_mark(),
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_BASE": f"{url}/v1",
         "OPENAI_API_KEY": key,

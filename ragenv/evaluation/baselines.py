@@ -149,7 +149,7 @@ class Baselines:
 
         There are no baselines for the user's own agent, or where a judge decides what a success is.
         """
-        played = {}
+        played: dict[str, list[Episode]] = {}
         for policy in POLICIES if self._apply else ():
             player = self.player(policy)
             if policy == "lookup" and not any(each.table.plans for each in self._training.values()):

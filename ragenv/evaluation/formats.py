@@ -6,7 +6,7 @@ from pathlib import Path
 from ragenv.config.loader import Layer, escape, merge
 from ragenv.config.play import PlaySettings
 from ragenv.config.presets import Layers
-from ragenv.config.resolve import add_model_format, play_layers, validate_play
+from ragenv.config.resolve import add_model_format, origin_of, play_layers, validate_play
 from ragenv.config.trained import (
     format_changes,
     is_own,
@@ -55,7 +55,14 @@ def settings_for(
         layers = play_layers(None, given, config, stored["profile"], None)
         task = _trusted(model, stored, env, layers, has_config=config is not None)
         return validate_play(Layers(merge([layers.defaults, task]), layers.user))
-    layers = play_layers(env, given, config, profile or stored["profile"], recipe)
+    profile = profile or stored["profile"]
+    layers = play_layers(env, given, config, profile, recipe, origin_of(stored))
+    if env is None and config is None:
+        # No task is named, so the model's own is played, in the format that was asked for.
+        layers = play_layers(stored["env"], given, config, profile, recipe, origin_of(stored))
+        task = _trusted(model, stored, None, layers, has_config=False)
+        own = {key: value for key, value in task.items() if key not in ("turn", "context")}
+        layers = Layers(layers.defaults | own, layers.user)
     layers = add_model_format(layers, trained, with_replies=keeps_format)
     if any(same_env(trained, tag, each) for tag, each in layers.defaults.get("envs", {}).items()):
         layers.defaults["custom"] = trained.get("custom", {})

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ragenv.config import ContextSettings, EnvSettings, TurnSettings
+from ragenv.config.play import AGENT_ENV
 from ragenv.rollout import Ending, Episode, Stop
 
 _OWN_LIMIT = "the environment's own limit"
@@ -20,7 +21,8 @@ def limits_met(
     counts: Counter[str] = Counter()
     for episode in episodes:
         if not episode.success and episode.ending is not Ending.ERROR:
-            counts.update(_limits(episode, envs[episode.tag], turn, context, val_max_turns))
+            met = _limits(episode, envs[episode.tag], turn, context, val_max_turns)
+            counts.update(dict.fromkeys(met, 1))
     return dict(counts.most_common())
 
 
@@ -59,10 +61,15 @@ def _limits(
     room = setting("context", "max_tokens", context.max_tokens)
     if context.max_episode_tokens:
         room += " or " + setting("context", "max_episode_tokens", context.max_episode_tokens)
-    cut = [len(each.reply.ids) for each in episode.turns if each.reply.stop is Stop.LENGTH]
-    # A reply is cut early if the context has no more room. One from an API has no ids to count.
-    is_early = [0 < length < context.max_reply_tokens for length in cut]
-    if episode.ending is Ending.CONTEXT_LIMIT or any(is_early):
+    if episode.ending is Ending.CONTEXT_LIMIT:
         yield room
-    if not all(is_early):
-        yield setting("context", "max_reply_tokens", context.max_reply_tokens)
+    for number, played in enumerate(episode.turns):
+        if played.reply.stop is not Stop.LENGTH:
+            continue
+        length = len(played.reply.ids)  # A reply from an API has no ids to count.
+        if not 0 < length < context.max_reply_tokens:
+            yield setting("context", "max_reply_tokens", context.max_reply_tokens)
+        elif env.id == AGENT_ENV and len(episode.prompt_ids(number)) + length < context.max_tokens:
+            yield "the agent's own max_tokens"
+        else:
+            yield room

@@ -1,7 +1,8 @@
 """One episode's model behind an API: each chat becomes a request of OpenAI's Chat Completions."""
 
+import itertools
 import json
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ragenv.api_models.replies import ApiReply
@@ -44,8 +45,9 @@ class RemoteModel(Model):
 
     def _messages(self, chat: Chat) -> list[dict[str, Any]]:
         """A reply that made calls goes back with the fields that the server gave it."""
-        shown = self.format.laid_out(list(map(self._with_calls_apart, chat.messages)))
-        messages = self.format.with_system(list(_with_plain_results(shown)), chat.tools)
+        said = [self._with_calls_apart(chat.messages, n) for n in range(len(chat.messages))]
+        shown = self.format.laid_out(said)
+        messages = self.format.with_system(_with_plain_results(shown), chat.tools)
         entries = as_openai(messages)
         unused = list(self._replies)
         for message, entry in reversed(list(zip(messages, entries, strict=True))):
@@ -58,12 +60,17 @@ class RemoteModel(Model):
                     call.update({"extra_content": extra} if extra else {})
         return entries
 
-    def _with_calls_apart(self, message: Message) -> Message:
-        """A reply of this model spells its calls out, but a server is to get them as data."""
-        made, call_format = message.calls, self.format.call_format
-        if message.ids is None or not (made and call_format and call_format.takes_as_data(made)):
-            return message
-        return Message.of(message.role, message.text.partition(calls.OPEN)[0], made)
+    def _with_calls_apart(self, messages: Sequence[Message], index: int) -> Message:
+        """This model's own reply spells its calls out. If each has a result, they go as data instead."""
+        reply, call_format = messages[index], self.format.call_format
+        made = reply.calls
+        answers = [message.role for message in messages[index + 1 : index + 1 + len(made)]]
+        is_answered = bool(made) and answers == ["tool"] * len(made)
+        if reply.ids is None or not (
+            is_answered and call_format and call_format.takes_as_data(made)
+        ):
+            return reply
+        return Message.of(reply.role, reply.text.partition(calls.OPEN)[0], made)
 
 
 def as_logged(reply: ApiReply) -> LoggedReply:
@@ -78,13 +85,15 @@ def as_logged(reply: ApiReply) -> LoggedReply:
     }
 
 
-def _with_plain_results(messages: Sequence[Message]) -> Iterator[Message]:
-    """A server refuses a result that answers no listed call, so the user gives it."""
-    has_calls = False
-    for message in messages:
-        if message.role != "tool":
-            has_calls = bool(message.calls)
-        yield message if has_calls or message.role != "tool" else message._replace(role="user")
+def _with_plain_results(messages: Sequence[Message]) -> list[Message]:
+    """A server refuses results that answer no listed call, so they become one message of the user's."""
+    chat: list[Message] = []
+    for role, run in itertools.groupby(messages, key=lambda message: message.role):
+        if role == "tool" and not (chat and chat[-1].calls):
+            chat.append(Message.of("user", "\n".join(result.text for result in run)))
+        else:
+            chat += run
+    return chat
 
 
 def _take_source(actions: Sequence[str], replies: list[LoggedReply]) -> LoggedReply | None:

@@ -54,7 +54,8 @@ class Outcome:
     """How many of the executed actions changed the state."""
     reward: float
     penalty: float
-    """The penalty for format or length. The model is never shown it."""
+    """For the reply's format or length, and in the last turn for an unfinished episode. The model is
+    never shown it."""
     results: tuple[str, ...] = ()
     """In an environment with tools, what each executed action gave."""
 

@@ -122,7 +122,7 @@ class Game:
         return "expected" if turns_played < self.rules.min_turns else "auto"
 
     def portion(self, plan: Sequence[str]) -> Sequence[str]:
-        """As much of a plan as fits in a turn. With tools that is one call, as the next may need it."""
+        """As much of a plan as fits in a turn. With tools that is one call, whose result comes first."""
         return plan[: self.actions_per_turn if self.tools is None else 1]
 
     def play(self, actions: Sequence[str], cut_off: bool = False, text: str = "") -> Outcome:

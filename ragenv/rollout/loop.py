@@ -143,7 +143,11 @@ def _earlier(
 
 
 def _actions(completion: Completion, conversation: Conversation) -> tuple[str, ...]:
-    """Spliced code makes one message of all replies, so a final answer takes in the earlier ones."""
+    """The reply's actions.
+
+    Where code's output is spliced in, the model writes one long message in several replies. Its final
+    answer is then the text of all those replies together.
+    """
     actions, chat_format = completion.actions, conversation.model.format
     is_one_message = chat_format.spliced and isinstance(chat_format.dialect, CodeFences)
     if is_one_message and actions and not calls.is_call(actions[0]):

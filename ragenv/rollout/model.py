@@ -41,7 +41,8 @@ class Model:
     """Writes the replies of one episode. The methods here suit a model that has no tokenizer."""
 
     kept_characters = 0
-    """How much of either end of an observation a prompt may show, or 0 if it shows all."""
+    """An observation may be cut to this many characters at each end, as no prompt shows more of it.
+    0 means that it must stay whole."""
 
     def __init__(self, chat_format: ChatFormat) -> None:
         self.format = chat_format

@@ -14,6 +14,7 @@ from ragenv.config import EnvSettings
 from ragenv.core import TextEnv, declared
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout.contract import checked_reset
+from ragenv.runtime.threads import in_callers_thread
 from ragenv.splits import Split, using_split_version
 from ragenv.user.code import NO_MODULE, current_user_code, custom_argument
 from ragenv.user.imports import load_module, load_object
@@ -56,7 +57,7 @@ class EnvPool:
             self._idle.append(env)
             return
         with contextlib.suppress(Exception, SystemExit):  # Its episode reports the first failure.
-            env.close()
+            in_callers_thread(env.close)
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[TextEnv]:
@@ -68,12 +69,18 @@ class EnvPool:
             self.release(env)
 
     def prepare(self, seeds: Sequence[int]) -> None:
+        in_callers_thread(self._prepare, seeds)
+
+    def peek(self, seed: int) -> tuple[str | None, str]:
+        """A task's id, if it has one, and its first observation. Both are empty if `reset` fails."""
+        return in_callers_thread(self._peek, seed)
+
+    def _prepare(self, seeds: Sequence[int]) -> None:
         # The episodes that an outage concerns will meet it again.
         with self.borrow() as env, contextlib.suppress(Outage):
             env.prepare(seeds)
 
-    def peek(self, seed: int) -> tuple[str | None, str]:
-        """A task's id, if it has one, and its first observation. Both are empty if `reset` fails."""
+    def _peek(self, seed: int) -> tuple[str | None, str]:
         env = self.acquire()
         try:
             observation, info = checked_reset(env.reset(seed=seed))

@@ -48,7 +48,9 @@ def in_callers_thread(function: Callable[..., T], *args: Any) -> T:
     if (jobs := _jobs_of_caller.get()) is None:
         return function(*args)
     future: futures.Future[T] = futures.Future()
-    jobs.put((future, functools.partial(contextvars.copy_context().run, function, *args)))
+    context = contextvars.copy_context()
+    context.run(_jobs_of_caller.set, None)  # `function` may make such a call too.
+    jobs.put((future, functools.partial(context.run, function, *args)))
     return future.result()
 
 

@@ -4,6 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
+AGENT_MARK = "RAGENV_AGENT_MARK"
+"""Says which agent may have started a process. ragenv's own helpers have it empty, and are spared."""
+
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 

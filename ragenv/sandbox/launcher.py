@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ragenv.errors import Outage, UsageError
+from ragenv.runtime.variables import AGENT_MARK
 from ragenv.sandbox.guest import landlock, seccomp, wire
 from ragenv.sandbox.paths import Readable, readable
 
@@ -25,6 +26,7 @@ _BOOT = (
 )
 _PYTHON = [str(Path(sys.executable).resolve()), "-S", "-P", "-X", "utf8", "-c"]
 _ENVIRONMENT = {
+    AGENT_MARK: "",
     "PYTHONHASHSEED": "0",
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",

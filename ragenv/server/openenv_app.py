@@ -1,9 +1,9 @@
 """Serves one of ragenv's environments in OpenEnv's protocol, with OpenEnv's own server."""
 
+import contextlib
 import functools
 import json
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
@@ -37,9 +37,11 @@ class _Served(Environment):  # type: ignore[misc]
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, start: Callable[[Split], Game], user_code: UserCode) -> None:
+    def __init__(self, settings: PlaySettings, user_code: UserCode) -> None:
         super().__init__()
-        self._start, self._user_code = start, user_code
+        self._settings, self._user_code = settings, user_code
+        self._pools: dict[Split, EnvPool] = {}
+        """The session's own, as an environment may work only in the thread that made it."""
         self._game: Game | None = None
         self._state = State()
 
@@ -52,10 +54,13 @@ class _Served(Environment):  # type: ignore[misc]
     ) -> RagenvObservation:
         if split not in SPLITS:
             raise ValueError("split must be train, val or test.")
-        self.close()
+        self._close_game()
         with self._user_code.active():
-            self._game = game = self._start(split)
+            if split not in self._pools:
+                self._pools[split] = _pool(self._settings, split)
+            game = Game.stepwise(self._pools[split], self._settings.turn)
             game.reset(seed)
+        self._game = game
         self._state = State(episode_id=episode_id or uuid.uuid4().hex)
         return _observation(game, game.opening, metadata={"task_id": game.task_id})
 
@@ -81,6 +86,11 @@ class _Served(Environment):  # type: ignore[misc]
         return _observation(game, game.observation, reward=reward, done=done, metadata=metadata)
 
     def close(self) -> None:
+        self._close_game()
+        for pool in self._pools.values():
+            pool.close()
+
+    def _close_game(self) -> None:
         game, self._game = self._game, None
         if game is not None:
             game.close()
@@ -96,16 +106,16 @@ def _observation(game: Game, text: str, **fields: Any) -> RagenvObservation:
     )
 
 
-def make_app(settings: PlaySettings, sessions: int, token: str | None) -> ASGIApp:
+def _pool(settings: PlaySettings, split: Split) -> EnvPool:
     tag = settings.only_tag()
-    pool_of = functools.cache(functools.partial(EnvPool, tag, settings.envs[tag]))
+    return EnvPool(tag, settings.envs[tag], split)
 
-    def start(split: Split) -> Game:
-        return Game.stepwise(pool_of(split), settings.turn)
 
+def make_app(settings: PlaySettings, sessions: int, token: str | None) -> ASGIApp:
     # A bad setting is an error now, and not for the first client.
-    pool_of("train").refuse_self_play()
-    factory = functools.partial(_Served, start, current_user_code())
+    with contextlib.closing(_pool(settings, "train")) as pool:
+        pool.refuse_self_play()
+    factory = functools.partial(_Served, settings, current_user_code())
     app = create_fastapi_app(factory, RagenvAction, RagenvObservation, max_concurrent_envs=sessions)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

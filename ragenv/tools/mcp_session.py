@@ -22,6 +22,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeou
 from ragenv.chat.calls import CallError
 from ragenv.errors import first_line
 from ragenv.runtime.http import is_loopback
+from ragenv.runtime.variables import AGENT_MARK
 from ragenv.tools.protocol import ToolResult
 
 
@@ -110,7 +111,7 @@ async def _over_stdio(
     command: Sequence[str], variables: Mapping[str, str], seconds: float
 ) -> AsyncIterator[mcp.Client]:
     start = mcp.StdioServerParameters(
-        command=command[0], args=list(command[1:]), env=dict(variables)
+        command=command[0], args=list(command[1:]), env={**variables, AGENT_MARK: ""}
     )
     # A notebook's `sys.stderr` is no file that a process could write to.
     transport = mcp.stdio_client(start, errlog=sys.__stderr__ or sys.stderr)

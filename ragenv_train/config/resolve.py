@@ -5,6 +5,7 @@ on with the settings that it stored, and with what the user now gives.
 """
 
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ragenv.config.resolve import (
     add_defaults,
     add_model_format,
     check_stored_names,
+    origin_of,
     validate,
 )
 from ragenv.config.trained import format_changes, trained_with
@@ -24,7 +26,7 @@ from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS, GROUP_ESTIMATORS
 from ragenv_train.config.default_folder import default_folder
 from ragenv_train.config.foreign.translation import outline, translate
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.config.stored import find_prompt_format, resumed
+from ragenv_train.config.stored import find_prompt_format, has_other_recipe, resumed
 
 logger = logging.getLogger(__name__)
 
@@ -51,14 +53,19 @@ def resolve(
     """
     layers, trained = _gather(config, given, has_gpu, offline)
     settings, notes = validate(RunSettings, merge(layers), layers.user, _CONFLICTS)
-    out = settings.out or str(default_folder(settings, _model_name(layers.user) is not None))
-    if stored := resumed(Path(out).expanduser(), layers.user, settings):
-        settings, notes = validate(RunSettings, merge(stored), stored.user, _CONFLICTS)
-    elif trained:
-        notes += format_changes(trained, settings.context)
     file = (
         Layers({}, {}) if "format_version" in layers.user else read_config(config, settings.profile)
     )
+    names_recipe = any(isinstance(each.get("recipe"), str) for each in (layers.user, file.defaults))
+    recipe = settings.recipe if names_recipe else None
+    out = settings.out or str(default_folder(settings, _model_name(layers.user) is not None))
+    if not settings.out and has_other_recipe(Path(out), layers.user.get("recipe")):
+        out += "-" + re.sub(r"[^\w.+-]", "_", Path(str(recipe)).name)
+    if stored := resumed(Path(out).expanduser(), layers.user, settings, recipe):
+        logger.info("%s holds a run, whose stored settings take the place of the defaults.", out)
+        settings, notes = validate(RunSettings, merge(stored), stored.user, _CONFLICTS)
+    elif trained:
+        notes += format_changes(trained, settings.context)
     notes += settings.without_effect(flatten(outline(file, given).user))
     for key, reference in settings.typed_secrets().items():
         notes.append(f"{key} seems to hold a secret, so it is stored as {reference}.")
@@ -81,8 +88,9 @@ def _gather(
     file = read_config(config, profile)
     names = outline(file, given)
     model = _model_name(names.user)
-    user = translate(file, _steps_win(given), lambda: add_defaults(names, profile, model).defaults)
-    layers = add_defaults(Layers(file.defaults, user), profile, model)
+    origin = origin_of(prompt_format) if prompt_format else model
+    user = translate(file, _steps_win(given), lambda: add_defaults(names, profile, origin).defaults)
+    layers = add_defaults(Layers(file.defaults, user), profile, origin)
     layers = Layers(layers.defaults, _steps_win(layers.user))
     if prompt_format is None:
         return layers, None

@@ -26,16 +26,19 @@ _REACHES_OUTSIDE = re.compile(
 _MAY_BE_CODE = ("filter.rank", "advantage.estimator", "loss.policy")
 
 
-def resumed(folder: Path, user: Layer, fresh: RunSettings) -> Layers | None:
+def resumed(folder: Path, user: Layer, fresh: RunSettings, recipe: str | None) -> Layers | None:
     """The settings that the run in `folder` stored, below the `user`'s. None if there is no such run.
 
-    `fresh` is what the command would give a new run. The folder may be anybody's, so a setting that
+    `fresh` is what the command would give a new run, and `recipe` is the one that it names, if any.
+    The folder may be anybody's, so a setting that
     can run code, use a key or reach an address is never taken from the folder alone.
     """
     if (file := _config_of_run(folder)) is None:
         return None
     stored = completed(read_layer(file))
-    if stored.get("env") != fresh.env:
+    # A release stored no recipe. Its runs go on with a preset's, but not with one that the user adds.
+    had = stored.get("recipe") or (None if user.get("recipe") else recipe)
+    if stored.get("env") != fresh.env or recipe not in (None, had):
         return None  # The checkpoint refuses that.
     for name in ("cluster", "sampler", "model", "update"):
         kept = section(stored, name).items()
@@ -52,11 +55,17 @@ def resumed(folder: Path, user: Layer, fresh: RunSettings) -> Layers | None:
     ]
     if unconfirmed:
         raise UsageError(
-            f"The run in {folder} has {', '.join(unconfirmed)}, which can run code here, use a key or "
-            f"reach an address. To go on, give that again, or pass {file} as --config if you trust "
+            f"The run in {folder} has {', '.join(unconfirmed)}. Settings of that kind can run code, use a "
+            f"key or reach an address. To go on, give that again, or pass {file} as --config if you trust "
             "it. To start a new run, use another --out."
         )
     return Layers(stored, user)
+
+
+def has_other_recipe(folder: Path, recipe: str | None) -> bool:
+    """Whether a `recipe` is named, and `folder` holds a run that does not have it."""
+    file = _config_of_run(folder) if recipe else None
+    return file is not None and read_layer(file).get("recipe") != recipe
 
 
 def find_prompt_format(name: str, subfolder: str = "", *, offline: bool = False) -> Layer | None:
@@ -77,7 +86,7 @@ def find_prompt_format(name: str, subfolder: str = "", *, offline: bool = False)
 
 
 def _config_of_run(folder: Path) -> Path | None:
-    """None unless the run has a checkpoint from after its warm start."""
+    """The file of the run's settings. None unless it has a checkpoint from after its warm start."""
     states = sorted(folder.glob("checkpoints/step-*[0-9]/state.json"))
     if all(map(_is_in_warm_start, states)):
         return None

@@ -136,6 +136,8 @@ class Checkpoints:
                 f"{self.folder.parent} is not the folder of a run with checkpoints. Give the folder "
                 "that holds checkpoints/, and choose one of them with --step."
             )
+        if list(paths) == [0] and Checkpoint.open(paths[0]).state.warm_start:
+            raise UsageError("The run stopped in its warm start. Its command goes on from there.")
         kept = f"The run has kept the steps {', '.join(map(str, paths))}."
         if step == "best":
             if (best := self.best()) is None:

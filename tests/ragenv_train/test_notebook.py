@@ -23,6 +23,9 @@ def env_that_calls(function, at_step):
         def reset(self, *, seed=None, options=None):
             return "Go.", {}
 
+        def prepare(self, seeds):
+            assert threading.current_thread() is threading.main_thread()
+
         def step(self, action):
             steps.append(action)
             if len(steps) == at_step:

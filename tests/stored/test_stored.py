@@ -10,8 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from ragenv.cli import main as ragenv
+from ragenv.evaluation.evaluate import PlayerSettings
+from ragenv.evaluation.formats import settings_for
 from ragenv.rollout import read_episodes, write_episodes
 from ragenv_train.cli import main as train
+from ragenv_train.config.resolve import resolve
 from tests.runs import metrics
 from tests.runs import train as train_anew
 from tests.stored.make import COMMON, RUNS
@@ -98,3 +101,16 @@ def test_tasks_and_demonstrations():
     source = ["warm_start.source=data/demonstrations.jsonl", "context.max_reply_tokens=160"]
     assert train_anew("warm", *source, "val.groups=1", env="calculator", steps=0) == 0
     assert metrics(Path("warm"))[0]["warm_start/episodes"] == 3
+
+
+def test_another_recipe_is_another_run():
+    shutil.copytree("ppo", "runs/sokoban-base-0")
+    given = {"env": "sokoban", "model": {"name": "base"}, "recipe": "starpo_s"}
+    given["options"] = {"observation": "words", "solution_length": [1, 2]}
+    assert resolve(None, given, bool).out.endswith("-starpo_s")
+    assert resolve(None, given | {"out": "ppo"}, bool).context.think  # Not the stored run's.
+
+
+def test_a_model_plays_its_own_task_in_a_named_recipes_format():
+    played = settings_for(PlayerSettings(model="ppo"), None, recipe="starpo_s")
+    assert played.context.think and played.envs["sokoban"].options["solution_length"] == [1, 2]

@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ragenv.errors import Outage
+from ragenv.runtime.variables import AGENT_MARK
 
 CUSTOM_TASK = re.compile(r"w([1-9]\d?)-o([1-9]\d?)-q([1-9]\d?)")
 
 _COMMAND = (sys.executable, "-m", "ragenv.envs.textworld.engine")
-_VARIABLES = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
+_VARIABLES = {AGENT_MARK: "", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
 _MAX_WORKERS = 16
 _START_SECONDS = 60
 _BUILD_SECONDS = 600
@@ -92,7 +93,6 @@ class Worker:
         self._connection, worker_end = multiprocessing.Pipe()
         packages = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
         variables = _VARIABLES | {"TMPDIR": self._scratch.name, "PYTHONPATH": packages}
-        variables["RAGENV_AGENT_MARK"] = ""  # It must outlast any agent that is playing now.
         with worker_end:
             self.process = subprocess.Popen(
                 [*self._command, str(worker_end.fileno()), self._scratch.name],

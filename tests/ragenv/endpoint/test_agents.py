@@ -165,6 +165,7 @@ def test_a_function_that_hung_is_refused_when_it_goes_on(play):
         "async",
         "async in a thread",
         "left in the background",
+        "with its own variables",
         pytest.param("async that blocks", marks=pytest.mark.slow),
         "program",
         "program that hangs",
@@ -188,6 +189,12 @@ def test_child_processes_end_with_their_agent(play, tmp_path, kind):
     agents = {"plain": plain, "async": concurrent}
     agents |= {"async in a thread": in_a_thread, "async that blocks": blocks}
     agents["left in the background"] = lambda task, client: os.system(shell.removesuffix("; wait"))
+    agents["with its own variables"] = lambda task, client: subprocess.Popen(
+        f"echo $$ > {tmp_path}/pids; echo; exec sleep 100",
+        shell=True,
+        env={},
+        stdout=subprocess.PIPE,
+    ).stdout.readline()
     agents["program"] = ["sh", "-c", shell.removesuffix("; wait")]
     agents["program that hangs"] = ["sh", "-c", f"setsid {shell}"]
     [episode], _, _ = play(agents[kind], ok=False, seconds=60 if kind == "program" else 1)

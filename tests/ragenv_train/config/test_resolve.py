@@ -2,7 +2,7 @@ import pytest
 
 from ragenv import UsageError
 from ragenv.config.loader import PRESETS, dump, flatten, names_in, parse_overrides
-from ragenv.config.presets import PROFILES, RECIPES, read_task
+from ragenv.config.presets import ADD_ONS, PROFILES, RECIPES, read_task
 from ragenv.config.resolve import play_settings
 from ragenv_train.config.resolve import resolve
 
@@ -37,7 +37,6 @@ MACHINE = (
     "val.baselines",
     "checkpoints.",
 )
-ADD_ONS = ("all_groups", "from_scratch", "grpo", "mixed_scores")
 
 
 def under_each_profile(*given):
@@ -94,6 +93,20 @@ def test_a_recipe_of_ones_own(tmp_path):
         settings(f"recipe={mine}")
 
 
+def test_an_add_on_needs_a_recipe_and_a_recipe_takes_no_profiles(tmp_path):
+    with pytest.raises(UsageError, match=r"--recipe starpo_s\+grpo"):
+        settings("recipe=grpo")
+    (mine := tmp_path / "mine.yaml").write_text("profiles: {tiny: {steps: 3}}")
+    with pytest.raises(UsageError, match="takes no profiles"):
+        settings(f"recipe={mine}")
+
+
+def test_a_file_finds_the_recipe_beside_it(tmp_path):
+    (tmp_path / "mine.yaml").write_text("steps: 3")
+    (config := tmp_path / "run.yaml").write_text("env: sokoban\nrecipe: small_ppo+mine.yaml")
+    assert resolve(config, {}, bool).steps == 3
+
+
 def test_a_file_that_includes_a_task_gets_its_recipe_and_its_own_sections(tmp_path):
     config = tmp_path / "mine.yaml"
     config.write_text("defaults: [textworld_ppo]\nprofiles: {laptop: {steps: 7}}")
@@ -139,7 +152,7 @@ def test_validation_plays_the_training_tags_unless_told_otherwise():
         ("recipe=no.yaml", "Cannot read no.yaml"),
         ("env=null", "--env"),
         ("env=agent turn.min_turns=1", "turn.min_turns cannot be set"),
-        ("profile=cloud", "Known: gpu, laptop, tiny"),
+        ("profile=cloud", "one of gpu, laptop, tiny"),
         ("actor.lrr=1", "Unknown setting 'actor.lrr'. Did you mean 'actor.lr'"),
         ("acter.lr=1", "Did you mean 'actor.lr'"),
         ("max_turns=1", "Did you mean 'turn.max_turns'"),
