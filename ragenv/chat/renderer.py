@@ -104,6 +104,8 @@ class Renderer:
     def _render(self, chat: Chat, opening: str) -> Prompt:
         """The prompt is the ids of each sampled reply, with a rendered bridge after each."""
         messages, earlier = chat.messages, chat.earlier
+        if len(messages) == 1:
+            return self._whole(messages, chat.tools, opening)
         known = earlier.message_count if earlier else 0
         replies = [n for n in range(known, len(messages)) if messages[n].ids is not None]
         if earlier:

@@ -41,7 +41,8 @@ class RemoteModel(Model):
             raise ContextFull("less than it needs")
         self._replies.append(logged)
         completion = self.completion_of(chat, *_as_sampled(logged, self.format.dialect))
-        return completion._replace(usage=(logged["prompt"], logged["completion"]))
+        completion.usage = (logged["prompt"], logged["completion"])
+        return completion
 
     def _messages(self, chat: Chat) -> list[dict[str, Any]]:
         """A reply that made calls goes back with the fields that the server gave it."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ragenv.chat.dialects import Dialect
 from ragenv.chat.message import Call, Message
@@ -11,7 +11,8 @@ from ragenv.rollout.game import Game
 from ragenv.rollout.model import Model
 
 
-class _View(NamedTuple):
+@dataclass(slots=True)
+class _View:
     """What the game showed before one turn."""
 
     observation: str

@@ -4,7 +4,7 @@ import abc
 import asyncio
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ragenv.chat import calls
 from ragenv.chat.dialects import CodeFences
@@ -98,15 +98,19 @@ async def _play_turns(instance: Instance, model: Model, history: History) -> Non
     game, turns = instance.game, instance.turns
     game.kept_characters = model.kept_characters
     conversation = Conversation(game, turns, model)
+    is_one_message = model.format.spliced and isinstance(model.format.dialect, CodeFences)
     seeds = _turn_seeds(instance.slot)
     messages: tuple[Message, ...] = ()
-    ids: Ids = ()  # The last prompt and its reply.
+    completion = None
     await instance.wait_for_other_seats()
     while game.ending is None:
         observation, picture = game.observation, game.picture
         conversation.observe()
         last_messages, messages = messages, history(conversation)
-        earlier = _earlier(conversation, messages, last_messages, ids)
+        previous: Ids = ()  # The last prompt and its reply, if this prompt may start with them.
+        if completion and len(messages) > 1:
+            previous = completion.prompt.ids + completion.reply.ids
+        earlier = _earlier(conversation, messages, last_messages, previous) if previous else None
         max_actions = min(game.actions_per_turn, game.actions_left)
         chat = Chat(
             messages, game.tools, game.tool_choice, next(seeds), earlier, game.actions, max_actions
@@ -118,12 +122,11 @@ async def _play_turns(instance: Instance, model: Model, history: History) -> Non
             break
 
         reply, text = completion.reply, completion.text
-        actions = _actions(completion, conversation)
+        actions = _whole_answer(completion, turns) if is_one_message else completion.actions
         outcome = await instance.call(game.play, actions, reply.stop is Stop.LENGTH, text)
-        prompt = stored_prompt(completion.prompt, ids)
+        prompt = stored_prompt(completion.prompt, previous)
         call_starts = completion.call_starts[: len(outcome.executed)]
         turns.append(Turn(observation, prompt, reply, text, outcome, call_starts, picture))
-        ids = completion.prompt.ids + reply.ids
         if instance.seats and (reward := await instance.wait_for_other_seats()):
             turns[-1] = with_added(turns[-1], reward=reward)
 
@@ -136,22 +139,18 @@ def _earlier(
 ) -> Earlier | None:
     """The last turn, if `messages` start with its prompt's messages and with its reply."""
     count = len(last_messages) + 1
-    if not last_messages or len(messages) < count:
-        return None
     last_reply = conversation.exchange(len(conversation.turns) - 1)[0]
     return Earlier(last_ids, count) if messages[:count] == (*last_messages, last_reply) else None
 
 
-def _actions(completion: Completion, conversation: Conversation) -> tuple[str, ...]:
-    """The reply's actions.
+def _whole_answer(completion: Completion, turns: Sequence[Turn]) -> tuple[str, ...]:
+    """The reply's actions, where code's output is spliced in.
 
-    Where code's output is spliced in, the model writes one long message in several replies. Its final
-    answer is then the text of all those replies together.
+    The model then writes one long message in several replies, and its final answer is all of them.
     """
-    actions, chat_format = completion.actions, conversation.model.format
-    is_one_message = chat_format.spliced and isinstance(chat_format.dialect, CodeFences)
-    if is_one_message and actions and not calls.is_call(actions[0]):
-        return ("\n".join([*(turn.text for turn in conversation.turns), actions[0]]),)
+    actions = completion.actions
+    if actions and not calls.is_call(actions[0]):
+        return ("\n".join([*(turn.text for turn in turns), actions[0]]),)
     return actions
 
 

@@ -5,7 +5,7 @@ The episode loop is one client of it, and a user's own agent is the other.
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ragenv.chat.format import ChatFormat
 from ragenv.chat.grammar import ActionGrammar
@@ -20,7 +20,8 @@ from ragenv.user.code import warn_once
 _CHARACTERS_PER_TOKEN = 4
 
 
-class Completion(NamedTuple):
+@dataclass(slots=True)
+class Completion:
     """A model's reply to a chat, with its record in ids."""
 
     prompt: Prompt

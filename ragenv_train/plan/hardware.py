@@ -16,7 +16,7 @@ from ragenv_train.models.loading import load_config, source_of
 
 # In a narrower model, a CPU spends more time converting to bf16 than its products save.
 _MIN_BF16_WIDTH = 128
-_GC_THRESHOLD = 20_000
+_GC_THRESHOLD = 100_000  # A step's own objects should not set off a collection.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # Options of glibc's mallopt.
 
 
