@@ -1,7 +1,7 @@
 """How a chat is laid out as text for a model: its system message, tool calls and their results."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ragenv.chat import fences
 from ragenv.chat.call_formats import CallFormat
@@ -119,6 +119,19 @@ class ChatFormat:
 def results_in_tags(results: Sequence[str]) -> str:
     """Tools' results as the text of an ordinary message, for a template with no role for them."""
     return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
+
+
+def with_results_from_user(
+    messages: Sequence[Message], join: Callable[[Sequence[str]], str] = results_in_tags
+) -> tuple[Message, ...]:
+    """Each run of results that follows no listed call becomes one message from the user."""
+    chat: list[Message] = []
+    for role, run in itertools.groupby(messages, key=lambda message: message.role):
+        if role == "tool" and not (chat and chat[-1].calls):
+            chat.append(Message.of("user", join([result.text for result in run])))
+        else:
+            chat += run
+    return tuple(chat)
 
 
 def _append(chat: list[Message], message: Message, joins: bool) -> None:

@@ -16,6 +16,13 @@ class ActionGrammar:
     limit: int
     end_id: int
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property  # The cache of `allowed` asks for it at every token.
+    def _hash(self) -> int:
+        return hash((self.first, self.later, self.limit, self.end_id))
+
     @functools.lru_cache(maxsize=1 << 14)  # noqa: B019 - Grammars are few, and reused for a whole run.
     def allowed(self, reply: Ids) -> Ids:
         """The ids that may follow `reply`, in order; none once there is nothing left to choose.

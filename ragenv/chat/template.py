@@ -17,7 +17,7 @@ from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.call_formats.native import ONE_CALL, NativeCallFormat
 from ragenv.chat.call_formats.rendering import PROBE_TOOLS, CallRenderer
 from ragenv.chat.dialects import Dialect
-from ragenv.chat.format import results_in_tags
+from ragenv.chat.format import with_results_from_user
 from ragenv.chat.message import ChatRefused, ContextFull, Ids, Message
 from ragenv.chat.openai import as_openai
 from ragenv.chat.reasoning import END_THINK, THINK
@@ -132,7 +132,7 @@ class ChatTemplate:
     ) -> Ids:
         """Encode a whole conversation, ready for the next reply. Replies may hold the `markers`."""
         if self._native and not self._native.renderer.shows_results_alone:
-            messages = _with_results_from_user(messages)
+            messages = with_results_from_user(messages)
         if not self._takes_any_order:
             messages = _in_usual_order(messages)
         schemas = [json.loads(self._escape(tool)) for tool in tools]
@@ -159,7 +159,7 @@ class ChatTemplate:
         If the messages are results in the role `tool`, then `called` names the tool of each.
         """
         if not called and self._native and not self._native.renderer.shows_results_alone:
-            messages = _with_results_from_user(messages)
+            messages = with_results_from_user(messages)
         if not called and not self._takes_any_order:
             messages = _taking_turns(messages)
         escaped = self._escaped(messages, self.call_format.markers)
@@ -305,15 +305,4 @@ def _joined(messages: Sequence[Message]) -> tuple[Message, ...]:
             joined = list(run)
             text = "\n\n".join(each.text for each in joined if each.text)
             chat.append(Message.of(role, text, [call for each in joined for call in each.calls]))
-    return tuple(chat)
-
-
-def _with_results_from_user(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Each run of results that follows no listed call becomes one message from the user."""
-    chat: list[Message] = []
-    for role, run in itertools.groupby(messages, key=lambda message: message.role):
-        if role == "tool" and not (chat and chat[-1].calls):
-            chat.append(Message.of("user", results_in_tags([each.text for each in run])))
-        else:
-            chat += run
     return tuple(chat)

@@ -1,6 +1,5 @@
 """One episode's model behind an API: each chat becomes a request of OpenAI's Chat Completions."""
 
-import itertools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from ragenv.api_models.replies import ApiReply
 from ragenv.chat import calls
 from ragenv.chat.dialects import AnswerTags, Dialect
-from ragenv.chat.format import ChatFormat
+from ragenv.chat.format import ChatFormat, with_results_from_user
 from ragenv.chat.message import Chat, ChatRefused, ContextFull, Message
 from ragenv.chat.openai import as_openai
 from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
@@ -47,8 +46,9 @@ class RemoteModel(Model):
     def _messages(self, chat: Chat) -> list[dict[str, Any]]:
         """A reply that made calls goes back with the fields that the server gave it."""
         said = [self._with_calls_apart(chat.messages, n) for n in range(len(chat.messages))]
-        shown = self.format.laid_out(said)
-        messages = self.format.with_system(_with_plain_results(shown), chat.tools)
+        # A server refuses a result that answers no listed call.
+        shown = with_results_from_user(self.format.laid_out(said), "\n".join)
+        messages = self.format.with_system(shown, chat.tools)
         entries = as_openai(messages)
         unused = list(self._replies)
         for message, entry in reversed(list(zip(messages, entries, strict=True))):
@@ -84,17 +84,6 @@ def as_logged(reply: ApiReply) -> LoggedReply:
         "prompt": reply.prompt_tokens,
         "completion": reply.reply_tokens,
     }
-
-
-def _with_plain_results(messages: Sequence[Message]) -> list[Message]:
-    """A server refuses results that answer no listed call, so they become one message of the user's."""
-    chat: list[Message] = []
-    for role, run in itertools.groupby(messages, key=lambda message: message.role):
-        if role == "tool" and not (chat and chat[-1].calls):
-            chat.append(Message.of("user", "\n".join(result.text for result in run)))
-        else:
-            chat += run
-    return chat
 
 
 def _take_source(actions: Sequence[str], replies: list[LoggedReply]) -> LoggedReply | None:
