@@ -102,8 +102,8 @@ def test_an_add_on_needs_a_recipe_and_a_recipe_takes_no_profiles(tmp_path):
 
 
 def test_a_file_finds_the_recipe_beside_it(tmp_path):
-    (tmp_path / "mine.yaml").write_text("steps: 3")
-    (config := tmp_path / "run.yaml").write_text("env: sokoban\nrecipe: small_ppo+mine.yaml")
+    (tmp_path / "mine.YAML").write_text("steps: 3")
+    (config := tmp_path / "run.yaml").write_text("env: sokoban\nrecipe: small_ppo+mine.YAML")
     assert resolve(config, {}, bool).steps == 3
 
 
