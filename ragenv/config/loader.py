@@ -41,6 +41,10 @@ class Reference(str):
     __slots__ = ()
 
 
+def is_yaml(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
 def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.iterdir() if path.suffix in _SUFFIXES)
 

@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ragenv.config.families import FAMILIES
-from ragenv.config.loader import PRESETS, Layer, merge, names_in, nest, read_files, read_layer
+from ragenv.config.loader import (
+    PRESETS,
+    Layer,
+    is_yaml,
+    merge,
+    names_in,
+    nest,
+    read_files,
+    read_layer,
+)
 from ragenv.config.settings import EnvSettings
 from ragenv.errors import UsageError, suggest
 
@@ -60,7 +69,7 @@ def read_recipe(recipe: str) -> Layers:
     """The settings of a recipe's name, of a YAML file, or of several of those joined by `+`."""
     known, files = names_in(RECIPES), []
     for name in [recipe] if Path(recipe).is_file() else recipe.split("+"):
-        if name not in known and not _is_yaml(name):
+        if name not in known and not is_yaml(name):
             raise UsageError(f"Unknown recipe '{name}'. {suggest(name, known)}")
         path = RECIPES / f"{name}.yaml" if name in known else Path(name)
         own = read_files(path, folders=(RECIPES, PRESETS))
@@ -93,14 +102,10 @@ def read_config(path: Path | None, profile: str | None = None) -> Layers:
     return _by_author(files)
 
 
-def _is_yaml(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml"))
-
-
 def _beside(file: Path, name: str) -> str:
     """The path of a recipe that lies beside the `file` which names it. Any other name stays as it is."""
     path = file.parent / name
-    return str(path) if _is_yaml(name) and path.is_file() else name
+    return str(path) if is_yaml(name) and path.is_file() else name
 
 
 def _by_author(files: Sequence[tuple[Path, Layer]]) -> Layers:

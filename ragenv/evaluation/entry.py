@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +22,7 @@ from ragenv.evaluation.evaluate import Evaluation, PlayerSettings, local_models
 from ragenv.evaluation.formats import settings_beside, settings_for
 from ragenv.evaluation.report import write_report
 from ragenv.evaluation.results import PLAN, read_played
+from ragenv.files.runs import folder_name
 from ragenv.rollout import Episode
 from ragenv.splits import Split, task_id
 from ragenv.user.code import UserCode, current_user_code
@@ -190,4 +190,4 @@ def _default_out(evaluation: Evaluation) -> Path | None:
     may_have_changed = has_objects or evaluation.settings.has_own_agent
     digest = uuid.uuid4().hex if may_have_changed else task_id(plan)
     words = ("+".join(evaluation.settings.envs), Path(evaluation.player.name).name, digest[:6])
-    return Path("runs", "eval-" + "-".join(re.sub(r"[^\w.+-]", "_", word) for word in words))
+    return Path("runs", folder_name("eval", *words))

@@ -56,10 +56,10 @@ def settings_for(
         task = _trusted(model, stored, env, layers, has_config=config is not None)
         return validate_play(Layers(merge([layers.defaults, task]), layers.user))
     profile = profile or stored["profile"]
-    layers = play_layers(env, given, config, profile, recipe, origin_of(stored))
-    if env is None and config is None:
-        # No task is named, so the model's own is played, in the format that was asked for.
-        layers = play_layers(stored["env"], given, config, profile, recipe, origin_of(stored))
+    plays_own_task = env is None and config is None  # It does so in the format that was asked for.
+    task_name = stored["env"] if plays_own_task else env
+    layers = play_layers(task_name, given, config, profile, recipe, origin_of(stored))
+    if plays_own_task:
         task = _trusted(model, stored, None, layers, has_config=False)
         own = {key: value for key, value in task.items() if key not in ("turn", "context")}
         layers = Layers(layers.defaults | own, layers.user)

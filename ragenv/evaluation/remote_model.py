@@ -55,10 +55,10 @@ class RemoteModel(Model):
             entry.pop("name", None)
             if message.calls and (source := _take_source(message.calls, unused)):
                 entry |= source.get("returned", {})
-                for call, extra in zip(
-                    entry["tool_calls"], source.get("call_extras", ()), strict=False
-                ):
-                    call.update({"extra_content": extra} if extra else {})
+                extras = source.get("call_extras", ())
+                for call, extra in zip(entry["tool_calls"], extras, strict=False):
+                    if extra:
+                        call["extra_content"] = extra
         return entries
 
     def _with_calls_apart(self, messages: Sequence[Message], index: int) -> Message:

@@ -101,3 +101,8 @@ def _read_object(path: Path) -> dict[str, Any]:
         return dict(json.loads(read_text(path)))
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a JSON object: {error}") from None
+
+
+def folder_name(*words: object) -> str:
+    """The words as the name of one folder: `a/b` and `0` give `a_b-0`."""
+    return "-".join(re.sub(r"[^\w.+-]", "_", str(word)) for word in words)

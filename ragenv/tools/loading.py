@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
-from ragenv.config.loader import read_layer
+from ragenv.config.loader import is_yaml, read_layer
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.sandbox import SandboxSettings
 from ragenv.tools import python
@@ -78,7 +78,7 @@ def _named(entry: str, sandbox: SandboxSettings, _call: UserCode) -> list[Tool]:
     """A run's environments share each tool. A later `_call` loads it anew, as it may have been edited."""
     if entry in _BUILT_IN:
         return [_BUILT_IN[entry](sandbox)]
-    if entry.lower().endswith((".yaml", ".yml")):
+    if is_yaml(entry):
         return _from_yaml(Path(entry), sandbox)
     if not {":", "."} & set(entry):
         raise UsageError(

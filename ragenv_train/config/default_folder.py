@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from pathlib import Path
 
 from ragenv.config.files import named_files, with_paths
@@ -13,6 +12,7 @@ from ragenv.config.trained import registered_name
 from ragenv.errors import UsageError
 from ragenv.files.locks import LOCK_FILE
 from ragenv.files.migrations import FIRST_FORMAT_GPU_MODELS
+from ragenv.files.runs import folder_name
 from ragenv.splits import task_id
 from ragenv_train.config.settings import RunSettings
 
@@ -47,7 +47,7 @@ def task_digest(settings: Layer) -> str:
 def _usual_folder(settings: Layer) -> Path:
     env = settings["env"] or "+".join(settings["train"]["tags"] or settings["envs"])
     parts = (registered_name(env), Path(settings["model"]["name"]).name, settings["seed"])
-    return Path("runs", "-".join(re.sub(r"[^\w.+-]", "_", str(part)) for part in parts))
+    return Path("runs", folder_name(*parts))
 
 
 def _shortest(path: Path) -> str:

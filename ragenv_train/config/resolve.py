@@ -5,7 +5,6 @@ on with the settings that it stored, and with what the user now gives.
 """
 
 import logging
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from ragenv.config.resolve import (
     validate,
 )
 from ragenv.config.trained import format_changes, trained_with
+from ragenv.files.runs import folder_name
 from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS, GROUP_ESTIMATORS
 from ragenv_train.config.default_folder import default_folder
 from ragenv_train.config.foreign.translation import outline, translate
@@ -60,7 +60,7 @@ def resolve(
     recipe = settings.recipe if names_recipe else None
     out = settings.out or str(default_folder(settings, _model_name(layers.user) is not None))
     if not settings.out and has_other_recipe(Path(out), layers.user.get("recipe")):
-        out += "-" + re.sub(r"[^\w.+-]", "_", Path(str(recipe)).name)
+        out += "-" + folder_name(Path(str(recipe)).name)
     if stored := resumed(Path(out).expanduser(), layers.user, settings, recipe):
         logger.info("%s holds a run, whose stored settings take the place of the defaults.", out)
         settings, notes = validate(RunSettings, merge(stored), stored.user, _CONFLICTS)

@@ -30,8 +30,8 @@ def resumed(folder: Path, user: Layer, fresh: RunSettings, recipe: str | None) -
     """The settings that the run in `folder` stored, below the `user`'s. None if there is no such run.
 
     `fresh` is what the command would give a new run, and `recipe` is the one that it names, if any.
-    The folder may be anybody's, so a setting that
-    can run code, use a key or reach an address is never taken from the folder alone.
+    The folder may be anybody's, so a setting that can run code, use a key or reach an address is
+    never taken from the folder alone.
     """
     if (file := _config_of_run(folder)) is None:
         return None
