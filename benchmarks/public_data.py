@@ -41,7 +41,7 @@ def gsm8k(name: str) -> Checks:
         solution = env.task.solution or ""
         for expression, value in re.findall(r"<<([^<>=]+)=([^<>]*)>>", solution):
             result = env.step(write_call("calculator", {"expression": expression}))[0]
-            yield "GSM8K steps reproduced", Grader().is_right(result, value)
+            yield "GSM8K steps reproduced", Grader().is_right(str(result), value)
         yield "GSM8K reference answers graded right", env.step(solution)[1] == 1
         env.reset(options={"index": index})
         changed = (as_number(env.task.answer or "") or 0) + 1

@@ -7,12 +7,15 @@ import gymnasium
 
 from ragenv.spaces import TextSpace
 
-StepResult = tuple[str, float, bool, bool, dict[str, Any]]
+Observation = str | Mapping[str, Any]
+"""Text, or a dict of `text` and `image`. That is an RGB array of bytes, or a list of them."""
+
+StepResult = tuple[Observation, float, bool, bool, dict[str, Any]]
 """The observation, the reward, `terminated`, `truncated` and `info`."""
 
 
-class TextEnv(gymnasium.Env[str, str]):
-    """An environment whose observations and actions are text.
+class TextEnv(gymnasium.Env[Observation, str]):
+    """An environment whose actions are text, and whose observations are text with or without images.
 
     `reset(seed=s)` must give the same task in every process, and should name it by content in
     `info["task_id"]`. `step` takes one bare action and never raises on a bad one. Its `info` may
@@ -33,8 +36,9 @@ class TextEnv(gymnasium.Env[str, str]):
     tools: Sequence[Mapping[str, Any]] | None = None
     """The OpenAI function schemas of this episode's tools. A call is a JSON action."""
 
-    messages: Sequence[Mapping[str, str]] | None = None
-    """A chat that opens this episode, in place of the instructions and the first observation."""
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """A chat that opens this episode, in place of the instructions and the first observation. A
+    content may be a list of `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`."""
 
     reference_answer: str = ""
     """A right answer to this episode's task, for a judge and for the report. The model never sees it."""

@@ -1,4 +1,4 @@
-"""The Gymnasium space of all strings, and the shared memory that vector environments need for it."""
+"""The Gymnasium spaces of observations, and the shared memory that vector environments need for text."""
 
 import ctypes
 import multiprocessing
@@ -6,7 +6,8 @@ import string
 from collections.abc import Iterator
 from typing import Any
 
-from gymnasium.spaces import Text
+import numpy as np
+from gymnasium.spaces import Box, Dict, Space, Text
 from gymnasium.vector.utils import (
     create_shared_memory,
     read_from_shared_memory,
@@ -35,6 +36,25 @@ class TextSpace(Text):
 
     def __repr__(self) -> str:
         return "TextSpace()"
+
+
+class _AnyImage(Space[Any]):
+    """RGB arrays of every size."""
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.shape[2:] == (3,)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return self.np_random.integers(0, 256, (8, 8, 3), dtype=np.uint8)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _AnyImage)
+
+
+def image_space(shape: tuple[int, int] | None = None) -> Dict:
+    """The space of observations that are a text and an image, with this height and width or any."""
+    image = Box(0, 255, (*shape, 3), np.uint8) if shape else _AnyImage()
+    return Dict(text=TextSpace(), image=image)
 
 
 class _SharedTexts:

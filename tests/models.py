@@ -79,9 +79,11 @@ def make_batch(rows):
         for row, start in zip(rows, bounds, strict=False)
         for position, ids in row.allowed.items()
     }
-    keys = [row.keys for row in rows if row.keys is not None]
-    keys = np.concatenate(keys) if keys else None
-    return Batch(JoinedRows([row.episode for row in rows], bounds, Row(0, *arrays, allowed, keys)))
+    images = tuple(
+        image.moved(start) for row, start in zip(rows, bounds, strict=False) for image in row.images
+    )
+    tokens = Row(0, *arrays, allowed, images)
+    return Batch(JoinedRows([row.episode for row in rows], bounds, tokens))
 
 
 def update_on(learner, rows, step=1, estimator=None, has_loss=None, imitated=()):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ragenv.errors import UsageError
+from ragenv.images import Image
 
 Ids = tuple[int, ...]
 
@@ -22,10 +23,14 @@ class Call(NamedTuple):
     action: str
 
 
+Content = tuple[str | Image, ...]
+"""Text and images, in the order in which they are read."""
+
+
 class Message(NamedTuple):
     role: str
     """`system`, `user`, `assistant` or `tool`."""
-    parts: tuple[str | Call, ...]
+    parts: tuple[str | Image | Call, ...]
     ids: Ids | None = None
     """What the model sampled, if it wrote this message. The text then spells out the calls too."""
 
@@ -38,16 +43,94 @@ class Message(NamedTuple):
         return "".join([part for part in self.parts if isinstance(part, str)])
 
     @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple([part for part in self.parts if isinstance(part, Image)])
+
+    @property
+    def content(self) -> Content:
+        return tuple([part for part in self.parts if not isinstance(part, Call)])
+
+    @property
+    def transcript(self) -> str:
+        """The text, with each image's name in its place. Records and people get this, models never."""
+        return "".join(map(str, self.content))
+
+    @property
     def calls(self) -> tuple[str, ...]:
         return tuple([part.action for part in self.parts if isinstance(part, Call)])
 
 
-class Earlier(NamedTuple):
-    """An earlier prompt and its reply, with which a chat starts."""
+def as_lines(pieces: Iterable[str | Image | Content]) -> Content:
+    """The pieces with a line break between each two. The result starts with a text, which may be empty.
+
+    For example, "a", "b", an image and "c" give ("a\\nb\\n", image, "\\nc").
+    """
+    content: list[str | Image] = []
+    text = separator = ""
+    for piece in pieces:
+        text += separator
+        separator = "\n"
+        for part in piece if isinstance(piece, tuple) else (piece,):
+            if isinstance(part, str):
+                text += part
+            else:
+                content += [text, part]
+                text = ""
+    return (*content, text)
+
+
+def shown_with(text: str, images: tuple[Image, ...]) -> Content:
+    """An observation as a model is shown it: the text, and then each image on a line of its own."""
+    return as_lines(filter(None, [text, *images])) if images else (text,)
+
+
+class PlacedImage(NamedTuple):
+    """An image, and the ids `start` to `stop` that stand for it in a sequence."""
+
+    image: Image
+    start: int
+    stop: int
+
+    def moved(self, distance: int) -> "PlacedImage":
+        return PlacedImage(self.image, self.start + distance, self.stop + distance)
+
+
+PlacedImages = tuple[PlacedImage, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A turn's prompt, stored so that an episode's size grows with its tokens and no faster."""
 
     ids: Ids
+    continues: bool
+    """Whether the previous turn's whole prompt and reply come before `ids`."""
+    observed: int
+    """How many ids at the end are new to this turn. The system message is never among them."""
+    images: PlacedImages = ()
+    """The images among `ids`."""
+
+    def followed_by(self, ids: Ids) -> "Prompt":
+        return Prompt(self.ids + ids, self.continues, self.observed + len(ids), self.images)
+
+    def without_first(self, count: int) -> "Prompt":
+        """The prompt without its first `count` ids. An image that would be cut is dropped whole."""
+        count = next((each.stop for each in self.images if each.start < count < each.stop), count)
+        ids = self.ids[count:]
+        images = tuple(each.moved(-count) for each in self.images if each.start >= count)
+        return Prompt(ids, False, min(self.observed, len(ids)), images)
+
+
+NO_PROMPT = Prompt((), continues=False, observed=0)
+
+
+class Earlier(NamedTuple):
+    """An earlier turn, with which a chat starts."""
+
+    prompt: Prompt
+    """The turn's whole prompt, followed by its reply."""
     message_count: int
-    """How many of the chat's messages those ids stand for."""
+    """How many of the chat's messages that stands for."""
 
 
 class Chat(NamedTuple):
@@ -74,17 +157,6 @@ class Chat(NamedTuple):
     """Text that the reply goes on from."""
     asks_for_summary: bool = False
     """Whether the reply is a summary. That is plain text, and only `max_tokens` limits it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    """A turn's prompt, stored so that an episode's size grows with its tokens and no faster."""
-
-    ids: Ids
-    continues: bool
-    """Whether the previous turn's whole prompt and reply come before `ids`."""
-    observed: int
-    """How many ids at the end are new to this turn. The system message is never among them."""
 
 
 class ChatRefused(UsageError):

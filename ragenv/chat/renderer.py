@@ -18,7 +18,8 @@ from ragenv.chat.call_formats.native import ONE_CALL
 from ragenv.chat.choices import Choice, listed_choices
 from ragenv.chat.format import ChatFormat
 from ragenv.chat.grammar import ActionGrammar
-from ragenv.chat.message import CUT_MARK, Chat, Ids, Message, Prompt, ToolChoice
+from ragenv.chat.image_tokens import ImageTokens, expanded, with_marks
+from ragenv.chat.message import CUT_MARK, NO_PROMPT, Chat, Ids, Message, Prompt, ToolChoice
 from ragenv.chat.reasoning import END_THINK
 from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings
@@ -47,12 +48,13 @@ class Renderer:
         tokenizer: Tokenizer,
         settings: ContextSettings,
         has_tools: bool,
+        image_tokens: ImageTokens,
         end_ids: Iterable[int] = (),
         finds_choices: bool = False,
     ) -> None:
-        self._settings = settings
+        self._settings, self._image_tokens = settings, image_tokens
         self._finds_choices = finds_choices and not settings.restrict_actions
-        self._template = template = ChatTemplate(tokenizer, settings)
+        self._template = template = ChatTemplate(tokenizer, settings, image_tokens.reserved_ids)
         self.format = ChatFormat(settings, has_tools, template.call_format)
         call_format = self.format.call_format
         self._markers = call_format.markers if call_format else frozenset()
@@ -89,7 +91,7 @@ class Renderer:
             opening += END_THINK
         prompt = self._render(chat, opening)
         forced_ids = self._template.encode(forced, frozenset() if chat.prefill else self._markers)
-        return Prompt(prompt.ids + forced_ids, False, prompt.observed + len(forced_ids))
+        return prompt.followed_by(forced_ids)
 
     def forced_start(self, chat: Chat) -> str:
         """The start of the reply, if the chat decides it: a prefill, or a required call's opening."""
@@ -114,6 +116,17 @@ class Renderer:
         return (self._end_id,)
 
     def _render(self, chat: Chat, opening: str) -> Prompt:
+        earlier = chat.earlier if self.appends else None
+        start, known = earlier or (NO_PROMPT, 0)
+        images = [image for message in chat.messages[known:] for image in message.images]
+        if not self._image_tokens.reserved_ids:
+            if images:
+                self._image_tokens.expand(images[0])  # It says why the model cannot see them.
+            return self._render_text(chat, opening)
+        marked = chat._replace(messages=tuple(map(with_marks, chat.messages)))
+        return expanded(self._render_text(marked, opening), start, images, self._image_tokens)
+
+    def _render_text(self, chat: Chat, opening: str) -> Prompt:
         """The prompt is the ids of each sampled reply, with a rendered bridge after each."""
         messages, earlier = chat.messages, chat.earlier
         if len(messages) == 1:
@@ -128,7 +141,10 @@ class Renderer:
             bridge = self._bridge(messages[replies[-1] :], messages[replies[-1]].ids or (), opening)
             ids = self._whole(messages, chat.tools, opening).ids
             return Prompt(ids, False, min(len(bridge), len(ids)))
-        ids = (earlier or self._whole(messages[: replies[0]], chat.tools, self._opening)).ids
+        if earlier:
+            ids = earlier.prompt.ids
+        else:
+            ids = self._whole(messages[: replies[0]], chat.tools, self._opening).ids
         for reply, next_reply in itertools.pairwise([*replies, len(messages)]):
             if reply >= known:
                 ids += messages[reply].ids or ()

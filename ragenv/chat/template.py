@@ -18,6 +18,7 @@ from ragenv.chat.call_formats.native import ONE_CALL, NativeCallFormat
 from ragenv.chat.call_formats.rendering import PROBE_TOOLS, CallRenderer
 from ragenv.chat.dialects import Dialect
 from ragenv.chat.format import with_results_from_user
+from ragenv.chat.image_tokens import with_content_parts
 from ragenv.chat.message import ChatRefused, ContextFull, Ids, Message
 from ragenv.chat.openai import as_openai
 from ragenv.chat.reasoning import END_THINK, THINK
@@ -51,10 +52,15 @@ class Tokenizer(Protocol):
 
 
 class ChatTemplate:
-    """Encodes chats for one tokenizer, and knows what its template does with turns and tools."""
+    """Encodes chats for one tokenizer, and knows what its template does with turns and tools.
 
-    def __init__(self, tokenizer: Tokenizer, settings: ContextSettings) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+    `placeholders` are the ids that a vision-language model reserves for images and videos.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, settings: ContextSettings, placeholders: Ids = ()
+    ) -> None:
+        self._tokenizer, self._settings, self._placeholders = tokenizer, settings, placeholders
         path = settings.chat_template
         self._source = None if path is None else read_text(Path(path))
         # The members of a group, and all episodes that reach one state, ask for the same ids.
@@ -63,6 +69,8 @@ class ChatTemplate:
 
         self._has_system_role = True
         self._native: NativeCallFormat | None = None
+        self._needs_parts = False
+        self._needs_parts = bool(placeholders) and not self._shows_plain_text()
         conversation = self._render([*_PROBE_CHAT, Message.of("user", "B")], ending="header")
         if _REPLY not in conversation:
             raise UsageError("The chat template drops the assistant's messages.")
@@ -82,7 +90,7 @@ class ChatTemplate:
             after_call = self._native.renderer.after_calls(["A"], ["B"], "header")
             self.call_end = self._leading_added_token(after_call)
             conversation += after_call
-        conversation += "".join(self.call_format.markers)
+        conversation += "".join(self.call_format.markers) + self._decode(placeholders)
         self._control_tokens = self._find_control_tokens(conversation)
 
     def open_reply(self, dialect: Dialect) -> tuple[str, str]:
@@ -106,7 +114,10 @@ class ChatTemplate:
         sampled = dialect.write([_REPLY], "so").removeprefix(dialect.opening)
         reply = Message.of("assistant", start + sampled)
         later = self._render([_QUESTION, reply, Message.of(role, "B")])
-        return later.startswith(self._render([_QUESTION]) + prefill + sampled)
+        # SmolVLM's template puts a space before a reply, which the model itself writes there.
+        gaps = ("", " ") if self._placeholders else ("",)
+        header = self._render([_QUESTION])
+        return later.startswith(tuple(header + gap + prefill + sampled for gap in gaps))
 
     def encode(self, text: str, markers: frozenset[str] = frozenset()) -> Ids:
         """Encode plain text, in which no control token is recognised but the `markers`."""
@@ -185,6 +196,8 @@ class ChatTemplate:
         chat = list(messages)
         if not self._has_system_role:
             chat = _with_system_from_user(chat)
+        if self._placeholders:
+            chat = [with_content_parts(message, self._needs_parts) for message in chat]
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -206,6 +219,13 @@ class ChatTemplate:
             name = self._settings.chat_template or "The model's chat template"
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ChatRefused(f"{name} failed{line}: {error}") from error
+
+    def _shows_plain_text(self) -> bool:
+        """Some templates show a message only if its content is a list of parts."""
+        try:
+            return _REPLY in self._render([Message.of("user", _REPLY)], ending="header")
+        except UsageError:
+            return False
 
     def _shows_system_message(self) -> bool:
         try:

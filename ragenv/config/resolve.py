@@ -29,8 +29,8 @@ from ragenv.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-TINY, MICRO = "tiny", "micro"
-RANDOM_MODELS = (TINY, MICRO)
+TINY, MICRO, TINY_VISION = "tiny", "micro", "tiny-vision"
+RANDOM_MODELS = (TINY, MICRO, TINY_VISION)
 """The built-in models, which start from random weights."""
 
 Resolved = TypeVar("Resolved", bound=StorableSettings)
@@ -44,6 +44,11 @@ _USUAL_RECIPES = {
 }
 _CONVERSATION_TURNS, _CONVERSATION_ACTIONS = 30, 60
 _KIND_OF_MODEL = {"gpu": "pretrained", "laptop": "small", "tiny": "random"}
+_VISION_MODELS = {
+    "pretrained": "Qwen/Qwen2.5-VL-3B-Instruct",
+    "small": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "random": TINY_VISION,
+}
 
 
 def _restricts_too_much(settings: dict[str, Any]) -> bool:
@@ -62,7 +67,7 @@ def add_defaults(layers: Layers, profile: str, model: str | None = None) -> Laye
     """Put the profile, the task and the recipe below the user's settings.
 
     `layers.defaults` holds the tasks that the user's file includes. With `model=None`, the model is
-    the recipe's, or else the profile's.
+    the recipe's, or else the profile's. For a task with images, it is one of that size that sees.
     """
     machine, user = read_profile(profile), dict(layers.user)
     if "format_version" in user and "envs" in user:  # Stored settings are whole.
@@ -78,6 +83,9 @@ def add_defaults(layers: Layers, profile: str, model: str | None = None) -> Laye
     recipe = read_recipe(name)
     defaults = merge([machine, task, recipe.defaults, {"profile": profile, "recipe": name}])
     user = merge([recipe.user, user])
+    if _shows_images(merge([defaults, user])):
+        kind = "random" if section(defaults, "model").get("name") in RANDOM_MODELS else kind
+        defaults = merge([defaults, {"model": {"name": _VISION_MODELS[kind]}}])
     if model is None:
         model = section(merge([defaults, user]), "model").get("name")
     return _with_room_to_talk(Layers(_for_model(defaults, model), _for_model(user, model)))
@@ -213,6 +221,11 @@ def _task(layers: Layers) -> Layer:
     if own and any(isinstance(e, dict) and section(e, "options").get("tasks") for e in entries):
         return merge([task, {"recipe": own}])
     return task
+
+
+def _shows_images(layer: Layer) -> bool:
+    entries = [layer, *(section(section(layer, "envs"), tag) for tag in section(layer, "envs"))]
+    return any(section(entry, "options").get("observation") == "image" for entry in entries)
 
 
 def _with_room_to_talk(layers: Layers) -> Layers:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-from ragenv.core import StepResult
+from ragenv.core import Observation, StepResult
 from ragenv.endpoint import open_files
 from ragenv.endpoint.dataset import DatasetTasks
 from ragenv.endpoint.options import AgentOptions
@@ -86,7 +86,7 @@ class AgentEnv(TaskEnv[Any], OwnLoop):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
+    ) -> tuple[Observation, dict[str, Any]]:
         first = self._source.env.reset(seed=seed, options=options)
         self.reference_answer = self._source.env.reference_answer
         return first

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ragenv.chat.calls import tool_names
-from ragenv.chat.message import Chat, ChatRefused, ContextFull, Earlier, Ids, Message
+from ragenv.chat.message import NO_PROMPT, Chat, ChatRefused, ContextFull, Earlier, Message
 from ragenv.endpoint.replies import ChatReply, LimitReached, Refusal, read_reply
 from ragenv.rollout.episode import Ending, Outcome, Turn, stored_prompt
 from ragenv.rollout.instance import Instance
@@ -37,7 +37,7 @@ class _Call:
 
     @property
     def as_earlier(self) -> Earlier:
-        return Earlier(self.turn.prompt.ids + self.turn.reply.ids, len(self.history))
+        return Earlier(self.turn.prompt.followed_by(self.turn.reply.ids), len(self.history))
 
 
 class Recording:
@@ -104,12 +104,12 @@ class Recording:
     def turns(self) -> list[Turn]:
         """The calls in the order that they were made, each without the ids of the one before."""
         turns = []
-        previous: Ids = ()
+        previous = NO_PROMPT
         for call in sorted(self._calls, key=lambda call: call.arrival):
             prompt, reply = call.turn.prompt, call.turn.reply
             stored = stored_prompt(prompt, previous)
             turns.append(dataclasses.replace(call.turn, prompt=stored))
-            previous = prompt.ids + reply.ids
+            previous = prompt.followed_by(reply.ids)
         return turns
 
     def _check_room(self, count: int) -> None:

@@ -7,7 +7,7 @@ from gymnasium.error import ResetNeeded
 from pydantic import model_validator
 
 from ragenv.config.validation import Settings
-from ragenv.core import StepResult, TextEnv
+from ragenv.core import Observation, StepResult, TextEnv
 from ragenv.errors import UsageError
 from ragenv.splits import SPLITS, Split
 from ragenv.tasks.task_sets import HasId, TaskSet
@@ -50,7 +50,7 @@ class TaskEnv(TextEnv, Generic[T]):
             raise UsageError(f"render_mode={render_mode!r}: choose {' or '.join(modes)}.")
         self.render_mode = render_mode
         self._task: T | None = None
-        self._observation = ""
+        self._observation: Observation = ""
         self.set_up(options, split)
 
     @property
@@ -67,7 +67,7 @@ class TaskEnv(TextEnv, Generic[T]):
         """Check the options, and set `tasks` to those of the split."""
         raise NotImplementedError
 
-    def begin(self, task: T) -> str:
+    def begin(self, task: T) -> Observation:
         """Set up an episode, and return its first observation."""
         raise NotImplementedError
 
@@ -77,7 +77,7 @@ class TaskEnv(TextEnv, Generic[T]):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
+    ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
         self._task = self.tasks.pick(seed, (options or {}).get("index"), self.np_random)
         self._observation = self.begin(self._task)
@@ -98,4 +98,8 @@ class TaskEnv(TextEnv, Generic[T]):
         return self._observation, reward, terminated, truncated, info
 
     def render(self) -> Any:
-        return self._observation if self.render_mode else None
+        if not self.render_mode:
+            return None
+        return (
+            self._observation if isinstance(self._observation, str) else self._observation["text"]
+        )

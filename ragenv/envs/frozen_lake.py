@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, PositiveInt
 
 from ragenv.config.validation import Needs
-from ragenv.core import StepResult
-from ragenv.envs import coordinates
+from ragenv.core import Observation, StepResult
+from ragenv.envs import coordinates, tiles
 from ragenv.envs.base import EnvOptions, TaskEnv
+from ragenv.spaces import image_space
 from ragenv.splits import Split, canonical_grid, task_id
 from ragenv.tasks.task_sets import Generated
 
@@ -37,9 +38,10 @@ class FrozenLakeOptions(EnvOptions):
     """On slippery ice, a move goes as intended with this probability. By default it is one third."""
     max_steps: PositiveInt = 100
     """An episode is truncated after this many steps."""
-    observation: Literal["grid", "compact", "coordinates", "coordinates_and_grid"] = "grid"
+    observation: Literal["grid", "compact", "coordinates", "coordinates_and_grid", "image"] = "grid"
     """`grid` shows the map with spaces between the cells, and `compact` shows it without.
-    `coordinates` lists where everything is, and `coordinates_and_grid` adds the compact map."""
+    `coordinates` lists where everything is, and `coordinates_and_grid` adds the compact map.
+    `image` shows a picture of the map and no text."""
 
 
 class Lake(NamedTuple):
@@ -63,7 +65,12 @@ class FrozenLakeEnv(TaskEnv[Lake]):
         if not self.deterministic:
             warning = " The ice is slippery: a move may take you sideways instead."
         lines = [f"Cross the frozen lake to the goal without falling into a hole.{warning}"]
-        if settings.observation != "coordinates":
+        if settings.observation == "image":
+            lines.append(
+                "In the picture you are the blue disc. Holes are black, and the goal has a red frame."
+            )
+            self.observation_space = image_space((settings.size * tiles.TILE,) * 2)
+        elif settings.observation != "coordinates":
             lines.append(
                 "Symbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal."
             )
@@ -71,7 +78,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
             lines.append(coordinates.LEGEND)
         self.instructions = "\n".join(lines)
 
-    def begin(self, task: Lake) -> str:
+    def begin(self, task: Lake) -> Observation:
         self._player = task.start
         return self._view()
 
@@ -105,7 +112,9 @@ class FrozenLakeEnv(TaskEnv[Lake]):
             return int(self.np_random.integers(-1, 2))
         return int(self.np_random.choice([0, -1, 1], p=[rate, (1 - rate) / 2, (1 - rate) / 2]))
 
-    def _view(self) -> str:
+    def _view(self) -> Observation:
+        if self._options.observation == "image":
+            return {"text": "", "image": tiles.draw(self.picture)}
         rows, style = self._rows(), self._options.observation
         if style == "grid":
             return "\n".join(map(" ".join, rows))

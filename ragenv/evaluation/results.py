@@ -16,7 +16,7 @@ from ragenv.files.locks import contents, locked
 from ragenv.files.runs import append_line, read_lines, read_stored_settings
 from ragenv.files.text import write_text
 from ragenv.rollout import Episode
-from ragenv.rollout.storage import from_record, to_record
+from ragenv.rollout.storage import RecordReader, RecordWriter
 
 FORMAT_VERSION = 1
 PLAN, RESULT, EPISODES = "plan.json", "result.json", "episodes.jsonl"
@@ -32,6 +32,7 @@ class ResultFolder:
         self.path = path
         self._plan = {"format_version": migrations.FORMAT_VERSION, **json.loads(json.dumps(plan))}
         self.episodes: dict[Key, Episode] = {}
+        self._writer = RecordWriter()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -47,7 +48,9 @@ class ResultFolder:
         with locked(path, "evaluation"):
             if (path / PLAN).is_file():
                 self._check_plan(read_stored_settings(path / PLAN))
-                self.episodes = read_played(path)
+                reader = RecordReader()
+                self.episodes = read_played(path, reader)
+                self._writer = RecordWriter(stored=reader.images)
             write_text(path / PLAN, json.dumps(self._plan, indent=1) + "\n")
             try:
                 yield
@@ -68,7 +71,7 @@ class ResultFolder:
     def add(self, episode: Episode) -> None:
         self.episodes[episode.tag, episode.env_seed, episode.member] = episode
         if self.path is not None:
-            append_line(self.path / EPISODES, to_record(episode))
+            append_line(self.path / EPISODES, self._writer.record(episode))
 
     def write_result(self, result: Mapping[str, Any]) -> None:
         if self.path is not None:
@@ -76,12 +79,13 @@ class ResultFolder:
             write_text(self.path / RESULT, text + "\n")
 
 
-def read_played(folder: Path) -> dict[Key, Episode]:
+def read_played(folder: Path, reader: RecordReader | None = None) -> dict[Key, Episode]:
     """An evaluation's episodes. If one was played again after an outage, its last try counts."""
     if not (folder / PLAN).is_file():
         raise UsageError(f"{folder} is not the folder of an evaluation.")
+    reader = reader or RecordReader()
     episodes = (
-        from_record(record, str(folder / EPISODES)) for record in read_lines(folder / EPISODES)
+        reader.episode(record, str(folder / EPISODES)) for record in read_lines(folder / EPISODES)
     )
     return {(episode.tag, episode.env_seed, episode.member): episode for episode in episodes}
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ragenv.chat.image_tokens import ImageTokens, TextOnly
 from ragenv.chat.renderer import Renderer
 from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings, RewardSettings
@@ -17,6 +18,7 @@ class ContextManager:
     `rewards` is for `rows` alone, which ragenv's own trainer does not use: it takes each step itself.
     `end_ids` are tokens that end a reply, besides the tokenizer's and the chat template's own.
     With `finds_choices`, each turn records which tokens of its reply choose an action.
+    `image_tokens` lets prompts hold images.
     """
 
     def __init__(
@@ -27,13 +29,15 @@ class ContextManager:
         *,
         end_ids: Iterable[int] = (),
         finds_choices: bool = False,
+        image_tokens: ImageTokens | None = None,
     ) -> None:
         self._tokenizer, self._end_ids = tokenizer, tuple(end_ids)
         self._finds_choices = finds_choices
         self._settings = settings or ContextSettings()
         self._rewards = rewards or RewardSettings()
         self._renderers: dict[Hashable, Renderer] = {}
-        self.template = ChatTemplate(tokenizer, self._settings)
+        self._image_tokens = image_tokens or TextOnly()
+        self.template = ChatTemplate(tokenizer, self._settings, self._image_tokens.reserved_ids)
 
     def renderer(self, overrides: Mapping[str, Any], has_tools: bool) -> Renderer:
         """The renderer for an environment, whose tag may override some context settings."""
@@ -41,7 +45,12 @@ class ContextManager:
         if key not in self._renderers:
             settings = self._settings.updated(overrides)
             self._renderers[key] = Renderer(
-                self._tokenizer, settings, has_tools, self._end_ids, self._finds_choices
+                self._tokenizer,
+                settings,
+                has_tools,
+                self._image_tokens,
+                self._end_ids,
+                self._finds_choices,
             )
         return self._renderers[key]
 

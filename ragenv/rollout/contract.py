@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ragenv.errors import Outage
+from ragenv.chat.message import Message
+from ragenv.errors import Outage, UsageError
+from ragenv.images import Image
 
 
 class BadResult(Outage):
@@ -33,6 +35,32 @@ def checked_step(result: Any, action: str) -> tuple[Any, float, bool, bool, Mapp
             f"The reward for {action!r:.80} is {reward!r:.80}, and not a finite number."
         )
     return observation, float(reward), terminated, truncated, _checked_info(info, "step")
+
+
+def read_observation(observation: object) -> tuple[str, tuple[Image, ...]]:
+    """An observation's text and images. Raises `UsageError` if it is neither of the two forms."""
+    if isinstance(observation, str):
+        return observation, ()
+    if isinstance(observation, Mapping) and observation.keys() == {"text", "image"}:
+        text, image = observation["text"], observation["image"]
+        if isinstance(text, str):
+            images = image if isinstance(image, (list, tuple)) else [] if image is None else [image]
+            return text, tuple(map(Image.of, images))
+    raise UsageError(
+        "An observation must be text, or a dict of `text` and `image`, and not "
+        f"{type(observation).__name__}. ragenv/Gym-v0 plays any environment with discrete actions."
+    )
+
+
+def read_message(message: Mapping[str, Any]) -> Message:
+    """One of an environment's `messages`. Its content is text, or a list of texts and images."""
+    content = message["content"]
+    if isinstance(content, str):
+        return Message.of(message["role"], content)
+    parts = (
+        part["text"] if part["type"] == "text" else Image.of(part["image"]) for part in content
+    )
+    return Message(message["role"], tuple(parts))
 
 
 def _checked_info(info: Any, method: str) -> Mapping[str, Any]:

@@ -1,13 +1,14 @@
 """A game as chat messages, with all the words that ragenv adds to the environment's own."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
 from ragenv.chat.dialects import Dialect
-from ragenv.chat.message import CUT_MARK, Call, Message
+from ragenv.chat.message import CUT_MARK, Call, Content, Message, as_lines, shown_with
+from ragenv.images import Image
 from ragenv.rollout.episode import Turn
 from ragenv.rollout.game import Game
 from ragenv.rollout.model import Model
@@ -19,7 +20,8 @@ _USER_SAID = "[In those turns, the user said:]\n"
 class _View:
     """What the game showed before one turn."""
 
-    observation: str
+    text: str
+    images: tuple[Image, ...]
     results: tuple[Message, ...]
     actions: tuple[str, ...] | None
     actions_left: int
@@ -58,7 +60,9 @@ class Conversation:
     def observe(self) -> None:
         """Take in what the game shows before the coming turn."""
         game = self.game
-        self._views.append(_View(game.observation, game.results, game.actions, game.actions_left))
+        self._views.append(
+            _View(game.text, game.images, game.results, game.actions, game.actions_left)
+        )
 
     @property
     def turn(self) -> int:
@@ -69,7 +73,7 @@ class Conversation:
     def newest_characters(self) -> int:
         """The length of the newest observation, or of the longest among the newest results."""
         view = self._views[-1]
-        return max((len(each.text) for each in view.results), default=len(view.observation))
+        return max((len(each.text) for each in view.results), default=len(view.text))
 
     def messages(self, kept: Kept) -> tuple[Message, ...]:
         """The messages that ask for the coming reply."""
@@ -103,21 +107,22 @@ class Conversation:
         actions = self._views[turn].actions
         if kept.note and kept.repeats_start and (game.messages or not game.goal):
             lists_actions = actions != self._views[0].actions
-            text = self._observation(turn, kept, lists_actions)
-            return _with_user_text(self._opening(Kept()), "", f"{kept.note}\n{text}")
+            shown = self._observation(turn, kept, lists_actions)
+            return _with_user_lines(self._opening(Kept()), "", as_lines([kept.note, shown]))
         reply_format = "" if self._settings.show_status else self._reply_format
         goal = game.goal if turn else ""  # The first observation states it.
-        text = self._observation(turn, kept, lists_actions=False)
-        text = f"{kept.note}\n{text}" if kept.note else text
-        return _first_message(game.instructions, goal, actions, reply_format, text)
+        shown = self._observation(turn, kept, lists_actions=False)
+        first_text, *rest = as_lines([kept.note, shown]) if kept.note else shown
+        text = _first_text(game.instructions, goal, actions, reply_format, first_text)
+        return (Message("user", (text, *rest)),)
 
     def _question(self, kept: Kept) -> tuple[Message, ...]:
         """With tools, the question stays at the top, however many turns are dropped."""
         game, first = self.game, self._views[0]
-        chat = game.messages or (Message.of("user", first.observation),)
-        results = [self.model.shorten(result.text) for result in first.results]
+        chat = game.messages or (Message("user", shown_with(first.text, first.images)),)
+        results = [_reworded(result, self.model.shorten).content for result in first.results]
         quote = self.user_quote(kept.first, kept.quoted) if kept.note and kept.quoted else ""
-        return _with_user_text(chat, game.instructions, *results, kept.note, quote)
+        return _with_user_lines(chat, game.instructions, *results, kept.note, quote)
 
     def _exchange(self, turn: int, kept: Kept) -> tuple[Message, ...]:
         """The reply of that turn, and the messages that followed it."""
@@ -133,26 +138,27 @@ class Conversation:
             return [self._result(each, turn + 1, kept) for each in view.results]
         # A masked observation may have held the list that still applies.
         lists_actions = view.actions != before.actions or 0 < turn < kept.first_shown
-        return [Message.of("user", self._observation(turn + 1, kept, lists_actions))]
+        return [Message("user", self._observation(turn + 1, kept, lists_actions))]
 
     def _result(self, result: Message, turn: int, kept: Kept) -> Message:
         if turn < kept.first_shown and result.role == "tool":  # A user's words are never masked.
             return Message.of("tool", CUT_MARK)
-        return Message.of(result.role, self._shortened(result.text, turn, kept))
+        return _reworded(result, lambda text: self._shortened(text, turn, kept))
 
-    def _observation(self, turn: int, kept: Kept, lists_actions: bool) -> str:
+    def _observation(self, turn: int, kept: Kept, lists_actions: bool) -> Content:
         """The first observation is never shortened: it is the task, which has a separate limit."""
         if 0 < turn < kept.first_shown:
-            return CUT_MARK
+            return (CUT_MARK,)
         view = self._views[turn]
-        text = self._shortened(view.observation, turn, kept) if turn else view.observation
+        text = self._shortened(view.text, turn, kept) if turn else view.text
+        shown = shown_with(text, view.images)
         if lists_actions and view.actions:
-            text += f"\n{_action_list(view.actions)}"
+            shown = as_lines([shown, _action_list(view.actions)])
         if not self._settings.show_status:
-            return text
+            return shown
         reward = f" Last reward: {round(self.turns[turn - 1].outcome.reward, 4):g}." if turn else ""
         status = f"Turn {turn + 1}.{reward} Actions left: {view.actions_left}."
-        return f"{status}\n{text}\n{self._reply_format}"
+        return as_lines([status, shown, self._reply_format])
 
     def _shortened(self, observation: str, turn: int, kept: Kept) -> str:
         text = self.model.shorten(observation)
@@ -167,19 +173,29 @@ def _within(text: str, room: int | None, keep: str) -> str:
     return text[:head] + CUT_MARK + text[len(text) - (room - head) :]
 
 
-def _with_user_text(chat: tuple[Message, ...], before: str, *after: str) -> tuple[Message, ...]:
+def _reworded(result: Message, reword: Callable[[str], str]) -> Message:
+    """A result with its text changed. Its images are never shortened."""
+    images = result.images
+    text = result.text.rstrip("\n") if images else result.text
+    return Message(result.role, shown_with(reword(text), images))
+
+
+def _with_user_lines(
+    chat: tuple[Message, ...], before: str, *after: str | Content
+) -> tuple[Message, ...]:
     """The chat, with more lines around the user's last message."""
     last = max((n for n, message in enumerate(chat) if message.role == "user"), default=len(chat))
-    texts = [before, *(message.text for message in chat[last : last + 1]), *after]
-    return (*chat[:last], Message.of("user", "\n".join(filter(None, texts))), *chat[last + 1 :])
+    lines = [before, *(message.content for message in chat[last : last + 1]), *after]
+    content = as_lines(line for line in lines if any(line))
+    return (*chat[:last], Message("user", content), *chat[last + 1 :])
 
 
 @functools.lru_cache(maxsize=4096)  # Many episodes reach the same state.
-def _first_message(
+def _first_text(
     instructions: str, goal: str, actions: tuple[str, ...] | None, reply_format: str, text: str
-) -> tuple[Message]:
+) -> str:
     lines = filter(None, [instructions, goal, _action_list(actions), reply_format])
-    return (Message.of("user", "\n".join([*lines, text])),)
+    return "\n".join([*lines, text])
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,6 +8,7 @@ from itertools import chain
 
 from ragenv.chat.choices import Choice
 from ragenv.chat.message import Ids, Prompt
+from ragenv.images import Image
 
 
 class Stop(StrEnum):
@@ -78,6 +79,7 @@ class Summary:
 @dataclass(frozen=True, slots=True)
 class Turn:
     observation: str
+    """Its text, with a name such as `[image 1f3a9c0b7d2e4a65]` in the place of each of `images`."""
     prompt: Prompt
     reply: Reply
     text: str
@@ -94,6 +96,8 @@ class Turn:
     """Whether the history was cut to make room for this turn."""
     summary: Summary | None = None
     """The summary that was written for that cut. This turn's prompt then starts a new row."""
+    images: tuple[Image, ...] = ()
+    """The images that the model was shown for the first time before this reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +120,7 @@ class Episode:
     """A right answer, if the environment has one. The model was not shown it."""
     seat: int | None = None
     """Which player the model was, in a game of several."""
+    final_images: tuple[Image, ...] = ()
 
     @property
     def score(self) -> float:
@@ -157,9 +162,14 @@ def with_added(turn: Turn, *, reward: float = 0.0, penalty: float = 0.0) -> Turn
     return replace(turn, outcome=outcome)
 
 
-def stored_prompt(whole: Prompt, previous: Ids) -> Prompt:
-    """After the ids (1, 2), the prompt (1, 2, 3) is stored as (3,), and (1, 4, 3) whole."""
-    if not 0 < len(previous) <= len(whole.ids) or whole.ids[: len(previous)] != previous:
+def stored_prompt(whole: Prompt, previous: Prompt) -> Prompt:
+    """After the ids (1, 2), the prompt (1, 2, 3) is stored as (3,), and (1, 4, 3) whole.
+
+    `previous` is the whole prompt of the turn before, followed by its reply.
+    """
+    length, count = len(previous.ids), len(previous.images)
+    if not length or whole.ids[:length] != previous.ids or whole.images[:count] != previous.images:
         return whole
-    new_ids = whole.ids[len(previous) :]
-    return Prompt(new_ids, True, min(whole.observed, len(new_ids)))
+    new_ids = whole.ids[length:]
+    new_images = tuple([each.moved(-length) for each in whole.images[count:]])
+    return Prompt(new_ids, True, min(whole.observed, len(new_ids)), new_images)

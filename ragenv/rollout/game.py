@@ -7,11 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ragenv.chat.calls import write_call
-from ragenv.chat.message import CUT_MARK, Message, ToolChoice
+from ragenv.chat.message import CUT_MARK, Message, ToolChoice, shown_with
 from ragenv.config import TurnSettings
 from ragenv.core import TextEnv, declared
 from ragenv.errors import UsageError
-from ragenv.rollout.contract import BadResult, checked_reset, checked_step
+from ragenv.images import Image, with_image_names
+from ragenv.rollout.contract import (
+    BadResult,
+    checked_reset,
+    checked_step,
+    read_message,
+    read_observation,
+)
 from ragenv.rollout.episode import Ending, Outcome
 from ragenv.rollout.pool import Env, EnvPool
 
@@ -41,6 +48,12 @@ class Game:
     env: TextEnv
     """What the environment declares. Like the attributes below, it is set by `reset`."""
     goal: str
+    text: str
+    """The text of the latest observation."""
+    images: tuple[Image, ...]
+    """The images of the latest observation."""
+    observation: str
+    """The text, and a name for each image. Observations are the same if these are."""
     messages: tuple[Message, ...]
     """The chat that opens the episode, if the environment has one."""
     tools: tuple[str, ...] | None
@@ -75,7 +88,8 @@ class Game:
     def _start_over(self) -> None:
         self.task_id: str | None = None
         self.seat: int | None = None
-        self.instructions = self.observation = self.picture = self.reference_answer = ""
+        self.instructions = self.picture = self.reference_answer = ""
+        self.text, self.images, self.observation = "", (), ""
         self.ending: Ending | None = None
         self.success = False
         self.metrics: dict[str, float] = {}
@@ -96,7 +110,7 @@ class Game:
         self._observe(observation)
         self._draw()
         self.reference_answer = str(env.reference_answer or "")
-        self.messages = tuple(Message.of(m["role"], m["content"]) for m in env.messages or ())
+        self.messages = tuple(map(read_message, env.messages or ()))
         own_instructions = "" if self.messages else self._text("instructions", env.instructions)
         self.instructions = self.settings.instructions_for(own_instructions)
         self.goal = self._text("goal", env.goal)
@@ -105,7 +119,16 @@ class Game:
     @property
     def opening(self) -> str:
         """After `reset`, the task as one text: the opening chat, or else the first observation."""
-        return "\n\n".join(message.text for message in self.messages) or self.observation
+        return "\n\n".join(message.transcript for message in self.messages) or self.observation
+
+    @property
+    def new_images(self) -> tuple[Image, ...]:
+        """The images that have come since the last turn, or else those that open the episode."""
+        is_first = self.turns_left == self.rules.max_turns
+        opening = self.messages if is_first else ()
+        in_messages = tuple([image for each in (*opening, *self.results) for image in each.images])
+        is_in_a_message = opening or (self.results and not is_first)
+        return in_messages if is_in_a_message else self.images + in_messages
 
     @property
     def moves_left(self) -> int:
@@ -144,7 +167,7 @@ class Game:
                 executed.append(action)
                 self.actions_left -= 1
                 if self.tools is not None:
-                    results.append(Message.of(self._role(), self.observation))
+                    results.append(Message(self._role(), shown_with(self.text, self.images)))
                 understood = bool(self.info.get("valid", True))
                 valid += understood
                 effective += bool(self.info.get("effective", understood))
@@ -154,7 +177,7 @@ class Game:
             penalty += self._idle_penalty()
         fields = (proposed, tuple(executed), valid, effective, math.fsum(rewards), penalty)
         if results:
-            return Outcome(*fields, tuple(result.text for result in results))
+            return Outcome(*fields, tuple(result.transcript for result in results))
         return _shared_outcome(*fields)
 
     def act(self, action: str) -> float:
@@ -219,7 +242,8 @@ class Game:
             function = schemas[0]["function"]
             required = (function.get("parameters") or {}).get("required") or ()
             call = write_call(function["name"], dict.fromkeys(required, ""))
-            self.results = (Message.of("tool", str(self._stepped.step(call)[0])),)
+            result = read_observation(self._stepped.step(call)[0])
+            self.results = (Message("tool", shown_with(*result)),)
 
     def _end_turn(self, results: tuple[Message, ...]) -> None:
         self.results = results
@@ -230,9 +254,7 @@ class Game:
 
     def _take(self, result: Any, action: str) -> float:
         observation, reward, terminated, truncated, self.info = checked_step(result, action)
-        self._observe(observation)
-        if (kept := self.kept_characters) and len(self.observation) > 2 * kept:
-            self.observation = self.observation[:kept] + CUT_MARK + self.observation[-kept:]
+        self._observe(observation, self.kept_characters)
         self._note_metrics()
         if terminated or truncated:
             self.ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
@@ -251,13 +273,17 @@ class Game:
         if "metrics" in self.info:
             self.metrics |= {str(name): float(each) for name, each in self.info["metrics"].items()}
 
-    def _observe(self, observation: object) -> None:
-        if not isinstance(observation, str):
-            kind = type(observation).__name__
-            failure = BadResult if self._pool.has_given_text else UsageError
-            raise failure(f"{self.settings.id} must give text observations, not {kind}.")
-        self._pool.has_given_text = True
-        self.observation = observation
+    def _observe(self, observation: object, kept: int = 0) -> None:
+        try:
+            text, images = read_observation(observation)
+        except UsageError as error:
+            failure = BadResult if self._pool.has_been_observed else UsageError
+            raise failure(f"{self.settings.id}: {error}") from None
+        self._pool.has_been_observed = True
+        if kept and len(text) > 2 * kept:
+            text = text[:kept] + CUT_MARK + text[-kept:]
+        self.text, self.images = text, images
+        self.observation = with_image_names(text, images) if images else text
         listed = self.env.actions
         self.actions = None if listed is None else tuple(listed)
 

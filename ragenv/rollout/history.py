@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ragenv.chat.message import Chat, ContextFull, Earlier, Ids, Message, Prompt
+from ragenv.chat.message import NO_PROMPT, Chat, ContextFull, Earlier, Message, Prompt
 from ragenv.chat.reasoning import after_reasoning
 from ragenv.rollout.conversation import Conversation, Kept
 from ragenv.rollout.episode import Summary, stored_prompt
@@ -52,7 +52,7 @@ class History:
         self._first_length = self._request_length = 0
         self._kept = self._last_kept = Kept()
         self._last_messages: tuple[Message, ...] = ()
-        self._last_ids: Ids = ()  # The last prompt and its reply.
+        self._last_turn = NO_PROMPT  # The last prompt, followed by its reply.
         self._summary: Summary | None = None
 
     async def reply(self, seed: int) -> Answered:
@@ -65,12 +65,12 @@ class History:
         follows_cut = self._kept != uncut
         prompt = completion.prompt
         if len(chat.messages) > 1 and not self._summary:
-            prompt = stored_prompt(prompt, self._last_ids)
+            prompt = stored_prompt(prompt, self._last_turn)
         if self._kept.note and self._kept.first == self._conversation.turn:
             # The newest observation shares its message with copies of the task and the summary.
             prompt = replace(prompt, observed=0)
         self._last_kept, self._last_messages = self._kept, chat.messages
-        self._last_ids = completion.prompt.ids + completion.reply.ids
+        self._last_turn = completion.prompt.followed_by(completion.reply.ids)
         return Answered(completion, prompt, follows_cut, self._summary)
 
     async def _ask(self, seed: int) -> tuple[Chat, Completion]:
@@ -178,7 +178,7 @@ class History:
             warn_once("Turns were dropped with no room for a summary. Raise context.max_tokens.")
             return None
         completion = await self._model.reply(self._summary_chat(kept, seed, limit))
-        prompt = replace(stored_prompt(completion.prompt, self._last_ids), observed=0)
+        prompt = replace(stored_prompt(completion.prompt, self._last_turn), observed=0)
         return Summary(prompt, completion.reply, after_reasoning(completion.plain_text).strip())
 
     def _dropped(self, kept: Kept, target: float, length: _Length, last: int | None = None) -> Kept:
@@ -257,7 +257,11 @@ class History:
     def _earlier(self, messages: tuple[Message, ...]) -> Earlier | None:
         """The last turn, if `messages` start with its prompt's messages and with its reply."""
         count = len(self._last_messages)
-        if not self._last_ids or len(messages) <= count or messages[:count] != self._last_messages:
+        if (
+            not self._last_turn.ids
+            or len(messages) <= count
+            or messages[:count] != self._last_messages
+        ):
             return None
         is_next = messages[count] == self._conversation.reply(-1)
-        return Earlier(self._last_ids, count + 1) if is_next else None
+        return Earlier(self._last_turn, count + 1) if is_next else None

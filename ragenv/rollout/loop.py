@@ -87,6 +87,7 @@ async def play_one(instance: Instance, player: Player) -> Episode:
         final_picture=game.picture,
         reference_answer=game.reference_answer,
         seat=game.seat,
+        final_images=game.images,
     )
 
 
@@ -99,7 +100,7 @@ async def _play_turns(instance: Instance, model: Model) -> None:
     seeds = _turn_seeds(instance.slot)
     await instance.wait_for_other_seats()
     while game.ending is None:
-        observation, picture = game.observation, game.picture
+        observation, images, picture = game.observation, game.new_images, game.picture
         try:
             completion, prompt, follows_cut, summary = await history.reply(next(seeds))
         except ContextFull:
@@ -111,7 +112,9 @@ async def _play_turns(instance: Instance, model: Model) -> None:
         outcome = await instance.call(game.play, actions, reply.stop is Stop.LENGTH, text)
         call_starts = completion.call_starts[: len(outcome.executed)]
         record = (observation, prompt, reply, text, outcome, call_starts, picture)
-        turns.append(Turn(*record, choices=choices, follows_cut=follows_cut, summary=summary))
+        turns.append(
+            Turn(*record, choices=choices, follows_cut=follows_cut, summary=summary, images=images)
+        )
         if instance.seats and (reward := await instance.wait_for_other_seats()):
             turns[-1] = with_added(turns[-1], reward=reward)
 

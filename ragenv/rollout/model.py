@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ragenv.chat.choices import Choice
 from ragenv.chat.format import ChatFormat
 from ragenv.chat.grammar import ActionGrammar
-from ragenv.chat.message import Chat, ContextFull, Ids, Prompt
+from ragenv.chat.message import NO_PROMPT, Chat, ContextFull, Prompt
 from ragenv.chat.renderer import Renderer
 from ragenv.chat.template import LONGEST_TOKEN
 from ragenv.errors import UsageError
@@ -78,8 +78,7 @@ class Model:
         actions, starts = self.format.dialect.read(
             text, chat.tool_choice, cut_off, chat.tools or ()
         )
-        prompt = Prompt((), continues=False, observed=0)
-        return Completion(prompt, Reply((), (), stop), text, text, actions, (0,) * len(starts))
+        return Completion(NO_PROMPT, Reply((), (), stop), text, text, actions, (0,) * len(starts))
 
 
 class TokenModel(Model):
@@ -107,18 +106,18 @@ class TokenModel(Model):
     async def reply(self, chat: Chat) -> Completion:
         renderer = self._renderer
         whole = self._render(chat)
-        ids = self._rolled(whole.ids) if self._turns else self._within_first_limit(whole.ids)
-        prompt = whole if ids is whole.ids else Prompt(ids, False, min(whole.observed, len(ids)))
+        prompt = self._rolled(whole) if self._turns else self._within_first_limit(whole)
         is_restricted = self._settings.restrict_actions and not chat.asks_for_summary
         request = Request(
-            ids,
-            self._room(chat, len(ids), whole.observed),
+            prompt.ids,
+            self._room(chat, len(prompt.ids), whole.observed),
             self._sampling,
             chat.seed,
             renderer.end_ids,
             self._stop_strings(chat),
             self._grammar(chat) if is_restricted else None,
             self._group,
+            prompt.images,
         )
         reply = await self._sample(chat, request)
         written = reply.ids[:-1] if reply.stop is Stop.END_TOKEN else reply.ids
@@ -167,23 +166,26 @@ class TokenModel(Model):
             )
         return self._renderer.grammar(chat.actions, chat.max_actions)
 
-    def _within_first_limit(self, ids: Ids) -> Ids:
+    def _within_first_limit(self, prompt: Prompt) -> Prompt:
         limit = self._settings.max_first_tokens
-        if limit and len(ids) > limit:
+        if limit and len(prompt.ids) > limit:
             warn_once(f"A first prompt lost its start to context.max_first_tokens={limit}.")
-            return ids[-limit:]
-        return ids
+            return prompt.without_first(len(prompt.ids) - limit)
+        return prompt
 
-    def _rolled(self, ids: Ids) -> Ids:
+    def _rolled(self, prompt: Prompt) -> Prompt:
         """Drop the oldest ids to make room for a whole reply, if `context.overflow` says so.
 
         With a budget of 4, abcdef becomes cdef, or abef if the first prompt ab is kept.
         """
         settings = self._settings
         if not settings.rolls:
-            return ids
+            return prompt
         budget = settings.max_tokens - settings.max_reply_tokens
-        kept = self._turns[0].prompt.ids if settings.overflow == "roll_after_prompt" else ()
-        if len(ids) <= budget or len(kept) >= budget:
-            return ids
-        return kept + ids[-(budget - len(kept)) :]
+        kept = self._turns[0].prompt if settings.overflow == "roll_after_prompt" else NO_PROMPT
+        if len(prompt.ids) <= budget or len(kept.ids) >= budget:
+            return prompt
+        rest = prompt.without_first(len(prompt.ids) - budget + len(kept.ids))
+        ids = kept.ids + rest.ids
+        images = (*kept.images, *(each.moved(len(kept.ids)) for each in rest.images))
+        return Prompt(ids, False, min(prompt.observed, len(ids)), images)

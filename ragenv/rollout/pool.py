@@ -13,7 +13,8 @@ from gymnasium.envs.registration import load_env_creator
 from ragenv.config import EnvSettings
 from ragenv.core import TextEnv, declared
 from ragenv.errors import Outage, UsageError
-from ragenv.rollout.contract import checked_reset
+from ragenv.images import with_image_names
+from ragenv.rollout.contract import checked_reset, read_observation
 from ragenv.runtime.threads import in_callers_thread
 from ragenv.splits import Split, using_split_version
 from ragenv.user.code import NO_MODULE, current_user_code, custom_argument
@@ -36,8 +37,8 @@ class EnvPool:
             self._idle = [self._make()]
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
             raise UsageError(with_user_frames(f"envs.{tag}: {error}", error)) from error
-        self.has_given_text = False
-        """An observation that is not text is a usage error before this is set, and an outage after."""
+        self.has_been_observed = False
+        """An observation in a wrong form is a usage error before this is set, and an outage after."""
         first = declared(self._idle[0])
         self.threaded = bool(first.blocking) if settings.threaded is None else settings.threaded
         self.is_slow = self.threaded or bool(first.is_slow)
@@ -91,7 +92,11 @@ class EnvPool:
             self.release(env, reusable=False)
             return None, ""
         self.release(env)
-        return None if info.get("task_id") is None else str(info["task_id"]), str(observation)
+        task_id = None if info.get("task_id") is None else str(info["task_id"])
+        try:
+            return task_id, with_image_names(*read_observation(observation))
+        except UsageError:  # The task's episode will report it.
+            return task_id, ""
 
     def refuse_self_play(self) -> None:
         if self.self_play_seats > 1:

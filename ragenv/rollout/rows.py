@@ -3,6 +3,7 @@
 Every mask comes from a recorded length, and each sampled token is in the loss of exactly one row.
 """
 
+import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -10,7 +11,7 @@ from itertools import chain, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from ragenv.chat.message import Ids
+from ragenv.chat.message import Ids, PlacedImages
 from ragenv.rollout.episode import Episode, Turn
 from ragenv.rollout.rewards import TurnRewards
 
@@ -31,15 +32,11 @@ class Row:
     """The last sampled token of each turn. A summary has none, as it is a part of the next turn."""
     allowed: Mapping[int, Ids]
     """Position -> the ids that a restricted token was chosen among."""
-    keys: NDArray[np.int64] | None = None
-    """Rows share a prefix as far as their keys are equal. By default the keys are the ids.
-
-    A token needs another key if its id does not say what the model reads, as with the placeholders
-    of an image. Tokens with equal keys must have equal ids.
-    """
+    images: PlacedImages = ()
+    """The images among the ids. Their tokens never have a loss."""
 
 
-_ARRAYS = ("ids", "loss_mask", "sampled", "logprobs", "rewards", "turn_ends", "keys")
+_ARRAYS = ("ids", "loss_mask", "sampled", "logprobs", "rewards", "turn_ends")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +52,21 @@ class JoinedRows:
 
     def split(self) -> list[Row]:
         rows, choices = [], self.tokens.allowed
-        names = [name for name in _ARRAYS if getattr(self.tokens, name) is not None]
         for episode, (start, stop) in zip(self.episodes, pairwise(self.bounds), strict=True):
-            arrays = {name: getattr(self.tokens, name)[start:stop] for name in names}
+            arrays = {name: getattr(self.tokens, name)[start:stop] for name in _ARRAYS}
             sampled = np.flatnonzero(arrays["sampled"]).tolist()
             allowed = {at: choices[start + at] for at in sampled if start + at in choices}
-            rows.append(Row(episode, allowed=allowed, **arrays))
+            rows.append(Row(episode, allowed=allowed, images=self.images(start, stop), **arrays))
         return rows
+
+    def images(self, start: int, stop: int) -> PlacedImages:
+        """The images of the row that spans these tokens, placed from the row's start."""
+        if not (images := self.tokens.images):
+            return ()
+        first, last = (
+            bisect.bisect_left(images, at, key=lambda i: i.start) for at in (start, stop)
+        )
+        return tuple(each.moved(-start) for each in images[first:last])
 
 
 def join_episodes(
@@ -86,6 +91,13 @@ def join_episodes(
     if train_on == "observations":  # The first observation is the task, which only `all` trains on.
         observed[np.unique(owners, return_index=True)[1]] = 0
     loss_mask = to_turn_end <= (observed + reply_lengths).repeat(lengths)
+    images = tuple(
+        image.moved(start)
+        for turn, start in zip(turns, (stops - lengths).tolist(), strict=True)
+        for image in turn.prompt.images
+    )
+    for image in images:
+        loss_mask[image.start : image.stop] = False
     starts_row = np.array([not turn.prompt.continues for turn in turns], dtype=bool)
     row_starts = (stops - lengths)[starts_row]
     loss_mask[row_starts] = False  # A row's first token has nothing before it to be predicted from.
@@ -99,5 +111,5 @@ def join_episodes(
     allowed: dict[int, Ids] = {}
     for turn, start in zip(turns, (stops - reply_lengths).tolist(), strict=True):
         allowed.update(enumerate(turn.reply.allowed or (), start))
-    tokens = Row(0, ids, loss_mask, sampled, logprobs, rewards, turn_ends, allowed)
+    tokens = Row(0, ids, loss_mask, sampled, logprobs, rewards, turn_ends, allowed, images)
     return JoinedRows(owners[starts_row].tolist(), [*row_starts.tolist(), len(ids)], tokens)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ragenv.chat.grammar import ActionGrammar
-from ragenv.chat.message import Ids
+from ragenv.chat.message import Ids, PlacedImages
 from ragenv.rollout.episode import Reply
 
 
@@ -34,8 +34,8 @@ class Request:
     """If given, each token is drawn from `grammar.allowed(reply so far)`, renormalised."""
     affinity: int = 0
     """Requests with the same number share a prefix, and are best served by one cache."""
-    prompt_keys: Ids | None = None
-    """A key for each token of the prompt, as in `Row.keys`. By default the keys are the ids."""
+    images: PlacedImages = ()
+    """The prompt's images. Prompts with the same ids and other images are different prompts."""
 
 
 class Sampler(Protocol):

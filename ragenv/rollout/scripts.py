@@ -2,11 +2,11 @@
 
 import bisect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ragenv.chat import calls
 from ragenv.chat.format import ChatFormat
-from ragenv.chat.message import Chat, ContextFull, Earlier, Message, Prompt
+from ragenv.chat.message import NO_PROMPT, Chat, ContextFull, Earlier, Message, Prompt
 from ragenv.chat.renderer import Renderer
 from ragenv.config import ContextSettings
 from ragenv.rollout.context import ContextManager
@@ -90,16 +90,17 @@ def transcribe(
         chat = Chat(messages[:index], tools, earlier=earlier)
         text = renderer.format.text_of(message)
         try:
-            ids = renderer.render(chat, opens_reply=text.startswith(dialect.opening)).ids
+            prompt = renderer.render(chat, opens_reply=text.startswith(dialect.opening))
         except ContextFull:
             return
-        room = max(max_tokens - len(ids), 0)
-        request = Request(ids, room, Sampling(), 0, renderer.end_ids, dialect.stop_strings)
+        room = max(max_tokens - len(prompt.ids), 0)
+        request = Request(prompt.ids, room, Sampling(), 0, renderer.end_ids, dialect.stop_strings)
         reply = _as_sampled(renderer, _after(renderer.reply_start(chat), text, renderer), request)
         if reply.stop is Stop.LENGTH:
             return
-        yield stored_prompt(Prompt(ids, False, 0), earlier.ids if earlier else ()), reply
-        earlier = Earlier(ids + reply.ids, index + 1)
+        prompt = replace(prompt, observed=0)
+        yield stored_prompt(prompt, earlier.prompt if earlier else NO_PROMPT), reply
+        earlier = Earlier(prompt.followed_by(reply.ids), index + 1)
 
 
 def _latest_actions(instance: Instance, renderer: Renderer, request: Request) -> str:

@@ -1,6 +1,6 @@
 """The settings of the models and of where they run."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -19,13 +19,20 @@ _NO_SERVER = Unless("sampler.url")
 
 class ModelSettings(Settings):
     name: str = Field(default="Qwen/Qwen2.5-0.5B-Instruct", min_length=1)
-    """The model to train: a Hugging Face name, a local folder, a run folder, `tiny` or `micro`."""
+    """The model to train: a Hugging Face name, a local folder, a run folder, `tiny`, `micro` or
+    `tiny-vision`."""
     subfolder: str = ""
     """The subfolder of that repository or folder that holds the model."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The device that the model runs on. `auto` chooses a CUDA GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of matrix products. Weights stay in fp32. `auto` uses bf16 where it is faster."""
+    train_vision: Annotated[bool | None, Unless("lora.rank")] = None
+    """Train a vision-language model's vision tower too. By default only that of `tiny-vision` is
+    trained. A frozen tower encodes each image only once."""
+    image_processor: dict[str, Any] = Field(default_factory=dict)
+    """Settings for a vision-language model's image processor, such as `max_pixels`. By default an
+    image is one tile in SmolVLM, and up to 1,024 tokens in Qwen-VL."""
 
 
 class ActorSettings(OptimizerSettings):

@@ -33,8 +33,8 @@ class Batch:
         with_loss, self.row_N = np.unique(given_row_N, return_inverse=True)
         spans = [slice(bounds[row], bounds[row + 1]) for row in with_loss.tolist()]
         self.rows = [tokens.ids[span] for span in spans]
-        self.keys = self.rows if tokens.keys is None else [tokens.keys[span] for span in spans]
-        """For each of `rows`, the keys by which prefixes are shared."""
+        self.images = [joined.images(span.start, span.stop) for span in spans]
+        """For each of `rows`, its images."""
         self.position_N = trained - np.array(bounds)[given_row_N]
         self.ids_N = tokens.ids[trained].astype(np.int64)
         self.sampled_N = tokens.sampled[trained].astype(bool)

@@ -14,15 +14,21 @@ from ragenv.errors import UsageError, first_line
 from ragenv_train import kernels
 from ragenv_train.algorithms.estimators import uses_critic
 from ragenv_train.config.algorithm import DistillSettings
-from ragenv_train.config.models import CriticSettings, ModelSettings
+from ragenv_train.config.models import ModelSettings
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner import fast_paths
 from ragenv_train.learner.critic import Critic
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone
+from ragenv_train.models.families import takes_images
+from ragenv_train.models.image_processor import ImageProcessor
 from ragenv_train.models.loading import load_model, load_tokenizer, model_without_weights
 from ragenv_train.models.lora import add_adapter
 from ragenv_train.models.policy import Policy
+from ragenv_train.models.probe import largest_gap, probe_in_fp32, probe_plain_model
+from ragenv_train.models.vision import Vision
+
+_IMAGE_PROBE_TOLERANCE = 1e-2
 
 
 @dataclass
@@ -64,7 +70,37 @@ def load_policy(settings: ModelSettings, seed: int, *, deferred: bool = False) -
     model = load_model(settings.name, seed, settings.subfolder, deferred=deferred)
     if model.get_output_embeddings() is None:
         raise UsageError(f"{settings.name} is not a language model.")
-    return Policy(model, getattr(torch, settings.dtype))
+    return as_policy(model, settings)
+
+
+def as_policy(model: PreTrainedModel, settings: ModelSettings, packed: bool = True) -> Policy:
+    """A vision-language model is refused unless it reads an image as plain transformers does."""
+    dtype = getattr(torch, settings.dtype)
+    if not takes_images(model.config):
+        return Policy(model, dtype, packed)
+    options = settings.image_processor
+    processor = ImageProcessor(settings.name, settings.subfolder, model.config, options)
+    vision = Vision(model.base_model, processor)
+    is_pretrained = getattr(model.config.vision_config, "is_pretrained", True)
+    if settings.train_vision is False or (settings.train_vision is None and is_pretrained):
+        vision.freeze()
+    if model.device.type == "meta":
+        return Policy(model, dtype, packed, vision)
+    expected = probe_plain_model(model.eval(), processor)
+    policy = Policy(model, dtype, packed, vision)
+    gap = largest_gap(probe_in_fp32(policy, with_image=True), expected)
+    if not gap < _IMAGE_PROBE_TOLERANCE:
+        raise UsageError(
+            f"{settings.name} reads images in an unsupported way: ragenv's log-probs are {gap:.2g} "
+            "nats from those of transformers."
+        )
+    return policy
+
+
+def adapt(policy: Policy, settings: RunSettings) -> Any:
+    """Add the policy's adapter, and return peft's handle on it."""
+    vision = policy.backbone.vision
+    return add_adapter(policy.model, settings.lora, settings.seed, vision.tower if vision else ())
 
 
 def check_teacher(model: ModelSettings, distill: DistillSettings) -> None:
@@ -85,20 +121,22 @@ def check_teacher(model: ModelSettings, distill: DistillSettings) -> None:
 
 def build_networks(policy: Policy, settings: RunSettings, ranks: Ranks) -> Networks:
     networks = Networks(policy)
+    if settings.lora.rank and policy.backbone.vision:
+        policy.backbone.vision.freeze()
     if uses_critic(settings.advantage.estimator):
         networks.critic = Critic(
-            *_critic_parts(policy, settings.critic, ranks),
+            *_critic_parts(policy, settings, ranks),
             hidden=settings.critic.hidden or 0,
             seed=settings.seed,
             sees_progress=bool(settings.critic.sees_progress),
         )
     if settings.distill.teacher:
-        networks.teacher = _teacher(policy, settings.distill, ranks)
+        networks.teacher = _teacher(policy, settings, ranks)
     if settings.kl.needs_reference and not settings.lora.rank:
         networks.reference = copy.deepcopy(policy).requires_grad_(False)
     critic_backbone = networks.critic.backbone if networks.critic else None
     if settings.lora.rank:
-        networks.adapter = add_adapter(policy.model, settings.lora, settings.seed)
+        networks.adapter = adapt(policy, settings)
         if critic_backbone:
             add_adapter(critic_backbone.model, settings.lora, settings.seed)
     if kernels.run_on(ranks.device.type) and not settings.update.eager:
@@ -114,11 +152,13 @@ def build_networks(policy: Policy, settings: RunSettings, ranks: Ranks) -> Netwo
     return networks
 
 
-def _teacher(policy: Policy, settings: DistillSettings, ranks: Ranks) -> Policy:
-    model = _other_model(str(settings.teacher), settings.subfolder, ranks)
+def _teacher(policy: Policy, settings: RunSettings, ranks: Ranks) -> Policy:
+    name, subfolder = str(settings.distill.teacher), settings.distill.subfolder
+    model = _other_model(name, subfolder, ranks)
     if model.get_output_embeddings() is None:
-        raise UsageError(f"distill.teacher={settings.teacher} is not a language model.")
-    return Policy(model, policy.backbone.dtype, policy.backbone.packed).requires_grad_(False)
+        raise UsageError(f"distill.teacher={name} is not a language model.")
+    own = settings.model.updated({"name": name, "subfolder": subfolder, "train_vision": False})
+    return as_policy(model, own, policy.backbone.packed).requires_grad_(False)
 
 
 def _other_model(name: str, subfolder: str, ranks: Ranks) -> PreTrainedModel:
@@ -128,10 +168,10 @@ def _other_model(name: str, subfolder: str, ranks: Ranks) -> PreTrainedModel:
 
 
 def _critic_parts(
-    policy: Policy, settings: CriticSettings, ranks: Ranks
+    policy: Policy, run: RunSettings, ranks: Ranks
 ) -> tuple[Backbone | None, int | nn.Linear]:
     """The critic's backbone if it has one, and its trained head or the width of a new one."""
-    width = policy.output_layer.in_features
+    settings, width = run.critic, policy.output_layer.in_features
     if settings.backbone == "shared":
         return None, width
     if settings.model is None:
@@ -141,7 +181,8 @@ def _critic_parts(
         raise UsageError(f"critic.model={settings.model} has a smaller vocabulary than the policy.")
     value_head = getattr(model, "score", None)
     if value_head is None:
-        other = Policy(model, policy.backbone.dtype, policy.backbone.packed)
+        own = run.model.updated({"name": settings.model, "subfolder": settings.subfolder})
+        other = as_policy(model, own, policy.backbone.packed)
         return other.backbone, other.output_layer.in_features
     # It cannot be probed without an output layer, so it packs only if it is the policy's kind.
     packed = type(model.base_model) is type(policy.backbone.model) and policy.backbone.packed

@@ -3,7 +3,7 @@
 Sorting the rows puts relatives side by side. Each row then adds only what follows its common
 prefix with the row before, which lays the tree out depth first. For example, the rows
 ABC, ABD and AE become the five nodes A B C D E, and their branches are 0 1 2, 0 1 3 and 0 4.
-Rows are compared by their keys, which are their ids unless `Row.keys` gives others.
+Rows are compared by their `prefix_keys`, so that they part where their images differ.
 """
 
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ragenv.chat.message import PlacedImages
 from ragenv_train.learner.batch import Batch, Indices
-from ragenv_train.models.layout import Branch, shared_length
+from ragenv_train.models.layout import Branch, prefix_keys, shared_length
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def pack(batch: Batch, tokens: Indices, budget: int, shared: bool) -> list[Micro
     """
     rows, row_of_token = np.unique(batch.row_N[tokens], return_inverse=True)
     # Nothing is predicted from a row's last token, so rows that differ only there are one input.
-    keys = [batch.keys[row][:-1].tobytes() for row in rows.tolist()]
+    keys_of = {row: prefix_keys(batch.rows[row], batch.images[row])[:-1] for row in rows.tolist()}
+    keys = [row_keys.tobytes() for row_keys in keys_of.values()]
     row_of_input = dict(zip(keys, rows.tolist(), strict=True))
     inputs = {key: number for number, key in enumerate(sorted(row_of_input))}
     input_of_token = np.array([inputs[key] for key in keys], dtype=np.int64)[row_of_token]
@@ -62,11 +64,11 @@ def pack(batch: Batch, tokens: Indices, budget: int, shared: bool) -> list[Micro
     trees = [_Tree()]
     for key, (start, stop) in zip(inputs, pairwise(bounds), strict=True):
         row = row_of_input[key]
-        ids, row_keys = batch.rows[row][:-1].copy(), batch.keys[row][:-1]
+        ids, row_keys = batch.rows[row][:-1].copy(), keys_of[row]
         if trees[-1].branches and trees[-1].cost_with(row_keys, shared) > budget:
             trees.append(_Tree())
         served = by_input[start:stop]
-        trees[-1].add(ids, row_keys, served, batch.position_N[served] - 1)
+        trees[-1].add(ids, batch.images[row], row_keys, served, batch.position_N[served] - 1)
     return [
         MicroBatch(tree.branches, np.concatenate(tree.tokens), np.concatenate(tree.nodes))
         for tree in trees
@@ -87,13 +89,15 @@ class _Tree:
             return self._size + len(keys) - shared_length(self._last_keys, keys)
         return (len(self.branches) + 1) * max(self._depth, len(keys))
 
-    def add(self, ids: Indices, keys: Indices, tokens: Indices, positions: Indices) -> None:
+    def add(
+        self, ids: Indices, images: PlacedImages, keys: Indices, tokens: Indices, positions: Indices
+    ) -> None:
         common = shared_length(self._last_keys, keys)
         self._last_keys = keys
         nodes = np.arange(len(ids)) + self._size - common
         if common:
             nodes[:common] = self.branches[-1].nodes[:common]
-        self.branches.append(Branch(ids, nodes, common))
+        self.branches.append(Branch(ids, nodes, common, images))
         self.tokens.append(tokens)
         self.nodes.append(nodes[positions])
         self._size += len(ids) - common

@@ -11,18 +11,26 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ragenv.errors import UsageError
 from ragenv_train.models import llama
 from ragenv_train.models.attention import TREE_ATTENTION, FastPaths, WholeTree
 from ragenv_train.models.layout import Branch, TreeLayout
 from ragenv_train.models.precision import autocast_experts
+from ragenv_train.models.vision import Tokens, Vision
 
 
 class Backbone(nn.Module):
-    """If `packed`, a shared prefix is computed once. If not, each branch is a plain padded row."""
+    """If `packed`, a shared prefix is computed once. If not, each branch is a plain padded row.
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, packed: bool) -> None:
+    `model` is the language model. With `vision`, and if `packed`, the branches may hold images.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, dtype: torch.dtype, packed: bool, vision: Vision | None = None
+    ) -> None:
         super().__init__()
         self.model = model
+        self.vision = vision
         self.dtype = dtype
         self.packed = packed
         self.fast = FastPaths()
@@ -47,6 +55,10 @@ class Backbone(nn.Module):
         enabled = self.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
+    def embed(self, ids: Tensor) -> Tensor:
+        embeddings: Tensor = self.model.get_input_embeddings()(ids)
+        return embeddings
+
     def recompute_activations(self) -> None:
         """Activation checkpointing. transformers' needs training mode, which switches dropout on."""
         for layer in layers_of(self):
@@ -62,6 +74,11 @@ class Backbone(nn.Module):
 
         If only the rows `wanted` will be read, the others may be zeros. `wanted` must ascend.
         """
+        if not (self.vision and self.packed) and any(branch.images for branch in branches):
+            raise UsageError(
+                f"The prompts hold images, which {self.model.name_or_path} cannot be shown. A critic "
+                "and a teacher must see what the policy sees."
+            )
         with self.autocast():
             if not self.packed:
                 return self._rows(branches)
@@ -77,14 +94,15 @@ class Backbone(nn.Module):
     ) -> Tensor:
         new_ids = np.concatenate([branch.ids[branch.start :] for branch in branches])
         ids = torch.from_numpy(new_ids).to(self.device)
+        inputs = {"input_ids": ids[None]}
+        if self.vision:
+            parts = [Tokens(each.images, np.arange(each.start, len(each.ids))) for each in branches]
+            inputs = self.vision.decoder_inputs(self.embed(ids), parts)
         if llama.is_llama_like(self.model):
-            return llama.hidden_states(self.model, ids, layout, wanted)
-        output = self.model(
-            input_ids=ids[None],
-            position_ids=layout.positions[None],
-            use_cache=False,
-            tree_layout=layout,
-        )
+            embeddings = inputs["inputs_embeds"][0] if self.vision else self.embed(ids)
+            return llama.hidden_states(self.model, embeddings, layout, wanted)
+        inputs.setdefault("position_ids", layout.positions[None])
+        output = self.model(**inputs, use_cache=False, tree_layout=layout)
         if self._has_window and isinstance(layout, WholeTree) and not layout.window_applied:
             raise ValueError("The model keeps its sliding window from the attention function.")
         hidden: Tensor = output.last_hidden_state[0]
@@ -99,7 +117,8 @@ class Backbone(nn.Module):
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:
-    """The transformer blocks in `module`, which are its largest list; none if it has no list."""
+    """The language model's blocks in `module`, which are its largest list; none if it has no list."""
+    module = next((each.model for each in module.modules() if isinstance(each, Backbone)), module)
     lists = [child for child in module.modules() if isinstance(child, nn.ModuleList)]
     return list(max(lists, key=lambda ls: sum(w.numel() for w in ls.parameters()), default=[]))
 

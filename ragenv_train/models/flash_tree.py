@@ -51,7 +51,9 @@ def find_runs(branches: Sequence[Branch], device: torch.device) -> list[Run]:
 
 
 def _run(branches: list[Branch], device: torch.device) -> Run:
-    counts = np.array([(0, 0), *((len(nodes) - start, len(nodes)) for _, nodes, start in branches)])
+    counts = np.array(
+        [(0, 0), *((len(nodes) - start, len(nodes)) for _, nodes, start, _ in branches)]
+    )
     query_bounds, key_bounds = (
         torch.from_numpy(column.cumsum(dtype=np.int32)).to(device) for column in counts.T
     )

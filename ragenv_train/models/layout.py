@@ -21,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ragenv.chat.message import PlacedImages
 from ragenv_train.models.store import KeyValueStore
 
 _KEYS_PER_DEPTH = {"cpu": 1.4, "cuda": 4.0}  # A block's keys, over the depth of the deepest branch.
@@ -38,6 +39,7 @@ class Branch(NamedTuple):
     ids: NDArray[np.int64]
     nodes: NDArray[np.int64]
     start: int
+    images: PlacedImages = ()
 
 
 @dataclass
@@ -135,6 +137,19 @@ class TreeLayout:
         return blocks.flatten(0, 2).index_select(0, index.flatten()).view(*index.shape, -1)
 
 
+def prefix_keys(ids: NDArray[np.int64], images: PlacedImages) -> NDArray[np.int64]:
+    """Sequences share a prefix as far as their keys are equal. A token's key is usually its id.
+
+    All images have the same ids, so an image's first token gets a negative key from the image's hash.
+    """
+    if not images:
+        return ids
+    keys = ids.copy()
+    for image, start, _ in images:
+        keys[start] = ~(int(image.id, 16) >> 1)
+    return keys
+
+
 def shared_length(one: NDArray[np.int64], other: NDArray[np.int64]) -> int:
     """The length of their common prefix: [5, 6, 8, 9] and [5, 6, 7] share two tokens."""
     overlap = min(len(one), len(other))
@@ -144,7 +159,7 @@ def shared_length(one: NDArray[np.int64], other: NDArray[np.int64]) -> int:
 
 def new_depths(branches: Sequence[Branch]) -> NDArray[np.int64]:
     """The depth of each token of the pass: [0, 1, 2, 2, 3, 1]."""
-    return np.concatenate([np.arange(start, len(nodes)) for _, nodes, start in branches])
+    return np.concatenate([np.arange(start, len(nodes)) for _, nodes, start, _ in branches])
 
 
 def lay_out(
@@ -193,7 +208,7 @@ def _size_if_blocks_stay_apart(
 
     Such a block reads no keys in vain. But a branch with few new tokens gathers its whole path for them.
     """
-    counts = np.array([len(nodes) - start for _, nodes, start in branches])
+    counts = np.array([len(nodes) - start for _, nodes, start, _ in branches])
     sizes = np.arange(1, min(max_queries, counts.max()) + 1)
     costs = np.ceil(counts / sizes[:, None]).sum(1) * (sizes + _GATHER_COST)
     across = keys_per_depth * counts.sum() * (_USUAL_PADDING + _GATHER_COST / max_queries)
@@ -204,7 +219,7 @@ def _blocks_within_branches(
     branches: Sequence[Branch], positions: NDArray[np.int64], size: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
     """The bounds, keys, key depths and visibility of blocks whose keys are their branch's path."""
-    counts = np.array([len(nodes) - start for _, nodes, start in branches])
+    counts = np.array([len(nodes) - start for _, nodes, start, _ in branches])
     owners = np.arange(len(branches)).repeat(counts)  # [0, 0, 0, 1, 1, 2]
     within_branch = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
     bounds = np.append(np.flatnonzero(within_branch % size == 0), len(owners))
@@ -222,7 +237,7 @@ def _blocks_across_branches(
     branches: Sequence[Branch], positions: NDArray[np.int64], bounds: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
     """The keys, key depths and visibility of blocks that each read a shared prefix once."""
-    counts = [len(nodes) - start for _, nodes, start in branches]
+    counts = [len(nodes) - start for _, nodes, start, _ in branches]
     owners = np.arange(len(branches)).repeat(counts)
     blocks = [
         _block_keys(branches, owners[start:stop], positions[start:stop])
@@ -268,7 +283,7 @@ def _block_bounds(branches: Sequence[Branch], max_queries: int, max_keys: float)
     tokens = 0  # in the branches so far
     keys = 0  # of the last block, at most
     previous = branches[0].nodes[:0]
-    for _, nodes, start in branches:
+    for _, nodes, start, _ in branches:
         new_tokens = len(nodes) - start
         overlap = min(len(previous), start)
         added_keys = len(nodes) - int(np.count_nonzero(previous[:overlap] == nodes[:overlap]))

@@ -47,22 +47,22 @@ def take_over_layers(model: Any) -> None:
 
 
 def hidden_states(
-    model: Any, ids: Tensor, layout: TreeLayout | WholeTree, wanted: NDArray[np.int64] | None
+    model: Any, hidden: Tensor, layout: TreeLayout | WholeTree, wanted: NDArray[np.int64] | None
 ) -> Tensor:
-    """Ids [tokens] -> [tokens, H]. Given the ascending `wanted` tokens, the others may get zeros.
+    """Embeddings [tokens, H] -> the last layer's states, in the same shape.
 
-    The last layer then needs only their keys and values.
+    Given the ascending `wanted` tokens, the others may get zeros. The last layer then needs only
+    their keys and values.
     """
-    hidden: Tensor = model.embed_tokens(ids)
     cos, sin = (each[0, :, None] for each in model.rotary_emb(hidden, layout.positions[None]))
     sin[..., : sin.shape[-1] // 2].neg_()
     given = _Pass(layout, cos, sin)
     *first_layers, last_layer = model.layers
     for layer in first_layers:
         hidden = layer(hidden, tree_pass=given)
-    if wanted is None or 2 * len(wanted) > len(ids) or _is_compiled(layout):
+    if wanted is None or 2 * len(wanted) > len(hidden) or _is_compiled(layout):
         return _normalize(model.norm, last_layer(hidden, tree_pass=given))
-    rows = torch.from_numpy(wanted).to(ids.device)
+    rows = torch.from_numpy(wanted).to(hidden.device)
     found = _normalize(model.norm, last_layer(hidden, tree_pass=given._replace(wanted=rows)))
     return found.new_zeros(hidden.shape).index_copy(0, rows, found)
 

@@ -9,17 +9,18 @@ import torch
 import transformers
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForTokenClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
+    ProcessorMixin,
 )
 
 from ragenv.config.resolve import RANDOM_MODELS
 from ragenv.errors import UsageError, first_line
 from ragenv.files.runs import is_run_folder
 from ragenv_train.models.deferred import deferring, read_in
+from ragenv_train.models.families import auto_class, takes_images
 from ragenv_train.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
 
@@ -49,7 +50,7 @@ def source_of(name: str) -> str:
 def load_config(name: str, subfolder: str = "", *, offline: bool = False) -> Any:
     if name in RANDOM_MODELS:
         return tiny_config(name)
-    with _explained(name):
+    with explained(name):
         return AutoConfig.from_pretrained(
             source_of(name), subfolder=subfolder, trust_remote_code=False, local_files_only=offline
         )
@@ -57,12 +58,17 @@ def load_config(name: str, subfolder: str = "", *, offline: bool = False) -> Any
 
 def load_tokenizer(name: str, subfolder: str = "") -> Any:
     if name in RANDOM_MODELS:
-        return tiny_tokenizer()
-    load_config(name, subfolder)  # Its error is the clearer one.
-    with _explained(name):
-        return AutoTokenizer.from_pretrained(
-            source_of(name), subfolder=subfolder, trust_remote_code=False
+        return tiny_tokenizer(name)
+    config = load_config(name, subfolder)  # Its error is the clearer one.
+    with explained(name):
+        source = source_of(name)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, subfolder=subfolder, trust_remote_code=False
         )
+        if takes_images(config):  # The tokenizer's own template may have no place for images.
+            processor, _ = ProcessorMixin.get_processor_dict(source, subfolder=subfolder)
+            tokenizer.chat_template = processor.get("chat_template") or tokenizer.chat_template
+    return tokenizer
 
 
 def load_model(
@@ -77,8 +83,8 @@ def load_model(
         return tiny_model(seed, name)
     config = load_config(name, subfolder)
     scores = any(each.endswith("ForTokenClassification") for each in config.architectures or ())
-    kind = AutoModelForTokenClassification if scores else AutoModelForCausalLM
-    with _explained(name), deferring() if deferred else contextlib.nullcontext():
+    kind = AutoModelForTokenClassification if scores else auto_class(config)
+    with explained(name), deferring() if deferred else contextlib.nullcontext():
         model: PreTrainedModel = kind.from_pretrained(
             source_of(name), subfolder=subfolder, config=config, dtype=torch.float32
         )
@@ -90,7 +96,7 @@ def model_without_weights(name: str, subfolder: str = "") -> PreTrainedModel:
     """A language model on the meta device. Its config must already be on this machine."""
     config = load_config(name, subfolder, offline=True)
     with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model: PreTrainedModel = auto_class(config).from_config(config, dtype=torch.float32)
     return model
 
 
@@ -115,7 +121,8 @@ def load_end_ids(name: str, subfolder: str = "") -> list[int]:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
+    """Word any failure in this block as one to load the model."""
     try:
         yield
     except UsageError:

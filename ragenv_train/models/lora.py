@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft. Base weights are only ever read."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,8 +12,13 @@ from ragenv_train.config.models import LoraSettings
 from ragenv_train.models.precision import LINEAR
 
 
-def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> Any:
-    """Add an adapter to `model` in place, and return the `PeftModel` that wraps it."""
+def add_adapter(
+    model: nn.Module, settings: LoraSettings, seed: int, tower: Collection[str] = ()
+) -> Any:
+    """Add an adapter to `model` in place, and return the `PeftModel` that wraps it.
+
+    `tower` names the modules of a vision tower, which get none.
+    """
     peft = require("peft", "train")
     targets = settings.target_modules
     if targets == "all-linear":  # To peft, that also means the stacked matrices of experts.
@@ -21,6 +27,7 @@ def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> Any:
         r=settings.rank,
         lora_alpha=settings.alpha or settings.rank,
         target_modules=targets if isinstance(targets, str) else list(targets),
+        exclude_modules=rf"(.*\.)?({'|'.join(tower)})\..*" if tower else None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         task_type="CAUSAL_LM" if hasattr(model, "generate") else None,
     )

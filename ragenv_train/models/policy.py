@@ -21,6 +21,7 @@ from ragenv.rollout import Sampling
 from ragenv_train.models.backbone import Backbone, layers_of
 from ragenv_train.models.layout import Branch, lay_out
 from ragenv_train.models.precision import matrices
+from ragenv_train.models.vision import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ T = TypeVar("T")
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 _PROBE_ROWS = [[11, 12, 13, 14, 15, 16], [11, 12, 13, 17, 18, 19]]
 _PROBE_TOLERANCE = 1e-2
+_NEVER = (
+    -1e9
+)  # A logit whose probability is 0. Unlike minus infinity, it gives no NaN in an entropy.
 
 
 class Distribution(NamedTuple):
@@ -38,24 +42,33 @@ class Distribution(NamedTuple):
 
 
 class Policy(nn.Module):
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, packed: bool = True) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        dtype: torch.dtype,
+        packed: bool = True,
+        vision: Vision | None = None,
+    ) -> None:
         """`packed` asks for prefix trees. They are used only if a probe gives the stock logits.
 
         A model on the meta device has no weights to probe, so `packed` is then taken on trust.
+        A vision-language model needs `vision`.
         """
         super().__init__()
         self.model = model.eval()
         self.fused_output = False
         """Whether the learner may use `learner/fused_output.py`."""
         self._config = model.config.get_text_config()
-        base_model = cast(PreTrainedModel, model.base_model)
+        self.reserved_ids = vision.processor.reserved_ids if vision else ()
+        """The placeholders of images and videos. They are never sampled."""
+        base_model = cast(PreTrainedModel, model.get_decoder() if vision else model.base_model)
         if model.device.type == "meta":
-            self.backbone = Backbone(base_model, dtype, packed)
+            self.backbone = Backbone(base_model, dtype, packed, vision)
             return
         with torch.no_grad():
             stock = model(input_ids=torch.tensor(_PROBE_ROWS, device=model.device), use_cache=False)
-        expected = stock.logits[:, -1].float().log_softmax(-1)
-        self.backbone = Backbone(base_model, torch.float32, packed=False)
+        expected = bar(stock.logits[:, -1].float(), self.reserved_ids).log_softmax(-1)
+        self.backbone = Backbone(base_model, torch.float32, packed=False, vision=vision)
         if not self._reproduces(expected):
             raise UsageError(f"{type(model).__name__} makes its logits in an unsupported way.")
         if packed and not self._try_packing(expected):
@@ -80,7 +93,7 @@ class Policy(nn.Module):
     @property
     def has_linear_logits(self) -> bool:
         """Whether the logits are just `logit_factor` times the product with the output matrix."""
-        return self.output_layer.bias is None and not self._logit_cap
+        return self.output_layer.bias is None and not (self._logit_cap or self.reserved_ids)
 
     @property
     def _logit_cap(self) -> float | None:
@@ -128,7 +141,7 @@ class Policy(nn.Module):
         layer = self.output_layer
         if allowed is None:
             with self.backbone.autocast():
-                return layer(hidden), None
+                return bar(layer(hidden), self.reserved_ids), None
         ids = np.unique(np.concatenate(allowed))
         columns = torch.from_numpy(ids).to(hidden.device)
         # The weights are rounded as the sampler's copy of them is; the sums are exact.
@@ -175,7 +188,7 @@ class Policy(nn.Module):
         unpacked = self.backbone
         attention = model.config._attn_implementation
         try:
-            self.backbone = Backbone(model, torch.float32, packed=True)
+            self.backbone = Backbone(model, torch.float32, packed=True, vision=unpacked.vision)
             if self._reproduces(expected) and self._reproduces(expected, as_sampler=True):
                 return True
         except (AttributeError, TypeError, ValueError, RuntimeError):
@@ -193,6 +206,13 @@ class Policy(nn.Module):
         hidden = self.backbone([trunk, fork], layout)
         logprobs = self.distribution(hidden[[5, 8]], Sampling()).logprobs
         return bool((logprobs - expected).abs().max() < _PROBE_TOLERANCE)
+
+
+def bar(logits: Tensor, ids: Ids) -> Tensor:
+    """Give these tokens the probability 0, in place."""
+    for id in ids:
+        logits[..., id].fill_(_NEVER)
+    return logits
 
 
 def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -1,12 +1,17 @@
-"""Two random Llamas that need no download: `tiny`, of about 1M parameters, and `micro`, of 0.2M."""
+"""Models with random weights, which need no download.
+
+`tiny` and `micro` are Llamas of about 1M and 0.2M parameters. `tiny-vision` is `micro` with a small
+vision tower, in the form of SmolVLM.
+"""
 
 from typing import Any
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
-from ragenv.config.resolve import MICRO, TINY
+from ragenv.config.resolve import MICRO, TINY, TINY_VISION
 
 # The usual range of the first weights suits far wider models. With these, a grid is learnt sooner.
 _SHAPES: dict[str, dict[str, Any]] = {
@@ -22,6 +27,17 @@ _CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+_IMAGE = "<image>"
+_IMAGE_TOKENS = [_IMAGE, "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+_IMAGE_SIDE, _PATCH_SIDE = 96, 16  # An image is scaled to this square, which has 36 patches.
+_TEMPLATE_WITH_IMAGES = (
+    "{% for message in messages %}{{ '<|im_start|>' ~ message.role ~ '\\n' }}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else '<image>' }}"
+    "{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
 # These words get a token each. Any other text is spelled in bytes.
 _WORDS = """
 a action actions an and answer assistant be box boxes cannot cell down every floor form four free
@@ -31,7 +47,7 @@ walking wall walls with you your # _ || </ ></ √
 """
 
 
-def tiny_tokenizer() -> PreTrainedTokenizerFast:
+def tiny_tokenizer(name: str = TINY) -> PreTrainedTokenizerFast:
     bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False)
     words = [
         bytewise.pre_tokenize_str(space + spelling)[0][0]
@@ -45,14 +61,49 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], ignore_merges=True))
     tokenizer.pre_tokenizer = bytewise
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([_END, _START])
+    sees = name == TINY_VISION
+    tokenizer.add_special_tokens([_END, _START, *(_IMAGE_TOKENS if sees else ())])
+    template = _TEMPLATE_WITH_IMAGES if sees else _CHAT_TEMPLATE
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
+        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=template
     )
 
 
-def tiny_config(name: str = TINY) -> LlamaConfig:
-    tokenizer = tiny_tokenizer()
+def tiny_config(name: str = TINY) -> Any:
+    tokenizer = tiny_tokenizer(name)
+    if name != TINY_VISION:
+        return _llama_config(tokenizer, _SHAPES[name])
+    return transformers.AutoConfig.for_model(
+        "idefics3",
+        architectures=["Idefics3ForConditionalGeneration"],
+        text_config=_llama_config(tokenizer, _SHAPES[MICRO]).to_dict(),
+        vision_config={
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 4,
+            "image_size": _IMAGE_SIDE,
+            "patch_size": _PATCH_SIDE,
+            "is_pretrained": False,
+        },
+        image_token_id=tokenizer.convert_tokens_to_ids(_IMAGE),
+        pad_token_id=None,
+        scale_factor=1,
+    )
+
+
+def tiny_image_processor(options: dict[str, Any]) -> Any:
+    own: dict[str, Any] = {
+        "do_image_splitting": False,
+        "do_resize": False,
+        "image_mean": 0.5,
+        "image_std": 0.5,
+    }
+    size = {"max_image_size": {"longest_edge": _IMAGE_SIDE}}
+    return transformers.Idefics3ImageProcessorPil(**own | size | options)
+
+
+def _llama_config(tokenizer: PreTrainedTokenizerFast, shape: dict[str, Any]) -> LlamaConfig:
     return LlamaConfig(
         architectures=[LlamaForCausalLM.__name__],
         vocab_size=len(tokenizer),
@@ -64,11 +115,13 @@ def tiny_config(name: str = TINY) -> LlamaConfig:
         rope_parameters={"rope_type": "default", "rope_theta": 100.0},
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
-        **_SHAPES[name],
+        **shape,
     )
 
 
-def tiny_model(seed: int, name: str = TINY) -> LlamaForCausalLM:
+def tiny_model(seed: int, name: str = TINY) -> PreTrainedModel:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        if name == TINY_VISION:
+            return transformers.Idefics3ForConditionalGeneration(tiny_config(name))
         return LlamaForCausalLM(tiny_config(name))

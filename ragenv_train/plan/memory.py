@@ -7,7 +7,7 @@ from torch import nn
 
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.learner.logprobs import LOGITS_PER_CHUNK
-from ragenv_train.learner.networks import Networks, build_networks
+from ragenv_train.learner.networks import Networks, as_policy, build_networks
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.backbone import Backbone, layers_of
 from ragenv_train.models.loading import load_config, model_without_weights
@@ -41,7 +41,7 @@ class Shapes(NamedTuple):
     def of(cls, settings: RunSettings) -> Self:
         """The models' configs must be on this machine."""
         model = model_without_weights(settings.model.name, settings.model.subfolder)
-        policy = Policy(model, getattr(torch, settings.model.dtype), packed=False)
+        policy = as_policy(model, settings.model, packed=False)
         sampler, parameters = policy.sampling_copy(), model.num_parameters()
         with torch.device("meta") as meta:
             networks = build_networks(policy, settings, Ranks(meta))
@@ -130,7 +130,7 @@ def _saved_per_token(backbone: Backbone, settings: RunSettings) -> float:
 def _per_token_and_layer(backbone: Backbone, settings: RunSettings) -> float:
     chosen = getattr(backbone.model.config.get_text_config(), "num_experts_per_tok", None) or 1
     numbers = 0
-    for owner, name in matrices(backbone):
+    for owner, name in matrices(backbone.model):
         matrix = getattr(owner, name)
         if not (settings.lora.rank and matrix.requires_grad):  # An adapter adds little.
             numbers += sum(matrix.shape[-2:]) * (chosen if matrix.ndim == 3 else 1)

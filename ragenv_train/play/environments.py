@@ -18,6 +18,7 @@ from ragenv.rollout.progress import playing
 from ragenv.rollout.state_manager import Task
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.download import loading
+from ragenv_train.models.image_processor import load_image_tokens
 from ragenv_train.models.loading import context_limit, load_config, load_end_ids, load_tokenizer
 
 
@@ -90,6 +91,10 @@ def load_context(settings: RunSettings) -> tuple[Any, ContextManager]:
     end_ids = load_end_ids(name, subfolder)
     finds_choices = settings.loss.entropy_on == "actions" and settings.loss.entropy > 0
     context = ContextManager(
-        tokenizer, settings.context, end_ids=end_ids, finds_choices=finds_choices
+        tokenizer,
+        settings.context,
+        end_ids=end_ids,
+        finds_choices=finds_choices,
+        image_tokens=load_image_tokens(settings.model),
     )
     return tokenizer, context

@@ -16,12 +16,11 @@ from ragenv.evaluation.seen import Seen
 from ragenv.files.runs import PROMPT_FORMAT_FILE
 from ragenv.files.text import read_text, write_text
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.learner.networks import Networks, load_policy
+from ragenv_train.learner.networks import Networks, adapt, load_policy
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.learner.state import load_weights
 from ragenv_train.models.loading import load_model, load_tokenizer
-from ragenv_train.models.lora import add_adapter
-from ragenv_train.models.probe import probe_in_fp32, probe_plain_model
+from ragenv_train.models.probe import largest_gap, probe_in_fp32, probe_plain_model
 from ragenv_train.models.weights import plain_weights, unsharded
 from ragenv_train.run_folder.checkpoints import Checkpoint
 from ragenv_train.run_folder.model_files import write_model
@@ -37,7 +36,7 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     settings, ranks = checkpoint.settings(), Ranks(torch.device("cpu"))
     networks = Networks(load_policy(settings.model.updated({"dtype": "float32"}), settings.seed))
     if settings.lora.rank:
-        networks.adapter = add_adapter(networks.policy.model, settings.lora, settings.seed)
+        networks.adapter = adapt(networks.policy, settings)
     networks.policy.freeze(settings.actor.freeze_embeddings, settings.actor.frozen_layers)
     load_weights(networks, ranks, checkpoint.path, checkpoint.state.base_fingerprint)
     tokenizer = load_tokenizer(settings.model.name, settings.model.subfolder)
@@ -60,7 +59,7 @@ def pass_on_ownership(checkpoint: Checkpoint, exported: Path) -> None:
 def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
     """Write the merged weights to `folder`, and any adapter by itself to `folder/adapter`."""
     policy, adapter = networks.policy, networks.adapter
-    expected = probe_in_fp32(policy)
+    expected = probe_in_fp32(policy, with_image=True)
     # Every rank must take part in gathering the weights. Only the first keeps and writes them.
     adapter_weights = {
         name: unsharded(weight).cpu()
@@ -77,7 +76,12 @@ def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
         adapter.save_pretrained(
             folder / "adapter", state_dict=adapter_weights, save_embedding_layers=False
         )
-    gap = abs(probe_plain_model(load_model(str(folder), deferred=True)) - expected).max()
+    processor = policy.backbone.vision.processor if policy.backbone.vision else None
+    if processor:
+        processor.save(folder)
+    gap = largest_gap(
+        probe_plain_model(load_model(str(folder), deferred=True), processor), expected
+    )
     if not gap < _TOLERANCE:
         raise RunError(f"The model in {folder} differs from the trained one by {gap:.2g} nats.")
 

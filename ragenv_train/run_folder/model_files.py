@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ragenv.files.text import write_text
+from ragenv_train.models.families import auto_class
 from ragenv_train.models.weights import Weights, by_layer
 
 FILE_BYTES = 4 << 30
@@ -22,7 +23,7 @@ _SINGLE_FILE = "model.safetensors"
 def write_model(folder: Path, model: PreTrainedModel, weights: Weights) -> None:
     """Write a model that has the config of `model`, and these `weights`."""
     with torch.device("meta"):
-        plain = AutoModelForCausalLM.from_config(
+        plain = auto_class(model.config).from_config(
             copy.deepcopy(model.config), attn_implementation="eager", dtype=torch.float32
         )
     plain.generation_config = model.generation_config

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ragenv.chat.message import Ids
+from ragenv.chat.message import Ids, PlacedImages
 from ragenv.errors import RunError
 from ragenv.rollout import Reply, Request
 from ragenv.rollout.groups import members_by_group
@@ -145,14 +145,13 @@ class BatchingEngine(ABC):
 
     def _admit(self, jobs: list[Job]) -> None:
         """Move waiting jobs to `jobs`."""
-        cursors: dict[Ids, Cursor] = {}
+        cursors: dict[tuple[Ids, PlacedImages], Cursor] = {}
         while self._waiting and len(jobs) < self._max_replies:
             job = self._waiting.popleft()
             if job.future.done():  # Its caller was cancelled.
                 continue
-            ids, keys = job.request.prompt_ids, job.request.prompt_keys
-            prompt = keys or ids
-            job.cursor = cursors.get(prompt) or cursors.setdefault(prompt, Cursor(ids, keys))
+            prompt = (job.request.prompt_ids, job.request.images)
+            job.cursor = cursors.get(prompt) or cursors.setdefault(prompt, Cursor(*prompt))
             jobs.append(job)
             if job.most_tokens > self._cache_tokens:
                 self._resize_cache(job.most_tokens, jobs)

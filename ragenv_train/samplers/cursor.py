@@ -7,15 +7,17 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from ragenv_train.models.layout import shared_length
+from ragenv.chat.message import PlacedImages
+from ragenv_train.models.layout import prefix_keys, shared_length
 
 
 class Cursor:
     """A growing sequence, `ids[:length]`, whose first `computed` tokens are in the cache."""
 
-    def __init__(self, prompt: Sequence[int], keys: Sequence[int] | None = None) -> None:
+    def __init__(self, prompt: Sequence[int], images: PlacedImages = ()) -> None:
         self.ids = np.fromiter(prompt, np.int64, len(prompt))
-        self.keys = self.ids if keys is None else np.fromiter(keys, np.int64, len(prompt))
+        self.images = images
+        self.keys = prefix_keys(self.ids, images)
         """Sequences share a prefix as far as these are equal. A sampled token's key is its id."""
         self.length = len(prompt)
         self.computed = 0

@@ -2,7 +2,7 @@
 
 Nodes are numbered as they are added. After the sequences [5, 6, 7] and [5, 6, 8, 9] the tree, as
 (parent, key): node, is {(-1, 5): 0, (0, 6): 1, (1, 7): 2, (1, 8): 3, (3, 9): 4}. A token's key is its
-id, unless the request gives another.
+id, except at the start of an image: see `prefix_keys`.
 """
 
 import itertools
@@ -163,7 +163,9 @@ class PrefixCache:
         cursor.nodes[cursor.computed : cursor.length] = path
         cursor.computed = stop = cursor.length
         start = stop - (len(children) - known_nodes)
-        return Branch(cursor.ids[:stop], cursor.nodes[:stop], start) if start < stop else None
+        if start == stop:
+            return None
+        return Branch(cursor.ids[:stop], cursor.nodes[:stop], start, cursor.images)
 
     def _compute(self, branches: list[Branch], layout: TreeLayout) -> None:
         self._store.write("hidden", layout.first_node, self._backbone(branches, layout))
@@ -171,9 +173,9 @@ class PrefixCache:
 
 def _in_pieces(branches: list[Branch], size: int) -> Iterator[Branch]:
     """The same nodes in the same order, in branches that each compute at most `size` tokens."""
-    for ids, nodes, first in branches:
+    for ids, nodes, first, images in branches:
         for start in range(first, len(ids), size):
-            yield Branch(ids[: start + size], nodes[: start + size], start)
+            yield Branch(ids[: start + size], nodes[: start + size], start, images)
 
 
 def _lacks_one_token(cursor: Cursor) -> bool:

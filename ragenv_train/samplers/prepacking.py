@@ -17,10 +17,11 @@ class Prepacked:
     Outside it the model is unchanged, so a learner may share it. Make a new one for new weights.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, *modules: nn.Module) -> None:
         self._products = {
             layer: _Product(layer)
-            for layer in model.modules()
+            for module in modules
+            for layer in module.modules()
             if type(layer) is nn.Linear and _is_worth_packing(layer.weight)
         }
 

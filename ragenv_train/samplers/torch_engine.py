@@ -31,7 +31,8 @@ class TorchEngine(BatchingEngine):
         self._clear_cache()
 
     def _clear_cache(self) -> None:
-        self._prepacked = Prepacked(self._policy)
+        # A vision tower is left as it is, so that its features are the same for the learner.
+        self._prepacked = Prepacked(self._policy.backbone.model, self._policy.output_layer)
         self._cache = self._new_cache()
 
     def _new_cache(self) -> Cache:

@@ -24,7 +24,7 @@ from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.scripts import TokenPlayer, oracle, transcribe
 from ragenv.rollout.state_manager import name_by_seed
-from ragenv.rollout.storage import from_record
+from ragenv.rollout.storage import RecordReader
 from ragenv.runtime.threads import run_async
 from ragenv.splits import TEST_SEEDS
 from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, read_chat
@@ -122,7 +122,8 @@ class Demonstrations:
     def _from_file(self, rows: Sequence[TableRow]) -> list[Episode]:
         first = rows[0]
         if "turns" in first.values:
-            saved = [from_record(dict(row.values), row.place) for row in rows]
+            reader = RecordReader()
+            saved = [reader.episode(dict(row.values), row.place) for row in rows]
             won = [episode for episode in saved if episode.success]
             self._left_out["a lost episode"] += len(saved) - len(won)
             replays = list(map(self._saved_episode, self._first(won)))

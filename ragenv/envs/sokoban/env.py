@@ -5,19 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ragenv.config.validation import Unless
-from ragenv.core import StepResult
-from ragenv.envs import coordinates
+from ragenv.core import Observation, StepResult
+from ragenv.envs import coordinates, tiles
 from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.envs.sokoban import views
 from ragenv.envs.sokoban.board import DIRECTIONS, Board
 from ragenv.envs.sokoban.generator import BoardGenerator, generated
 from ragenv.envs.sokoban.levels import read_levels
 from ragenv.envs.sokoban.search import solve
+from ragenv.images import Pixels
+from ragenv.spaces import image_space
 from ragenv.splits import Split
 from ragenv.tasks.task_sets import Files, from_files
 
@@ -42,10 +42,12 @@ class SokobanOptions(EnvOptions):
     """Boards are read from this level file instead of being generated. Each split may have its own."""
     max_steps: PositiveInt = 100
     """An episode is truncated after this many steps."""
-    observation: Literal["grid", "compact", "words", "coordinates", "coordinates_and_grid"] = "grid"
+    observation: Literal[
+        "grid", "compact", "words", "coordinates", "coordinates_and_grid", "image"
+    ] = "grid"
     """`grid` shows the board with spaces between the cells, `compact` shows it without them, and
     `words` describes it. `coordinates` lists where everything is, and `coordinates_and_grid` adds
-    the compact grid."""
+    the compact grid. `image` shows a picture of the board and no text."""
     symbols: str = views.DEFAULT_SYMBOLS
     """These seven characters stand for a wall, floor, a target, a box on a target, a box, the
     player, and the player on a target."""
@@ -81,7 +83,9 @@ class SokobanEnv(TaskEnv[Board]):
         gap = "" if settings.observation == "compact" else " "
         self._grid = functools.partial(views.as_grid, settings.symbols, gap)
         self._in_words = settings.observation == "words"
-        self._view: Callable[[Board], str] = views.in_words if self._in_words else self._grid
+        self._view: Callable[[Board], Observation] = (
+            views.in_words if self._in_words else self._grid
+        )
         self.instructions = views.grid_instructions(settings.symbols)
         if self._in_words:
             self.instructions = views.words_instructions(settings.num_boxes)
@@ -91,6 +95,11 @@ class SokobanEnv(TaskEnv[Board]):
         elif settings.observation == "coordinates_and_grid":
             self._view = functools.partial(views.in_coordinates_and_grid, settings.symbols)
             self.instructions += f"\n{coordinates.LEGEND}"
+        elif settings.observation == "image":
+            self._view = _in_an_image
+            self.instructions = f"{views.RULES}\n{views.IMAGE_LEGEND}"
+            shape = (settings.size[0] * tiles.TILE, settings.size[1] * tiles.TILE)
+            self.observation_space = image_space(None if settings.levels else shape)
         if settings.levels:
             self.tasks = from_files(settings.levels, split, lambda name: read_levels(Path(name)))
         else:
@@ -100,7 +109,7 @@ class SokobanEnv(TaskEnv[Board]):
             generator = BoardGenerator(height, width, settings.num_boxes, shortest, longest)
             self.tasks = generated(generator, split)
 
-    def begin(self, task: Board) -> str:
+    def begin(self, task: Board) -> Observation:
         self.board = task
         if self._in_words:
             self.instructions = views.words_instructions(task.boxes.bit_count())
@@ -113,11 +122,11 @@ class SokobanEnv(TaskEnv[Board]):
         info = {"success": solved, "valid": valid, "effective": moved}
         return self._view(self.board), reward, solved, False, info
 
-    def render(self) -> str | NDArray[np.uint8] | None:
+    def render(self) -> str | Pixels | None:
         if self.render_mode is None:
             return None
-        board = self.board
-        return views.as_image(board) if self.render_mode == "rgb_array" else self._grid(board)
+        is_image = self.render_mode == "rgb_array"
+        return tiles.draw(self.picture) if is_image else self._grid(self.board)
 
     def solve(self) -> list[str] | None:
         """A shortest win; None if there is none, or after `search.SOLVE_BUDGET` box layouts."""
@@ -126,6 +135,10 @@ class SokobanEnv(TaskEnv[Board]):
     @property
     def picture(self) -> str:  # type: ignore[override]
         return views.picture(self.board)
+
+
+def _in_an_image(board: Board) -> Observation:
+    return {"text": "", "image": tiles.draw(views.picture(board))}
 
 
 @functools.lru_cache(maxsize=4096)  # The episodes of a group keep meeting the same positions.

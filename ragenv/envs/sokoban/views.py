@@ -1,9 +1,6 @@
-"""A board as text or as an image, and the instructions that explain the text."""
+"""A board as text, and the instructions that explain the text."""
 
 import functools
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ragenv.envs.coordinates import as_coordinates
 from ragenv.envs.sokoban.board import DIRECTIONS, NOTATION, Board, cells
@@ -14,7 +11,10 @@ RULES = (
     "This is Sokoban. Push every box onto a target. Walking into a box pushes it one cell, "
     "if that cell is free. Boxes cannot be pulled."
 )
-TILE = 16
+IMAGE_LEGEND = (
+    "In the picture you are the blue disc. Boxes are brown, or green once they are on a target. "
+    "Targets have a red frame, and walls are dark."
+)
 
 _KINDS = {"Walls": "#", "Targets": ".*+", "Boxes": "$*", "You": "@+"}
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
@@ -88,25 +88,3 @@ def _offset(board: Board, origin: int, cell: int) -> str:
 
 def _in_letters(number: int) -> str:
     return _NUMBERS[number] if number < len(_NUMBERS) else str(number)
-
-
-def as_image(board: Board) -> NDArray[np.uint8]:
-    """An RGB image of shape [height * TILE, width * TILE, 3]."""
-    return np.vstack([np.hstack([_tile(symbol) for symbol in row]) for row in board.rows()])
-
-
-@functools.cache
-def _tile(symbol: str) -> NDArray[np.uint8]:
-    y, x = np.abs(np.indices((TILE, TILE)) - (TILE - 1) / 2)
-    square = np.maximum(x, y)
-    tile = np.full((TILE, TILE, 3), (236, 232, 222), dtype=np.uint8)
-    if symbol == "#":
-        tile[:] = (62, 66, 78)
-        tile[square < 7] = (84, 90, 104)
-    if symbol in ".+*":
-        tile[(square > 6) | (x + y < 3)] = (208, 62, 62)
-    if symbol in "$*":
-        tile[square < 6] = (72, 158, 92) if symbol == "*" else (202, 146, 62)
-    if symbol in "@+":
-        tile[np.hypot(x, y) < 5] = (52, 110, 206)
-    return tile

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ragenv.config.validation import Settings
-from ragenv.core import StepResult
+from ragenv.core import Observation, StepResult
 from ragenv.envs.base import TaskEnv
 from ragenv.envs.textarena.games import GameSpec, find_game
 from ragenv.envs.textarena.match import MOVE_LIST, Match
@@ -71,7 +71,7 @@ class TextArenaEnv(TaskEnv[SeededTask]):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
+    ) -> tuple[Observation, dict[str, Any]]:
         given = options or {}
         self._shared: dict[str, Match] | None = given.get("shared")
         self._seed = seed

@@ -12,7 +12,7 @@ from ragenv.evaluation.report.caching import cached_until_changed
 from ragenv.files.runs import VOCABULARY_FILE
 from ragenv.files.text import read_text
 from ragenv.rollout import Episode, Stop, Summary, Turn
-from ragenv.rollout.storage import from_record
+from ragenv.rollout.storage import RecordReader
 
 MAX_BATCHES = 8
 MAX_EPISODES = 32
@@ -61,7 +61,8 @@ def _stored_batch(path: Path, size: int) -> dict[str, Any]:
     kind, _, step = path.stem.partition("-")
     with path.open("rb") as file:
         lines = [line for line in file if line.endswith(b"\n")]
-    episodes = (from_record(line, str(path)) for line in lines[:MAX_EPISODES])
+    reader = RecordReader()
+    episodes = (reader.episode(line, str(path)) for line in lines[:MAX_EPISODES])
     vocabulary = _vocabulary(path.parent)
     return {
         "label": f"Step {int(step)}, {_KINDS[kind]}",

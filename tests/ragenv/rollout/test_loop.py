@@ -51,7 +51,7 @@ def test_a_failing_sampler_is_not_taken_for_an_outage(tokenizer):
 
 
 def test_observations_must_be_text(tokenizer):
-    with pytest.raises(UsageError, match="text observations, not int"):
+    with pytest.raises(UsageError, match=r"must be text, or a dict .* not int"):
         run(tokenizer, GO, scripted_env(observations=[3]))
 
 
@@ -76,8 +76,8 @@ def test_episodes_round_trip(tokenizer, tmp_path):
     path.write_text(text[:-20])
     with pytest.raises(UsageError, match="line 2 is not an episode"):
         read_episodes(path)
-    path.write_text(text.replace('"format_version":1', '"format_version":2'))
-    with pytest.raises(UsageError, match="line 1 has format version 2"):
+    path.write_text(text.replace('"format_version":2', '"format_version":3'))
+    with pytest.raises(UsageError, match="line 1 has format version 3"):
         read_episodes(path)
 
 

@@ -3,8 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ragenv.chat.message import PlacedImage
 from ragenv_train.learner.packing import pack
 from tests.models import make_batch, make_row, random_rows
+from tests.pictures import noise
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -16,7 +18,9 @@ def test_each_token_is_scored_once_from_its_own_prefix(seed, budget):
     assert sorted(token for micro in micros for token in micro.tokens) == list(range(len(batch)))
     for micro in micros:
         prefixes = [
-            tuple(ids[: n + 1]) for ids, _, start in micro.branches for n in range(start, len(ids))
+            tuple(ids[: n + 1])
+            for ids, _, start, _ in micro.branches
+            for n in range(start, len(ids))
         ]
         assert len(set(prefixes)) == len(prefixes) == micro.size
         assert micro.size <= budget or len(micro.branches) == 1
@@ -24,18 +28,18 @@ def test_each_token_is_scored_once_from_its_own_prefix(seed, budget):
             assert prefixes[node] == tuple(rows[batch.row_N[token]].ids[: batch.position_N[token]])
 
 
-@pytest.mark.parametrize(("other_key", "size"), [(7, 5), (-1, 8)])
-def test_equal_ids_share_nothing_past_a_difference_in_their_keys(other_key, size):
-    ids = [5, 6, 7, 8, 9, 2]
+@pytest.mark.parametrize(("other_seed", "size"), [(0, 5), (1, 8)])
+def test_equal_ids_share_nothing_from_where_their_images_differ(other_seed, size):
+    ids = [5, 6, 7, 7, 9, 2]
     rows = [
-        replace(make_row(episode, ids, [0] * 5 + [1]), keys=np.array([5, 6, key, 8, 9, 2]))
-        for episode, key in enumerate([7, other_key, other_key])
+        replace(make_row(episode, ids, [0] * 5 + [1]), images=(PlacedImage(noise(seed), 2, 4),))
+        for episode, seed in enumerate([0, other_seed, other_seed])
     ]
     [micro] = pack(make_batch(rows), np.arange(3), 100, shared=True)
     assert micro.size == size
     assert all(branch.ids.tolist() == ids[:-1] for branch in micro.branches)
     first, second, third = micro.nodes[np.argsort(micro.tokens)]
-    assert second == third and (first == second) == (other_key == 7)
+    assert second == third and (first == second) == (other_seed == 0)
 
 
 def test_plain_rows_are_charged_in_full():

@@ -66,28 +66,6 @@ def assert_plain_logprobs(model, turns):
         assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("together", [False, True])
-def test_equal_ids_share_nothing_past_a_difference_in_their_keys(together):
-    policy, ids = small_policy(), tuple(range(2, 12))
-    engine, keys = TorchEngine(policy, str), (*ids[:4], -1, *ids[5:])
-    computed = []
-    policy.backbone.register_forward_hook(lambda _, given, states: computed.append(len(states)))
-    requests = [
-        Request(ids, 3, Sampling(0), 0, frozenset(), prompt_keys=each)
-        for each in (None, keys, keys)
-    ]
-
-    async def sample():
-        if together:
-            return await asyncio.gather(*map(engine.sample, requests))
-        return [await engine.sample(request) for request in requests]
-
-    plain, *keyed = asyncio.run(sample())
-    assert sum(computed) == 4 + 2 * (6 + 2)  # The last token of a reply is never computed.
-    for reply in keyed:
-        assert reply.ids == plain.ids and reply.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
-
-
 def ask(engine, count, prompt_length, reply_length):
     prompt = tuple(np.random.default_rng(0).integers(2, 99, prompt_length).tolist())
     requests = [Request(prompt, reply_length, Sampling(), n, frozenset()) for n in range(count)]

@@ -1,0 +1,152 @@
+"""An image, as environments show it, models see it and episodes store it."""
+
+import base64
+import hashlib
+import io
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+from numpy.typing import NDArray
+from pydantic_core import core_schema
+
+from ragenv.errors import UsageError, first_line
+
+MAX_SIDE = 4096
+"""The most pixels in an image's width, and in its height."""
+MAX_BYTES = 32 << 20
+"""The most bytes in an image's file."""
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+Pixels = NDArray[np.uint8]
+
+
+class Image:
+    """RGB pixels that never change. Make one with `Image.of` or `Image.decode`.
+
+    Images with the same pixels are equal, and share their memory.
+    """
+
+    __slots__ = ("__weakref__", "id", "pixels")
+    id: str
+    """A hash of the pixels."""
+    pixels: Pixels
+    """A read-only array of shape [height, width, 3]."""
+
+    @staticmethod
+    def of(value: object) -> "Image":
+        """The image for an RGB array of bytes, or for one of Pillow's images."""
+        if isinstance(value, Image):
+            return value
+        if isinstance(value, PIL.Image.Image):
+            value = _as_displayed(value)
+        pixels = np.ascontiguousarray(_checked(value))
+        digest = hashlib.sha256(b"%d,%d," % pixels.shape[:2])
+        digest.update(pixels.data)
+        id = digest.hexdigest()[:16]
+        if (image := _alive.get(id)) is None:
+            image = _alive[id] = Image()
+            image.id, image.pixels = id, pixels.copy()  # An environment may reuse its array.
+            image.pixels.flags.writeable = False
+        return image
+
+    @staticmethod
+    def decode(data: bytes) -> "Image":
+        """The image in a file's bytes. Its size is checked before it is unpacked."""
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"The image's file is over the limit of {MAX_BYTES >> 20} MiB.")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
+                return Image.of(PIL.Image.open(io.BytesIO(data), formats=FORMATS))
+        except UsageError:
+            raise
+        except PIL.UnidentifiedImageError:
+            raise UsageError(
+                f"The image is in none of these formats: {', '.join(FORMATS)}."
+            ) from None
+        except PIL.Image.DecompressionBombError:
+            raise UsageError(f"The image is far over {MAX_SIDE} pixels a side.") from None
+        except (OSError, ValueError, SyntaxError) as error:  # Pillow raises each for damaged files.
+            raise UsageError(f"The image is damaged: {first_line(error)}") from error
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height."""
+        return self.pixels.shape[1], self.pixels.shape[0]
+
+    def to_pillow(self) -> PIL.Image.Image:
+        return PIL.Image.fromarray(self.pixels)
+
+    def to_base64(self) -> str:
+        """The image as a PNG file, in base64."""
+        file = io.BytesIO()
+        self.to_pillow().save(file, "PNG", compress_level=3)
+        return base64.b64encode(file.getvalue()).decode()
+
+    def __repr__(self) -> str:
+        return f"[image {self.id}]"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Image) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Image.of, (self.pixels,)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        """A record names an image by its id. Pydantic's `context` is a dict of the images by id."""
+        return core_schema.with_info_plain_validator_function(
+            lambda id, info: info.context[id],
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                lambda image, info: info.context.setdefault(image.id, image).id, info_arg=True
+            ),
+        )
+
+
+_alive: weakref.WeakValueDictionary[str, Image] = weakref.WeakValueDictionary()
+
+
+def with_image_names(text: str, images: Iterable[Image]) -> str:
+    """`text`, and then a line such as `[image 1f3a9c0b7d2e4a65]` for each image."""
+    return "\n".join(filter(None, [text, *map(repr, images)]))
+
+
+def _check_size(width: int, height: int) -> None:
+    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
+        raise UsageError(
+            f"An image may have 1 to {MAX_SIDE} pixels a side, and this one has {width} x {height}."
+        )
+
+
+def _checked(value: object) -> Pixels:
+    if not isinstance(value, np.ndarray):
+        found = type(value).__name__
+    elif value.dtype != np.uint8 or value.shape[2:] != (3,):
+        found = f"an array of {value.dtype} with the shape {value.shape}"
+    else:
+        _check_size(value.shape[1], value.shape[0])
+        return value
+    raise UsageError(
+        "An image must be an array of uint8 with the shape (height, width, 3), or one of Pillow's "
+        f"images, and not {found}."
+    )
+
+
+def _as_displayed(image: PIL.Image.Image) -> Pixels:
+    """The pixels that a viewer shows: a photo is upright, and what is transparent is white."""
+    _check_size(*image.size)
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow's conversion would clip all that is above 255.
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
