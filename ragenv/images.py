@@ -79,6 +79,10 @@ class Image:
         """The width and the height."""
         return self.pixels.shape[1], self.pixels.shape[0]
 
+    def blanked(self) -> "Image":
+        """A grey image of the same size."""
+        return Image.of(np.full_like(self.pixels, 128))
+
     def to_pillow(self) -> PIL.Image.Image:
         return PIL.Image.fromarray(self.pixels)
 

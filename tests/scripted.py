@@ -79,7 +79,11 @@ def run(tokenizer, sampler, env, *, context=None, reward=None, turn=None, seed=0
     if isinstance(sampler, list):
         sampler = ScriptedSampler(tokenizer, sampler)
     sampling = stream.pop("sampling", None)
-    keywords = {key: stream.pop(key) for key in ("end_ids", "finds_choices") if key in stream}
+    keywords = {
+        key: stream.pop(key)
+        for key in ("end_ids", "finds_choices", "image_tokens")
+        if key in stream
+    }
     contexts = ContextManager(
         tokenizer, ContextSettings(**context or {}), RewardSettings(**reward or {}), **keywords
     )

@@ -45,7 +45,7 @@ _USUAL_RECIPES = {
 _CONVERSATION_TURNS, _CONVERSATION_ACTIONS = 30, 60
 _KIND_OF_MODEL = {"gpu": "pretrained", "laptop": "small", "tiny": "random"}
 _VISION_MODELS = {
-    "pretrained": "Qwen/Qwen2.5-VL-3B-Instruct",
+    "pretrained": "Qwen/Qwen3-VL-2B-Instruct",
     "small": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "random": TINY_VISION,
 }

@@ -38,6 +38,8 @@ class EnvSettings(Settings):
     """Text for the prompt that replaces the environment's own instructions."""
     extra_instructions: str = ""
     """Text that is added to the prompt after the instructions."""
+    blank_images: bool = False
+    """Replace each image by a grey one of its size. Scoring a model so shows what it gains by looking."""
     threaded: bool | None = None
     """Run `reset` and `step` in threads, so that they hold up no other episode. By default this is
     on if the environment is `blocking`."""

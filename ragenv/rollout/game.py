@@ -39,6 +39,11 @@ def listed_spelling(action: str, listed: Sequence[str] | None) -> str | None:
     return next((name for name in listed if name.strip().casefold() == wanted), None)
 
 
+def _blanked(message: Message) -> Message:
+    parts = (part.blanked() if isinstance(part, Image) else part for part in message.parts)
+    return message._replace(parts=tuple(parts))
+
+
 class Game:
     """Plays an environment from `pool`: matches actions, keeps the budgets, and gives penalties.
 
@@ -111,6 +116,8 @@ class Game:
         self._draw()
         self.reference_answer = str(env.reference_answer or "")
         self.messages = tuple(map(read_message, env.messages or ()))
+        if self.settings.blank_images:
+            self.messages = tuple(map(_blanked, self.messages))
         own_instructions = "" if self.messages else self._text("instructions", env.instructions)
         self.instructions = self.settings.instructions_for(own_instructions)
         self.goal = self._text("goal", env.goal)
@@ -282,6 +289,8 @@ class Game:
         self._pool.has_been_observed = True
         if kept and len(text) > 2 * kept:
             text = text[:kept] + CUT_MARK + text[-kept:]
+        if self.settings.blank_images:
+            images = tuple(image.blanked() for image in images)
         self.text, self.images = text, images
         self.observation = with_image_names(text, images) if images else text
         listed = self.env.actions

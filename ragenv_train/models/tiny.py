@@ -4,7 +4,7 @@
 vision tower, in the form of SmolVLM.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -30,6 +30,9 @@ _CHAT_TEMPLATE = (
 _IMAGE = "<image>"
 _IMAGE_TOKENS = [_IMAGE, "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _IMAGE_SIDE, _PATCH_SIDE = 96, 16  # An image is scaled to this square, which has 36 patches.
+# A patch has 768 values that are much alike, so one step of Adam moves their weighted sum a long way.
+# Dividing the pixels by this lets the tower learn at the language model's learning rate.
+_PIXEL_SCALE = 16.0
 _TEMPLATE_WITH_IMAGES = (
     "{% for message in messages %}{{ '<|im_start|>' ~ message.role ~ '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
@@ -97,7 +100,7 @@ def tiny_image_processor(options: dict[str, Any]) -> Any:
         "do_image_splitting": False,
         "do_resize": False,
         "image_mean": 0.5,
-        "image_std": 0.5,
+        "image_std": _PIXEL_SCALE,
     }
     size = {"max_image_size": {"longest_edge": _IMAGE_SIDE}}
     return transformers.Idefics3ImageProcessorPil(**own | size | options)
@@ -122,6 +125,10 @@ def _llama_config(tokenizer: PreTrainedTokenizerFast, shape: dict[str, Any]) -> 
 def tiny_model(seed: int, name: str = TINY) -> PreTrainedModel:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if name == TINY_VISION:
-            return transformers.Idefics3ForConditionalGeneration(tiny_config(name))
-        return LlamaForCausalLM(tiny_config(name))
+        if name != TINY_VISION:
+            return LlamaForCausalLM(tiny_config(name))
+        model: Any = transformers.Idefics3ForConditionalGeneration(tiny_config(name))
+        # The small pixels need large weights, and the features should be about as large as embeddings.
+        torch.nn.init.normal_(model.model.vision_model.embeddings.patch_embedding.weight, std=0.6)
+        torch.nn.init.normal_(model.model.connector.modality_projection.proj.weight, std=0.02)
+        return cast(PreTrainedModel, model)
