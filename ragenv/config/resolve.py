@@ -92,8 +92,14 @@ def add_defaults(layers: Layers, profile: str, model: str | None = None) -> Laye
 
 
 def prefers_random_weights(layers: Layers) -> bool:
-    """Whether the task trains random weights where there is no GPU, and the user names no recipe."""
-    return section(merge([_task(layers), layers.user]), "recipe").get("without_gpu") == "random"
+    """Whether the task trains random weights where there is no GPU, and the user names no recipe.
+
+    One with images does, as a CPU takes seconds for each image in a pretrained model.
+    """
+    merged = merge([_task(layers), layers.user])
+    if isinstance(merged.get("recipe"), str):
+        return False
+    return section(merged, "recipe").get("without_gpu") == "random" or _shows_images(merged)
 
 
 def origin_of(prompt_format: Layer) -> str:

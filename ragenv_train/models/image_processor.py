@@ -95,15 +95,14 @@ class ImageProcessor:
     @functools.cached_property
     def options(self) -> dict[str, Any]:
         """The changes to the model's own processor. A model that ragenv wrote has them already."""
-        if self._options or self._name == TINY_VISION:
-            return self._options
-        if find_prompt_format(self._name, self._subfolder):
-            return {}
+        given = self._options
+        if self._name == TINY_VISION or find_prompt_format(self._name, self._subfolder):
+            return given
         if not self.has_grid:
-            return _ONE_TILE
+            return given if given.get("do_image_splitting") else _ONE_TILE | given
         vision = self._config.vision_config
-        token_side = vision.patch_size * vision.spatial_merge_size
-        return {"max_pixels": _MOST_QWEN_TOKENS * token_side**2}
+        most_pixels = _MOST_QWEN_TOKENS * (vision.patch_size * vision.spatial_merge_size) ** 2
+        return given if "size" in given else {"max_pixels": most_pixels} | given
 
     @functools.cached_property
     def _processor(self) -> Any:
@@ -130,8 +129,13 @@ class ImageProcessor:
 
     @property
     def _tokens_per_tile(self) -> int:
-        vision = self._config.vision_config
-        return int((vision.image_size // vision.patch_size // self._config.scale_factor) ** 2)
+        tile_side = self._processor.max_image_size["longest_edge"]
+        token_side = self._config.vision_config.patch_size * self._config.scale_factor
+        if tile_side % token_side:
+            raise UsageError(
+                f"model.image_processor.max_image_size must be a multiple of {token_side} pixels."
+            )
+        return int((tile_side // token_side) ** 2)
 
     def _process(self, image: Image, **more: Any) -> dict[str, Tensor]:
         processor = self._processor

@@ -24,6 +24,7 @@ FREE_REPLIES = [
     ("given", "has_gpu", "model"),
     [
         ("env=sokoban", False, "tiny-vision"),
+        ("env=frozen_lake", False, "tiny-vision"),
         ("env=sokoban profile=laptop", False, "HuggingFaceTB/SmolVLM-256M-Instruct"),
         ("env=sokoban", True, "Qwen/Qwen3-VL-2B-Instruct"),
         ("env=sokoban recipe=grid_ppo", True, "tiny-vision"),

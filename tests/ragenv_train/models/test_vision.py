@@ -192,7 +192,7 @@ def test_a_model_that_reads_images_in_another_way_is_refused(saved, monkeypatch)
         load(saved("qwen2_vl"))
 
 
-@pytest.mark.parametrize("options", [{}, TILES])
+@pytest.mark.parametrize("options", [{}, TILES, {"max_image_size": {"longest_edge": 16}}])
 def test_a_prompt_has_the_ids_that_the_saved_processor_gives(saved, tmp_path, options):
     name = saved("idefics3")
     tokens = load_image_tokens(ModelSettings(name=name, image_processor=options))
@@ -215,7 +215,7 @@ def test_a_prompt_has_the_ids_that_the_saved_processor_gives(saved, tmp_path, op
         return_dict=True,
     )
     assert list(prompt.ids) == expected["input_ids"][0]
-    assert (prompt.images[0].stop - prompt.images[0].start > 7) == bool(options)
+    assert (prompt.images[0].stop - prompt.images[0].start > 7) == (options == TILES)
 
 
 def test_qwen_s_large_images_are_scaled_down_and_its_refusals_are_worded(saved):
