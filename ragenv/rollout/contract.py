@@ -57,10 +57,19 @@ def read_message(message: Mapping[str, Any]) -> Message:
     content = message["content"]
     if isinstance(content, str):
         return Message.of(message["role"], content)
-    parts = (
-        part["text"] if part["type"] == "text" else Image.of(part["image"]) for part in content
+    return Message(message["role"], tuple(map(_read_part, content)))
+
+
+def _read_part(part: object) -> str | Image:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image", "image": image}:
+            return Image.of(image)
+    raise UsageError(
+        "Each part of a message must be {'type': 'text', 'text': ...} or {'type': 'image', "
+        f"'image': ...}}, and not {part!r:.80}."
     )
-    return Message(message["role"], tuple(parts))
 
 
 def _checked_info(info: Any, method: str) -> Mapping[str, Any]:

@@ -54,6 +54,17 @@ def replies(out, step):
     return [[turn.reply.ids for turn in episode.turns] for episode in episodes]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("trains_tower", [True, False])
+def test_two_workers_see_the_images_that_one_process_sees(tmp_path, trains_tower):
+    recipe = [*PPO, "--env=sokoban", "options.observation=image", "turn.max_turns=3"]
+    recipe += [f"model.train_vision={trains_tower}", "update.micro_batch_tokens=400"]
+    on_ray(tmp_path / "two", "--workers", "2", *recipe, model="tiny-vision", steps=1)
+    assert train(tmp_path / "one", *recipe, model="tiny-vision", steps=1) == 0
+    torch.testing.assert_close(model(tmp_path / "two"), model(tmp_path / "one"), atol=1e-5, rtol=0)
+    assert metrics(tmp_path / "two")[1]["logprob_gap"] < 1e-5
+
+
 def test_two_workers_take_the_step_of_one_process(tmp_path):
     recipe = [*PPO, "val.before_training=false", "val.groups=1", "turn.max_turns=3"]
     on_ray(tmp_path / "two", "--workers", "2", *recipe, model="micro", steps=1)
