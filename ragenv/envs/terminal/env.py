@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from ragenv.chat.calls import CallError, is_call, read_call
+from ragenv.chat.calls import CallError, is_call, read_call, without_answer_mark
 from ragenv.config.validation import Names, Needs, Unless
 from ragenv.core import StepResult
 from ragenv.envs.base import EnvOptions, TaskEnv
@@ -84,7 +84,10 @@ class TerminalEnv(TaskEnv[TerminalTask]):
 
     def play(self, action: str) -> StepResult:
         try:
-            return self._call(action) if is_call(action) else self._result(self.grade())
+            if is_call(action):
+                return self._call(action)
+            # In the last turn, even a call ends the episode. It is invalid, so that stopping pays.
+            return self._result(self.grade(), is_valid=not is_call(without_answer_mark(action)))
         except Broken as error:
             return self._result(Score(0.0, False, {}), str(error))
         except Outage:
@@ -125,7 +128,12 @@ class TerminalEnv(TaskEnv[TerminalTask]):
         info |= {"valid": True, "effective": not result.failed}
         return result.text, 0.0, False, False, info
 
-    def _result(self, score: Score, cause: str = "") -> StepResult:
+    def _result(self, score: Score, cause: str = "", is_valid: bool = True) -> StepResult:
         text = cause or ("The tests pass." if score.success else "The tests fail.")
-        info = {"success": score.success, "valid": True, "effective": True, "metrics": score.parts}
+        info = {
+            "success": score.success,
+            "valid": is_valid,
+            "effective": True,
+            "metrics": score.parts,
+        }
         return text, score.value, True, False, info

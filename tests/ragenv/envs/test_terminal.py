@@ -14,7 +14,7 @@ import gymnasium as gym
 import pytest
 
 from ragenv import Outage, UsageError
-from ragenv.chat.calls import read_call, write_call
+from ragenv.chat.calls import ANSWER_MARK, read_call, write_call
 from ragenv.config import EnvSettings, TurnSettings
 from ragenv.envs.terminal.generated import TEMPLATES, files, generated_tasks, packages, repairs
 from ragenv.envs.terminal.tools import bash_call, edit_call
@@ -25,6 +25,7 @@ from ragenv.splits import SPLITS
 from ragenv.tasks.task_sets import Listed
 from ragenv.workspace.bubblewrap import Bubblewrap
 from ragenv.workspace.shell import Shell
+from tests.scripted import game_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
@@ -49,6 +50,13 @@ def play(env, task, actions):
     _, reward, terminated, _, info = env.step("Done.")
     assert terminated and info["success"] == (reward == 1)
     return reward
+
+
+@pytest.mark.parametrize(("last", "reward"), [("Done.", 1), (ANSWER_MARK + bash_call("ls"), 0.9)])
+def test_a_call_in_the_last_turn_runs_the_tests_and_costs_the_format_penalty(last, reward):
+    game = game_of("ragenv/Terminal-v0")
+    game.reset(0)
+    assert sum(map(game.act, [*game.solve()[:-1], last])) == pytest.approx(reward) and game.success
 
 
 @pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 12), marks=pytest.mark.slow)])
