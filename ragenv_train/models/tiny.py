@@ -101,9 +101,9 @@ def tiny_image_processor(options: dict[str, Any]) -> Any:
         "do_resize": False,
         "image_mean": 0.5,
         "image_std": _PIXEL_SCALE,
+        "max_image_size": {"longest_edge": _IMAGE_SIDE},
     }
-    size = {"max_image_size": {"longest_edge": _IMAGE_SIDE}}
-    return transformers.Idefics3ImageProcessorPil(**own | size | options)
+    return transformers.Idefics3ImageProcessorPil(**own | options)
 
 
 def _llama_config(tokenizer: PreTrainedTokenizerFast, shape: dict[str, Any]) -> LlamaConfig:
