@@ -74,6 +74,17 @@ class Image:
         except (OSError, ValueError, SyntaxError) as error:  # Pillow raises each for damaged files.
             raise UsageError(f"The image is damaged: {first_line(error)}") from error
 
+    @staticmethod
+    def from_base64(text: str) -> "Image":
+        """The image in a file's base64, which may be in a `data:` URL and have line breaks."""
+        if text[:5].lower() == "data:":
+            text = text.partition(",")[2]
+        try:
+            data = base64.b64decode("".join(text.split()), validate=True)
+        except ValueError as error:
+            raise UsageError(f"The image's data is not base64: {error}.") from None
+        return Image.decode(data)
+
     @property
     def size(self) -> tuple[int, int]:
         """The width and the height."""
@@ -116,6 +127,13 @@ class Image:
 
 
 _alive: weakref.WeakValueDictionary[str, Image] = weakref.WeakValueDictionary()
+
+
+def data_url(image: PIL.Image.Image, kind: str, **options: Any) -> str:
+    """A `data:` URL that holds the image as a `png` or `jpeg` file. `options` are Pillow's."""
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def with_image_names(text: str, images: Iterable[Image]) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from ragenv.chat import fences
 from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.dialects import AnswerTags, BareLine, CodeFences, Dialect, FunctionCalls
-from ragenv.chat.message import Message
+from ragenv.chat.image_tokens import IMAGE_MARK, with_marks
+from ragenv.chat.message import ChatRefused, Message
 from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
@@ -114,6 +115,27 @@ class ChatFormat:
         if self.settings.think:
             lines.append(f"First reason between {THINK} and {END_THINK}.")
         return "\n".join(lines)
+
+
+def keeping_images(
+    lay_out: Callable[[Sequence[Message]], Sequence[Message]], messages: Sequence[Message]
+) -> Sequence[Message]:
+    """`lay_out(messages)`, with each image in its place. A layout itself handles only text."""
+    images = [image for message in messages for image in message.images]
+    if not images:
+        return lay_out(messages)
+    laid_out = lay_out(list(map(with_marks, messages)))
+    shown = (message.text for message in laid_out if message.role in ("user", "tool"))
+    if sum(text.count(IMAGE_MARK) for text in shown) != len(images):
+        raise ChatRefused("An image must be in a message of the user or of a tool.")
+    remaining, chat = iter(images), []
+    for message in laid_out:
+        if message.role in ("user", "tool"):
+            first, *later = message.text.split(IMAGE_MARK)
+            rest = (part for text in later for part in (next(remaining), text))
+            message = Message(message.role, (first, *rest))
+        chat.append(message)
+    return chat
 
 
 def results_in_tags(results: Sequence[str]) -> str:

@@ -1,11 +1,19 @@
 """Messages in the form of OpenAI's Chat Completions, for chat templates, APIs and reward functions."""
 
+import itertools
 import json
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from ragenv.chat import calls
-from ragenv.chat.message import Message
+from ragenv.chat.message import Content, Message
+from ragenv.images import Image, data_url
+
+_LARGEST_PNG = 1 << 20  # In characters. Some providers take 5 MB for an image.
+_JPEG_QUALITY = 90
+
+_data_urls: weakref.WeakKeyDictionary[Image, str] = weakref.WeakKeyDictionary()
 
 
 def as_openai(messages: Sequence[Message], arguments_as_text: bool = True) -> list[dict[str, Any]]:
@@ -13,7 +21,7 @@ def as_openai(messages: Sequence[Message], arguments_as_text: bool = True) -> li
     chat = []
     unanswered: list[dict[str, Any] | None] = []
     for index, message in enumerate(messages):
-        entry: dict[str, Any] = {"role": message.role, "content": message.text}
+        entry: dict[str, Any] = {"role": message.role, "content": as_content(message.content)}
         if message.calls:
             # Some servers insist on an id of nine letters or digits.
             unanswered = [
@@ -26,6 +34,54 @@ def as_openai(messages: Sequence[Message], arguments_as_text: bool = True) -> li
             entry |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         chat.append(entry)
     return chat
+
+
+def as_content(content: Content) -> str | list[dict[str, Any]]:
+    """A message's content: its text, or a list of parts if it has images."""
+    texts = [part for part in content if isinstance(part, str)]
+    if len(texts) == len(content):
+        return "".join(texts)
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": _url_of(part)}}
+        for part in content
+        if isinstance(part, Image) or part.strip()  # Some providers refuse a blank text.
+    ]
+
+
+def with_images_after_results(messages: Sequence[Message]) -> list[Message]:
+    """In OpenAI's API a tool's result is only text. So a user's message after the results shows
+    their images, and each leaves a number in its place."""
+    chat: list[Message] = []
+    for is_result, run in itertools.groupby(messages, key=lambda each: each.role == "tool"):
+        if not is_result:
+            chat += run
+            continue
+        moved: list[str | Image] = []
+        for result in run:
+            text = ""
+            for part in result.content:
+                if isinstance(part, Image):
+                    number = len(moved) // 2 + 1
+                    moved += [f"Image {number} from the tool:", part]
+                    text += f"[Image {number} is in the next message.]"
+                else:
+                    text += part
+            chat.append(Message.of("tool", text))
+        if moved:
+            chat.append(Message("user", tuple(moved)))
+    return chat
+
+
+def _url_of(image: Image) -> str:
+    """A PNG file, or for a large photo a JPEG file. Each later turn sends it again, so it is kept."""
+    if image not in _data_urls:
+        url = data_url(image.to_pillow(), "png", compress_level=3)
+        if len(url) > _LARGEST_PNG:
+            url = min(url, data_url(image.to_pillow(), "jpeg", quality=_JPEG_QUALITY), key=len)
+        _data_urls[image] = url
+    return _data_urls[image]
 
 
 def _tool_call(action: str, call_id: str, arguments_as_text: bool) -> dict[str, Any] | None:
