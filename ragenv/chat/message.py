@@ -59,6 +59,11 @@ class Message(NamedTuple):
     def calls(self) -> tuple[str, ...]:
         return tuple([part.action for part in self.parts if isinstance(part, Call)])
 
+    def blanked(self) -> "Message":
+        """The message with a grey image in the place of each of its own."""
+        parts = (part.blanked() if isinstance(part, Image) else part for part in self.parts)
+        return self._replace(parts=tuple(parts))
+
 
 def as_lines(pieces: Iterable[str | Image | Content]) -> Content:
     """The pieces with a line break between each two. The result starts with a text, which may be empty.

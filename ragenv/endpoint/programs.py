@@ -1,6 +1,7 @@
 """Runs an agent that is a program, once for each episode."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -34,7 +35,7 @@ class ProgramAgent:
     ) -> "_RunningProgram":
         """A program makes its own client, so `max_connections` cannot bind it."""
         bypass_proxies_for_loopback()
-        line = json.dumps(attempt.task, default=str) + "\n"
+        line = json.dumps(attempt.task, default=_as_json) + "\n"
         return _RunningProgram(self._words, line.encode(), _variables(url, key))
 
 
@@ -111,6 +112,11 @@ class _RunningProgram(asyncio.SubprocessProtocol):
 
     def _lines(self, fd: int) -> list[str]:
         return self._output[fd].decode(errors="replace").strip().splitlines()
+
+
+def _as_json(value: object) -> str:
+    """A cell that JSON has no type for. Bytes, such as an image's in Parquet, become base64."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _variables(url: str, key: str) -> dict[str, str]:

@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ragenv.chat.calls import tool_names
-from ragenv.chat.message import NO_PROMPT, Chat, ChatRefused, ContextFull, Earlier, Message
+from ragenv.chat.message import NO_PROMPT, Chat, ChatRefused, Content, ContextFull, Earlier, Message
 from ragenv.endpoint.replies import ChatReply, LimitReached, Refusal, read_reply
 from ragenv.rollout.episode import Ending, Outcome, Turn, stored_prompt
 from ragenv.rollout.instance import Instance
 from ragenv.rollout.model import Completion, Model
 from ragenv.splits import task_id
 
-_Comparable = tuple[str, str, list[Any]]
+_Comparable = tuple[str, Content, list[Any]]
 
 
 @dataclass
@@ -123,6 +123,8 @@ class Recording:
             raise LimitReached(Ending.TURN_LIMIT, message)
 
     async def _record(self, chat: Chat) -> ChatReply:
+        if self._instance.game.settings.blank_images:
+            chat = chat._replace(messages=tuple(map(Message.blanked, chat.messages)))
         new_messages = chat.messages
         if parent := self._parent(chat):
             new_messages = chat.messages[len(parent.history) :]
@@ -201,13 +203,14 @@ class Recording:
         text = chat.prefill + completion.text
         call_starts = completion.call_starts[: len(reply.calls)]
         record = (observation, prompt, completion.reply, text, outcome, call_starts)
-        return Turn(*record, choices=completion.choices)
+        images = tuple([image for message in new_messages for image in message.images])
+        return Turn(*record, choices=completion.choices, images=images)
 
 
 def _comparable(message: Message) -> _Comparable:
     """Clients trim a reply's text, and write its calls' JSON anew."""
-    text = message.text.strip() if message.role == "assistant" else message.text
-    return message.role, text, list(map(json.loads, message.calls))
+    content = (message.text.strip(),) if message.role == "assistant" else message.content
+    return message.role, content, list(map(json.loads, message.calls))
 
 
 def _note_results(parent: _Call, new_messages: Sequence[Message]) -> None:
@@ -215,7 +218,7 @@ def _note_results(parent: _Call, new_messages: Sequence[Message]) -> None:
     if parent.is_continued:
         return
     parent.is_continued = True
-    results = tuple(message.text for message in new_messages if message.role == "tool")
+    results = tuple(message.transcript for message in new_messages if message.role == "tool")
     outcome = dataclasses.replace(
         parent.turn.outcome, results=results[: len(parent.turn.call_starts)]
     )
@@ -223,4 +226,4 @@ def _note_results(parent: _Call, new_messages: Sequence[Message]) -> None:
 
 
 def _as_text(message: Message) -> str:
-    return f"{message.role}: " + "\n".join(filter(None, [message.text, *message.calls]))
+    return f"{message.role}: " + "\n".join(filter(None, [message.transcript, *message.calls]))

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,6 +12,21 @@ from ragenv.endpoint.recording import Recording
 from ragenv.endpoint.replies import Refusal
 
 T = TypeVar("T")
+
+_LARGE_BYTES = 1 << 20
+# With one thread, the episodes of a group that send the same image at once have it decoded once.
+_slow_reader = ThreadPoolExecutor(1, thread_name_prefix="ragenv-requests")
+
+
+async def parse(api: type[ApiRequest], body: bytes) -> tuple[ApiRequest, bytes]:
+    """The request and a hash of it. One that is large or may hold images is read in a thread."""
+
+    def read() -> tuple[ApiRequest, bytes]:
+        return api.parse(body), hashlib.sha256(body).digest()
+
+    if len(body) > _LARGE_BYTES or b"base64" in body:
+        return await asyncio.wrap_future(_slow_reader.submit(read))
+    return read()
 
 
 @dataclass
@@ -31,10 +47,10 @@ class EpisodeRequests:
         self._stored: dict[str, ChatBuilder] = {}
 
     def send(
-        self, request: ApiRequest, body: bytes, idempotency_key: str | None, is_retry: bool
+        self, request: ApiRequest, body_hash: bytes, idempotency_key: str | None, is_retry: bool
     ) -> Sent:
         """Ask the model, unless this repeats a request whose answer the client never got."""
-        digest = (type(request), hashlib.blake2b(body).digest(), idempotency_key)
+        digest = (type(request), body_hash, idempotency_key)
         self._sent = [sent for sent in self._sent if not _was_refused(sent)]
         same = [sent for sent in self._sent if sent.digest == digest]
         for sent in same:

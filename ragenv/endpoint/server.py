@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ragenv import images
 from ragenv.endpoint import open_files
 from ragenv.endpoint.apis import ApiRequest, Json
 from ragenv.endpoint.apis.chat_completions import ChatCompletionsRequest
@@ -25,9 +26,10 @@ from ragenv.endpoint.apis.messages import MessagesRequest
 from ragenv.endpoint.apis.responses import ResponsesRequest
 from ragenv.endpoint.recording import Recording
 from ragenv.endpoint.replies import Refusal
-from ragenv.endpoint.requests import EpisodeRequests
+from ragenv.endpoint.requests import EpisodeRequests, parse
 
-MAX_REQUEST_BYTES = 8 << 20
+MAX_REQUEST_BYTES = 4 * images.MAX_BYTES
+"""A request holds all the images of its chat, and base64 makes each a third larger."""
 ROUTES: dict[str, type[ApiRequest]] = {
     "/v1/chat/completions": ChatCompletionsRequest,
     "/v1/responses": ResponsesRequest,
@@ -101,16 +103,15 @@ class Server:
         if request.method == "GET" and path.startswith("/v1/models/"):
             return _json(_MODEL)  # Any name gets the model in training.
         if request.method == "POST" and path in COUNTING_ROUTES:
-            counted = COUNTING_ROUTES[path].parse(await _read(request))
+            counted, _ = await parse(COUNTING_ROUTES[path], await _read(request))
             return _json(await episode.count_tokens(counted))
         if request.method != "POST" or path not in ROUTES:
             routes = ", ".join([*ROUTES, *COUNTING_ROUTES])
             raise Refusal(f"This endpoint serves GET /v1/models, and POST to {routes}.", status=404)
-        body = await _read(request)
-        asked = ROUTES[path].parse(body)
+        asked, body_hash = await parse(ROUTES[path], await _read(request))
         headers = request.headers
         is_retry = headers.get("x-stainless-retry-count", "0") != "0"
-        sent = episode.send(asked, body, headers.get("idempotency-key"), is_retry)
+        sent = episode.send(asked, body_hash, headers.get("idempotency-key"), is_retry)
         hung_up = asyncio.ensure_future(request.receive())
         await asyncio.wait([sent.answer, hung_up], return_when=asyncio.FIRST_COMPLETED)
         hung_up.cancel()

@@ -39,11 +39,6 @@ def listed_spelling(action: str, listed: Sequence[str] | None) -> str | None:
     return next((name for name in listed if name.strip().casefold() == wanted), None)
 
 
-def _blanked(message: Message) -> Message:
-    parts = (part.blanked() if isinstance(part, Image) else part for part in message.parts)
-    return message._replace(parts=tuple(parts))
-
-
 class Game:
     """Plays an environment from `pool`: matches actions, keeps the budgets, and gives penalties.
 
@@ -94,7 +89,7 @@ class Game:
         self.task_id: str | None = None
         self.seat: int | None = None
         self.instructions = self.picture = self.reference_answer = ""
-        self.text, self.images, self.observation = "", (), ""
+        self.text, self.images, self.observation, self.results = "", (), "", ()
         self.ending: Ending | None = None
         self.success = False
         self.metrics: dict[str, float] = {}
@@ -117,7 +112,7 @@ class Game:
         self.reference_answer = str(env.reference_answer or "")
         self.messages = tuple(map(read_message, env.messages or ()))
         if self.settings.blank_images:
-            self.messages = tuple(map(_blanked, self.messages))
+            self.messages = tuple(map(Message.blanked, self.messages))
         own_instructions = "" if self.messages else self._text("instructions", env.instructions)
         self.instructions = self.settings.instructions_for(own_instructions)
         self.goal = self._text("goal", env.goal)

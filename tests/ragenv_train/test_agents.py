@@ -15,8 +15,10 @@ from ragenv.rollout import read_episodes
 from ragenv_train.algorithms.estimators import ESTIMATORS
 from ragenv_train.cli import main
 from tests import fake_vllm
-from tests.own_agents import ask, user, write_rows
+from tests.own_agents import as_anthropic, ask, user, write_rows
+from tests.pictures import noise
 from tests.ragenv.endpoint.test_agents import PROGRAM
+from tests.ragenv.endpoint.test_images import image_block, image_url, text
 from tests.ragenv.endpoint.test_terminal import coder
 from tests.ragenv.test_judge import ByLength
 from tests.runs import call_train, metrics
@@ -52,6 +54,22 @@ def test_every_estimator_trains_on_branches(tmp_path, estimator):
     assert (
         row["learner/trained_tokens"] == 8 * row["train/reply_tokens"] and row["train/turns"] == 4
     )
+
+
+def test_a_model_that_sees_trains_on_an_agents_images(tmp_path):
+    def looking(task, client):
+        """It goes on from OpenAI's API in Anthropic's."""
+        first, second = (noise(task["n"] + more).to_base64() for more in (0, 100))
+        said = ask(client, [user([image_url(first), text("What?")])]).choices[0].message.content
+        chat = [user([image_block(first), text("What?")]), {"role": "assistant", "content": said}]
+        chat.append(user([text("And"), image_block(second)]))
+        reply = as_anthropic(client).messages.create(model="m", max_tokens=6, messages=chat)
+        return len(said + reply.content[0].text) % 5
+
+    result = train_agent(tmp_path, agent=looking, model="tiny-vision")
+    assert_trained(result.metrics[1])
+    first, second = read_episodes(result.out / "episodes/train-000001.jsonl")[0].turns
+    assert second.prompt.continues and len({*first.images, *second.images}) == 2
 
 
 def test_it_trains_with_vllm(tmp_path, monkeypatch):

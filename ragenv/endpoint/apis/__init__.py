@@ -11,30 +11,16 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ragenv.chat.calls import write_call
-from ragenv.chat.message import Call, Chat, Message
+from ragenv.chat.message import Call, Chat, Content, Message
 from ragenv.endpoint.replies import ChatReply, Refusal
 from ragenv.user.code import warn_once
 
 Json = dict[str, Any]
 
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _RUNS_CHOICE = (
     "temperature", "top_p", "top_k", "seed", "reasoning_effort", "reasoning", "thinking", "verbosity",
     "context_management",
 )  # fmt: skip
-
-
-def text_of(content: Any) -> str:
-    """A message's content, which is text or a list of parts that are."""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise ValueError(f"the model reads only text, and this is of the type {kind}")
-        texts.append(part["text"])
-    return "\n".join(filter(None, texts))
 
 
 def _plain_format(given: Any) -> Any:
@@ -46,7 +32,6 @@ def _plain_format(given: Any) -> Any:
     return given
 
 
-Text = Annotated[str, BeforeValidator(text_of)]
 PlainFormat = Annotated[Any, BeforeValidator(_plain_format)]
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]],
@@ -77,10 +62,21 @@ class ChatBuilder:
     def __init__(self) -> None:
         self._messages: list[Message] = []
         self._call_ids: list[str] = []
-        self._results: list[tuple[int, str]] = []
+        self._results: list[tuple[int, Content]] = []
 
-    def add(self, role: str, text: str) -> None:
-        self._messages = [*self.messages(), Message.of(role.replace("developer", "system"), text)]
+    def copy(self) -> "ChatBuilder":
+        other = ChatBuilder()
+        other._messages, other._call_ids = list(self._messages), list(self._call_ids)
+        other._results = list(self._results)
+        return other
+
+    def add(self, role: str, content: Content) -> None:
+        message = Message(role.replace("developer", "system"), content)
+        if message.images and role != "user":
+            raise Refusal(
+                f"An image must be in a user's message or a tool's result, not in the role {role}."
+            )
+        self._messages = [*self.messages(), message]
         self._call_ids, self._results = [], []
 
     def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
@@ -91,20 +87,20 @@ class ChatBuilder:
         if not isinstance(given, dict):
             raise Refusal(f"The arguments of the tool call {call_id} are not a JSON object.")
         if self._results or not self._messages or self._messages[-1].role != "assistant":
-            self.add("assistant", "")
+            self.add("assistant", ("",))
         reply = self._messages[-1]
         self._messages[-1] = reply._replace(parts=(*reply.parts, Call(write_call(name, given))))
         self._call_ids.append(call_id)
 
-    def add_result(self, call_id: str | None, text: str) -> None:
+    def add_result(self, call_id: str | None, content: Content) -> None:
         if call_id not in self._call_ids:
             raise Refusal(f"The result for {call_id} does not follow a tool call with that id.")
-        self._results.append((self._call_ids.index(call_id), text))
+        self._results.append((self._call_ids.index(call_id), content))
 
     def messages(self) -> tuple[Message, ...]:
         """A prompt has no ids, so results stand in the order of their calls."""
         ordered = sorted(self._results, key=lambda result: result[0])
-        return (*self._messages, *(Message.of("tool", text) for _, text in ordered))
+        return (*self._messages, *(Message("tool", content) for _, content in ordered))
 
 
 class ApiRequest(BaseModel):
@@ -134,7 +130,7 @@ class ApiRequest(BaseModel):
         except ValidationError as error:
             mistake = error.errors()[-1]
             where = ".".join(map(str, mistake["loc"]))
-            cause = mistake["msg"].removeprefix("Value error, ")
+            cause = mistake["msg"].removeprefix("Value error, ").removesuffix(".")
             if mistake["type"] == "extra_forbidden":
                 cause = "this endpoint does not support it"
             raise Refusal(f"{where}: {cause}.", param=str(mistake["loc"][0])) from None

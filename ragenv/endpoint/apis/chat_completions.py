@@ -16,11 +16,11 @@ from ragenv.endpoint.apis import (
     Json,
     PlainFormat,
     StopStrings,
-    Text,
     ToolSchema,
     event,
     new_id,
 )
+from ragenv.endpoint.apis.content import MessageContent
 from ragenv.endpoint.replies import ChatReply
 
 _FINISH_REASONS = {"end": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
@@ -38,7 +38,7 @@ class _ToolCall(Fields):
 
 class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
+    content: MessageContent | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: None = None
@@ -82,9 +82,9 @@ class ChatCompletionsRequest(ApiRequest):
         builder = ChatBuilder()
         for message in self.messages:
             if message.role == "tool":
-                builder.add_result(message.tool_call_id, message.content or "")
+                builder.add_result(message.tool_call_id, message.content or ("",))
                 continue
-            builder.add(message.role, message.content or "")
+            builder.add(message.role, message.content or ("",))
             for call in message.tool_calls or ():
                 builder.add_call(call.id, call.function.name, call.function.arguments)
         choice = self.tool_choice

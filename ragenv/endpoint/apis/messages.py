@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from ragenv.chat.calls import read_call
 from ragenv.chat.message import Chat
@@ -15,11 +15,11 @@ from ragenv.endpoint.apis import (
     Json,
     PlainFormat,
     StopStrings,
-    Text,
     ToolSchema,
     event,
     new_id,
 )
+from ragenv.endpoint.apis.content import MessageContent
 from ragenv.endpoint.replies import ChatReply, Refusal
 
 _STOP_REASONS = {
@@ -37,35 +37,36 @@ _ERROR_TYPES = {
 }
 
 
-class _Text(Fields):
-    type: Literal["text"]
-    text: str
-
-
 class _Call(Fields):
-    type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
 class _Result(Fields):
-    type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
+    content: MessageContent = ("",)
     is_error: bool | None = None
 
 
-def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class _Message(Fields):
+    """Its blocks are sorted by kind: tools' results, then text and images, and then calls."""
+
     role: Literal["system", "user", "assistant"]
-    content: Annotated[
-        list[Annotated[_Text | _Call | _Result, Field(discriminator="type")]],
-        BeforeValidator(_as_blocks),
-    ]
+    results: list[_Result] = Field(default=[], alias="tool_result")
+    content: MessageContent
+    calls: list[_Call] = Field(default=[], alias="tool_use")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_blocks(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(given.get("content"), list):
+            return given
+        blocks: dict[str, list[Any]] = {"tool_result": [], "content": [], "tool_use": []}
+        for block in given["content"]:
+            kind = str(block.get("type")) if isinstance(block, dict) else ""
+            blocks[kind if kind in blocks else "content"].append(block)
+        return given | blocks
 
 
 class _Tool(ToolSchema):
@@ -85,7 +86,7 @@ class _OutputOptions(Fields):
 
 class MessagesRequest(ApiRequest):
     messages: list[_Message] = Field(min_length=1)
-    system: Text = ""
+    system: MessageContent = ("",)
     tools: list[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     max_tokens: PositiveInt | None = None
@@ -99,7 +100,7 @@ class MessagesRequest(ApiRequest):
 
     def chat(self, stored: dict[str, ChatBuilder]) -> Chat:
         builder = ChatBuilder()
-        if self.system:
+        if any(self.system):
             builder.add("system", self.system)
         for message in self.messages:
             _add(builder, message)
@@ -159,14 +160,11 @@ class MessagesRequest(ApiRequest):
 
 
 def _add(builder: ChatBuilder, message: _Message) -> None:
-    """One message may hold tools' results, then text, and then calls."""
-    results = [block for block in message.content if isinstance(block, _Result)]
-    for result in results:
-        text = f"error: {result.content}" if result.is_error else result.content
-        builder.add_result(result.tool_use_id, text)
-    texts = [block.text for block in message.content if isinstance(block, _Text) and block.text]
-    if texts or not results:
-        builder.add(message.role, "\n".join(texts))
-    for block in message.content:
-        if isinstance(block, _Call):
-            builder.add_call(block.id, block.name, block.input)
+    for result in message.results:
+        text, *rest = result.content
+        content = (f"error: {text}", *rest) if result.is_error else result.content
+        builder.add_result(result.tool_use_id, content)
+    if any(message.content) or not message.results:
+        builder.add(message.role, message.content)
+    for call in message.calls:
+        builder.add_call(call.id, call.name, call.input)

@@ -1,6 +1,5 @@
 """OpenAI's Responses."""
 
-import copy
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -16,18 +15,18 @@ from ragenv.endpoint.apis import (
     Fields,
     Json,
     PlainFormat,
-    Text,
     ToolSchema,
     event,
     new_id,
 )
+from ragenv.endpoint.apis.content import MessageContent
 from ragenv.endpoint.replies import ChatReply, Refusal
 
 
 class _Message(Fields):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: MessageContent
 
 
 class _Call(Fields):
@@ -40,7 +39,7 @@ class _Call(Fields):
 class _Result(Fields):
     type: Literal["function_call_output"]
     call_id: str
-    output: Text
+    output: MessageContent
 
 
 def _typed_items(given: Any) -> Any:
@@ -141,7 +140,7 @@ class ResponsesRequest(ApiRequest):
         if earlier and earlier not in stored:
             message = f"This episode has no response with the id {earlier}."
             raise Refusal(message, param="previous_response_id", code="previous_response_not_found")
-        return _with_items(copy.deepcopy(stored[earlier]) if earlier else ChatBuilder(), self.input)
+        return _with_items(stored[earlier].copy() if earlier else ChatBuilder(), self.input)
 
 
 def _with_items(builder: ChatBuilder, items: Sequence[_Message | _Call | _Result]) -> ChatBuilder:

@@ -103,10 +103,9 @@ def test_every_api_gives_the_same_ids_and_continues_the_sampled_ones(play, token
     assert (episode.turns[0].outcome.results, episode.score) == (("5", "30"), 1)
 
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
 CANNOT = {
-    "image": (lambda c: ask(c, [user([IMAGE])]), "only text.*image_url"),
+    "audio": (lambda c: ask(c, [user([{"type": "input_audio"}])]), "only text and images.*input_audio"),
     "schema": (lambda c: ask(c, response_format=FORMAT), "response_format: .*held to a format"),
     "json": (lambda c: ask(c, response_format={"type": "json_object"}), "held to a format"),
     "logprobs": (lambda c: ask(c, logprobs=True), "logprobs"),
@@ -117,10 +116,10 @@ CANNOT = {
     "unlisted tool": (lambda c: ask(c, tool_choice="required"), "not in tools"),
     "stray result": (lambda c: ask(c, [user("a"), {"role": "tool", "tool_call_id": "x", "content": ""}]), "does not follow"),
     "hosted tool": (lambda c: c.responses.create(input="a", tools=[{"type": "web_search"}]), "tools"),
-    "input image": (lambda c: c.responses.create(input=[user([{"type": "input_image"}])]), "input_image"),
+    "file": (lambda c: c.responses.create(input=[user([{"type": "input_file"}])]), "input_file"),
     "text format": (lambda c: c.responses.create(input="a", text={"format": {"type": "json_object"}}), "held to a format"),
     "unknown response": (lambda c: c.responses.create(input="a", previous_response_id="x"), "no response"),
-    "anthropic image": (lambda c: as_anthropic(c).messages.create(model="m", max_tokens=9, messages=[user([{"type": "image"}])]), "image"),
+    "anthropic document": (lambda c: as_anthropic(c).messages.create(model="m", max_tokens=9, messages=[user([{"type": "document"}])]), "document"),
     "anthropic format": (lambda c: as_anthropic(c).messages.create(model="m", max_tokens=9, messages=[user("a")], output_config={"format": {"type": "json_schema"}}), "held to a format"),
 }  # fmt: skip
 

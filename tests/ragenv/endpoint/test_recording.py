@@ -211,7 +211,7 @@ def test_keys_and_requests_are_checked(play):
             post(url, {}, route, Authorization="Bearer other")[0] == post(url, {}, route)[0] == 401
         )
         assert post(url, b"{", route, **key)[0] == post(url, b"[" * 10**5, route, **key)[0] == 400
-        assert post(url, b"{}", route, **key, **{"Content-Length": str(9 << 20)})[0] == 413
+        assert post(url, b"{}", route, **key, **{"Content-Length": str(129 << 20)})[0] == 413
         assert post(url, {}, "/v1/embeddings", **key)[0] == 404
         ask(client)
         return 1
