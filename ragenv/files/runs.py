@@ -91,7 +91,12 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
     with writing(path), path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):
-            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+            *_, last = (data := path.read_bytes()).rpartition(b"\n")
+            try:
+                dict(json.loads(last))  # `read_lines` keeps a line that lacks only its end.
+                file.write(b"\n")
+            except (ValueError, TypeError):
+                file.truncate(len(data) - len(last))
         file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
 
 
