@@ -25,6 +25,7 @@ _TOO_LARGE = re.compile(
     r"exceed|overflow|too (long|large|many tokens)|(longer|larger|greater|more) than|reduce the length"
     r"|max(imum)? (\w+ )?(length|tokens)|tokens.* must be <|less than \d+ tokens|range of input length"
 )
+_TOO_MANY_IMAGES = re.compile(r"too many images|at most [1-9]\d* image|max(imum)? number of images")
 _OTHER_LIMIT = re.compile(r"rate ?limit|quota|per (min|hour|day)|deadline|time ?out|timed out")
 
 
@@ -97,7 +98,9 @@ def says_too_long(status: int, body: Any) -> bool:
     wording = " ".join(_wordings(body)).lower().replace("_", " ")
     if status in (401, 402, 403, 404, 429) or _OTHER_LIMIT.search(wording):
         return False
-    return status == 413 or bool(_PROMPT.search(wording) and _TOO_LARGE.search(wording))
+    if status == 413 or _TOO_MANY_IMAGES.search(wording):
+        return True
+    return bool(_PROMPT.search(wording) and _TOO_LARGE.search(wording))
 
 
 def _wordings(value: Any) -> Iterator[str]:

@@ -271,5 +271,8 @@ class JudgeSettings(ApiModel):
     max_characters: int = Field(default=20_000, ge=100)
     """The most characters of an episode that the judge is shown. Each message of a longer one loses
     its middle."""
+    max_images: NonNegativeInt | None = None
+    """The most images of an episode that the judge is shown, from its start and its end. By default
+    it is shown all. Set 0 for a judge that reads only text."""
     concurrency: PositiveInt = 8
     """How many requests are sent at once."""

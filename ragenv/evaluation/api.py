@@ -101,7 +101,7 @@ class ApiPlayer:
                 warn_once(f"A prompt was too long for the model. {outcome}", str(error))
                 return None
         except HttpError as error:
-            raise self._failure(error) from None
+            raise self._failure(error, request) from None
         if reply.is_filtered:  # That is the server's doing, not the model's.
             raise Outage(f"{self._url} withheld the reply (content_filter).")
         if reply.refusal:
@@ -123,7 +123,7 @@ class ApiPlayer:
         self._failures_in_a_row = 0
         return reply
 
-    def _failure(self, error: HttpError) -> Exception:
+    def _failure(self, error: HttpError, request: dict[str, Any]) -> Exception:
         """An outage ends one episode. Before any answer, or after many outages, the evaluation stops."""
         self._failures_in_a_row += 1
         if self._has_answered:
@@ -136,6 +136,8 @@ class ApiPlayer:
             advice = " Not even one word fits, so lower context.max_reply_tokens."
         elif error.status in (400, 422):
             advice = " If it refuses a field, remove that with --request FIELD=null."
+            if any(isinstance(message["content"], list) for message in request["messages"]):
+                advice += " The prompt holds images, so the model must be one that takes them."
         elif error.status in (None, 200, 404):
             advice = " Check --api-base and --model."
         return UsageError(f"{error}{advice}")

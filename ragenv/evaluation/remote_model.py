@@ -7,12 +7,17 @@ from typing import Any
 from ragenv.api_models.replies import ApiReply
 from ragenv.chat import calls
 from ragenv.chat.dialects import AnswerTags, Dialect
-from ragenv.chat.format import ChatFormat, with_results_from_user
+from ragenv.chat.format import ChatFormat, keeping_images, with_results_from_user
 from ragenv.chat.message import Chat, ChatRefused, ContextFull, Message
-from ragenv.chat.openai import as_openai
+from ragenv.chat.openai import as_openai, with_images_after_results
 from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
+from ragenv.images import Image
 from ragenv.rollout import Stop
 from ragenv.rollout.model import Completion, Model
+
+# Providers count an image's tokens differently. These are typical figures.
+_PIXELS_PER_TOKEN = 750
+_FEWEST_IMAGE_TOKENS, _MOST_IMAGE_TOKENS = 85, 1600
 
 LoggedReply = dict[str, Any]
 """A line of the log: `text`, `calls`, `cut`, and the token counts `prompt` and `completion`.
@@ -50,12 +55,20 @@ class RemoteModel(Model):
         completion.usage = (logged["prompt"], logged["completion"])
         return completion
 
+    def count_tokens(self, chat: Chat) -> int:
+        images = (image for message in chat.messages for image in message.images)
+        return super().count_tokens(chat) + sum(map(_estimated_tokens, images))
+
     def _messages(self, chat: Chat) -> list[dict[str, Any]]:
         """A reply that made calls goes back with the fields that the server gave it."""
+
+        def lay_out(said: Sequence[Message]) -> Sequence[Message]:
+            # A server refuses a result that answers no listed call.
+            shown = with_results_from_user(self.format.laid_out(said), "\n".join)
+            return self.format.with_system(shown, chat.tools)
+
         said = [self._with_calls_apart(chat.messages, n) for n in range(len(chat.messages))]
-        # A server refuses a result that answers no listed call.
-        shown = with_results_from_user(self.format.laid_out(said), "\n".join)
-        messages = self.format.with_system(shown, chat.tools)
+        messages = with_images_after_results(keeping_images(lay_out, said))
         entries = as_openai(messages)
         unused = list(self._replies)
         for message, entry in reversed(list(zip(messages, entries, strict=True))):
@@ -91,6 +104,11 @@ def as_logged(reply: ApiReply) -> LoggedReply:
         "prompt": reply.prompt_tokens,
         "completion": reply.reply_tokens,
     }
+
+
+def _estimated_tokens(image: Image) -> int:
+    width, height = image.size
+    return min(max(width * height // _PIXELS_PER_TOKEN, _FEWEST_IMAGE_TOKENS), _MOST_IMAGE_TOKENS)
 
 
 def _take_source(actions: Sequence[str], replies: list[LoggedReply]) -> LoggedReply | None:

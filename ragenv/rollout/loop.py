@@ -87,7 +87,8 @@ async def play_one(instance: Instance, player: Player) -> Episode:
         final_picture=game.picture,
         reference_answer=game.reference_answer,
         seat=game.seat,
-        final_images=game.images,
+        final_images=tuple([image for each in game.results for image in each.images])
+        or game.images,
     )
 
 
