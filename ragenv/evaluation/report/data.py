@@ -39,12 +39,18 @@ def page_data(
     """The more folders there are, the fewer episodes each shows, so that the page stays small."""
     shown = {name: path for name, path in folders.items() if has_results(path)}
     share = 1 / max(len(shown), 1)
+    entries = [
+        {"name": name, "link": _link(path / REPORT_FILE, page)}
+        | (_evaluation(path, share) if is_evaluation(path) else _run(path, share))
+        for name, path in shown.items()
+    ]
+    images: dict[str, Any] = {}
+    for entry in entries:  # The page holds each image once, and a batch only lists its ids.
+        images |= {id: image for batch in entry["batches"] for id, image in batch["images"].items()}
+        entry["batches"] = [batch | {"images": list(batch["images"])} for batch in entry["batches"]]
     return {
-        "folders": [
-            {"name": name, "link": _link(path / REPORT_FILE, page)}
-            | (_evaluation(path, share) if is_evaluation(path) else _run(path, share))
-            for name, path in shown.items()
-        ],
+        "folders": entries,
+        "images": images,
         "tables": list(map(_table, tables)),
         "settings": _differing_settings(tables),
         "notes": notes,

@@ -18,6 +18,17 @@ function board(picture) {
     })));
 }
 
+// A small image is enlarged by a whole factor, so that its pixels stay square.
+function imageView({ url, width, height }) {
+  const longest = Math.max(width, height), scale = longest > 512 ? 512 / longest : Math.ceil(160 / longest);
+  const label = `An image of ${width} × ${height} pixels`, scaled = (side) => Math.ceil(side * scale);
+  return el("img", { src: url, alt: label, title: label, width: scaled(width), height: scaled(height), class: scale > 1 && "enlarged" });
+}
+
+// An observation or a result is a list of texts and of `{ image: id }`.
+const contentView = (name, parts, images) =>
+  el("pre", { class: name }, parts.map((part) => (typeof part === "string" ? part : imageView(images[part.image]))));
+
 const shade = (tint, strength) => `color-mix(in srgb, ${tint} ${Math.round(55 * strength)}%, transparent)`;
 const signedShade = (full) => (value) =>
   shade(value < 0 ? "var(--bad)" : "var(--good)", value ? 0.25 + 0.75 * Math.min(1, Math.abs(value) / full) : 0);
@@ -91,20 +102,20 @@ const cutView = ({ summary }, colouring) => el("div", { class: "cut" }, summary
   : el("div", { class: "soft" }, "The history was cut here, to fit the context."));
 
 // Turn `n` of an episode. The one after the last is its end.
-function turnView(episode, n, colouring) {
+function turnView(episode, n, colouring, images) {
   const turn = episode.turns[n], shown = turn ?? episode.last;
   return el("div", { class: "turn" }, el("h4", { class: "place" }, turn ? `Turn ${n + 1} of ${episode.turns.length}` : "The end"),
     shown.picture && board(shown.picture),
     el("div", { class: "stack" },
       turn?.followsCut && cutView(turn, colouring),
-      shown.observation && labelled("Observation", el("pre", { class: "observation" }, shown.observation)),
+      shown.observation.length > 0 && labelled("Observation", contentView("observation", shown.observation, images)),
       turn ? [
         turn.prompt.tokens > 0 && disclosure(`prompt ${n}`, `Prompt: all ${counted(turn.prompt.tokens, "token")} that the model saw`,
           () => el("pre", { tabindex: 0 }, wholePrompt(episode.turns, n))),
         labelled(`Reply · reward ${turn.reward}${turn.penalty ? `, penalty ${turn.penalty}` : ""}${turn.isCutOff ? " · cut off" : ""}`,
           replyView(turn, colouring)),
-        turn.results.map((result, call) => turn.actions[call].startsWith("{") && [
-          labelled("Tool call", el("pre", {}, turn.actions[call])), labelled("Result", el("pre", { class: "result" }, result))]),
+        turn.results.map((result, call) => (turn.actions[call].startsWith("{") || result.some((part) => part.image)) && [
+          labelled("Tool call", el("pre", {}, turn.actions[call])), labelled("Result", contentView("result", result, images))]),
       ] : [el("div", { class: "ending" }, ending(episode)), episode.error && el("pre", { class: "error" }, episode.error)]));
 }
 
@@ -130,7 +141,7 @@ function episodeView(batch, state, set) {
     el("div", { class: "row" }, step("back", "← Back", (state.turn ?? 0) - 1), step("next", "Next →", (state.turn ?? -1) + 1),
       el("button", { name: "all turns", "aria-pressed": String(state.turn === null), onclick: () => set({ turn: state.turn === null ? 0 : null }) }, "All turns")),
     episode.turns.some((turn) => turn.tokens.length) && colourLegend(state.colouring, set),
-    turns.map((n) => turnView(episode, n, state.colouring)),
+    turns.map((n) => turnView(episode, n, state.colouring, batch.images)),
     episode.reference && labelled("Reference answer", el("pre", {}, episode.reference)),
     episode.instructions && disclosure("instructions", "Instructions", () => el("pre", {}, episode.instructions)),
     members.length > 1 && disclosure("group", `Compare the ${members.length} episodes of this task`, () => members.map(([n, other]) =>

@@ -7,10 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ragenv.chat.message import Content, Prompt
 from ragenv.evaluation import scores
 from ragenv.evaluation.report.caching import cached_until_changed
+from ragenv.evaluation.report.images import embedded, observations_and_results
 from ragenv.files.runs import VOCABULARY_FILE
 from ragenv.files.text import read_text
+from ragenv.images import Image
 from ragenv.rollout import Episode, Stop, Summary, Turn
 from ragenv.rollout.storage import RecordReader
 
@@ -30,9 +33,8 @@ _KINDS = {
 
 def of_evaluation(folder: Path, episodes: Sequence[Episode], size: int) -> dict[str, Any]:
     in_order = sorted(episodes, key=lambda each: (each.tag, each.env_seed, each.member))
-    vocabulary = _vocabulary(folder)
-    shown = _fitting((_episode(each, vocabulary) for each in in_order[:MAX_EVALUATED]), size)
-    batch = {"label": "evaluation", "total": len(episodes), "episodes": shown}
+    sample = _sample(in_order[:MAX_EVALUATED], _vocabulary(folder), size)
+    batch = {"label": "evaluation", "total": len(episodes), **sample}
     return {"batches": [batch], "allBatches": 1}
 
 
@@ -63,11 +65,30 @@ def _stored_batch(path: Path, size: int) -> dict[str, Any]:
         lines = [line for line in file if line.endswith(b"\n")]
     reader = RecordReader()
     episodes = (reader.episode(line, str(path)) for line in lines[:MAX_EPISODES])
-    vocabulary = _vocabulary(path.parent)
     return {
         "label": f"Step {int(step)}, {_KINDS[kind]}",
         "total": len(lines),
-        "episodes": _fitting((_episode(each, vocabulary) for each in episodes), size),
+        **_sample(episodes, _vocabulary(path.parent), size),
+    }
+
+
+def _sample(episodes: Iterable[Episode], vocabulary: Sequence[bytes], size: int) -> dict[str, Any]:
+    """The first `episodes` that fit in `size` bytes together with their `images`, which are by id."""
+
+    def with_new_images() -> Iterator[dict[str, Any]]:
+        known: set[Image] = set()
+        for episode in episodes:
+            own = {image for turn in episode.turns for image in turn.images}
+            own.update(episode.final_images)
+            share = size // 2 // max(len(own), 1)  # Even a long episode has to fit.
+            new = {image.id: embedded(image, share) for image in sorted(own - known, key=repr)}
+            known |= own
+            yield {"episode": _episode(episode, vocabulary), "images": new}
+
+    shown = _fitting(with_new_images(), size)
+    return {
+        "episodes": [each["episode"] for each in shown],
+        "images": {id: image for each in shown for id, image in each["images"].items()},
     }
 
 
@@ -83,7 +104,8 @@ def _fitting(items: Iterable[dict[str, Any]], size: int) -> list[dict[str, Any]]
 
 
 def _episode(episode: Episode, vocabulary: Sequence[bytes]) -> dict[str, Any]:
-    turns = zip(episode.turns, _prompts(episode, vocabulary), strict=True)
+    (*observations, last), results = observations_and_results(episode)
+    turns = zip(episode.turns, observations, results, _prompts(episode, vocabulary), strict=True)
     return {
         "tag": episode.tag,
         "task": episode.task_id or f"seed {episode.env_seed}",
@@ -96,37 +118,46 @@ def _episode(episode: Episode, vocabulary: Sequence[bytes]) -> dict[str, Any]:
         "metrics": {name: f"{value:.4g}" for name, value in episode.metrics.items()},
         "reference": _clipped(episode.reference_answer),
         "instructions": _clipped(episode.instructions),
-        "turns": [_turn(turn, vocabulary) | {"prompt": prompt} for turn, prompt in turns],
-        "last": {
-            "observation": _clipped(episode.final_observation),
-            "picture": episode.final_picture,
-        },
+        "turns": [
+            _turn(turn, vocabulary)
+            | {"observation": _parts(shown), "results": list(map(_parts, given)), "prompt": prompt}
+            for turn, shown, given, prompt in turns
+        ],
+        "last": {"observation": _parts(last), "picture": episode.final_picture},
     }
 
 
 def _prompts(episode: Episode, vocabulary: Sequence[bytes]) -> Iterator[dict[str, Any]]:
     """Each turn's whole prompt, as the `lines` that it shares with the one before and the `rest`."""
     before: list[str] = []
-    for number in range(len(episode.turns)):
-        ids = episode.prompt_ids(number)
-        lines = b"".join(_bytes_of(ids, vocabulary)).decode(errors="replace").split("\n")
+    text = b""
+    for number, turn in enumerate(episode.turns):
+        text = (text if turn.prompt.continues else b"") + _prompt_bytes(turn.prompt, vocabulary)
+        lines = text.decode(errors="replace").split("\n")
         same = itertools.takewhile(
             lambda pair: pair[0] == pair[1], zip(before, lines, strict=False)
         )
         shared = len(list(same))
-        yield {"tokens": len(ids), "lines": shared, "rest": lines[shared:]}
+        yield {"tokens": len(episode.prompt_ids(number)), "lines": shared, "rest": lines[shared:]}
         before = lines
+        text += b"".join(_bytes_of(turn.reply.ids, vocabulary))
+
+
+def _prompt_bytes(prompt: Prompt, vocabulary: Sequence[bytes]) -> bytes:
+    """An image's tokens, of which there may be a thousand, are shown as their number."""
+    tokens = _bytes_of(prompt.ids, vocabulary)
+    for _, start, stop in reversed(prompt.images):
+        tokens[start:stop] = [b"[an image of %d tokens]" % (stop - start)]
+    return b"".join(tokens)
 
 
 def _turn(turn: Turn, vocabulary: Sequence[bytes]) -> dict[str, Any]:
     outcome = turn.outcome
     return _written(turn, vocabulary) | {
-        "observation": _clipped(turn.observation),
         "picture": turn.picture,
         "followsCut": turn.follows_cut,
         "summary": turn.summary and _written(turn.summary, vocabulary),
         "actions": list(map(_clipped, outcome.executed)),
-        "results": list(map(_clipped, outcome.results)),
         "reward": round(outcome.reward, 3),
         "penalty": round(outcome.penalty, 3),
     }
@@ -147,6 +178,12 @@ def _written(written: Turn | Summary, vocabulary: Sequence[bytes]) -> dict[str, 
 
 def _bytes_of(ids: Sequence[int], vocabulary: Sequence[bytes]) -> list[bytes]:
     return [vocabulary[id] if id < len(vocabulary) else b"[%d]" % id for id in ids]
+
+
+def _parts(content: Content) -> list[str | dict[str, str]]:
+    return [
+        _clipped(part) if isinstance(part, str) else {"image": part.id} for part in content if part
+    ]
 
 
 def _clipped(text: str) -> str:

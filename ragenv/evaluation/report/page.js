@@ -134,6 +134,10 @@ function folderViews(folders, groups) {
 
 {
   const data = JSON.parse(document.getElementById("data").textContent), { folders } = data;
+  // A batch gets its own images, since the reader may keep it after a later page has dropped it.
+  for (const batch of folders.flatMap((folder) => folder.batches)) {
+    batch.images = Object.fromEntries(batch.images.map((id) => [id, data.images[id]]));
+  }
   const groups = data.tables.flatMap((table) => table.rows.map((row) => Object.assign(row, { table })));
   // Colours follow the order of the folders, so they stay put when the ranking changes.
   const isMember = (folder, { members }) => members.includes(folder.name) || members.includes(folder.result?.player);

@@ -8,6 +8,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import gymnasium
 import pytest
 from playwright.sync_api import sync_playwright
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -15,13 +16,18 @@ from transformers import PreTrainedTokenizerFast
 
 import ragenv
 from ragenv.cli import main
+from ragenv.config import EnvSettings
 from ragenv.evaluation import report
 from ragenv.evaluation.report import live_report, write_report
 from ragenv.files.runs import write_vocabulary
+from ragenv.images import Image
 from ragenv.rollout import read_episodes, write_episodes
 from ragenv.runtime.threads import start_thread
 from tests import scripted
+from tests.own_agents import END
+from tests.pictures import Camera, noise
 from tests.ragenv.rollout import test_history
+from tests.ragenv.rollout.test_image_prompts import TOKENIZER, RowTokens
 from tests.runs import metrics, train
 from tests.scripted import BARE, scripted_env
 from tests.written_runs import write_run, write_seeds
@@ -154,6 +160,60 @@ def test_markup_stays_text_in_a_long_run_with_a_half_written_line(
     )
     assert "32 of these 40 episodes, and 8 of 51 saved batches" in page.inner_text(".sample")
     assert (tmp_path / "report.html").stat().st_size < 2 << 20
+
+
+def run_with_images(folder, env, replies, steps=(0,), **keywords):
+    """The page of a run that played these episodes at each of the steps."""
+    played, *_ = run(TOKENIZER, replies, env, image_tokens=RowTokens(), **keywords)
+    write_run(folder, [1, 0], logged={"time/step": [1, 1]})
+    write_vocabulary(folder / "episodes", TOKENIZER)
+    for step in steps:
+        write_episodes(folder / f"episodes/train-{step + 100:06d}.jsonl", played)
+    return write_report([folder])
+
+
+def images(page, selector):
+    """The images in these elements, once the browser has decoded them."""
+    decoded = "all => Promise.all(all.map(each => each.decode().then(() => each.src)))"
+    return list(map(Image.from_base64, page.eval_on_selector_all(f"{selector} img", decoded)))
+
+
+def test_images_stand_where_their_names_do_and_written_names_stay_text(show, tmp_path):
+    a, b = noise(1), noise(2)
+    observations = [
+        {"text": f"{a} and {b}", "image": a.pixels},
+        f"{a}",
+        {"text": "", "image": [b.pixels, a.pixels]},
+    ]
+    env = scripted_env(observations=observations, rewards=(0.0, 1.0))
+    path = run_with_images(tmp_path / "run", env, [f"{a}{END}"], steps=(0, 1), context=BARE)
+    assert path.read_text().count("data:image/png") == 2
+    page = show(path, width=375)
+    page.click("[name='all turns']")
+    assert texts(page, ".observation") == [f"{a} and {b}\n", f"{a}", "\n"]
+    assert images(page, ".observation") == images(page, "main") == [a, b, a]
+    assert page.get_attribute("img >> nth=0", "class") == "enlarged"
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    page.click(".prompt summary >> nth=1")
+    assert page.inner_text(".prompt pre").count("[an image of 34 tokens]") == 1
+
+
+def test_every_result_shows_its_image_and_photos_are_shrunk_to_fit(show, tmp_path):
+    gymnasium.register("tests/Camera-v0", entry_point=Camera, disable_env_checker=True)
+    path = run_with_images(
+        tmp_path / "run",
+        EnvSettings(id="tests/Camera-v0", options={"side": 500}, max_actions=8),
+        ['<tool_call>{"name": "look", "arguments": {}}</tool_call>' * 2 + END],
+        context={"think": False, "max_tokens": 9000, "max_reply_tokens": 200},
+        turn={"max_actions": 2},
+    )
+    assert path.stat().st_size < report.episodes.BATCH_BYTES
+    page = show(path)
+    page.click("[name='all turns']")
+    shown = images(page, ".result")
+    assert len(set(shown)) == 8 and all(100 < image.size[0] < 500 for image in shown)
+    assert images(page, ".observation")[1:] == shown[1::2]
+    assert page.get_attribute("img >> nth=0", "alt") == "An image of 500 \u00d7 500 pixels"
 
 
 def test_an_evaluation_with_tools_beside_a_run(show, trained, tmp_path):
