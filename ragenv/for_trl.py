@@ -6,17 +6,30 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ragenv.chat.calls import FORM
+from ragenv.chat.message import Content, as_lines, shown_with
 from ragenv.config.resolve import play_settings
 from ragenv.errors import UsageError
 from ragenv.rollout.game import Game
 from ragenv.rollout.pool import EnvPool
 from ragenv.splits import Split
 
+Shown = str | list[dict[str, Any]]
+"""Text, or TRL's parts of text and images."""
 
-def trl_factory(env: str, *, split: Split = "train", **options: Any) -> Callable[[], Any]:
+# A text model's chat template may drop such parts without a word, and the factory never sees the model.
+_NEEDS_VISION = (
+    "This environment shows images. Give GRPOTrainer a vision-language model, and pass vision=True "
+    "to trl_factory."
+)
+
+
+def trl_factory(
+    env: str, *, split: Split = "train", vision: bool = False, **options: Any
+) -> Callable[[], Any]:
     """An `environment_factory` for TRL. `env` is a Gymnasium id, a preset or a standard tag.
 
     `options` are the environment's own. Each row of TRL's dataset needs a `seed`, which chooses its task.
+    `vision` says that the model takes images. Without it, an observation with an image is an error.
     """
     settings = play_settings(env)
     tag = settings.only_tag()
@@ -25,7 +38,7 @@ def trl_factory(env: str, *, split: Split = "train", **options: Any) -> Callable
     pool.refuse_self_play()
     new_game = functools.partial(Game.stepwise, pool, settings.turn)
     cost_of_leaving = functools.cache(functools.partial(_cost_of_leaving, new_game))
-    return lambda: RagenvEnvironment(new_game(), cost_of_leaving)
+    return lambda: RagenvEnvironment(new_game(), cost_of_leaving, vision)
 
 
 def _cost_of_leaving(new_game: Callable[[], Game], moves: int) -> float:
@@ -54,11 +67,12 @@ def _waste(game: Game, moves: int, listed: bool) -> float:
 class RagenvEnvironment:
     """TRL offers the model each public method but `reset` and `get_reward` as a tool."""
 
-    def __init__(self, game: Game, cost_of_leaving: Callable[[int], float]) -> None:
-        self._game, self._cost_of_leaving = game, cost_of_leaving
+    def __init__(self, game: Game, cost_of_leaving: Callable[[int], float], vision: bool) -> None:
+        self._game, self._cost_of_leaving, self._vision = game, cost_of_leaving, vision
         self._reward = 0.0
+        self._has_lost_an_image = False
 
-    def reset(self, seed: int | None = None, **row: Any) -> str:
+    def reset(self, seed: int | None = None, **row: Any) -> Shown:
         if seed is None:
             raise UsageError(
                 "Give each row of the dataset a seed, so that the episodes of a group share their task."
@@ -70,24 +84,46 @@ class RagenvEnvironment:
         if game.tools:
             lines.append(f"An action is your final answer, or else a call {FORM} of one of these:")
             lines += game.tools
-        return "\n".join(filter(None, [*lines, self._with_actions(game.opening)]))
+        chat = [piece for message in game.messages for piece in ("", message.content)][1:]
+        opening = as_lines(chat) if chat else shown_with(game.text, game.images)
+        return self._shown(as_lines([*filter(None, lines), self._with_actions(opening)]))
 
-    def act(self, action: str) -> str:
+    def act(self, action: str) -> Shown:
         """Take one action, and see what follows.
 
         Args:
             action: The action, or the final answer.
         """
-        self._reward += self._game.act(str(action))
-        if self._game.ending:
-            return f"{self._game.observation}\nTake no more actions."
-        return self._with_actions(self._game.observation)
+        game = self._game
+        self._reward += game.act(str(action))
+        observation = shown_with(game.text, game.images)
+        if game.ending:
+            return self._shown(as_lines([observation, "Take no more actions."]))
+        return self._shown(self._with_actions(observation))
 
     def get_reward(self) -> float:
+        if self._has_lost_an_image:  # TRL shows a tool's error to the model, and would go on.
+            raise UsageError(_NEEDS_VISION)
         unused = self._game.moves_left
         total = self._reward + (self._cost_of_leaving(unused) if unused else 0.0)
         return round(total, 9)  # Equal returns must not differ by the order of their terms.
 
-    def _with_actions(self, observation: str) -> str:
+    def _with_actions(self, observation: Content) -> Content:
         actions = self._game.actions
-        return f"{observation}\nActions: {', '.join(actions)}." if actions else observation
+        return (
+            as_lines([observation, f"Actions: {', '.join(actions)}."]) if actions else observation
+        )
+
+    def _shown(self, content: Content) -> Shown:
+        if len(content) == 1:
+            return str(content[0])
+        if not self._vision:
+            self._has_lost_an_image = True
+            raise UsageError(_NEEDS_VISION)
+        return [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "image", "image": part.to_pillow()}
+            for part in content
+            if part
+        ]

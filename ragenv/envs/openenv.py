@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -10,15 +11,18 @@ import numpy as np
 from pydantic import Field
 
 from ragenv.chat.calls import CallError, is_call, read_call
-from ragenv.core import StepResult
+from ragenv.core import Observation, StepResult
 from ragenv.envs.base import TaskEnv
 from ragenv.envs.openenv_client import InvalidAction, OpenEnvClient, ServerSettings
 from ragenv.errors import Outage, UsageError, suggest
+from ragenv.images import Image, with_image_names
+from ragenv.spaces import image_space
 from ragenv.splits import SPLITS, TEST_SEEDS, Split, split_of, split_version, task_id
 from ragenv.tasks.tables import as_text
 from ragenv.user.metrics import numbers_in
 
 _NOT_SHOWN = ("metadata", "done", "reward")
+_ENCODED_IMAGE = re.compile(r"(data:image/\w+;base64,|iVBORw0KGgo|/9j/)[\w+/]{40}")  # PNG or JPEG.
 _TRIAL_SEEDS = 8
 _MOST_RESETS = 300  # In search of a task of the split. One task in ten is in a held-out split.
 _REMEDY = (
@@ -37,6 +41,9 @@ class OpenEnvOptions(ServerSettings):
     required field, if that holds text. Without one, the model writes the whole action as JSON."""
     observation_field: str | None = None
     """The field of the observation that the model is shown. By default it is shown all of them."""
+    image_field: str | None = None
+    """The field of the observation that holds an image, or a list of them. An image is a file in base64,
+    a `data:` URL, or rows of RGB pixels."""
     reset: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for the server's `reset`, besides `seed` and `split`."""
     held_out: bool = True
@@ -48,7 +55,7 @@ class _Start(NamedTuple):
     """The task that the server has just begun."""
 
     id: str
-    observation: str
+    observation: Observation
 
 
 class OpenEnvEnv(TaskEnv[_Start]):
@@ -71,9 +78,13 @@ class OpenEnvEnv(TaskEnv[_Start]):
             self.instructions = f"An action is a JSON object with this schema: {form}"
         self._shown_field = settings.observation_field or ("text" if self._is_ragenv else None)
         fields = observation.get("properties", {})
-        if self._shown_field and self._shown_field not in fields:
-            hint = suggest(self._shown_field, fields)
-            raise UsageError(f"The server's observation has no field {self._shown_field}. {hint}")
+        self._image_field = settings.image_field
+        for name in (self._shown_field, self._image_field):
+            if name and name not in fields:
+                hint = suggest(name, fields)
+                raise UsageError(f"The server's observation has no field {name}. {hint}")
+        if self._is_ragenv and "images" in fields:
+            self._image_field = "images"
         self.has_splits, self._splits_by_content = self._is_ragenv, False
         if split and settings.held_out and not self._is_ragenv and split_version() > 1:
             self._keep_splits_apart()
@@ -90,7 +101,7 @@ class OpenEnvEnv(TaskEnv[_Start]):
             sent = further_seeds.randrange(TEST_SEEDS.start)
         raise UsageError(f"The server has too few tasks for a {self._split} split. {_REMEDY}")
 
-    def begin(self, task: _Start) -> str:
+    def begin(self, task: _Start) -> Observation:
         if self._has_tools:
             self.tools = self._list_tools()
         self._total = 0.0
@@ -115,7 +126,8 @@ class OpenEnvEnv(TaskEnv[_Start]):
         if self._has_tools and result.observation.get("error"):
             info["effective"] = False
         info |= {"success": won, "metrics": numbers_in(metadata.get("metrics") or {})}
-        return self._read(result.observation), reward, done and not truncated, truncated, info
+        observation = self._as_observation(*self._read(result.observation))
+        return observation, reward, done and not truncated, truncated, info
 
     def end_episode(self) -> None:
         """Give the session back, so that another episode can have it."""
@@ -164,9 +176,15 @@ class OpenEnvEnv(TaskEnv[_Start]):
 
     def _start(self, seed: int, split: Split) -> _Start:
         result = self._client.reset({"seed": seed, "split": split} | self._options.reset)
-        text = self._read(result.observation)
+        text, images = self._read(result.observation)
+        if not self._is_ragenv and _ENCODED_IMAGE.search(text):
+            raise UsageError(
+                "The server's observation holds an image, which would be shown as text. Name its "
+                "field in options.image_field, or show another field with options.observation_field."
+            )
         metadata = result.observation.get("metadata") or {}
-        return _Start(str(metadata.get("task_id") or task_id(ascii(text))), text)
+        id = metadata.get("task_id") or task_id(ascii(with_image_names(text, images)))
+        return _Start(str(id), self._as_observation(text, images))
 
     def _list_tools(self) -> list[dict[str, Any]]:
         listed = self._client.step({"type": "list_tools"}).observation["tools"]
@@ -188,17 +206,29 @@ class OpenEnvEnv(TaskEnv[_Start]):
                 return fields
         raise InvalidAction("the action must be a JSON object")
 
-    def _read(self, observation: Mapping[str, Any]) -> str:
+    def _as_observation(self, text: str, images: list[Image]) -> Observation:
+        if not images:
+            return text
+        self.observation_space = image_space()  # No schema says whether there will be images.
+        pixels = [image.pixels for image in images]
+        return {"text": text, "image": pixels if len(pixels) > 1 else pixels[0]}
+
+    def _read(self, observation: Mapping[str, Any]) -> tuple[str, list[Image]]:
+        """The text and the images that the model is shown."""
         if self._is_ragenv:
             self.instructions = observation["instructions"]
             self.actions, self.tools = observation["actions"], observation["tools"]
+        images = _read_images(observation.get(self._image_field)) if self._image_field else []
         if self._shown_field:
-            return as_text(observation.get(self._shown_field))
+            return as_text(observation.get(self._shown_field)), images
         if self._has_tools and observation.get("tool_name"):
-            return _tool_result(observation)
-        shown = {
-            k: v for k, v in observation.items() if k not in _NOT_SHOWN and v not in (None, "")
-        }
+            text, returned = _tool_result(observation)
+            return text, images + returned
+        return self._all_fields(observation), images
+
+    def _all_fields(self, observation: Mapping[str, Any]) -> str:
+        left_out = (*_NOT_SHOWN, self._image_field)
+        shown = {k: v for k, v in observation.items() if k not in left_out and v not in (None, "")}
         if self._has_tools and not shown:  # Such a server has no other place for the task.
             shown = dict(observation.get("metadata") or {})
         if len(shown) == 1:
@@ -206,13 +236,32 @@ class OpenEnvEnv(TaskEnv[_Start]):
         return "\n".join(f"{name}: {as_text(value)}" for name, value in shown.items())
 
 
-def _tool_result(observation: Mapping[str, Any]) -> str:
+def _tool_result(observation: Mapping[str, Any]) -> tuple[str, list[Image]]:
     if error := observation.get("error"):
-        return f"error: {error['message']}"
+        return f"error: {error['message']}", []
     result = observation.get("result")
-    if isinstance(result, dict) and isinstance(result.get("content"), list):  # As MCP gives it.
-        return "\n".join(as_text(part.get("text", part)) for part in result["content"])
-    return as_text(result)
+    if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
+        return as_text(result), []
+    parts = result["content"]  # As MCP gives them.
+    texts = [as_text(part.get("text", part)) for part in parts if part.get("type") != "image"]
+    images = _read_images([part.get("data") for part in parts if part.get("type") == "image"])
+    return "\n".join(texts), images
+
+
+def _read_images(value: Any) -> list[Image]:
+    """The images in a field, which holds none, one or a list of them."""
+    if not value:
+        return []
+    try:
+        if isinstance(value, str):
+            return [Image.from_base64(value)]
+        if isinstance(value[0], str) or np.ndim(value[0]) == 3:
+            return [image for each in value for image in _read_images(each)]
+        if np.asarray(value).dtype.kind != "i":
+            raise ValueError("Its pixels are not whole numbers from 0 to 255.")
+        return [Image.of(np.array(value, np.uint8))]
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        raise Outage(f"The OpenEnv server sent an image that cannot be read. {error}") from None
 
 
 def _text_field(schema: Mapping[str, Any], given: str | None) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
@@ -13,6 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ragenv.config.play import PlaySettings
+from ragenv.images import Image
 from ragenv.rollout.episode import Ending
 from ragenv.rollout.game import Game
 from ragenv.rollout.pool import EnvPool
@@ -27,6 +29,7 @@ class RagenvAction(Action):  # type: ignore[misc]
 
 class RagenvObservation(Observation):  # type: ignore[misc]
     text: str = Field(description="What the player sees")
+    images: list[str] = Field(default=[], description="What it sees too: PNG files in base64")
     instructions: str = Field(default="", description="The goal and the rules")
     actions: list[str] | None = Field(default=None, description="The actions open now, if listed")
     tools: list[dict[str, Any]] | None = Field(default=None, description="The tools' schemas")
@@ -62,7 +65,11 @@ class _Served(Environment):  # type: ignore[misc]
             game.reset(seed)
         self._game = game
         self._state = State(episode_id=episode_id or uuid.uuid4().hex)
-        return _observation(game, game.opening, metadata={"task_id": game.task_id})
+        text, images = game.text, game.images
+        if game.messages:
+            text = "\n\n".join(message.text for message in game.messages)
+            images = tuple(image for message in game.messages for image in message.images)
+        return _observation(game, text, images, metadata={"task_id": game.task_id})
 
     def step(self, action: RagenvAction, timeout_s: float | None = None) -> RagenvObservation:
         if (game := self._game) is None:
@@ -83,7 +90,9 @@ class _Served(Environment):  # type: ignore[misc]
             metadata["effective"] = bool(game.outcome.effective)
             metadata["format_penalty"] = game.outcome.penalty
         done = game.ending is not None
-        return _observation(game, game.observation, reward=reward, done=done, metadata=metadata)
+        return _observation(
+            game, game.text, game.images, reward=reward, done=done, metadata=metadata
+        )
 
     def close(self) -> None:
         self._close_game()
@@ -96,9 +105,12 @@ class _Served(Environment):  # type: ignore[misc]
             game.close()
 
 
-def _observation(game: Game, text: str, **fields: Any) -> RagenvObservation:
+def _observation(
+    game: Game, text: str, images: Sequence[Image], **fields: Any
+) -> RagenvObservation:
     return RagenvObservation(
         text=text,
+        images=[image.to_base64() for image in images],
         instructions=game.instructions,
         actions=None if game.actions is None else list(game.actions),
         tools=None if game.tools is None else list(map(json.loads, game.tools)),

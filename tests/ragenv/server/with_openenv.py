@@ -5,11 +5,13 @@ import json
 import socket
 import threading
 import uuid
+from typing import Any
 
 import gymnasium as gym
 import pytest
 import uvicorn
 from fastmcp import FastMCP
+from mcp.types import ImageContent
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
@@ -17,7 +19,10 @@ from openenv.core.generic_client import GenericEnvClient
 
 import ragenv
 from ragenv import UsageError
+from ragenv.config.resolve import play_settings
+from ragenv.rollout.contract import read_observation
 from ragenv.server.openenv_app import make_app
+from tests.pictures import noise
 from tests.runs import call_train
 from tests.same_moves import CASES, settings_for
 from tests.servers import ask, tool_server
@@ -216,6 +221,11 @@ class Shop(MCPEnvironment):
             """Look up a price."""
             return f"{count} {item}: {3 * count}"
 
+        @server.tool
+        def photo() -> ImageContent:
+            """Show the shop."""
+            return ImageContent(type="image", data=noise(0).to_base64(), mimeType="image/png")
+
         super().__init__(server)
 
     def reset(self, seed=None, episode_id=None, **_):
@@ -229,12 +239,57 @@ def test_a_server_that_takes_tool_calls_is_an_environment_with_tools():
     with serving(CallToolAction, 1, Shop, CallToolObservation) as url:
         env = gym.make("ragenv/OpenEnv-v0", url=url)
         assert env.reset(seed=0)[0] == "What do two pears cost?"
-        [tool] = env.unwrapped.tools
+        tool, _ = env.unwrapped.tools
         assert list(tool["function"]["parameters"]["properties"]) == ["item", "count"]
         call = {"name": "price", "arguments": {"item": "pear", "count": 2}}
         assert env.step(json.dumps(call))[:3] == ("2 pear: 6", 0, False)
+        assert read_observation(env.step('{"name": "photo"}')[0]) == ("", (noise(0),))
         text, *_, info = env.step('{"name": "steal"}')
         assert text.startswith("error:") and not info["effective"]
         assert not env.step('{"name": ')[4]["valid"]
         assert env.step("They cost 6.")[2]
         env.close()
+
+
+def test_images_pass_through_our_server_and_our_client():
+    settings = play_settings("sokoban", {"options": {"observation": "image"}})
+    local = gym.make("ragenv/Sokoban-v0", observation="image", split="train")
+    with running(make_app(settings, 2, None)) as url:
+        remote = gym.make("ragenv/OpenEnv-v0", url=url)
+        seen = [[env.reset(seed=3)[0]] for env in (local, remote)]
+        for action in local.unwrapped.solve():
+            for env, observations in zip((local, remote), seen, strict=True):
+                observations.append(env.step(action)[0])
+        remote.close()
+    ours, theirs = (list(map(read_observation, observations)) for observations in seen)
+    assert ours == theirs and len(set(ours)) == len(ours)
+
+
+class Screen(Observation):
+    goal: str = "Click."
+    screenshot: Any
+
+
+class Screens(Counting):
+    def reset(self, seed=None, episode_id=None, form="base64"):
+        data, pixels = noise(seed).to_base64(), noise(seed).pixels.tolist()
+        forms = {"base64": data, "urls": [f"data:image/png;base64,{data}"], "pixels": pixels}
+        return Screen(screenshot=(forms | {"arrays": [pixels], "damaged": data[:80]})[form])
+
+
+def test_another_servers_images_are_shown_or_refused():
+    def start(seed=0, form="base64", **options):
+        env = gym.make("ragenv/OpenEnv-v0", url=url, reset={"form": form}, **options)
+        with contextlib.closing(env):
+            observation, info = env.reset(seed=seed)
+        return read_observation(observation), info["task_id"]
+
+    with serving(Word, 2, Screens, Screen) as url:
+        for form in ("base64", "urls", "pixels", "arrays"):
+            assert start(form=form, image_field="screenshot")[0] == ("Click.", (noise(0),))
+        assert start(0, image_field="screenshot")[1] != start(1, image_field="screenshot")[1]
+        assert start(observation_field="goal")[0] == ("Click.", ())
+        with pytest.raises(UsageError, match=r"options\.image_field"):
+            start()
+        with pytest.raises(ragenv.Outage, match="image that cannot be read"):
+            start(form="damaged", image_field="screenshot")
