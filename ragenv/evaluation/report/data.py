@@ -39,7 +39,7 @@ def page_data(
     """The more folders there are, the fewer episodes each shows, so that the page stays small."""
     shown = {name: path for name, path in folders.items() if has_results(path)}
     share = 1 / max(len(shown), 1)
-    entries = [
+    entries: list[dict[str, Any]] = [
         {"name": name, "link": _link(path / REPORT_FILE, page)}
         | (_evaluation(path, share) if is_evaluation(path) else _run(path, share))
         for name, path in shown.items()
