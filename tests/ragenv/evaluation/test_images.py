@@ -9,8 +9,9 @@ import ragenv
 from ragenv.evaluation.seen import Seen
 from ragenv.images import Image
 from ragenv.rollout import read_episodes
+from tests.camera import Camera
 from tests.own_agents import write_rows
-from tests.pictures import Camera, noise
+from tests.pictures import noise
 from tests.ragenv.endpoint import test_images as agents
 from tests.ragenv.evaluation.test_api import completion
 from tests.servers import stand_in

@@ -24,8 +24,9 @@ from ragenv.images import Image
 from ragenv.rollout import read_episodes, write_episodes
 from ragenv.runtime.threads import start_thread
 from tests import scripted
+from tests.camera import Camera
 from tests.own_agents import END
-from tests.pictures import Camera, noise
+from tests.pictures import noise
 from tests.ragenv.rollout import test_history
 from tests.ragenv.rollout.test_image_prompts import TOKENIZER, RowTokens
 from tests.runs import metrics, train
