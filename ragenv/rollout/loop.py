@@ -71,6 +71,7 @@ async def play_one(instance: Instance, player: Player) -> Episode:
     finally:
         instance.close()
     assert game.ending is not None
+    in_results = tuple([image for result in game.results for image in result.images])
     return Episode(
         tag=slot.tag,
         group=slot.group,
@@ -87,8 +88,7 @@ async def play_one(instance: Instance, player: Player) -> Episode:
         final_picture=game.picture,
         reference_answer=game.reference_answer,
         seat=game.seat,
-        final_images=tuple([image for each in game.results for image in each.images])
-        or game.images,
+        final_images=in_results or game.images,
     )
 
 
