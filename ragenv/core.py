@@ -40,6 +40,10 @@ class TextEnv(gymnasium.Env[Observation, str]):
     """A chat that opens this episode, in place of the instructions and the first observation. A
     content may be a list of `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`."""
 
+    needs_vision: bool = False
+    """True if the tasks cannot be played without seeing images. Training then refuses a model that
+    reads only text at once, and not at the first image."""
+
     reference_answer: str = ""
     """A right answer to this episode's task, for a judge and for the report. The model never sees it."""
 

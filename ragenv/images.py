@@ -1,11 +1,12 @@
 """An image, as environments show it, models see it and episodes store it."""
 
 import base64
+import contextlib
 import hashlib
 import io
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ MAX_BYTES = 32 << 20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 Pixels = NDArray[np.uint8]
+
+
+class BadImageSize(UsageError):
+    """An image has no pixels, or more than `MAX_SIDE` in a side."""
 
 
 class Image:
@@ -57,33 +62,13 @@ class Image:
     @staticmethod
     def decode(data: bytes) -> "Image":
         """The image in a file's bytes. Its size is checked before it is unpacked."""
-        if len(data) > MAX_BYTES:
-            raise UsageError(f"The image's file is over the limit of {MAX_BYTES >> 20} MiB.")
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
-                return Image.of(PIL.Image.open(io.BytesIO(data), formats=FORMATS))
-        except UsageError:
-            raise
-        except PIL.UnidentifiedImageError:
-            raise UsageError(
-                f"The image is in none of these formats: {', '.join(FORMATS)}."
-            ) from None
-        except PIL.Image.DecompressionBombError:
-            raise UsageError(f"The image is far over {MAX_SIDE} pixels a side.") from None
-        except (OSError, ValueError, SyntaxError) as error:  # Pillow raises each for damaged files.
-            raise UsageError(f"The image is damaged: {first_line(error)}") from error
+        with _opened(data) as image:
+            return Image.of(image)
 
     @staticmethod
     def from_base64(text: str) -> "Image":
         """The image in a file's base64, which may be in a `data:` URL and have line breaks."""
-        if text[:5].lower() == "data:":
-            text = text.partition(",")[2]
-        try:
-            data = base64.b64decode("".join(text.split()), validate=True)
-        except ValueError as error:
-            raise UsageError(f"The image's data is not base64: {error}.") from None
-        return Image.decode(data)
+        return Image.decode(file_in_base64(text))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -141,9 +126,58 @@ def with_image_names(text: str, images: Iterable[Image]) -> str:
     return "\n".join(filter(None, [text, *map(repr, images)]))
 
 
+def is_image(value: object) -> bool:
+    """Whether `value` is of a kind that `Image.of` takes."""
+    if isinstance(value, np.ndarray):
+        return bool(value.dtype == np.uint8 and value.shape[2:] == (3,))
+    return isinstance(value, Image | PIL.Image.Image)
+
+
+def file_in_base64(text: str) -> bytes:
+    """The bytes of a file in base64, which may be in a `data:` URL and have line breaks."""
+    if text[:5].lower() == "data:":
+        text = text.partition(",")[2]
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError as error:
+        raise UsageError(f"The image's data is not base64: {error}.") from None
+
+
+def check_file(data: bytes) -> tuple[str, tuple[int, int]]:
+    """The format and the size of a file. It refuses what `Image.decode` does, in less time."""
+    with _opened(data) as image:
+        kind, size = "jpeg" if image.format == "MPO" else str(image.format).lower(), image.size
+        _check_size(*size)
+        if kind == "png":
+            image.verify()  # Each of its parts has a checksum.
+        else:
+            image.draft(None, (1, 1))  # A JPEG file is then decoded at an eighth of its size.
+            image.load()
+    return kind, size
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
+    """The file, with only its header read. Any damage that is found later is a `UsageError` too."""
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"The image's file is over the limit of {MAX_BYTES >> 20} MiB.")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
+            yield PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+    except UsageError:
+        raise
+    except PIL.UnidentifiedImageError:
+        raise UsageError(f"The image is in none of these formats: {', '.join(FORMATS)}.") from None
+    except PIL.Image.DecompressionBombError:
+        raise UsageError(f"The image is far over {MAX_SIDE} pixels a side.") from None
+    except (OSError, ValueError, SyntaxError) as error:  # Pillow raises each for damaged files.
+        raise UsageError(f"The image is damaged: {first_line(error)}") from error
+
+
 def _check_size(width: int, height: int) -> None:
     if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
-        raise UsageError(
+        raise BadImageSize(
             f"An image may have 1 to {MAX_SIDE} pixels a side, and this one has {width} x {height}."
         )
 
@@ -151,7 +185,7 @@ def _check_size(width: int, height: int) -> None:
 def _checked(value: object) -> Pixels:
     if not isinstance(value, np.ndarray):
         found = type(value).__name__
-    elif value.dtype != np.uint8 or value.shape[2:] != (3,):
+    elif not is_image(value):
         found = f"an array of {value.dtype} with the shape {value.shape}"
     else:
         _check_size(value.shape[1], value.shape[0])

@@ -57,6 +57,21 @@ def image_space(shape: tuple[int, int] | None = None) -> Dict:
     return Dict(text=TextSpace(), image=image)
 
 
+class TextOrImages(Space[Any]):
+    """Observations that are text, or a text with a list of images."""
+
+    def contains(self, x: Any) -> bool:
+        if not isinstance(x, dict) or x.keys() != {"text", "image"}:
+            return isinstance(x, str)
+        return isinstance(x["text"], str) and all(map(_AnyImage().contains, x["image"]))
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return TextSpace(int(self.np_random.integers(1 << 31))).sample()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TextOrImages)
+
+
 class _SharedTexts:
     """One text per environment of an `AsyncVectorEnv`.
 

@@ -44,6 +44,11 @@ def split_of(task_id: str) -> Split:
     return _SPLIT_BY_REMAINDER.get(int(task_id, 16) % 10, "train")
 
 
+def in_split_of(other: str, task_id: str) -> str:
+    """`task_id` with its last decimal digit changed, so that it falls in the split of the id `other`."""
+    return f"{int(task_id, 16) // 10 * 10 + int(other, 16) % 10:016x}"
+
+
 def later_splits(split: Split) -> tuple[Split, ...]:
     """The splits that take a task away from `split` if both list it: test first, then validation."""
     return SPLITS[: SPLITS.index(split) : -1]

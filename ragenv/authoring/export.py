@@ -1,5 +1,6 @@
 """Writes an environment's tasks, and its oracle's play, as files that other trainers read too."""
 
+import base64
 import json
 import shutil
 from collections import defaultdict
@@ -7,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ragenv.chat.format import keeping_images
+from ragenv.chat.message import Message
 from ragenv.chat.openai import as_openai
 from ragenv.config import StreamSettings
 from ragenv.config.play import PlaySettings
@@ -25,7 +28,9 @@ from ragenv.rollout.loop import play_all
 from ragenv.rollout.scripts import TextPlayer, oracle
 from ragenv.runtime.threads import run_async
 from ragenv.splits import Split
-from ragenv.tasks.parquet import write_parquet
+from ragenv.tasks.image_files import ImageFile
+from ragenv.tasks.image_marks import PLACEHOLDER, replace_marks
+from ragenv.tasks.parquet import as_json_text, write_parquet
 
 FORMAT_VERSION = 1
 DEMONSTRATIONS = "demonstrations.jsonl"
@@ -95,6 +100,9 @@ def _write_tasks(
 ) -> Path | None:
     if isinstance(env, ToolEnv | CountdownEnv):
         rows = [_problem_row(env, seed, split, index) for index, seed in enumerate(seeds)]
+        if any(row.get("images") for row in rows):
+            stored = _as_data_url if file_format == "jsonl" else lambda file: {"bytes": file.read()}
+            rows = [row | {"images": list(map(stored, row.get("images", ())))} for row in rows]
         if file_format == "jsonl":
             return _write_jsonl(folder / f"{split}.jsonl", rows)
         folder.mkdir(parents=True, exist_ok=True)
@@ -122,7 +130,7 @@ def _problem_row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: in
     task = env.task
     extra = {**task.extra_info, "split": split, "index": index}
     if not task.is_chat:  # The prompt adds instructions, which are no part of the task's id.
-        extra.setdefault("question", task.question)
+        extra.setdefault("question", replace_marks(task.question, task.images, PLACEHOLDER))
     if task.solution is not None:
         extra["solution"] = task.solution
     if task.scenario:
@@ -135,14 +143,23 @@ def _problem_row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: in
         extra |= {"entry_point": task.tests.entry_point, "setup": task.tests.setup}
     truth = list(task.accepted) if task.other_answers else task.answer or ""
     question = [{"role": "user", "content": f"{env.instructions}\n{task.question}"}]
+    prompt = task.opening(env.instructions) or question
     return {
         "data_source": task.data_source,
         "agent_name": "tool_agent",
-        "prompt": [dict(message) for message in task.opening(env.instructions) or question],
+        "prompt": [
+            {**message, "content": replace_marks(message["content"], task.images, PLACEHOLDER)}
+            for message in prompt
+        ],
+        **({"images": task.image_files} if task.images else {}),
         "ability": "code" if task.tests else "math",
         "reward_model": {"style": "rule", "ground_truth": truth},
         "extra_info": extra,
     }
+
+
+def _as_data_url(file: ImageFile) -> str:
+    return f"data:image/{file.kind};base64,{base64.b64encode(file.read()).decode()}"
 
 
 def _game_row(env: TextWorldEnv, seed: int, instances: Path) -> _Json:
@@ -184,15 +201,9 @@ def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterat
             if episode.ending is Ending.ERROR:
                 raise Outage(episode.error)
             if episode.success:
-                conversation = conversations.pop(instance)
-                chat_format = conversation.model.format
-                said = chat_format.laid_out(
-                    [*conversation.messages(Kept()), conversation.reply(-1)]
-                )
-                chat = chat_format.with_system(said, instance.game.tools)
                 yield {
                     "format_version": FORMAT_VERSION,
-                    "messages": as_openai(chat),
+                    "messages": as_openai(_whole_chat(conversations.pop(instance))),
                     "tag": episode.tag,
                     "env_seed": episode.env_seed,
                     "task_id": episode.task_id,
@@ -200,8 +211,15 @@ def _demonstrations(instances: list[Instance], settings: PlaySettings) -> Iterat
                 }
 
 
+def _whole_chat(conversation: Conversation) -> Sequence[Message]:
+    chat_format = conversation.model.format
+    messages = [*conversation.messages(Kept()), conversation.reply(-1)]
+    said = keeping_images(chat_format.laid_out, messages)
+    return chat_format.with_system(said, conversation.game.tools)
+
+
 def _write_jsonl(path: Path, records: Iterable[_Json]) -> Path:
-    return _write_text(path, "".join(json.dumps(record) + "\n" for record in records))
+    return _write_text(path, "".join(as_json_text(record) + "\n" for record in records))
 
 
 def _write_text(path: Path, text: str) -> Path:

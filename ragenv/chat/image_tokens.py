@@ -10,8 +10,12 @@ from typing import Any, Protocol
 
 from ragenv.chat.message import ChatRefused, Ids, Message, PlacedImage, Prompt
 from ragenv.images import Image
+from ragenv.user.code import warn_once
 
 IMAGE_MARK = "\ufdd1"  # A Unicode noncharacter. It is removed from all text that a model is shown.
+
+UNSEEN_IMAGE = "[image, which cannot be shown as text]"
+"""Stands for an image in a tool's result, for a model that reads only text."""
 
 _ROLES_WITH_IMAGES = ("user", "tool")
 
@@ -51,6 +55,17 @@ def with_marks(message: Message) -> Message:
         if isinstance(part, (str, Image))
     )
     return Message.of(message.role, text, message.calls)._replace(ids=message.ids)
+
+
+def with_notes_for_images(message: Message) -> Message:
+    """A tool's result for a model that reads only text. Any other message stays as it is."""
+    if message.role != "tool" or not message.images:
+        return message
+    warn_once(
+        "A tool returned an image, and the model reads only text. It is shown a note instead."
+    )
+    parts = (UNSEEN_IMAGE if isinstance(part, Image) else part for part in message.parts)
+    return message._replace(parts=tuple(parts))
 
 
 def with_content_parts(message: dict[str, Any], always: bool) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ragenv.chat.call_formats.native import ONE_CALL
 from ragenv.chat.choices import Choice, listed_choices
 from ragenv.chat.format import ChatFormat
 from ragenv.chat.grammar import ActionGrammar
-from ragenv.chat.image_tokens import ImageTokens, expanded, with_marks
+from ragenv.chat.image_tokens import ImageTokens, expanded, with_marks, with_notes_for_images
 from ragenv.chat.message import CUT_MARK, NO_PROMPT, Chat, Ids, Message, Prompt, ToolChoice
 from ragenv.chat.reasoning import END_THINK
 from ragenv.chat.template import ChatTemplate, Tokenizer
@@ -121,7 +121,9 @@ class Renderer:
         images = [image for message in chat.messages[known:] for image in message.images]
         if not self._image_tokens.reserved_ids:
             if images:
-                self._image_tokens.expand(images[0])  # It says why the model cannot see them.
+                chat = chat._replace(messages=tuple(map(with_notes_for_images, chat.messages)))
+                for image in (image for message in chat.messages for image in message.images):
+                    self._image_tokens.expand(image)  # It says why the model cannot see them.
             return self._render_text(chat, opening)
         marked = chat._replace(messages=tuple(map(with_marks, chat.messages)))
         return expanded(self._render_text(marked, opening), start, images, self._image_tokens)

@@ -9,7 +9,7 @@ from typing import Any
 
 # A file's name may be followed by a name in it: `tools.py:search`, `book.xlsx@Sheet1`, `saved@test`.
 _FILE_AND_REST = re.compile(r"(?P<file>.+?)(?P<rest>[:@][^/]*)?", re.DOTALL)
-_KEYS_OF_FOLDERS = ("dataset", "games", "lists", "root", "search", "tasks")
+_KEYS_OF_FOLDERS = ("dataset", "games", "image_folder", "lists", "root", "search", "tasks")
 
 
 def named_files(settings: Any, is_folder_key: bool = False) -> dict[str, str]:

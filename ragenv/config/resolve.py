@@ -44,7 +44,7 @@ _USUAL_RECIPES = {
 }
 _CONVERSATION_TURNS, _CONVERSATION_ACTIONS = 30, 60
 _KIND_OF_MODEL = {"gpu": "pretrained", "laptop": "small", "tiny": "random"}
-_VISION_MODELS = {
+VISION_MODELS = {
     "pretrained": "Qwen/Qwen3-VL-2B-Instruct",
     "small": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "random": TINY_VISION,
@@ -85,7 +85,7 @@ def add_defaults(layers: Layers, profile: str, model: str | None = None) -> Laye
     user = merge([recipe.user, user])
     if _shows_images(merge([defaults, user])):
         kind = "random" if section(defaults, "model").get("name") in RANDOM_MODELS else kind
-        defaults = merge([defaults, {"model": {"name": _VISION_MODELS[kind]}}])
+        defaults = merge([defaults, {"model": {"name": VISION_MODELS[kind]}}])
     if model is None:
         model = section(merge([defaults, user]), "model").get("name")
     return _with_room_to_talk(Layers(_for_model(defaults, model), _for_model(user, model)))

@@ -8,11 +8,12 @@ from pydantic import BeforeValidator
 
 from ragenv.api_models.replies import PromptTooLong
 from ragenv.chat.reasoning import after_reasoning
-from ragenv.core import StepResult
+from ragenv.core import Observation, StepResult
 from ragenv.envs.simulated_user import Said, UserModel, make_user
 from ragenv.envs.tool_env import Grade, ToolEnv, ToolOptions
 from ragenv.splits import Split
 from ragenv.tasks.answers import final_answer
+from ragenv.tasks.image_marks import replace_marks
 from ragenv.tasks.problems import Problem, Problems
 from ragenv.tasks.scenarios import conversations
 from ragenv.tasks.tables import Table
@@ -21,6 +22,7 @@ from ragenv.user.code import warn_once
 _NOTHING_HEARD = "Your message was empty."
 _ANYTHING_ELSE = "Is there anything else that I can do for you?"
 _USER_LEFT = "The user has ended the conversation."
+_IMAGE_FOR_USER = "[image]"
 _USER_IS_FULL = "The conversation has grown too long for the user."
 
 _User = Annotated[
@@ -54,13 +56,21 @@ class QAEnv(ToolEnv):
         self.blocking = self.blocking or self._user is not None
         self.deterministic = not self._has_model_user
 
-    def begin(self, task: Problem) -> str:
+    def begin(self, task: Problem) -> Observation:
         question = super().begin(task)
-        opening = task.messages or [{"role": "user", "content": question}]
-        self._said: list[Said] = [dict(m) for m in opening if m["role"] in ("user", "assistant")]
+        self._said: list[Said] = [
+            {
+                "role": it["role"],
+                "content": replace_marks(it["content"], task.images, _IMAGE_FOR_USER),
+            }
+            for it in task.messages or [{"role": "user", "content": task.question}]
+            if it["role"] in ("user", "assistant")
+        ]
         """The conversation as the user knows it."""
         self._replies: list[str] = []
         """The policy's replies to the user, with their reasoning."""
+        if task.images and self._has_model_user:
+            warn_once("The simulated user sees no images, so its scenario must say what they show.")
         if self._user:
             self._user.begin(task, self._state, Random(self.np_random.bit_generator.random_raw()))
         return question
@@ -110,7 +120,14 @@ class QAEnv(ToolEnv):
         if self._user is None:
             return super()._problems_in(table, needs)
         options = self._tool_options
-        return conversations(table, options.columns, needs, options.max_rows, self._has_model_user)
+        return conversations(
+            table,
+            options.columns,
+            needs,
+            options.max_rows,
+            self._has_model_user,
+            options.image_folder,
+        )
 
     def _answer(self, reply: str) -> StepResult:
         if self._user is None:

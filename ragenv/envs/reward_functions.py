@@ -1,15 +1,15 @@
 """The user's own reward functions, and the scores that they and the user's agents return."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ragenv.chat.message import Call, Message
+from ragenv.chat.message import Call, Message, shown_with
 from ragenv.chat.openai import as_openai
 from ragenv.config.validation import Settings
 from ragenv.errors import UsageError
+from ragenv.images import Image
 from ragenv.tasks.problems import Problem
 from ragenv.tools.protocol import awaited
 from ragenv.user.code import custom_argument
@@ -75,21 +75,18 @@ class RewardFunction:
             self._custom = custom_argument(self._function)
             self._takes_messages = "messages" in signature.parameters
             self._takes_state = "state" in signature.parameters
-            signature.bind(**dict.fromkeys(_KEYWORDS), **self._optional_arguments([], None))
+            signature.bind(**dict.fromkeys(_KEYWORDS), **self._optional_arguments(list, None))
         except TypeError as error:
             raise UsageError(f"{self._name} must take {', '.join(_KEYWORDS)}: {error}.") from None
 
-    def __call__(
-        self, task: Problem, reply: str, messages: Sequence[Mapping[str, Any]], state: Any
-    ) -> Score:
-        replies = sum(each["role"] == "assistant" for each in messages[len(task.messages or ()) :])
+    def __call__(self, task: Problem, reply: str, transcript: "Transcript", state: Any) -> Score:
         result = awaited(
             self._function(
                 data_source=task.data_source,
                 solution_str=reply,
                 ground_truth=task.answer if task.ground_truth is None else task.ground_truth,
-                extra_info=task.copy_of_row() | {"num_turns": replies},
-                **self._optional_arguments(messages, state),
+                extra_info=task.copy_of_row() | {"num_turns": transcript.reply_count},
+                **self._optional_arguments(transcript.messages, state),
             )
         )
         if (score := read_score(result)) is None:
@@ -98,12 +95,10 @@ class RewardFunction:
             )
         return score
 
-    def _optional_arguments(
-        self, messages: Sequence[Mapping[str, Any]], state: Any
-    ) -> dict[str, Any]:
+    def _optional_arguments(self, messages: Callable[[], list[Any]], state: Any) -> dict[str, Any]:
         arguments: dict[str, Any] = dict(self._custom)
         if self._takes_messages:
-            arguments["messages"] = copy.deepcopy(list(messages))
+            arguments["messages"] = messages()
         if self._takes_state:
             arguments["state"] = state
         return arguments
@@ -114,7 +109,7 @@ class Transcript:
 
     def __init__(self, task: Problem) -> None:
         opening = task.messages or [{"role": "user", "content": task.question}]
-        self._messages = [Message.of(message["role"], message["content"]) for message in opening]
+        self._messages = task.with_images(opening)
         self._opening_length = len(opening)
         self._reply: int | None = None
         """The index of the reply that is being played. A direct caller of `step` gives no replies."""
@@ -123,17 +118,21 @@ class Transcript:
     def has_reply(self) -> bool:
         return len(self._messages) > self._opening_length
 
+    @property
+    def reply_count(self) -> int:
+        return sum(each.role == "assistant" for each in self._messages[self._opening_length :])
+
     def add_reply(self, text: str) -> None:
         self._reply = len(self._messages)
         self._messages.append(Message.of("assistant", text))
 
-    def add_call(self, action: str, result: str) -> None:
+    def add_call(self, action: str, result: str, images: Sequence[Image] = ()) -> None:
         if self._reply is None:
             self._messages.append(Message.of("assistant", action, [action]))
         else:
             reply = self._messages[self._reply]
             self._messages[self._reply] = reply._replace(parts=(*reply.parts, Call(action)))
-        self._messages.append(Message.of("tool", result))
+        self._messages.append(Message("tool", shown_with(result, tuple(images))))
 
     def add_answer(self, text: str) -> None:
         """Add a reply that is no call, unless `add_reply` has just done so."""

@@ -8,9 +8,10 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from ragenv.chat.calls import CallError, is_call, read_call, without_answer_mark
+from ragenv.chat.message import Message
 from ragenv.chat.reasoning import END_THINK, after_reasoning
 from ragenv.config.validation import Needs, Settings, Unless
-from ragenv.core import StepResult
+from ragenv.core import Observation, StepResult
 from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.envs.reward_functions import (
     BUILT_IN,
@@ -21,19 +22,25 @@ from ragenv.envs.reward_functions import (
     weighted_sum,
 )
 from ragenv.errors import UsageError
+from ragenv.images import Image
 from ragenv.sandbox import SandboxSettings
+from ragenv.spaces import TextOrImages
 from ragenv.splits import Split, split_version
 from ragenv.tasks.answers import final_answer
 from ragenv.tasks.columns import Columns
 from ragenv.tasks.grader import Grader
+from ragenv.tasks.image_marks import bare_words
 from ragenv.tasks.problems import Problem, Problems, problems
 from ragenv.tasks.tables import Table, read_table
-from ragenv.tasks.task_sets import Files, Generated, from_files
+from ragenv.tasks.task_sets import Files, Generated, from_files, paths_as_text
 from ragenv.tools.loading import load_tools
 from ragenv.tools.remote import ToolServerSettings
 from ragenv.tools.state import StateMaker, close_state
 from ragenv.tools.toolbox import Toolbox, check_switches
 from ragenv.user.metrics import Means, numbers_in
+
+_SLOW_PIXELS = 1 << 20
+"""A task is slow to start if its images have more pixels than this, all of which are decoded."""
 
 _Penalty = Annotated[float, Field(le=0)]
 ToolEntries = Annotated[
@@ -61,6 +68,8 @@ class ToolOptions(EnvOptions):
     columns: Annotated[Columns, Needs("dataset")] = Columns()
     max_rows: Annotated[PositiveInt | None, Needs("dataset")] = None
     """Use only this many rows, from the top of each dataset."""
+    image_folder: Annotated[str | None, BeforeValidator(paths_as_text), Needs("dataset")] = None
+    """A folder that holds the dataset's images. Without it, they must lie in the dataset's own folder."""
     tools: ToolEntries | None = None
     """The tools to offer, as built-in names, import paths, YAML files, `{mcp: ...}` or
     `{search: ...}`. By default the environment offers its own tool, if it has one."""
@@ -135,6 +144,9 @@ class ToolEnv(TaskEnv[Problem]):
             self.tasks = Generated(generate, split, "at this difficulty. Raise it.")
         else:
             raise UsageError("This environment needs its questions: give --dataset FILE.")
+        self.needs_vision = self.needs_vision or any(tool.returns_images for tool in self._tools)
+        if self.needs_vision:
+            self.observation_space = TextOrImages()
 
     def grade(self, reply: str) -> Grade:
         """Grade the final reply, which comes without its reasoning."""
@@ -144,31 +156,38 @@ class ToolEnv(TaskEnv[Problem]):
         if not answer:
             return Grade(0.0, well_formed=False)
         task = self.task
-        right = self._grader.accepts(answer, task.accepted, task.wrong_choices, task.question)
+        question = bare_words(task.question, task.images)
+        right = self._grader.accepts(answer, task.accepted, task.wrong_choices, question)
         return Grade(float(right), well_formed=True)
 
-    def begin(self, task: Problem) -> str:
+    def begin(self, task: Problem) -> Observation:
         self.end_episode()
+        images = [file.decode() for file in task.image_files]
         self._state = self._new_state(task)
-        self._toolbox = Toolbox(self._tools, task.tools_kwargs, task.answer, self._state)
+        self._toolbox = Toolbox(
+            self._tools, task.tools_kwargs, task.answer, self._state, shows_images=True
+        )
         self.tools = [tool.schema for tool in self._toolbox.tools.values()]
-        self.messages = task.opening(self.instructions)
+        self.messages = opening = task.opening(self.instructions)
+        if opening and images:
+            self.messages = list(map(_with_parts, task.with_images(opening)))
         self.reference_answer = " or ".join(task.accepted)
         self._transcript = Transcript(task)
         self._tool_metrics = Means()
         self.calls: list[tuple[str, dict[str, Any]]] = []
         self._faults: set[str] = set()
-        return task.question
+        return _observation(bare_words(task.question, task.images), images)
 
     def play(self, action: str) -> StepResult:
         if self.only_answers or not is_call(action):
             return self._answer(without_answer_mark(action))
         assert self._toolbox is not None
         info: dict[str, Any] = {"success": False, "valid": True, "effective": True}
+        images: Sequence[Image] = ()
         try:
             name, arguments = read_call(action)
             result = self._toolbox.call(name, arguments)
-            text, reward = result.text, result.reward
+            text, images, reward = result.text, result.images, result.reward
             info["effective"] = not result.failed
             for metric, value in numbers_in(result.metrics).items():
                 self._tool_metrics.add(f"{name}/{metric}", value)
@@ -180,8 +199,8 @@ class ToolEnv(TaskEnv[Problem]):
         except CallError as error:
             text, reward = f"error: {error}", self._charge("invalid_action")
             info["valid"] = info["effective"] = False
-        self._transcript.add_call(action, text)
-        return text, reward, False, False, info
+        self._transcript.add_call(action, text, images)
+        return _observation(text, images), reward, False, False, info
 
     def note_reply(self, text: str) -> None:
         self._transcript.add_reply(text)
@@ -214,13 +233,17 @@ class ToolEnv(TaskEnv[Problem]):
                 check_switches(known, problem.tools_kwargs or {})
             except UsageError as error:
                 raise UsageError(f"{problem.place}: {error}") from None
+        if found.mean_pixels:
+            self.needs_vision = True
+            self.is_slow = self.is_slow or found.mean_pixels > _SLOW_PIXELS
         return found.all
 
     def _problems_in(self, table: Table, needs: str | None) -> Problems:
         options = self._tool_options
         if options.columns.scenario:
             raise UsageError("columns.scenario has no effect without a simulated user.")
-        return problems(table, options.columns, needs, options.max_rows, split_version())
+        version, folder = split_version(), options.image_folder
+        return problems(table, options.columns, needs, options.max_rows, version, folder)
 
     def _answer(self, reply: str) -> StepResult:
         """Play a reply that is no call."""
@@ -248,7 +271,7 @@ class ToolEnv(TaskEnv[Problem]):
     def _score(self, reply: str) -> tuple[Score, bool]:
         """The final reply's score, and whether it was in the form that was asked for."""
         options = self._tool_options
-        episode = (self.task, reply, self._transcript.messages(), self._state)
+        episode = (self.task, reply, self._transcript, self._state)
         share, well_formed = 0.0, True
         if options.grades_by_itself:
             share, well_formed = self.grade(after_reasoning(reply))
@@ -259,3 +282,18 @@ class ToolEnv(TaskEnv[Problem]):
             for name in weights
         }
         return weighted_sum(scores, weights), well_formed
+
+
+def _observation(text: str, images: Sequence[Image]) -> Observation:
+    return {"text": text, "image": [image.pixels for image in images]} if images else text
+
+
+def _with_parts(message: Message) -> dict[str, Any]:
+    """A message in the form of `TextEnv.messages`."""
+    parts = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image", "image": part}
+        for part in message.content
+    ]
+    return {"role": message.role, "content": parts if message.images else message.text}

@@ -44,6 +44,7 @@ class EnvPool:
         self.is_slow = self.threaded or bool(first.is_slow)
         """Whether to try only a few tasks where many would be better. See `TextEnv.is_slow`."""
         self.has_splits = bool(first.has_splits)
+        self.needs_vision = bool(first.needs_vision)
         self.task_count = first.task_count
         self.self_play_seats = first.self_play_seats
 

@@ -78,6 +78,9 @@ class Columns(Settings):
     choices: Names | Literal[False] | None = None
     """This column holds the choices of a multiple-choice question, or each of a list holds one. By
     default it is `choices`, `options`, or `A`, `B`, `C` and so on. With `false`, none are shown."""
+    image: Names | Literal[False] | None = None
+    """This column, or each of a list, holds the row's images. By default it is `image`, `images`,
+    `file_name` or a similar name, if its cells are images. With `false`, none is shown."""
     system: str | Literal[False] | None = None
     """This column holds a system prompt. By default it is `system` or `system_prompt`. With `false`,
     none is shown."""
@@ -100,6 +103,7 @@ class Columns(Settings):
     def names(self) -> list[str]:
         """Every name under which a column may be found."""
         names = [self.scenario] if self.scenario else list(SCENARIOS)
+        names += self.image or ()
         for role, usual in USUAL.items():
             given = getattr(self, role)
             names += [given] if isinstance(given, str) else given or usual

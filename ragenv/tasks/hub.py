@@ -48,6 +48,21 @@ def list_folder(name: str) -> list[str]:
         raise UsageError(f"Cannot list {name}: {first_line(error)}") from error
 
 
+def cache_of(repository: str) -> Path:
+    """The folder in which the hub's client keeps the files of a dataset, named `owner/name`."""
+    cache = require("huggingface_hub", "data").constants.HF_HUB_CACHE
+    return Path(cache, f"datasets--{repository.replace('/', '--')}")
+
+
+def with_blobs(folder: Path) -> tuple[Path, ...]:
+    """The folder. In the hub's cache its files are links, so then also the folder that they lead to."""
+    for parent in folder.resolve().parents:
+        is_cache = parent.name == "snapshots" and parent.parent.name.startswith("datasets--")
+        if is_cache and not (blobs := parent.with_name("blobs")).is_symlink():
+            return folder, blobs
+    return (folder,)
+
+
 def _parsed(name: str) -> Any:
     """The repository, revision and path, as the hub's client reads them. `datasets/` is optional."""
     parts = name.removeprefix(PREFIX).removeprefix("datasets/").split("/")

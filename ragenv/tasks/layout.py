@@ -6,13 +6,13 @@ nothing is guessed: the error names them, and the setting that decides.
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
 from ragenv.errors import UsageError
 from ragenv.tasks.answers import final_answer
-from ragenv.tasks.chats import SYSTEM_COLUMNS, gold_reply, is_chat, read_chat
+from ragenv.tasks.chats import SYSTEM_COLUMNS, gold_reply, is_chat, read_chat, skip_image
 from ragenv.tasks.columns import (
     ANSWERS,
     CHOICES,
@@ -29,6 +29,8 @@ from ragenv.tasks.columns import (
     guess_column,
     may_be_answer,
 )
+from ragenv.tasks.image_columns import image_columns
+from ragenv.tasks.image_files import ImageReader
 from ragenv.tasks.quantities import as_number
 from ragenv.tasks.sheets import folded
 from ragenv.tasks.tables import TableRow, as_text, structured
@@ -36,6 +38,7 @@ from ragenv.tasks.truths import read_truth
 
 _SAMPLE_ROWS = 500
 _SHARE_THAT_AGREES = 0.9
+_ROLES = ("question", "image", *list(USUAL)[1:])
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,11 @@ class Layout:
     tests: str | None
     prefill: bool
     """Whether a chat's last message from the assistant belongs to the prompt."""
+    image: tuple[str, ...] = ()
 
     def roles(self) -> dict[str, tuple[str, ...]]:
         """The columns of each role that has any."""
-        roles = {role: names for role in USUAL if (names := getattr(self, role))}
+        roles = {role: names for role in _ROLES if (names := getattr(self, role))}
         return {role: (it,) if isinstance(it, str) else it for role, it in roles.items()}
 
     def describe(self, rows: Sequence[TableRow]) -> str:
@@ -76,10 +80,12 @@ class Layout:
         return f"{'; '.join(parts)}. Unused: {', '.join(unused) or 'none'}."
 
 
-def find_layout(rows: Sequence[TableRow], given: Columns, needs: str | None) -> Layout:
+def find_layout(
+    rows: Sequence[TableRow], given: Columns, needs: str | None, reader: ImageReader
+) -> Layout:
     """`needs` is what every row must have besides a question: `answer`, `tests` or nothing."""
     finder = _Finder(rows)
-    for role in USUAL:
+    for role in _ROLES:
         names = getattr(given, role)
         for name in [names] if isinstance(names, str) else names or ():
             if not finder.present([name]):
@@ -90,13 +96,15 @@ def find_layout(rows: Sequence[TableRow], given: Columns, needs: str | None) -> 
     if needs and not {"answer": answer, "tests": tests}[needs]:
         raise rows[0].missing(needs, f" Name one with columns.{needs}.")
     solution = given.solution or next(iter(finder.present(SOLUTIONS)), None)
-    taken = [name for name in (question, answer, solution, tests) if name]
+    taken = [name for name in (question, answer, solution, tests, *(given.image or ())) if name]
     context, choices, system = finder.additions(given, question, taken)
     if given.prefill and answer == question:
         raise UsageError("With columns.prefill=true, the chat cannot hold the answer too.")
     prefill = _has_prefill(rows, question, answer) if given.prefill is None else given.prefill
     layout = Layout(question, context, choices, system, answer, solution, tests, prefill)
-    if not given.question:
+    images = finder.images(layout, reader) if given.image is None else given.image
+    layout = replace(layout, image=images or ())
+    if not (given.question or images):
         finder.check_that_questions_differ(layout)
     if finder.doubts:
         raise UsageError(f"{rows[0].place}: {' '.join(finder.doubts)}")
@@ -184,6 +192,13 @@ class _Finder:
         if system is None:
             system = next(iter(free(SYSTEM_COLUMNS)), None)
         return context or (), choices or (), system or None
+
+    def images(self, layout: Layout, reader: ImageReader) -> tuple[str, ...]:
+        free = _unused(self._rows, (*sum(layout.roles().values(), ()), *WITH_ANY))
+        found, in_doubt = image_columns(self._rows, free, reader)
+        if in_doubt:
+            self._doubt("image", in_doubt, " It takes a list too, or false to show none.")
+        return found
 
     def check_that_questions_differ(self, layout: Layout) -> None:
         """Object if many different tasks have the same question. That column may be an instruction."""
@@ -325,7 +340,8 @@ def _unused(rows: Sequence[TableRow], used: Iterable[str]) -> list[str]:
 def _words(cell: Any, row: TableRow) -> str:
     """The letters and digits of a text, or of what the user says in a chat."""
     if is_chat(cell):
-        cell = " ".join(it.text for it in read_chat(structured(cell), row) if it.role == "user")
+        chat = read_chat(structured(cell), row, skip_image)
+        cell = " ".join(message.text for message in chat if message.role == "user")
     return re.sub(r"\W+", "", as_text(cell).casefold())
 
 

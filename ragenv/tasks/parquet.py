@@ -5,6 +5,8 @@ change in that way is stored as JSON text, and the file's metadata says so. Othe
 stored natively, so that a file of uniform rows is one that verl reads.
 """
 
+import base64
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -31,11 +33,16 @@ def write_parquet(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
             columns[name] = pyarrow.array(values)
         else:
             as_json.append(name)
-            texts = [json.dumps(row[name]) if name in row else None for row in rows]
+            texts = [as_json_text(row[name]) if name in row else None for row in rows]
             columns[name] = pyarrow.array(texts, pyarrow.string())
     metadata = json.dumps({"format_version": FORMAT_VERSION, "json_columns": as_json})
     with replacing(path) as draft:
         parquet.write_table(pyarrow.table(columns, metadata={_METADATA: metadata}), draft)
+
+
+def as_json_text(value: Any) -> str:
+    """JSON in which bytes, such as those of an image's file, are in base64."""
+    return json.dumps(value, default=lambda data: base64.b64encode(data).decode())
 
 
 def read_parquet(path: Path) -> list[dict[str, Any]]:
@@ -93,5 +100,5 @@ def _round_trips(values: list[Any]) -> bool:
     except (pyarrow.ArrowException, OverflowError):
         return False
     # Compared as text, since 1 == 1.0 and a change of type must count.
-    same = json.dumps(array.to_pylist(), sort_keys=True) == json.dumps(values, sort_keys=True)
-    return same and "struct<>" not in str(array.type)
+    as_text = functools.partial(json.dumps, sort_keys=True, default=hash)
+    return as_text(array.to_pylist()) == as_text(values) and "struct<>" not in str(array.type)

@@ -8,9 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ragenv.chat.message import Message
+from ragenv.console.progress import counting
 from ragenv.errors import UsageError, printable
-from ragenv.splits import SplitVersion, task_id, text_id
-from ragenv.tasks.chats import before_reply, gold_reply, is_chat, read_chat
+from ragenv.splits import SplitVersion, task_id
+from ragenv.tasks.chats import before_reply, gold_reply, is_chat
 from ragenv.tasks.choices import (
     AnswerAs,
     Choice,
@@ -20,6 +22,16 @@ from ragenv.tasks.choices import (
     with_choices,
 )
 from ragenv.tasks.columns import TEST_COLUMNS, Columns, guess_column
+from ragenv.tasks.image_files import ImageFile, ImageReader
+from ragenv.tasks.image_marks import (
+    Images,
+    RowImages,
+    bare_words,
+    content_of,
+    files_in,
+    id_with_images,
+    remarks_on_images,
+)
 from ragenv.tasks.layout import Layout, find_layout
 from ragenv.tasks.passages import remarks_on_passages, with_context
 from ragenv.tasks.programs import Tests
@@ -63,14 +75,31 @@ class Problem:
     """What a simulated user is told. The model never sees it."""
     steps: tuple[str, ...] = ()
     """The replies and tool calls with which the oracle serves a simulated user."""
+    images: Images = field(default_factory=dict)
+    """The images by id. The question and the messages have a mark in the place of each."""
+
+    @property
+    def image_files(self) -> list[ImageFile]:
+        """The images in the order in which they are shown. One may come twice."""
+        return files_in((message["content"] for message in self.messages or ()), self.images)
 
     def copy_of_row(self) -> dict[str, Any]:
-        """The row's columns and the fields of its `extra_info`, for the user's own functions."""
+        """The row's columns and the fields of its `extra_info`, for the user's own functions.
+
+        If the task has images, then `task_images` holds them as Pillow's.
+        """
         columns = {name: value for name, value in self.row.items() if name != "extra_info"}
-        return copy.deepcopy({**columns, **self.extra_info})
+        row = copy.deepcopy({**columns, **self.extra_info})
+        if self.images:
+            row["task_images"] = [file.decode().to_pillow() for file in self.image_files]
+        return row
+
+    def with_images(self, messages: Sequence[Mapping[str, str]]) -> list[Message]:
+        """Some of this task's messages, with the image in the place of each mark."""
+        return [Message(it["role"], content_of(it["content"], self.images)) for it in messages]
 
     def opening(self, instructions: str) -> tuple[Mapping[str, str], ...] | None:
-        """The messages that start an episode. None if the question is all that the row gives."""
+        """The messages that start an episode. None if a question in words is all that the row gives."""
         if self.is_chat or self.messages is None:
             return self.messages
         return _with_question(self.messages, "\n".join(filter(None, [instructions, self.question])))
@@ -90,6 +119,8 @@ class Problems(NamedTuple):
     all: list[Problem]
     one_per_tool_set: list[Problem]
     """The first problem with each set of tools, so that a set is checked once and not in each row."""
+    mean_pixels: float
+    """How many pixels a problem's images have, on average. It is 0 only if none has an image."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -99,23 +130,30 @@ def problems(
     needs: str | None,
     max_rows: int | None,
     version: SplitVersion = 2,
+    image_folder: str | None = None,
 ) -> Problems:
     """A problem for each row. `needs` is what a row must have besides a question: `answer` or `tests`."""
     rows = table.rows[:max_rows]
+    reader = ImageReader(image_folder)
+    if version == 1 and columns.image is None:  # A stored run was trained without its images.
+        columns = columns.updated({"image": False})
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
-    layout = find_layout(rows, columns, needs)
+    layout = find_layout(rows, columns, needs, reader)
     refuse_totals(rows, layout.question, layout.answer)
     for row in rows:
         _check_cells(row, layout)
     choices = [read_choices(row, layout.choices) for row in rows]
     truths, remarks = _truths(rows, layout, choices, columns.answer_as, strict=needs == "answer")
     parsed = [
-        _problem(row, layout, row_choices, truth)
-        for row, row_choices, truth in zip(rows, choices, truths, strict=True)
+        _problem(row, layout, choices[n], truths[n], _images(row, layout, columns, reader))
+        for n, row in enumerate(counting(f"Reading {table.name}", rows, "rows"))
     ]
     if version == 1:
         column = columns.question or guess_column("question", rows) or layout.question
-        parsed = [replace(it, id=_id_v1(row, column)) for it, row in zip(parsed, rows, strict=True)]
+        parsed = [
+            it if it.images else replace(it, id=_id_v1(row, column))
+            for it, row in zip(parsed, rows, strict=True)
+        ]
     if layout.prefill:
         remarks.append(
             "A chat's last message from the assistant is shown, as the start of the reply."
@@ -123,9 +161,11 @@ def problems(
     elif gold_reply(rows[0].find(layout.question), rows[0]) is not None:
         remarks.append("A chat's last reply is not shown (columns.prefill).")
     remarks += remarks_on_passages(rows, layout.context)
+    remarks += remarks_on_images(rows, [problem.images for problem in parsed])
     say_once(" ".join([f"Columns of {table.name}:", layout.describe(rows), *remarks]))
     by_tools = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(parsed)}
-    return Problems(parsed, list(by_tools.values())[::-1])
+    pixels = sum(file.pixel_count for problem in parsed for file in problem.images.values())
+    return Problems(parsed, list(by_tools.values())[::-1], pixels / len(parsed))
 
 
 def _identity(user_texts: Sequence[str]) -> str:
@@ -147,6 +187,15 @@ def _check_cells(row: TableRow, layout: Layout) -> None:
                 f"{row.place}: the cell under {column} holds {row.find(column)} but shows {shown}. "
                 "Type the value that is meant, in a cell with the format General or Text."
             )
+
+
+def _images(row: TableRow, layout: Layout, columns: Columns, reader: ImageReader) -> RowImages:
+    try:
+        return RowImages(row, layout.image, reader)
+    except UsageError as error:
+        if columns.image:
+            raise
+        raise UsageError(f"{error} To show no images, set options.columns.image=false.") from None
 
 
 def _truths(
@@ -190,10 +239,12 @@ def _one_answer(truth: Truth, row: TableRow, column: str) -> str:
     return cell_text(row.find(column), row) if is_several else truth.answers[0]
 
 
-def _problem(row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Truth) -> Problem:
+def _problem(
+    row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Truth, images: RowImages
+) -> Problem:
     extra_info = _extra_info(row)
-    chat = _chat(row.find(layout.question), row, layout.prefill)
-    *earlier, asked = _user_texts(row.find(layout.question), row)
+    chat = _chat(row.find(layout.question), row, images, layout.prefill)
+    *earlier, asked = _user_texts(row.find(layout.question), chat, row)
     if not asked.strip():
         raise UsageError(f"{row.place} has no question: the user's last message is empty.")
     question = with_choices(with_context(asked, row, layout.context, bool(chat)), choices)
@@ -202,6 +253,9 @@ def _problem(row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Tr
     text = _identity([str(bare)] if bare else [*earlier, question])
     solution = _solution(row.find(layout.solution) if layout.solution else None)
     messages = _messages(chat, question, row.find(layout.system) if layout.system else None, row)
+    if layout.image and not chat:  # The place of an image may be in a passage or in a choice.
+        question = images.in_question(question)
+        messages = messages or (({"role": "user", "content": question},) if images.files else None)
     tests = _tests(row, layout.tests, solution or "", asked) if layout.tests else None
     if tests:
         prompt = "\n".join(message["content"] for message in messages) if messages else question
@@ -213,13 +267,15 @@ def _problem(row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Tr
         raise UsageError(
             f"{row.place}: the question holds half of a surrogate pair, as in \\ud83d."
         )
+    messages = messages and _with_question(messages, question)
+    shown = files_in((message["content"] for message in messages or ()), images.files)
     return Problem(
-        id=text_id(text),
+        id=id_with_images(text, shown),
         question=question,
         answer=truth.answers[0] if truth.answers else None,
         solution=solution,
         tests=tests,
-        messages=messages and _with_question(messages, question),
+        messages=messages,
         data_source=str(row.find("data_source") or ""),
         extra_info=extra_info,
         ground_truth=_ground_truth(row, layout, truth),
@@ -227,8 +283,9 @@ def _problem(row: TableRow, layout: Layout, choices: Sequence[Choice], truth: Tr
         other_answers=tuple(truth.answers[1:]),
         wrong_choices=truth.wrong_choices,
         row=row.values,
-        asked=str(bare or asked).partition(_TO_DEFINE)[0],
+        asked=bare_words(str(bare or asked), images.files).partition(_TO_DEFINE)[0],
         is_chat=bool(chat),
+        images={file.id: file for file in shown},
     )
 
 
@@ -261,20 +318,20 @@ def _extra_info(row: TableRow) -> dict[str, Any]:
     return extra_info
 
 
-def _chat(cell: Any, row: TableRow, prefill: bool = False) -> _Messages | None:
+def _chat(cell: Any, row: TableRow, images: RowImages, prefill: bool = False) -> _Messages | None:
     """The chat that a cell holds, up to the reply that is asked for. None for a plain question."""
     parsed = structured(cell)
     starts_with_object = isinstance(parsed, list) and parsed and type(parsed[0]) is dict
     if not isinstance(cell, list | dict) and not starts_with_object:
         return None
-    chat = read_chat(parsed, row) if prefill else before_reply(read_chat(parsed, row))
+    chat = images.in_chat(parsed) if prefill else before_reply(images.in_chat(parsed))
     if any(message.calls for message in chat):
         raise UsageError(f"{row.place}: the messages of a question cannot hold tool calls.")
     return tuple({"role": message.role, "content": message.text} for message in chat)
 
 
-def _user_texts(cell: Any, row: TableRow) -> list[str]:
-    if chat := _chat(cell, row):
+def _user_texts(cell: Any, chat: _Messages | None, row: TableRow) -> list[str]:
+    if chat:
         return [message["content"] for message in chat if message["role"] == "user"]
     return [cell_text(cell, row)]
 
@@ -305,7 +362,10 @@ def _is_unicode(text: str) -> bool:
 def _id_v1(row: TableRow, column: str) -> str:
     """The row's id under `split_version=1`, which ignores passages, choices and Unicode forms."""
     cell = row.find(column)
-    texts = [as_text(cell)] if isinstance(cell, dict) else _user_texts(cell, row)
+    if isinstance(cell, dict):
+        texts = [as_text(cell)]
+    else:
+        texts = _user_texts(cell, _chat(cell, row, RowImages(row, (), ImageReader())), row)
     given = (row.find("input") or row.values.get("input")) if column == "instruction" else None
     if given:
         texts.append(str(given))

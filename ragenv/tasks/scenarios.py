@@ -11,8 +11,8 @@ from typing import Any
 
 from ragenv.chat.calls import write_call
 from ragenv.errors import UsageError
-from ragenv.splits import text_id
 from ragenv.tasks.columns import SCENARIOS, Columns
+from ragenv.tasks.image_marks import id_with_images
 from ragenv.tasks.problems import Problem, Problems, problems, say_once, without_nulls
 from ragenv.tasks.sheets import folded
 from ragenv.tasks.tables import Table, TableRow, as_text, structured
@@ -26,7 +26,12 @@ _OPENINGS = ("question", "prompt", "messages")
 
 @functools.lru_cache(maxsize=8)
 def conversations(
-    table: Table, columns: Columns, needs: str | None, max_rows: int | None, needs_scenario: bool
+    table: Table,
+    columns: Columns,
+    needs: str | None,
+    max_rows: int | None,
+    needs_scenario: bool,
+    image_folder: str | None = None,
 ) -> Problems:
     """As `problems`, with each row's `scenario` and `steps`. The scenario counts in a task's id."""
     rows = table.rows[:max_rows]
@@ -44,7 +49,8 @@ def conversations(
         changes["question"] = _first_present(_OPENINGS, shown) or "greeting"
         if not _first_present([changes["question"]], shown):
             shown = [replace(row, values={**row.values, "greeting": GREETING}) for row in shown]
-    found = problems(Table(table.name, tuple(shown)), columns.updated(changes), needs, None)
+    visible = Table(table.name, tuple(shown))
+    found = problems(visible, columns.updated(changes), needs, None, image_folder=image_folder)
     if hidden:
         roles = "; ".join(f"{role} = {name}" for role, name in hidden.items())
         say_once(f"Columns of {table.name} that the model never sees: {roles}.")
@@ -80,7 +86,8 @@ def _with_hidden(
     if (cell := row.find(scenario)) is None:
         raise row.missing(scenario)
     text = as_text(cell).encode(errors="replace").decode()
-    return replace(problem, id=text_id(f"{problem.id}\n{text}"), scenario=text)
+    id = id_with_images(f"{problem.id}\n{text}", problem.image_files)
+    return replace(problem, id=id, scenario=text)
 
 
 def _step(step: Any, row: TableRow) -> str:
@@ -100,7 +107,9 @@ def _step(step: Any, row: TableRow) -> str:
 def _check_that_tasks_differ(tasks: Sequence[Problem], rows: Sequence[TableRow]) -> None:
     """Refuse rows that mostly differ only in columns which do not count in a task's id."""
     count = len({task.id for task in tasks})
-    if not tasks[0].scenario and 2 * count < len({as_text(dict(row.values)) for row in rows}):
+    if tasks[0].scenario or 2 * count >= len(rows):
+        return
+    if 2 * count < len({as_text(dict(row.values)) for row in rows}):
         raise UsageError(
             f"{rows[0].place}: the {len(rows)} rows have only {count} different questions, so they "
             "count as that many tasks. Name the column that tells them apart with columns.scenario."

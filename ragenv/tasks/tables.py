@@ -35,6 +35,8 @@ class TableRow:
     """What stands between the cells of a spreadsheet. It hints at how numbers are written."""
     shown: Mapping[str, str] = field(default_factory=dict)
     """What a workbook's cells show, by folded column name, where that is not what they hold."""
+    folders: tuple[Path, ...] = ()
+    """Where the files that the row names may lie. A relative path starts from the first."""
 
     def find(self, *columns: str) -> Any:
         """The first of these columns that has a value. `a.b` looks inside `a`; case is ignored."""
@@ -109,20 +111,22 @@ def read_table(name: str, columns: Iterable[str] = ()) -> Table:
 def _read_table(name: str, known: frozenset[str], stamp: object) -> Table:
     """`stamp` is only part of the cache's key, so that a changed file is read again."""
     rows = []
-    for place, values, delimiter in _records(name, known):
+    records, folders = _records(name, known)
+    for place, values, delimiter in records:
         if not isinstance(values, dict):
             raise UsageError(f"{name}, {place} is not an object with named fields.")
         if any(value not in (None, "") for value in values.values()):
             cells = {key: cell for key, cell in values.items() if isinstance(cell, Shown)}
             values |= {key: cell.holds for key, cell in cells.items()}
             shown = {folded(key): cell.shows for key, cell in cells.items()}
-            rows.append(TableRow(values, f"{name}, {place}", delimiter, shown))
+            rows.append(TableRow(values, f"{name}, {place}", delimiter, shown, folders))
     if not rows:
         raise UsageError(f"{name} has no rows.")
     return Table(name, tuple(rows))
 
 
-def _records(name: str, known: frozenset[str]) -> Iterator[Record]:
+def _records(name: str, known: frozenset[str]) -> tuple[Iterator[Record], tuple[Path, ...]]:
+    """The rows, and their `TableRow.folders`."""
     file, *sheet = _SHEET_NAME.split(name, maxsplit=1)
     suffix = Path(file.lower().removesuffix(".gz")).suffix
     if suffix not in _SUFFIXES:
@@ -132,12 +136,14 @@ def _records(name: str, known: frozenset[str]) -> Iterator[Record]:
     path = hub.local_file(file)
     assert path is not None
     if suffix == ".parquet":
-        return _numbered(read_parquet(path))
-    if suffix == ".xlsx":
-        return read_workbook(path, sheet[0] if sheet else None, known, MAX_BYTES)
-    if suffix in (".csv", ".tsv"):
-        return read_csv(path, known, MAX_BYTES)
-    return _read_json(path, known)
+        records = _numbered(read_parquet(path))
+    elif suffix == ".xlsx":
+        records = read_workbook(path, sheet[0] if sheet else None, known, MAX_BYTES)
+    elif suffix in (".csv", ".tsv"):
+        records = read_csv(path, known, MAX_BYTES)
+    else:
+        records = _read_json(path, known)
+    return records, hub.with_blobs(path.parent.absolute())
 
 
 def _numbered(records: Iterable[Any]) -> Iterator[Record]:
@@ -199,7 +205,7 @@ def _squad_questions(article: Any) -> list[Any]:
         return []
 
 
-def _library_dataset(name: str) -> Iterator[Record]:
+def _library_dataset(name: str) -> tuple[Iterator[Record], tuple[Path, ...]]:
     """Through the `datasets` library: a name on the hub, or a folder."""
     parts = _HUB_NAME.fullmatch(name)
     folder = Path(parts["path"]).expanduser() if parts else Path()
@@ -220,7 +226,8 @@ def _library_dataset(name: str) -> Iterator[Record]:
         if len(loaded) > 1:
             raise UsageError(f"{name} has the splits {', '.join(loaded)}. Add one, as in @train.")
         [loaded] = loaded.values()
-    return _numbered(rows_of(loaded.with_format("arrow")[:]))
+    home = hub.with_blobs(folder.absolute()) if folder.is_dir() else (hub.cache_of(parts["path"]),)
+    return _numbered(rows_of(loaded.with_format("arrow")[:])), home
 
 
 def _lookup(value: Any, key: str) -> Any:

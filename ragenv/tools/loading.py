@@ -182,7 +182,9 @@ class _VerlTool(Tool):
     def execute(self, state: Any, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
         response, reward, metrics = awaited(self._inner.execute(state, arguments, **kwargs))
         text = str(getattr(response, "text", response) or "")
-        return ToolResult(text, float(reward or 0), metrics=numbers_in(metrics or {}))
+        images = getattr(response, "image", None) or ()
+        numbers = numbers_in(metrics or {})
+        return ToolResult(text, float(reward or 0), metrics=numbers, images=images)
 
     def release(self, state: Any, **kwargs: Any) -> None:
         awaited(self._inner.release(state, **kwargs))

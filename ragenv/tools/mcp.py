@@ -24,7 +24,7 @@ from ragenv.errors import (
     suggest,
 )
 from ragenv.runtime.secrets import bearer, unlike_words, without_secrets
-from ragenv.tools.protocol import Tool, ToolResult
+from ragenv.tools.protocol import Tool, ToolResult, without_images
 
 _NAME_OF_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
@@ -40,6 +40,8 @@ class McpSettings(Settings):
     """The environment variable that holds the bearer token for a server at a URL."""
     seconds: PositiveFloat = 60.0
     """How many seconds the server may take to start, or to answer a call."""
+    images: bool = True
+    """Whether the images in its results are shown. If not, a note takes the place of each."""
 
     @property
     def url(self) -> str | None:
@@ -83,7 +85,8 @@ class _McpServer:
         except Exception as error:
             raise Outage(f"{self.name} failed: {self._cause(error)}") from None
         text = without_secrets(result.text, unlike_words(self._secrets))
-        return dataclasses.replace(result, text=text)
+        result = dataclasses.replace(result, text=text)
+        return result if self._settings.images else without_images(result)
 
     def _call_once(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         with self._session() as session:

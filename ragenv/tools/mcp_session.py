@@ -23,7 +23,7 @@ from ragenv.chat.calls import CallError
 from ragenv.errors import first_line
 from ragenv.runtime.http import is_loopback
 from ragenv.runtime.variables import AGENT_MARK
-from ragenv.tools.protocol import ToolResult
+from ragenv.tools.protocol import ToolResult, with_sent_images
 
 
 class SessionLost(Exception):
@@ -96,6 +96,10 @@ class McpSession:
             return _failed(error.message)
         except (pydantic_core.ValidationError, RuntimeError) as error:
             return _failed(f"the tool's result cannot be read: {first_line(error)}")
+        files = [file for file in map(_image_file, result.content) if file is not None]
+        return with_sent_images(await self._checked(name, result), files)
+
+    async def _checked(self, name: str, result: types.CallToolResult) -> ToolResult:
         text = _as_text(result)
         if result.is_error:
             return _failed(text)
@@ -165,11 +169,21 @@ def _failed(text: str) -> ToolResult:
 
 def _as_text(result: types.CallToolResult) -> str:
     """Each part of the content, and then the structured content unless the parts repeat it."""
-    parts = list(map(_part_as_text, result.content))
+    parts = [_part_as_text(part) for part in result.content if _image_file(part) is None]
     structured = result.structured_content
     if structured is not None and not (any(parts) and _repeats(parts, structured)):
         parts.append(json.dumps(structured, ensure_ascii=False))
     return "\n".join(filter(None, parts))
+
+
+def _image_file(part: types.ContentBlock) -> str | None:
+    """The base64 of the part's image, if it is one."""
+    if isinstance(part, types.ImageContent):
+        return part.data
+    resource = part.resource if isinstance(part, types.EmbeddedResource) else None
+    if not isinstance(resource, types.BlobResourceContents):
+        return None
+    return resource.blob if (resource.mime_type or "").startswith("image/") else None
 
 
 def _part_as_text(part: types.ContentBlock) -> str:

@@ -3,14 +3,17 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, TypeVar, get_args
 
+import PIL.Image
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
 
 from ragenv.chat.calls import CallError
+from ragenv.chat.image_tokens import UNSEEN_IMAGE
 from ragenv.errors import UsageError, first_line
+from ragenv.images import Image, is_image
 from ragenv.runtime.threads import run_async
 from ragenv.user.code import Custom, custom_argument
 
@@ -34,6 +37,12 @@ class ToolResult:
     """The call was understood, but did not work."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Numbers to report. The episode's metric `TOOL/NAME` is their mean over its calls."""
+    images: Sequence[Any] = ()
+    """RGB arrays or Pillow's images, which are shown after the text."""
+
+    def __post_init__(self) -> None:
+        given = self.images if isinstance(self.images, list | tuple) else [self.images]
+        object.__setattr__(self, "images", tuple(map(Image.of, given)))
 
 
 class Tool:
@@ -54,6 +63,9 @@ class Tool:
 
     sees_state: bool = False
     """`create` is given the state that all the episode's tools share, as `state`."""
+
+    returns_images: bool = False
+    """It is of no use without its images, so training refuses a model that reads only text."""
 
     refuses_unlisted_arguments: bool = True
     """If the schema lists `properties` and is silent on others, a call with any other is refused."""
@@ -78,6 +90,48 @@ def function_tool(function: Callable[..., Any]) -> Tool:
     return _FunctionTool(function)
 
 
+def as_result(value: Any, as_text: Callable[[Any], str] = str) -> ToolResult:
+    """What a tool returned. It may be an image, or a list or a dict that has images in it."""
+    if isinstance(value, ToolResult):
+        return value
+    images: list[Any] = []
+
+    def numbered(part: Any) -> Any:
+        if is_image(part):
+            images.append(part)
+            return f"[image {len(images)}]"
+        if isinstance(part, dict):
+            return {key: numbered(item) for key, item in part.items()}
+        return list(map(numbered, part)) if isinstance(part, list | tuple) else part
+
+    rest = numbered(value)
+    if not images:
+        return ToolResult(value if isinstance(value, str) else as_text(value))
+    if isinstance(value, dict) and value.keys() == {"text", "image"}:  # As an observation is.
+        return ToolResult(str(rest["text"]), images=images)
+    parts = value if isinstance(value, list | tuple) else [value]
+    if all(isinstance(part, str) or is_image(part) for part in parts):
+        return ToolResult("\n".join(part for part in parts if isinstance(part, str)), images=images)
+    return ToolResult(_as_json(rest), images=images)
+
+
+def with_sent_images(result: ToolResult, files: Sequence[str]) -> ToolResult:
+    """`result` with the images that a server sent in base64. One that cannot be read leaves a note."""
+    lines, images = [result.text], []
+    for file in files:
+        try:
+            images.append(Image.from_base64(file))
+        except UsageError as error:
+            lines.append(f"[image, which cannot be shown: {error}]")
+    return replace(result, text="\n".join(filter(None, lines)), images=images)
+
+
+def without_images(result: ToolResult) -> ToolResult:
+    """`result` for a reader of text alone. A note stands for each image."""
+    lines = [result.text, *[UNSEEN_IMAGE] * len(result.images)]
+    return replace(result, text="\n".join(filter(None, lines)), images=())
+
+
 def awaited(result: Any) -> Any:
     """The result of a call that may have been to a coroutine function."""
     return run_async(result) if inspect.iscoroutine(result) else result
@@ -92,7 +146,9 @@ class _FunctionTool(Tool):
         description, _, rest = (inspect.getdoc(function) or "").partition("\nArgs:")
         described = dict(re.findall(r"^\s+(\w+)(?: \(.*\))?: (.+)$", rest, re.MULTILINE))
         fields: dict[str, Any] = {}
-        for key, parameter in inspect.signature(function, eval_str=True).parameters.items():
+        signature = inspect.signature(function, eval_str=True)
+        self.returns_images = _names_an_image(signature.return_annotation)
+        for key, parameter in signature.parameters.items():
             if key == "custom" and parameter.annotation in (parameter.empty, Custom):
                 self._takes_custom = True  # These are the user's settings, and not the model's.
                 continue
@@ -131,6 +187,14 @@ class _FunctionTool(Tool):
         custom = custom_argument(self._function) if self._takes_custom else {}
         shared = dict.fromkeys(self._state_keys, state)
         result = awaited(self._function(**dict(checked), **custom, **shared))
-        if isinstance(result, ToolResult | str):
-            return result
-        return json.dumps(result, default=str, ensure_ascii=False)
+        whole = as_result(result, _as_json)
+        return whole if whole.images or whole is result else whole.text
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _names_an_image(annotation: Any) -> bool:
+    """Whether a type is Pillow's image, or holds it, as `tuple[str, Image]` does."""
+    return annotation is PIL.Image.Image or any(map(_names_an_image, get_args(annotation)))

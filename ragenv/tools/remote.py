@@ -22,7 +22,7 @@ from ragenv.config.validation import Settings, Url
 from ragenv.errors import Outage, UsageError
 from ragenv.runtime.http import TIMED_OUT, HttpClient, HttpError, NotSent, retrying
 from ragenv.runtime.secrets import bearer_if_set
-from ragenv.tools.protocol import Tool, ToolResult
+from ragenv.tools.protocol import Tool, ToolResult, with_sent_images
 from ragenv.user.metrics import numbers_in
 
 ROUTE = "/get_observation"
@@ -146,7 +146,9 @@ class RemoteTool(Tool):
             text = unwrap_output(text)
         metrics = numbers_in(fields.get("metrics") or {})
         failed = metrics.pop("failed", as_code and _FAILURE.search(text))
-        return ToolResult(text, float(fields.get("reward") or 0), bool(failed), metrics)
+        result = ToolResult(text, float(fields.get("reward") or 0), bool(failed), metrics)
+        sent = fields.get("image") or []
+        return with_sent_images(result, list(map(str, sent if isinstance(sent, list) else [sent])))
 
     def release(self, state: Any, **kwargs: Any) -> None:
         if state.calls:

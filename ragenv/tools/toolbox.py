@@ -8,9 +8,10 @@ from typing import Any
 
 from ragenv.chat.calls import CallError
 from ragenv.errors import Outage, UsageError, suggest
+from ragenv.images import BadImageSize
 from ragenv.tools.arguments import checked_arguments
-from ragenv.tools.protocol import Tool, ToolResult
-from ragenv.user.code import custom_argument
+from ragenv.tools.protocol import Tool, ToolResult, as_result, without_images
+from ragenv.user.code import custom_argument, warn_once
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,8 @@ _PHASES = ("create_kwargs", "execute_kwargs", "release_kwargs", "calc_reward_kwa
 class Toolbox:
     """`tools_kwargs` is a dataset row's: only the tools that it names are on. None is all.
 
-    `state` is what the tools share. By default it is a new, empty dict.
+    `state` is what the tools share. By default it is a new, empty dict. Unless the caller
+    `shows_images`, a note takes the place of each image in a result.
     """
 
     def __init__(
@@ -29,7 +31,9 @@ class Toolbox:
         tools_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         answer: str | None = None,
         state: Any = None,
+        shows_images: bool = False,
     ) -> None:
+        self._shows_images = shows_images
         shared = {"state": {} if state is None else state}
         known = {tool.name: tool for tool in tools}
         self._kwargs = dict.fromkeys(known, {}) if tools_kwargs is None else tools_kwargs  # noqa: RUF024
@@ -54,7 +58,10 @@ class Toolbox:
         tool = self.tools[name]
         arguments = checked_arguments(tool, arguments)
         try:
-            result = tool.execute(self._states[name], arguments, **self._given(name, "execute"))
+            given = self._given(name, "execute")
+            result = as_result(tool.execute(self._states[name], arguments, **given))
+        except BadImageSize as error:  # The model may have asked for an empty crop.
+            return ToolResult(f"error: {error}", failed=True)
         except (Outage, UsageError, CallError):
             raise
         except Exception as error:  # The model chose the arguments, so this is its to learn from.
@@ -64,9 +71,11 @@ class Toolbox:
                     "Give sqlite3.connect the argument check_same_thread=False."
                 ) from error
             return ToolResult(f"error: {type(error).__name__}: {error}", failed=True)
-        result = result if isinstance(result, ToolResult) else ToolResult(str(result))
         if not math.isfinite(result.reward):
             raise Outage(f"The tool {name} gave the reward {result.reward}.")
+        if result.images and not self._shows_images:
+            warn_once(f"The tool {name} returned an image where only text can be passed on.")
+            return without_images(result)
         return result
 
     def close(self) -> None:

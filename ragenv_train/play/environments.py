@@ -6,6 +6,7 @@ from typing import Any
 
 from ragenv.config import EnvSettings
 from ragenv.config.play import PlaySettings
+from ragenv.config.resolve import VISION_MODELS
 from ragenv.console.progress import progress
 from ragenv.errors import UsageError
 from ragenv.evaluation.baselines import Baselines
@@ -14,6 +15,7 @@ from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler
 from ragenv.rollout.instance import VALIDATION_ROUND
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.players import SamplingPlayer
+from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.progress import playing
 from ragenv.rollout.state_manager import Task
 from ragenv_train.config.settings import RunSettings
@@ -39,6 +41,7 @@ class Environments:
                 )
                 stack.enter_context(self.validation)
             with loading(settings.model.name):
+                _check_vision(settings, self.training.pools | self.validation.pools)
                 self.tokenizer, self.context = load_context(settings)
             self.close = stack.pop_all().close
         self.held_out = HeldOut(envs, self.validation.first_observations)
@@ -69,6 +72,16 @@ class Environments:
             )
         )
         return baselines.figures(baselines.play(lambda: tasks.instances(VALIDATION_ROUND)))
+
+
+def _check_vision(settings: RunSettings, pools: Mapping[str, EnvPool]) -> None:
+    """Refuse a model that reads only text before its weights are fetched, if a task needs more."""
+    tags = [tag for tag, pool in pools.items() if pool.needs_vision]
+    if tags and not load_image_tokens(settings.model).reserved_ids:
+        raise UsageError(
+            f"{tags[0]} shows images, and ragenv can show {settings.model.name} only text. Choose a "
+            f"vision-language model with --model, such as {', '.join(VISION_MODELS.values())}."
+        )
 
 
 def _with_max_turns(envs: dict[str, EnvSettings], max_turns: int | None) -> dict[str, EnvSettings]:

@@ -86,7 +86,9 @@ def _identity(settings: RunSettings, episodes: Sequence[Episode]) -> str:
     tokens = [
         [(each.prompt.ids, each.reply.ids) for each in episode.sampled] for episode in episodes
     ]
-    return task_id(recipe + json.dumps(tokens))
+    prompts = (turn.prompt for episode in episodes for turn in episode.sampled)
+    images = "".join(placed.image.id for prompt in prompts for placed in prompt.images)
+    return task_id(recipe + json.dumps(tokens) + images)
 
 
 def _batches(

@@ -10,16 +10,16 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ragenv.chat.message import Message
+from ragenv.chat.message import ChatRefused, Message, Prompt
 from ragenv.console.progress import counting, progress
 from ragenv.envs.textworld.env import TextWorldEnv
 from ragenv.errors import UsageError, check_format_version
 from ragenv.rollout import Ending, EnvStateManager, Episode, Turn
-from ragenv.rollout.episode import Outcome
+from ragenv.rollout.episode import Outcome, Reply
 from ragenv.rollout.instance import Instance, Slot
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.scripts import TokenPlayer, oracle, transcribe
@@ -27,10 +27,11 @@ from ragenv.rollout.state_manager import name_by_seed
 from ragenv.rollout.storage import RecordReader
 from ragenv.runtime.threads import run_async
 from ragenv.splits import TEST_SEEDS
-from ragenv.tasks.chats import CHAT_COLUMNS, SYSTEM_COLUMNS, read_chat
+from ragenv.tasks.chats import CHAT_COLUMNS
 from ragenv.tasks.problems import without_nulls
 from ragenv.tasks.tables import TableRow, read_table, structured
 from ragenv_train.play.environments import Environments
+from ragenv_train.warm_start.chats import ChatReader, as_observation
 
 logger = logging.getLogger(__name__)
 
@@ -219,22 +220,17 @@ class Demonstrations:
         run_async(instance.reset())
         instance.close()
         game = instance.game
+        reader = ChatReader(self._envs, rows)
         for row in counting("Reading", rows, "chats"):
-            if (messages := row.find(*CHAT_COLUMNS)) is None:
-                raise row.missing("messages")
-            chat = read_chat(messages, row)
-            if (system := row.find(*SYSTEM_COLUMNS)) and chat[0].role != "system":
-                chat.insert(0, Message.of("system", str(system)))
+            chat, is_held_out = reader.read(row)
             replies = sum(message.role == "assistant" for message in chat[1:])
-            observations = _observations(chat)
             tools = _tools(game.tools, chat, row)
             renderer = self._envs.context.renderer(game.settings.context, tools is not None)
-            transcript = transcribe(renderer, tuple(chat), tools or None)
-            turns = tuple(
-                Turn(observation, prompt, reply, "", _NO_OUTCOME)
-                for observation, (prompt, reply) in zip(observations, transcript, strict=False)
-            )
-            if self._poses_held_out_task(chat):
+            try:
+                turns = _turns(chat, transcribe(renderer, tuple(chat), tools or None))
+            except ChatRefused as error:
+                raise UsageError(f"{row.place}: {error}") from None
+            if is_held_out:
                 self._left_out[_HELD_OUT] += 1
             elif not replies:
                 self._left_out["no message in the role assistant"] += 1
@@ -245,12 +241,6 @@ class Demonstrations:
                     logger.warning("%s is longer than context.max_tokens, and was cut.", row.place)
                 task_id = row.find("task_id")
                 yield Episode("", 0, 0, 0, task_id, "", turns, "", Ending.TERMINATED, success=True)
-
-    def _poses_held_out_task(self, chat: Sequence[Message]) -> bool:
-        opening = itertools.takewhile(lambda message: message.role != "assistant", chat)
-        said = (message for message in chat if message.role in ("system", "user"))
-        texts = ("\n".join(message.text for message in part) for part in (opening, said))
-        return self._envs.held_out.is_in_chat(*texts)
 
     def _tag(self, tag: object) -> str:
         """The run's tag for a stored one. A run with one environment takes any."""
@@ -270,10 +260,14 @@ def _files(source: str) -> list[str]:
     return [source] if path.exists() else sorted(glob.glob(str(path))) or [source]  # noqa: PTH207
 
 
-def _observations(chat: Sequence[Message]) -> list[str]:
-    """The message before each reply. It counts as met in training."""
+def _turns(chat: Sequence[Message], tokens: Iterable[tuple[Prompt, Reply]]) -> tuple[Turn, ...]:
+    """A turn's observation is the message before its reply. It counts as met in training."""
     pairs = itertools.pairwise(chat)
-    return [before.text for before, message in pairs if message.role == "assistant"]
+    seen = [before for before, message in pairs if message.role == "assistant"]
+    return tuple(
+        Turn(as_observation(message), prompt, reply, "", _NO_OUTCOME, images=message.images)
+        for message, (prompt, reply) in zip(seen, tokens, strict=False)
+    )
 
 
 def _tools(

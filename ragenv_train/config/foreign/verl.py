@@ -122,6 +122,7 @@ KEYS = under("data.", {
     "train_batch_size": rules.prompts_per_step,
     "max_prompt_length max_response_length": rules.context_length,
     "prompt_key": f"{ENV}options.columns.question",
+    "image_key": NoEffect("a column of images is found by its name, or by options.columns.image"),
     "return_raw_chat": BUILT_IN,
     "val_batch_size": MICRO_BATCHES,
     "gen_batch_size": NoEffect("each round of refilling plays train.groups tasks"),

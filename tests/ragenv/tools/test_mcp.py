@@ -19,7 +19,9 @@ from mcp.shared.exceptions import MCPError
 from starlette.responses import JSONResponse
 
 from ragenv import Outage, UsageError
+from ragenv.images import Image
 from tests.own_agents import write_rows
+from tests.pictures import noise
 from tests.ragenv.endpoint.test_agents import has_ended
 from tests.servers import stand_in
 
@@ -189,7 +191,7 @@ def env(server, tmp_path_factory):
 
 
 LINK = {"type": "resource_link", "uri": "file:///a.txt", "name": "a.txt", "description": "Notes"}
-IMAGE = {"type": "image", "data": "AA==", "mimeType": "image/png"}
+SOUND = {"type": "audio", "data": "AA==", "mimeType": "audio/wav"}
 EMBEDDED = {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "Inside"}}
 
 
@@ -197,7 +199,7 @@ EMBEDDED = {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "In
     ("name", "arguments", "shown"),
     [
         ("act", {"result": {"content": [LINK, EMBEDDED]}}, "[a.txt](file:///a.txt): Notes\nInside"),
-        ("act", {"result": {"content": [IMAGE]}}, "[image, which cannot be shown as text]"),
+        ("act", {"result": {"content": [SOUND]}}, "[audio, which cannot be shown as text]"),
         ("count", {"result": {"content": [text("Done")], "structuredContent": {"n": 1}}}, 'Done\n{"n": 1}'),
         ("count", {"result": {"content": [text('{"n":1}')], "structuredContent": {"n": 1}}}, '{"n":1}'),
     ],
@@ -205,6 +207,23 @@ EMBEDDED = {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "In
 def test_every_kind_of_content_is_shown(env, name, arguments, shown):
     env.reset(seed=0)
     assert use(env, name, **arguments) == shown
+
+
+def test_images_are_shown_unless_they_are_turned_off(server, env, tmp_path):
+    files = [noise(seed, 4, 4).to_base64() for seed in (0, 1)]
+    image = {"type": "image", "data": files[0], "mimeType": "image/png"}
+    blob = {"uri": "file:///a.png", "blob": files[1], "mimeType": "image/png"}
+    damaged = image | {"data": "AA=="}
+    content = [text("Page"), image, {"type": "resource", "resource": blob}, damaged]
+    env.reset(seed=0)
+    shown = use(env, "act", result={"content": content})
+    assert shown["text"].startswith("Page\n[image, which cannot be shown: The image is in none")
+    assert list(map(Image.of, shown["image"])) == [noise(0, 4, 4), noise(1, 4, 4)]
+
+    blind = make(tmp_path, mcp=server.url, images=False)
+    blind.reset(seed=0)
+    shown = use(blind, "act", result={"content": content[:2]})
+    assert shown == "Page\n[image, which cannot be shown as text]"
 
 
 @pytest.mark.parametrize(
