@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ragenv.chat.calls import TAGGED, CallError, is_call, read_call
 from ragenv.chat.fences import find_code, wrap_output
 from ragenv.errors import first_line
+from ragenv.images import data_url
 from ragenv.tasks.problems import without_nulls
 from ragenv.tools.protocol import Tool
 from ragenv.tools.remote import CALL_NUMBER
@@ -92,7 +93,9 @@ class EpisodeStore:
                     "the episode's state is gone: it expired, or the server restarted"
                 )
             if episode.toolbox is None:
-                episode.toolbox = Toolbox(self.tools, without_nulls(extra.get("tools_kwargs")))
+                episode.toolbox = Toolbox(
+                    self.tools, without_nulls(extra.get("tools_kwargs")), shows_images=True
+                )
             episode.last_answer = _act(episode.toolbox, action, extra)
             episode.calls += 1
             episode.last_used = time.monotonic()
@@ -115,9 +118,12 @@ def _act(toolbox: Toolbox, action: str, extra: Mapping[str, Any]) -> ActionResul
         refusal = {"obs": "", "invalid_reason": reason, "available_tools": list(toolbox.tools)}
         return ActionResult(refusal, valid=False)
     text = _CONTROL.sub("", text)
-    if result.reward or result.failed or result.metrics:
+    if result.reward or result.failed or result.metrics or result.images:
         metrics = numbers_in(result.metrics) | {"failed": result.failed}
-        return ActionResult({"obs": text, "reward": result.reward, "metrics": metrics})
+        fields = {"obs": text, "reward": result.reward, "metrics": metrics}
+        if result.images:
+            fields["image"] = [data_url(image.to_pillow(), "png") for image in result.images]
+        return ActionResult(fields)
     return ActionResult(text)
 
 

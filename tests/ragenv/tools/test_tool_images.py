@@ -14,11 +14,12 @@ from ragenv.config import EnvSettings
 from ragenv.images import Image
 from ragenv.tools import EpisodeState, Tool, ToolResult, function_tool
 from ragenv.tools.loading import _VerlTool
-from ragenv.tools.remote import RemoteTool
+from ragenv.tools.remote import RemoteTool, ToolServerSettings, connect
 from ragenv.tools.toolbox import Toolbox
 from tests.pictures import noise, write_pictured
 from tests.ragenv.rollout.test_image_prompts import TOKENIZER, RowTokens, check_placed
 from tests.scripted import run
+from tests.servers import tool_server
 
 A, B = noise(0, 4, 4), noise(1, 4, 4)
 SCHEMA = {"type": "function", "function": {"name": "look", "parameters": {}}}
@@ -70,6 +71,17 @@ def test_other_kinds_of_tool():
     for tool in (Own(), _VerlTool(verl, SCHEMA), RemoteTool(SCHEMA, server)):
         assert result_of(tool) == ("Here", [A])
     assert result_of(Own(), shows_images=False) == (f"Here\n{NOTE}", [])
+
+
+def test_our_tool_server_sends_them(tmp_path):
+    (file := tmp_path / "look.py").write_text(
+        "from tests.pictures import noise\n"
+        "def look():\n"
+        "    return 'Here', noise(0, 4, 4).pixels, noise(1, 4, 4).pixels\n"
+    )
+    with tool_server("--tool", f"{file}:look") as (url, _):
+        remote = RemoteTool(SCHEMA, connect(ToolServerSettings(url=url)))
+        assert result_of(remote) == ("Here", [A, B])
 
 
 def test_a_bad_size_is_the_models_mistake_and_a_bad_type_the_users():
