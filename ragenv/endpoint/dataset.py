@@ -14,9 +14,11 @@ from ragenv.envs.reward_functions import read_score
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout import Ending
 from ragenv.rollout.instance import Instance
-from ragenv.splits import Split, SplitVersion, split_version, task_id, text_id
+from ragenv.splits import Split, SplitVersion, in_split_of, split_version, task_id, text_id
 from ragenv.tasks.chats import before_reply, is_chat, read_chat
 from ragenv.tasks.columns import Columns, guess_column
+from ragenv.tasks.image_columns import image_columns
+from ragenv.tasks.image_files import ImageReader
 from ragenv.tasks.tables import Table, TableRow, as_text, read_table, structured
 from ragenv.tasks.task_sets import from_files
 from ragenv.tasks.truths import refuse_totals
@@ -100,6 +102,7 @@ def _tasks(
     if columns.solution and all(row.find(columns.solution) is None for row in rows):
         raise rows[0].missing(columns.solution)
     column = columns.question or guess_column("question", rows)
+    pictured = () if columns.question or version == 1 else _image_columns(rows, column)
     tasks = []
     for row in rows:
         if (question := row.find(column) if column else row.values) is None:
@@ -107,9 +110,19 @@ def _tasks(
         text = as_text(question)
         name, asked = _naming_texts(question, row)
         id = task_id(" ".join(text.split())) if version == 1 else text_id(name)
+        if cells := [cell for each in pictured if (cell := row.find(each))]:
+            images = task_id(as_text(cells))  # All the rows about one image share a split.
+            id = in_split_of(images, task_id(id + images))
         tasks.append(AgentTask(id, text, asked if column else "", row))
     refuse_totals(rows, column, guess_column("answer", rows))
     return tasks
+
+
+def _image_columns(rows: Sequence[TableRow], question: str | None) -> list[str]:
+    """The columns that may hold images. Only the agent has to be able to read those."""
+    names = dict.fromkeys(name for row in rows for name in row.values if name != question)
+    found, in_doubt = image_columns(rows, list(names), ImageReader())
+    return [*found, *in_doubt]
 
 
 def _naming_texts(question: Any, row: TableRow) -> tuple[str, str]:

@@ -14,6 +14,7 @@ import pyarrow.parquet
 import pytest
 
 import ragenv
+from ragenv.endpoint import AgentEnv
 from ragenv.images import MAX_BYTES, Image
 from tests.own_agents import ADD, END, SCHEMA, TOOLS, as_anthropic, ask, call, user
 from tests.pictures import noise
@@ -234,3 +235,16 @@ print(1)
     options = {"dataset": str(tmp_path / "rows.parquet")}
     [episode], _, _ = see([sys.executable, "-c", program], options=options)
     assert episode.turns[0].images == (A,)
+
+
+def test_rows_are_split_by_their_images(tmp_path):
+    rows = [
+        {"question": ask, "image": f"{n}.png"} for n in range(40) for ask in ("What?", "Where?")
+    ]
+    (path := tmp_path / "rows.json").write_text(json.dumps(rows))
+    splits = [
+        AgentEnv(agent=lambda task, client: 0, dataset=str(path), split=split).tasks.tasks
+        for split in ("train", "val", "test")
+    ]
+    assert len({task.id for tasks in splits for task in tasks}) == 80
+    assert sum(len({task.row.values["image"] for task in tasks}) for tasks in splits) == 40
