@@ -2,8 +2,10 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 import io
+import math
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -22,6 +24,7 @@ MAX_SIDE = 4096
 MAX_BYTES = 32 << 20
 """The most bytes in an image's file."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_MOST_UNPACKED_PIXELS = 1 << 18
 
 Pixels = NDArray[np.uint8]
 
@@ -33,14 +36,16 @@ class BadImageSize(UsageError):
 class Image:
     """RGB pixels that never change. Make one with `Image.of` or `Image.decode`.
 
-    Images with the same pixels are equal, and share their memory.
+    Images with the same pixels are equal, and share their memory. A large image that came from a file
+    keeps only that file, since a photo's pixels take ten times as much memory.
     """
 
-    __slots__ = ("__weakref__", "id", "pixels")
+    __slots__ = ("__weakref__", "_content", "id", "size")
     id: str
     """A hash of the pixels."""
-    pixels: Pixels
-    """A read-only array of shape [height, width, 3]."""
+    size: tuple[int, int]
+    """The width and the height."""
+    _content: Pixels | bytes
 
     @staticmethod
     def of(value: object) -> "Image":
@@ -54,16 +59,21 @@ class Image:
         digest.update(pixels.data)
         id = digest.hexdigest()[:16]
         if (image := _alive.get(id)) is None:
-            image = _alive[id] = Image()
-            image.id, image.pixels = id, pixels.copy()  # An environment may reuse its array.
-            image.pixels.flags.writeable = False
+            image = Image()
+            image.id, image.size = id, (pixels.shape[1], pixels.shape[0])
+            image._content = pixels.copy()  # An environment may reuse its array.
+            image._content.flags.writeable = False
+            _alive[id] = image
         return image
 
     @staticmethod
     def decode(data: bytes) -> "Image":
         """The image in a file's bytes. Its size is checked before it is unpacked."""
-        with _opened(data) as image:
-            return Image.of(image)
+        with _opened(data) as opened:
+            image = Image.of(opened)
+        if math.prod(image.size) > _MOST_UNPACKED_PIXELS:
+            image._content = data
+        return image
 
     @staticmethod
     def from_base64(text: str) -> "Image":
@@ -71,22 +81,27 @@ class Image:
         return Image.decode(file_in_base64(text))
 
     @property
-    def size(self) -> tuple[int, int]:
-        """The width and the height."""
-        return self.pixels.shape[1], self.pixels.shape[0]
+    def pixels(self) -> Pixels:
+        """A read-only array of shape [height, width, 3]."""
+        if not isinstance(content := self._content, bytes):
+            return content
+        with _opened(content) as opened:
+            return _as_displayed(opened)
 
     def blanked(self) -> "Image":
         """A grey image of the same size."""
-        return Image.of(np.full_like(self.pixels, 128))
+        return _grey(self.size)
 
     def to_pillow(self) -> PIL.Image.Image:
         return PIL.Image.fromarray(self.pixels)
 
     def to_base64(self) -> str:
-        """The image as a PNG file, in base64."""
-        file = io.BytesIO()
-        self.to_pillow().save(file, "PNG", compress_level=3)
-        return base64.b64encode(file.getvalue()).decode()
+        """The image as a file in base64: the file that it keeps, or else a PNG."""
+        if not isinstance(content := self._content, bytes):
+            file = io.BytesIO()
+            self.to_pillow().save(file, "PNG", compress_level=3)
+            content = file.getvalue()
+        return base64.b64encode(content).decode()
 
     def __repr__(self) -> str:
         return f"[image {self.id}]"
@@ -98,7 +113,8 @@ class Image:
         return hash(self.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Image.of, (self.pixels,)
+        content = self._content
+        return Image.decode if isinstance(content, bytes) else Image.of, (content,)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
@@ -112,6 +128,13 @@ class Image:
 
 
 _alive: weakref.WeakValueDictionary[str, Image] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=64)
+def _grey(size: tuple[int, int]) -> Image:
+    file = io.BytesIO()
+    PIL.Image.new("RGB", size, (128, 128, 128)).save(file, "PNG", compress_level=1)
+    return Image.decode(file.getvalue())
 
 
 def data_url(image: PIL.Image.Image, kind: str, **options: Any) -> str:

@@ -69,6 +69,7 @@ class FrozenLakeEnv(TaskEnv[Lake]):
             lines.append(
                 "In the picture you are the blue disc. Holes are black, and the goal has a red frame."
             )
+            self.needs_vision = True
             self.observation_space = image_space((settings.size * tiles.TILE,) * 2)
         elif settings.observation != "coordinates":
             lines.append(

@@ -162,7 +162,8 @@ class ToolEnv(TaskEnv[Problem]):
 
     def begin(self, task: Problem) -> Observation:
         self.end_episode()
-        images = [file.decode() for file in task.image_files]
+        # While these are held, the observation's pixels are known to be theirs, and take no more memory.
+        self._images = images = [file.decode() for file in task.image_files]
         self._state = self._new_state(task)
         self._toolbox = Toolbox(
             self._tools, task.tools_kwargs, task.answer, self._state, shows_images=True

@@ -16,7 +16,7 @@ from ragenv.tools.remote import TOKEN_VARIABLE
 _CAN_RUN_CODE = {
     "tools", "reward_function", "rewards", "tool_server", "sandbox", "games", "agent", "command",
     "opponent", "fixed_opponent", "url", "user", "state", "tasks", "root", "backend", "network",
-    "build",
+    "build", "image_folder",
 }  # fmt: skip
 
 

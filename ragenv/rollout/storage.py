@@ -1,7 +1,7 @@
 """Episodes as JSON Lines: one object per line, each with its format version.
 
 An episode names its images by their ids. The first line of a file that names an image also holds it,
-as a PNG file in base64, under `images`. So a file is read from its start, and has each image once.
+as a file in base64, under `images`. So a file is read from its start, and has each image once.
 """
 
 import base64

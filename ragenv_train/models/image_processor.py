@@ -13,13 +13,13 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ragenv.chat.image_tokens import ImageTokens, TextOnly
 from ragenv.chat.message import ChatRefused, Ids
-from ragenv.config.resolve import TINY_VISION
+from ragenv.config.resolve import TINY_VISION, VISION_MODELS
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.files.text import write_text
 from ragenv.images import Image
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.config.stored import find_prompt_format
-from ragenv_train.models.families import QWEN_VL, SMOL_VLM, takes_images
+from ragenv_train.models.families import QWEN_VL, takes_images
 from ragenv_train.models.loading import explained, load_config, load_tokenizer, source_of
 from ragenv_train.models.tiny import tiny_image_processor
 
@@ -171,10 +171,10 @@ def load_image_tokens(model: ModelSettings) -> ImageTokens:
     config = load_config(model.name, model.subfolder)
     if takes_images(config):
         return ImageProcessor(model.name, model.subfolder, config, model.image_processor)
-    why = "reads only text"
+    why = "reads only text, and cannot be shown an image"
     if hasattr(config, "vision_config"):
         why = f"is of the family {config.model_type}, to which ragenv can show only text"
     return TextOnly(
-        f"The prompt holds an image, and {model.name} {why}. Choose --model {TINY_VISION}, or a "
-        f"model of one of these families: {', '.join((*SMOL_VLM, *QWEN_VL))}."
+        f"The model {model.name} {why}. Choose a SmolVLM or a Qwen-VL with --model, such as "
+        f"{', '.join(VISION_MODELS.values())}."
     )

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from ragenv.chat.image_tokens import TextOnly
 from ragenv.config import EnvSettings
 from ragenv.config.play import PlaySettings
-from ragenv.config.resolve import VISION_MODELS
 from ragenv.console.progress import progress
 from ragenv.errors import UsageError
 from ragenv.evaluation.baselines import Baselines
@@ -77,11 +77,8 @@ class Environments:
 def _check_vision(settings: RunSettings, pools: Mapping[str, EnvPool]) -> None:
     """Refuse a model that reads only text before its weights are fetched, if a task needs more."""
     tags = [tag for tag, pool in pools.items() if pool.needs_vision]
-    if tags and not load_image_tokens(settings.model).reserved_ids:
-        raise UsageError(
-            f"{tags[0]} shows images, and ragenv can show {settings.model.name} only text. Choose a "
-            f"vision-language model with --model, such as {', '.join(VISION_MODELS.values())}."
-        )
+    if tags and isinstance(tokens := load_image_tokens(settings.model), TextOnly):
+        raise UsageError(f"{tags[0]} shows images. {tokens.reason}")
 
 
 def _with_max_turns(envs: dict[str, EnvSettings], max_turns: int | None) -> dict[str, EnvSettings]:

@@ -1,3 +1,4 @@
+import base64
 import io
 import pickle
 
@@ -30,6 +31,15 @@ def test_an_image_is_its_pixels_and_its_shape():
 )
 def test_a_lossless_file_gives_the_same_image(kind, options):
     assert Image.decode(saved(noise(0).to_pillow(), kind, **options)) == noise(0)
+
+
+def test_a_photo_is_held_and_stored_as_its_file():
+    file = saved(noise(0, 8, 8).to_pillow().resize((1024, 768)), "JPEG")
+    photo = Image.decode(file)
+    assert photo.size == (1024, 768) and Image.of(photo.pixels.copy()) is photo
+    assert base64.b64decode(photo.to_base64()) == file
+    sent = pickle.dumps(photo)
+    assert len(sent) < len(file) + 200 and pickle.loads(sent) is photo
 
 
 def test_a_file_gives_what_a_viewer_shows():

@@ -53,7 +53,7 @@ def test_a_run_on_a_dataset_and_a_tool(tmp_path):
 def test_a_text_model_is_refused_before_it_is_loaded(tmp_path, capsys, monkeypatch):
     monkeypatch.delattr("ragenv_train.trainer._start_workers")
     assert train(tmp_path / "run", "--dataset", write_pictured(tmp_path, 40), env="qa") == 2
-    assert "qa shows images, and ragenv can show tiny only text" in capsys.readouterr().err
+    assert "qa shows images. The model tiny reads only text" in capsys.readouterr().err
 
 
 def test_every_kind_of_file_teaches_the_same_images(tmp_path):

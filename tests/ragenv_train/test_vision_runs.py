@@ -38,7 +38,7 @@ def test_a_task_with_images_gets_a_model_that_sees(given, has_gpu, model):
 
 def test_a_text_model_is_refused_with_the_fix(tmp_path, capsys):
     assert train(tmp_path / "run", *IMAGES, model="micro") == 2
-    assert "micro reads only text. Choose --model tiny-vision" in capsys.readouterr().err
+    assert "sokoban shows images. The model micro reads only text" in capsys.readouterr().err
 
 
 def test_a_run_resumes_exactly_and_its_export_plays_in_plain_transformers(tmp_path):

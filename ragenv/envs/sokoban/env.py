@@ -96,7 +96,7 @@ class SokobanEnv(TaskEnv[Board]):
             self._view = functools.partial(views.in_coordinates_and_grid, settings.symbols)
             self.instructions += f"\n{coordinates.LEGEND}"
         elif settings.observation == "image":
-            self._view = _in_an_image
+            self._view, self.needs_vision = _in_an_image, True
             self.instructions = f"{views.RULES}\n{views.IMAGE_LEGEND}"
             shape = (settings.size[0] * tiles.TILE, settings.size[1] * tiles.TILE)
             self.observation_space = image_space(None if settings.levels else shape)

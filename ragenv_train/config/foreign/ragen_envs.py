@@ -56,8 +56,7 @@ def _translate(
     config = dict(foreign.get("env_config") or {})  # Each key is removed as it is read.
     if kind not in _OPTIONS:
         raise ValueError(f"ragenv has no environment of type {kind}; it has {', '.join(_OPTIONS)}.")
-    if config.pop("render_mode", "text") != "text":
-        mistakes.append("only text observations can be trained on.")
+    shows_images = _chosen(config, "render_mode", {"text": False, "rgb_array": True}, "text")
     if config.pop("grid_vocab", None):
         no_effect["the legend follows the symbols"].append(f"{place}.grid_vocab")
     options = {name: config.pop(key) for key, name in _OPTIONS[kind].items() if key in config}
@@ -65,6 +64,8 @@ def _translate(
         options |= _sokoban_options(config, options.get("num_boxes", 1))
     if kind in ("sokoban", "frozen_lake"):
         options["observation"] = _chosen(config, "observation_format", _OBSERVATIONS, "grid")
+    if shows_images:
+        options["observation"] = "image"
     if kind == "bandit" and "split" in config:
         options["arm_pairs"] = _chosen(config, "split", _ARM_PAIRS, "train")
     if "dataset" not in options:

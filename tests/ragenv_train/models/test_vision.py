@@ -231,5 +231,5 @@ def test_qwen_s_large_images_are_scaled_down_and_its_refusals_are_worded(saved):
 def test_another_family_is_refused_by_name(monkeypatch):
     config = SimpleNamespace(model_type="gemma3", vision_config={})
     monkeypatch.setattr("ragenv_train.models.image_processor.load_config", lambda *_: config)
-    with pytest.raises(ChatRefused, match=r"family gemma3.*qwen2_5_vl"):
+    with pytest.raises(ChatRefused, match=r"family gemma3.*SmolVLM"):
         load_image_tokens(ModelSettings(name="google/gemma-3-4b-it")).expand(WIDE)

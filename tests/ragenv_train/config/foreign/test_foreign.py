@@ -206,7 +206,6 @@ def test_a_key_whose_switch_is_off_is_listed(caplog):
     [
         ("agent_proxy.max_turns=3", "Did you mean 'agent_proxy.max_turn'"),
         ("es_manager.val.env_configs.tags=[WebShop,Pictures]", "no environment of type webshop"),
-        ("es_manager.val.env_configs.tags=[Pictures,WebShop]", "only text"),
         ("critic.ppo_mini_batch_size=7", "shares the actor's"),
         ("algorithm.kl_penalty=full", "ragenv supports kl, mse"),
     ],
@@ -214,6 +213,12 @@ def test_a_key_whose_switch_is_off_is_listed(caplog):
 def test_what_cannot_be_honoured_is_refused(override, cause):
     with pytest.raises(UsageError, match=cause):
         resolved(override, config="task.yaml")
+
+
+def test_ragen_s_render_mode_shows_images():
+    settings = resolved("es_manager.val.env_configs.tags=[Pictures,FrozenLake]", config="task.yaml")
+    assert settings["envs.Pictures.options.observation"] == "image"
+    assert settings["envs.FrozenLake.options.observation"] == "grid"
 
 
 FILTER = "actor_rollout_ref.rollout.rollout_filter_"
