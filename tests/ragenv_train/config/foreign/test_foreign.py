@@ -218,7 +218,7 @@ def test_what_cannot_be_honoured_is_refused(override, cause):
 def test_ragen_s_render_mode_shows_images():
     settings = resolved("es_manager.val.env_configs.tags=[Pictures,FrozenLake]", config="task.yaml")
     assert settings["envs.Pictures.options.observation"] == "image"
-    assert settings["envs.FrozenLake.options.observation"] == "grid"
+    assert settings["envs.FrozenLake.options.observation"] == "compact"
 
 
 FILTER = "actor_rollout_ref.rollout.rollout_filter_"
