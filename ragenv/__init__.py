@@ -43,6 +43,7 @@ def __getattr__(name: str) -> Any:
 
 
 for _name, _module in {
+    "ALFWorld": "alfworld.env",
     "BabyAI": "babyai",
     "Bandit": "bandit",
     "Calculator": "calculator",

@@ -1,4 +1,4 @@
-"""The worker process: builds games and plays them. It is the only importer of textworld.
+"""The worker process: builds games and plays them. Only this process imports textworld.
 
 A request names a game and all the commands so far, so any worker, a new one too, can answer it.
 Open games are kept, and so the usual request costs one move.
@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import pkgutil
 import re
 import shutil
 import signal
@@ -29,6 +30,7 @@ from textworld.generator.data import KnowledgeBase
 
 from ragenv.envs.textworld.challenges import read_task_name
 from ragenv.envs.textworld.workers import CUSTOM_TASK, GameState
+from ragenv.errors import UsageError
 
 _MAX_OPEN_GAMES = 128
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -165,7 +167,10 @@ def _serve(host: Connection) -> None:
         name, arguments, seconds = host.recv()
         signal.alarm(int(seconds) + 5)  # Ends a worker that is stuck where no other thread can run.
         try:
-            reply = True, _OPERATIONS[name](*arguments)
+            operation = _OPERATIONS.get(name) or pkgutil.resolve_name(name)
+            reply = True, operation(*arguments)
+        except UsageError as error:
+            reply = False, error
         except Exception as error:
             reply = False, f"{type(error).__name__}: {error}"
         signal.alarm(0)

@@ -1,24 +1,27 @@
 """`ragenv/TextWorld-v0`."""
 
-import importlib.metadata
 import itertools
 from collections.abc import Sequence
-from multiprocessing.pool import ThreadPool
 from typing import Annotated, Any, Literal, Self
 
 from gymnasium.utils.seeding import np_random
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from ragenv.config.validation import Needs, Unless
-from ragenv.console.progress import progress
 from ragenv.core import StepResult
 from ragenv.envs.base import EnvOptions, TaskEnv
 from ragenv.envs.textworld import challenges, games
 from ragenv.envs.textworld.challenges import CookingSettings
 from ragenv.envs.textworld.commands import BadCommand, clean
 from ragenv.envs.textworld.games import GameFile
-from ragenv.envs.textworld.workers import CUSTOM_TASK, GameState, worker_for, workers
-from ragenv.errors import UsageError, missing_extra
+from ragenv.envs.textworld.workers import (
+    CUSTOM_TASK,
+    GameState,
+    check_textworld,
+    for_each_game,
+    worker_for,
+)
+from ragenv.errors import UsageError
 from ragenv.splits import Split
 from ragenv.tasks.task_sets import paths_as_text
 
@@ -78,7 +81,7 @@ class TextWorldEnv(TaskEnv[GameFile]):
 
     def set_up(self, options: dict[str, Any], split: Split | None) -> None:
         self._options = settings = TextWorldOptions.parse(options)
-        _check_version()
+        check_textworld("textworld")
         self.max_steps = settings.max_steps
         if settings.games:
             self.tasks = games.stored(settings.games, settings.lists, split)
@@ -92,14 +95,7 @@ class TextWorldEnv(TaskEnv[GameFile]):
         def build(seed: int) -> None:
             self.tasks.pick(seed, None, np_random(seed)[0]).build()
 
-        at_once, label = 4 * len(workers()), "Building TextWorld's games, only once"
-        # Unlike an executor's threads, these are not waited for after an error or a signal.
-        with (
-            ThreadPool(at_once) as threads,
-            progress(label, len(seeds), "games", at_once=at_once) as building,
-        ):
-            for _ in threads.imap_unordered(build, seeds):
-                building.advance()
+        for_each_game("Building TextWorld's games, only once", build, seeds)
 
     def seed_of(self, prefix: str, instance: int) -> int | None:
         """The seed of the game called `{prefix}_{instance}`, or None if it is not in this split."""
@@ -157,12 +153,3 @@ class TextWorldEnv(TaskEnv[GameFile]):
 
     def _view(self, feedback: str) -> str:
         return f"Room: {self._state.room}\n{feedback}\n{self._state.inventory}"
-
-
-def _check_version() -> None:
-    try:
-        version = importlib.metadata.version("textworld")
-    except importlib.metadata.PackageNotFoundError:
-        raise missing_extra("textworld", "textworld") from None
-    if tuple(map(int, version.split(".")[:2])) < (1, 8):
-        raise UsageError(f"textworld {version} scores some wins wrongly. Install 1.8 or later.")

@@ -86,14 +86,17 @@ def stored(folder: str, lists: str | None, split: Split | None) -> TaskSet[GameF
     """`lists` is a folder with train, validation and test.jsonl, which name each split's games."""
     if lists is None:
         return from_files(folder, split, _all_games)
-    split = split or "train"
-    names = _game_names(read_table(f"{lists}/{SPLIT_FILES[split]}.jsonl"))
-    if split_version() > 1:
-        names = _without_held_out(names, lists, split)
+    names = listed_names(lists, split or "train")
     if not folder.startswith(hub.PREFIX):
         for name in names:
             _stored_file(folder, name)  # A missing game fails now, and not in the middle of a run.
     return LazyGames(names, functools.partial(_stored_game, folder))
+
+
+def listed_names(lists: str, split: Split) -> tuple[str, ...]:
+    """The games that meow-tea-taro's lists give to a split, as file names without their suffix."""
+    names = _game_names(read_table(f"{lists}/{SPLIT_FILES[split]}.jsonl"))
+    return _without_held_out(names, lists, split) if split_version() > 1 else names
 
 
 def _without_held_out(names: Sequence[str], lists: str, split: Split) -> tuple[str, ...]:

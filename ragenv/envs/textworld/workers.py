@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib.metadata
 import multiprocessing
 import os
 import re
@@ -11,12 +12,14 @@ import sys
 import tempfile
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ragenv.errors import Outage
+from ragenv.console.progress import progress
+from ragenv.errors import Outage, UsageError, missing_extra
 from ragenv.runtime.variables import AGENT_MARK
 
 CUSTOM_TASK = re.compile(r"w([1-9]\d?)-o([1-9]\d?)-q([1-9]\d?)")
@@ -51,9 +54,13 @@ class Worker:
         self._cached_call = functools.lru_cache(maxsize=4096)(self._call)
 
     def play(self, path: Path, history: tuple[str, ...], listing: str, seconds: float) -> GameState:
+        state: GameState = self.ask("play", (path, history, listing), seconds)
+        return state
+
+    def ask(self, name: str, arguments: tuple[Any, ...], seconds: float) -> Any:
+        """The result of a pure function: one of the engine's, or another as `module:name`."""
         with self._lock:
-            state: GameState = self._cached_call("play", (path, history, listing), seconds)
-            return state
+            return self._cached_call(name, arguments, seconds)
 
     def make(self, operation: str, task: str, instance: int, path: Path) -> None:
         """Call `engine.describe` or `engine.build`, whichever `operation` names."""
@@ -83,6 +90,8 @@ class Worker:
             if isinstance(error, EOFError | OSError):
                 raise Outage("The TextWorld worker died.") from error
             raise
+        if isinstance(result, UsageError):
+            raise result
         if not worked:
             raise Outage(f"TextWorld failed: {result}")
         return result
@@ -124,7 +133,29 @@ def workers() -> list[Worker]:
 
 def worker_for(path: Path) -> Worker:
     """The worker for a game. It is always the same one, so that the game is already open there."""
-    return workers()[zlib.crc32(os.fsencode(path.name)) % len(workers())]
+    return workers()[zlib.crc32(os.fsencode(path)) % len(workers())]
+
+
+def for_each_game(label: str, work: Callable[[int], object], seeds: Sequence[int]) -> None:
+    """Call `work` with each seed, on enough threads to keep all the workers busy."""
+    at_once = 4 * len(workers())
+    # Unlike an executor's threads, these are not waited for after an error or a signal.
+    with (
+        ThreadPool(at_once) as threads,
+        progress(label, len(seeds), "games", at_once=at_once) as shown,
+    ):
+        for _ in threads.imap_unordered(work, seeds):
+            shown.advance()
+
+
+def check_textworld(extra: str) -> None:
+    """Refuse to go on without a recent textworld package, which the pip extra `extra` installs."""
+    try:
+        version = importlib.metadata.version("textworld")
+    except importlib.metadata.PackageNotFoundError:
+        raise missing_extra("textworld", extra) from None
+    if tuple(map(int, version.split(".")[:2])) < (1, 8):
+        raise UsageError(f"textworld {version} scores some wins wrongly. Install 1.8 or later.")
 
 
 @atexit.register

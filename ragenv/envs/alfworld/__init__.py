@@ -1,0 +1,1 @@
+"""ALFWorld's household tasks. Its games run in TextWorld's worker processes."""
