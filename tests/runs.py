@@ -20,8 +20,8 @@ SMALL = [
 ]
 WORDS = "envs.sokoban.options.observation=words"
 """The tiny model learns to read a board from these in a few steps."""
-OWN_TASKS = ("agent", "openenv", "qa", "terminal_agent")
-"""These presets need the user's agent, dataset or server."""
+OWN_TASKS = ("agent", "alfworld", "alfworld_free_text", "openenv", "qa", "terminal_agent")
+"""These presets need the user's agent, dataset, games or server."""
 GPU_PRESETS = [
     name
     for name in names_in(PRESETS)

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ragenv.endpoint.options import AgentOptions
+from ragenv.envs.alfworld.env import ALFWorldOptions
 from ragenv.envs.babyai import BabyAIOptions
 from ragenv.envs.bandit import BanditOptions
 from ragenv.envs.calculator import CalculatorOptions
@@ -46,6 +47,7 @@ _GROUPS: dict[str, type[BaseModel]] = {
     "Bandit options": BanditOptions,
     "Countdown options": CountdownOptions,
     "TextWorld options": TextWorldOptions,
+    "ALFWorld options": ALFWorldOptions,
     "Options of Calculator and CodeSandbox": ToolOptions,
     "QA options": QAOptions,
     "A model as user": UserModel,

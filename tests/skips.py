@@ -7,6 +7,7 @@ import pytest
 EXPECTED = (
     "needs a CUDA GPU",
     "needs vLLM",
+    "needs ALFWorld's planner",
     # Which of these applies depends on who runs the tests, and on where Python is installed.
     "the tests above already ran as an ordinary user",
     "an ordinary user cannot enter",

@@ -15,7 +15,8 @@ from ragenv.config.presets import RECIPES, read_task, standard_tags
 from ragenv.errors import UsageError
 
 _EXTRAS = {family.id: family.extra for family in FAMILIES.values()} | {
-    "ragenv/OpenEnv-v0": "openenv"
+    "ragenv/ALFWorld-v0": "alfworld",
+    "ragenv/OpenEnv-v0": "openenv",
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from ragenv.config.loader import PRESETS, names_in
 from ragenv_train.cli import main
+from tests.alfworld_games import needs_planner, write_download
 from tests.runs import GPU_PRESETS, OWN_TASKS, with_slow_marks
 from tests.servers import ask, tool_server
 
@@ -66,6 +67,15 @@ def test_it_trains(tmp_path, env):
         assert {f"train/{tag}/score" for tag in ("sokoban", "textworld", "calculator")} < set(
             lines[1]
         )
+
+
+@needs_planner
+@pytest.mark.parametrize("env", ["alfworld", "alfworld_free_text"])
+def test_alfworld_trains(tmp_path, env):
+    games = f"options.games={write_download(tmp_path)}"
+    [before, line] = train(tmp_path / "run", env, games, "turn.max_turns=3", steps=1)
+    assert line["learner/trained_tokens"] and line["logprob_gap"] < 1e-4
+    assert (before["val/env/success_cool"], line["train/errors"]) == (0, 0)
 
 
 @pytest.mark.parametrize("env", GPU_PRESETS)

@@ -36,8 +36,8 @@ class ALFWorldOptions(EnvOptions):
     """If true, the commands that work at each step are listed as the environment's actions."""
     win_reward: PositiveFloat = 1.0
     """What a win earns. Every other step earns 0."""
-    max_steps: PositiveInt = 50
-    """An episode is truncated after this many steps."""
+    max_steps: PositiveInt | None = 50
+    """An episode is truncated after this many steps. With `null`, only the task's limits end it."""
 
     @model_validator(mode="after")
     def _split_in_one_way(self) -> Self:

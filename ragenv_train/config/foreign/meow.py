@@ -1,5 +1,6 @@
 """The variables of meow-tea-taro's scripts."""
 
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ragenv.config.loader import Layer
@@ -17,6 +18,8 @@ from ragenv_train.config.foreign.rules import (
     under,
     when,
 )
+
+ENV_NAMES = ("env_name", "agentic.environment.name")
 
 
 def _hub_repo(name: str, _: ForeignKeys) -> Layer | None:
@@ -37,21 +40,37 @@ def _critic(value: str, foreign: ForeignKeys) -> Layer:
     return rules.critic_model(start, foreign)
 
 
+def _plays_alfworld(foreign: ForeignKeys) -> bool:
+    ids = [value for key, value in foreign.defaults.items() if fnmatchcase(key, "envs.*.id")]
+    return "ragenv/ALFWorld-v0" in ids if ids else foreign.first(*ENV_NAMES) == "alfworld"
+
+
+def _reward(value: str, foreign: ForeignKeys) -> Layer | None:
+    """ALFWorld scores nothing but the win, so there the two methods are the same."""
+    if _plays_alfworld(foreign):
+        return only("single", "dense")(value, foreign)
+    return {f"{ENV}options.reward": value}
+
+
 def _task(value: str, foreign: ForeignKeys) -> Layer:
-    if _folder(foreign, "instances"):
+    if _plays_alfworld(foreign) or _folder(foreign, "instances"):
         return {}  # The folder and its lists then say which games there are.
     return {f"{ENV}options.task": "tw-simple" if value in ("tw_dense", "tw_simple") else value}
 
 
-def _ids(value: int, foreign: ForeignKeys) -> Layer:
+def _ids(value: int, foreign: ForeignKeys) -> Layer | None:
+    if _plays_alfworld(foreign):
+        return None
     first = foreign.first("instance_id_start", default=50001)
     last = foreign.first("instance_id_end", default=55000)
     return {f"{ENV}options.instance_ids.train": [first, last]}
 
 
-def _data(value: str, foreign: ForeignKeys) -> Layer:
+def _data(value: str, foreign: ForeignKeys) -> Layer | None:
     games = _folder(foreign, "instances")
     lists = _folder(foreign, "train_data")
+    if _plays_alfworld(foreign) and (games is None or games.startswith("hf://")):
+        return None  # ALFWorld's own download is played.
     return {f"{ENV}options.games": games, f"{ENV}options.lists": lists} if games else {}
 
 
@@ -67,10 +86,10 @@ def _folder(foreign: ForeignKeys, kind: str) -> str | None:
 
 # fmt: off
 KEYS = under("", {
-    "env_name agentic.environment.name": only("textworld"),
+    " ".join(ENV_NAMES): only("textworld", "alfworld"),
     "task_prefix": _task,
     "instance_id_start instance_id_end": _ids,
-    "reward_method reward_density agentic.reward.density": f"{ENV}options.reward",
+    "reward_method reward_density agentic.reward.density": _reward,
     "hf_data_repo hf_instances_dir hf_train_data_dir local_instances_dir local_train_data_dir":
         _data,
     "local_parquet_dir": STORAGE,

@@ -16,7 +16,13 @@ _OPTIONS = {
         "hi_arm_hiscore": "high_reward", "hi_arm_hiscore_prob": "high_chance",
     },
     "countdown": {"train_path": "dataset", "max_instances": "max_rows"},
+    "alfworld": {"score": "win_reward"},
 }
+_NAMES = {
+    "sokoban": "Sokoban", "frozen_lake": "FrozenLake", "bandit": "Bandit", "countdown": "Countdown",
+    "alfworld": "ALFWorld",
+}
+_VAL_ROOMS = {"eval_in_distribution": "seen", "eval_out_of_distribution": "unseen"}
 _OBSERVATIONS = {"grid": "compact", "coord": "coordinates", "grid_coord": "coordinates_and_grid"}
 # As in RAGEN, a steady occupation stands against a risky one, and the two splits share no name.
 _ARM_PAIRS = {
@@ -68,6 +74,8 @@ def _translate(
         options["observation"] = "image"
     if kind == "bandit" and "split" in config:
         options["arm_pairs"] = _chosen(config, "split", _ARM_PAIRS, "train")
+    if kind == "alfworld":
+        options = _alfworld_options(config) | options
     if "dataset" not in options:
         options.pop("max_rows", None)
     if not options.get("slippery", True):
@@ -76,7 +84,7 @@ def _translate(
     hint = foreign.get("max_tokens") and f"Keep each reply under {foreign['max_tokens']} tokens."
     instructions = [foreign.get("env_instruction"), hint]
     return {
-        "id": f"ragenv/{kind.title().replace('_', '')}-v0",  # frozen_lake -> FrozenLake
+        "id": f"ragenv/{_NAMES[kind]}-v0",
         "options": options,
         "max_actions": foreign.get("max_actions_per_traj", 10),
         "extra_instructions": "\n".join(line for line in instructions if line).strip(),
@@ -87,6 +95,13 @@ def _chosen(config: dict[str, Any], key: str, choices: dict[str, Any], default: 
     if (name := config.pop(key, default)) not in choices:
         raise ValueError(f"{key} must be one of {', '.join(choices)}.")
     return choices[name]
+
+
+def _alfworld_options(config: dict[str, Any]) -> dict[str, Any]:
+    if config.pop("config_file", None):
+        raise ValueError("ragenv reads no config_file. Give the games' folder as options.games.")
+    rooms = _chosen(config, "eval_dataset", _VAL_ROOMS, "eval_in_distribution")
+    return {"win_reward": 10, "val_rooms": rooms}
 
 
 def _sokoban_options(config: dict[str, Any], boxes: int) -> dict[str, Any]:

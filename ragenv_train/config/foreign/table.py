@@ -30,6 +30,8 @@ def implied_env(foreign: Mapping[str, Any]) -> str | None:
 
     if has("es_manager.train.env_configs"):
         return None
+    if "alfworld" in map(foreign.get, meow.ENV_NAMES):
+        return "alfworld_free_text"
     if has("env_name", "task_prefix", "hf_instances_dir", "instance_id_", "agentic."):
         return "textworld"
     if has("rollout.multi_turn_config", COSMOS):

@@ -10,8 +10,9 @@ from ragenv import UsageError
 from ragenv.authoring.checks import check
 from ragenv.config import EnvSettings
 
-# OpenEnv-v0 needs a server, and is tested with one.
-IDS = [name for name in gym.registry if name.startswith("ragenv/") and "OpenEnv" not in name]
+# OpenEnv-v0 needs a server, and ALFWorld-v0 its games and planner. Each is tested with those.
+APART = ("ragenv/OpenEnv-v0", "ragenv/ALFWorld-v0")
+IDS = [name for name in gym.registry if name.startswith("ragenv/") and name not in APART]
 NEEDED = {
     "ragenv/TextWorld-v0": {"instance_ids": (1, 12)},
     "ragenv/QA-v0": {"dataset": str(Path(__file__).parents[3] / "examples/capitals.jsonl")},

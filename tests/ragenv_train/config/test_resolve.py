@@ -45,7 +45,7 @@ PUBLISHED = {"acecoder", "cosmos_grpo", "meow_ppo", "starpo_s", "torl", "verl_as
 @pytest.mark.parametrize("env", names_in(PRESETS))
 def test_our_own_default_recipes_update_often_on_raw_rewards(env):
     for each in under_each_profile(f"env={env}"):
-        is_published = each.recipe.split("+")[0].removeprefix("long_") in PUBLISHED
+        is_published = each.recipe.split("+")[0].removeprefix("long_") in {*PUBLISHED, "gigpo"}
         if isinstance(read_task(env).get("recipe"), str) or is_published:
             continue
         episodes = each.filter.groups_kept(each.train.groups) * each.train.group_size

@@ -14,4 +14,7 @@ custom_envs:
   Pictures: {env_type: sokoban, env_config: {render_mode: rgb_array}}
   FrozenLake: {env_type: frozen_lake, max_actions_per_traj: 10, env_config: null}
   BanditTest: {env_type: bandit, max_actions_per_traj: 1, env_config: {lo_arm_name: Trader, hi_arm_name: Librarian}}
+  House: {env_type: alfworld, max_actions_per_traj: 50}
+  NewHouse: {env_type: alfworld, env_config: {eval_dataset: eval_out_of_distribution, score: 2}}
+  OwnHouse: {env_type: alfworld, env_config: {config_file: mine.yaml}}
   WebShop: {env_type: webshop, max_actions_per_traj: 9, env_config: {dataset: small}}

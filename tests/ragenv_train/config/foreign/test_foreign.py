@@ -174,6 +174,29 @@ def test_meow_tea_taros_download_folders_name_no_model(actor_repo, critic_repo, 
     assert (found["model.name"], found["critic.model"] or found["model.name"]) == (actor, critic)
 
 
+def test_ragens_alfworld_tags_keep_their_reward_and_their_rooms():
+    found = resolved("es_manager.val.env_configs.tags=[House,NewHouse]", config="task.yaml")
+    assert (found["envs.House.id"], found["envs.House.max_actions"]) == ("ragenv/ALFWorld-v0", 50)
+    for tag, expected in {"House": [10, "seen"], "NewHouse": [2, "unseen"]}.items():
+        assert [
+            found[f"envs.{tag}.options.{key}"] for key in ("win_reward", "val_rooms")
+        ] == expected
+
+
+@pytest.mark.parametrize("task", ["env_name=alfworld", "env=alfworld_free_text"])
+def test_meow_tea_taros_alfworld_plays_its_local_games_or_else_the_download(tmp_path, caplog, task):
+    def options(*more):
+        keys = "task_prefix=text_based instance_id_end=3553 reward_method=dense max_iter=30"
+        found = resolved(task, *keys.split(), "hf_data_repo=a/b", "hf_instances_dir=games", *more)
+        assert (found["recipe"], found["envs.alfworld.max_actions"]) == ("meow_ppo", 30)
+        return {key.split(".")[-1]: value for key, value in found.items() if ".options." in key}
+
+    usual = {"admissible": False, "max_steps": None}
+    assert options() == usual and "hf_data_repo" in caplog.text
+    local = options(f"local_instances_dir={tmp_path}", "hf_train_data_dir=lists")
+    assert local == usual | {"games": str(tmp_path), "lists": "hf://a/b/lists"}
+
+
 def test_overrides_beat_our_keys_in_the_file_only_where_they_change_something(tmp_path):
     config = tmp_path / "mixed.yaml"
     config.write_text(
@@ -206,6 +229,7 @@ def test_a_key_whose_switch_is_off_is_listed(caplog):
     [
         ("agent_proxy.max_turns=3", "Did you mean 'agent_proxy.max_turn'"),
         ("es_manager.val.env_configs.tags=[WebShop,Pictures]", "no environment of type webshop"),
+        ("es_manager.val.env_configs.tags=[OwnHouse,House]", "reads no config_file"),
         ("critic.ppo_mini_batch_size=7", "shares the actor's"),
         ("algorithm.kl_penalty=full", "ragenv supports kl, mse"),
     ],
