@@ -35,7 +35,7 @@ RULES = {
     "done": "Done.",
     "list_empty": "nothing",
     "list_separator": ", ",
-    "list_last_separator": " and ",
+    "list_last_separator": ", and ",
 }
 ACTIONS = {
     "go": ("go to {r}", "went"),

@@ -19,7 +19,7 @@ Rooms = Literal["seen", "unseen"]
 SUFFIX = ".tw-pddl"
 
 _PARTS = ("pddl_domain", "grammar", "pddl_problem")
-_HOW_TO_GET = "Give options.games the folder that ALFWorld's command alfworld-download has filled."
+_HOW_TO_GET = "Set options.games or $ALFWORLD_DATA to the folder that alfworld-download has filled."
 _SUBFOLDERS: dict[Split, str] = {"train": "train", "val": "valid_seen", "test": "valid_unseen"}
 # meow-tea-taro moves all the games into one folder, under names such as alfworld_valid_seen_7.
 _MOVED = re.compile(rf"alfworld_(\w+)_\d+{SUFFIX}")

@@ -164,7 +164,7 @@ class TestPlaying:
         assert env.actions[:3] == ("examine table 1", "go to fridge 1", "go to sinkbasin 1")
         assert env.solve() == PLAN
         steps = [env.step(command) for command in PLAN]
-        assert steps[3][0] == "At table 1. Here: egg 1 and fork 1."
+        assert steps[3][0] == "At table 1. Here: egg 1, and fork 1."
         assert [step[1:3] for step in steps] == [(0, False)] * 4 + [(10, True)]
         assert steps[-1][4]["metrics"] == {"success_cool": 1} and steps[-1][4]["success"]
 
@@ -200,7 +200,7 @@ class TestPlaying:
             one.step(command)
             other.step("go to fridge 1")
         worker_for(one.task.path).close()  # A new worker catches up from the history.
-        assert other.step("go to table 1")[0] == "At table 1. Here: egg 1, fork 1 and mug 2."
+        assert other.step("go to table 1")[0] == "At table 1. Here: egg 1, fork 1, and mug 2."
         assert [one.step(command)[2] for command in PLAN[3:]] == [False, True]
 
     @pytest.mark.parametrize(("replies", "won"), [(PLAN, 1), (["dance"], 0)])
