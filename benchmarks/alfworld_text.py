@@ -14,8 +14,8 @@ import random
 import re
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,13 @@ import textworld
 from alfworld.agents.environment.alfred_tw_env import AlfredDemangler, AlfredTWEnv
 from alfworld.info import ALFRED_PDDL_PATH, ALFRED_TWL2_PATH
 
-from ragenv.envs.alfworld import engine
+from ragenv.envs.alfworld import engine, games
 from ragenv.envs.alfworld.env import ALFWorldEnv
 
 RANDOM_MOVES = 30
 
 counts = Counter[str]()
-seconds = Counter[str]()
+seconds = defaultdict[str, float](float)
 
 
 def timed(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -46,8 +46,7 @@ def same_games(folder: Path) -> list[Path]:
         "env": {"goal_desc_human_anns_prob": 0, "task_types": [1, 2, 3, 4, 5, 6]},
         "dataset": {"data_path": str(folder), "num_train_games": -1},
     }
-    env = ALFWorldEnv(games={"test": folder}, split="test")
-    ours = env.tasks.tasks
+    ours = games.in_folders({"test": str(folder)}, "test").tasks
     assert {str(game.path) for game in ours} == set(AlfredTWEnv(config).game_files)
     last = {game.task_type: game.path for game in ours}
     first = {game.task_type: game.path for game in reversed(ours)}
@@ -64,7 +63,7 @@ def reworded(path: Path, folder: Path) -> Path:
     return copy
 
 
-def random_command(commands: Iterable[str], rng: random.Random) -> str:
+def random_command(commands: Sequence[str], rng: random.Random) -> str:
     """The verb is drawn first, since most commands are `go to`."""
     verb = rng.choice([*sorted({each.split()[0] for each in commands}), "go", "take", "wrong"])
     return rng.choice([each for each in commands if each.startswith(verb)] or ["take moon 1"])
@@ -81,12 +80,12 @@ def same_text(path: Path) -> None:
     theirs, state = timed("alfworld's load", load_theirs)
     # The workers' time is not this process's, so the engine is also run here.
     timed("ragenv's load", engine.play, ours.task, ())
-    rng, history, moves = random.Random(path.parent.name), (), 0
+    history: tuple[str, ...] = ()
+    rng, moves = random.Random(path.parent.name), 0
     while True:
-        assert (observation, list(ours.actions)) == (state.feedback, state.admissible_commands), (
-            path
-        )
-        plan = ours.solve() if moves >= RANDOM_MOVES else [random_command(ours.actions, rng)]
+        commands = list(ours.actions or ())
+        assert (observation, commands) == (state.feedback, state.admissible_commands), path
+        plan = ours.solve() if moves >= RANDOM_MOVES else [random_command(commands, rng)]
         if state.won or not plan:
             counts["won" if state.won else "lost by a random move"] += 1
             return
