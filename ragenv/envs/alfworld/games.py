@@ -65,7 +65,7 @@ def in_download(folder: str, split: Split, val_rooms: Rooms) -> Listed[GameFile]
     places = _places(root, root.stat().st_mtime_ns)
     if not places:
         return from_files(str(root), split, _games)
-    subfolders = _SUBFOLDERS | {"val": f"valid_{val_rooms}"}
+    subfolders: dict[Split, str] = {**_SUBFOLDERS, "val": f"valid_{val_rooms}"}
     if split == "test" and root.name == "valid_seen":  # The user has asked for just these games.
         subfolders["test"] = "valid_seen"
     elif split == "val" and root.name == "valid_unseen":
