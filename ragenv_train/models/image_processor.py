@@ -167,10 +167,18 @@ class ImageProcessor:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
 
-def load_image_tokens(model: ModelSettings) -> ImageTokens:
+def load_image_processor(model: ModelSettings) -> ImageProcessor | None:
+    """None if the model cannot be shown images."""
     config = load_config(model.name, model.subfolder)
-    if takes_images(config):
-        return ImageProcessor(model.name, model.subfolder, config, model.image_processor)
+    if not takes_images(config):
+        return None
+    return ImageProcessor(model.name, model.subfolder, config, model.image_processor)
+
+
+def load_image_tokens(model: ModelSettings) -> ImageTokens:
+    if processor := load_image_processor(model):
+        return processor
+    config = load_config(model.name, model.subfolder)
     why = "reads only text, and cannot be shown an image"
     if hasattr(config, "vision_config"):
         why = f"is of the family {config.model_type}, to which ragenv can show only text"

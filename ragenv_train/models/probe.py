@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from ragenv.chat.message import Ids, PlacedImage
+from ragenv.chat.message import Ids, PlacedImage, PlacedImages
 from ragenv.images import Image
 from ragenv.rollout import Sampling
 from ragenv_train.models.image_processor import ImageProcessor
@@ -29,8 +29,7 @@ def probe(policy: Policy, with_image: bool = False) -> NDArray[np.float32]:
     `with_image` puts an image into the prompts, if the model can be shown one.
     """
     vision = policy.backbone.vision
-    ids, last_positions, own_ids = _prompt(vision.processor if vision and with_image else None)
-    images = (PlacedImage(_IMAGE, _BEFORE_IMAGE, _BEFORE_IMAGE + len(own_ids)),) if own_ids else ()
+    ids, last_positions, images = probe_prompt(vision.processor if vision and with_image else None)
     logprobs: torch.Tensor = policy(
         [Branch(np.array(ids), np.arange(len(ids)), 0, images)],
         lambda hidden: policy.distribution(hidden[last_positions], PROBE_SAMPLING).logprobs,
@@ -53,7 +52,7 @@ def probe_plain_model(
     model: PreTrainedModel, processor: ImageProcessor | None = None
 ) -> NDArray[np.float32]:
     """The same log-probs, from plain transformers. With a `processor`, the prompts hold the image."""
-    ids, last_positions, _ = _prompt(processor)
+    ids, last_positions, _ = probe_prompt(processor)
     inputs = {"input_ids": torch.tensor([ids])}
     if processor:
         inputs |= processor.model_inputs(_IMAGE, inputs["input_ids"])
@@ -68,8 +67,9 @@ def largest_gap(one: NDArray[np.float32], other: NDArray[np.float32]) -> float:
     return float(np.abs(np.maximum(one, _IMPOSSIBLE) - np.maximum(other, _IMPOSSIBLE)).max())
 
 
-def _prompt(processor: ImageProcessor | None) -> tuple[Ids, list[int], Ids]:
-    """The longest prompt, where each prompt ends in it, and the ids of its image."""
+def probe_prompt(processor: ImageProcessor | None) -> tuple[Ids, list[int], PlacedImages]:
+    """The longest prompt, where each prompt ends in it, and its image if there is a `processor`."""
     own_ids = processor.expand(_IMAGE) if processor else ()
     ids = PROBE_IDS[:_BEFORE_IMAGE] + own_ids + PROBE_IDS[_BEFORE_IMAGE:]
-    return ids, [length - 1 + len(own_ids) for length in PROBE_LENGTHS], own_ids
+    images = (PlacedImage(_IMAGE, _BEFORE_IMAGE, _BEFORE_IMAGE + len(own_ids)),) if own_ids else ()
+    return ids, [length - 1 + len(own_ids) for length in PROBE_LENGTHS], images

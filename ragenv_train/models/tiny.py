@@ -10,6 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers.utils.import_utils import is_torchvision_available
 
 from ragenv.config.resolve import MICRO, TINY, TINY_VISION
 
@@ -103,6 +104,9 @@ def tiny_image_processor(options: dict[str, Any]) -> Any:
         "image_std": _PIXEL_SCALE,
         "max_image_size": {"longest_edge": _IMAGE_SIDE},
     }
+    # AutoProcessor and vLLM choose in the same way. The two round a resized image differently.
+    if is_torchvision_available():
+        return transformers.Idefics3ImageProcessor(**own | options)
     return transformers.Idefics3ImageProcessorPil(**own | options)
 
 
