@@ -12,9 +12,9 @@ from tests.models import SHAPE
 
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _TOWER = {"num_heads": 2, "depth": 2, "patch_size": 8, "initializer_range": 0.2}
-_LATER_TOWER = _TOWER | {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32}
+_LATER_TOWER = _TOWER | {"hidden_size": 16, "intermediate_size": 16}
 _TOWERS = {
-    "qwen2_vl": _TOWER | {"embed_dim": 16, "hidden_size": 32},
+    "qwen2_vl": _TOWER | {"embed_dim": 16},
     "qwen2_5_vl": _LATER_TOWER | {"window_size": 32, "fullatt_block_indexes": [1]},
     "qwen3_vl": _LATER_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
 }
@@ -22,12 +22,12 @@ _TOWERS["qwen3_vl_moe"] = _TOWERS["qwen3_vl"]
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
-def save_vision_model(kind, folder, seed=0):
+def save_vision_model(kind, folder, seed=0, head_dim=8):
     """Save one with its processor, and return the name under which a run finds it.
 
     A Qwen-VL has a token for each square of 16 pixels. A SmolVLM has 4 for each tile of 32 pixels.
     """
-    tokenizer, config, processor = (_qwen if kind in QWEN_VL else _smol)(kind)
+    tokenizer, config, processor = (_qwen if kind in QWEN_VL else _smol)(kind, head_dim)
     torch.manual_seed(seed)
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -37,18 +37,27 @@ def save_vision_model(kind, folder, seed=0):
     return str(folder)
 
 
-def _qwen(kind):
+def _shape(tokenizer, head_dim):
+    width = head_dim * SHAPE["num_attention_heads"]
+    return SHAPE | {"vocab_size": len(tokenizer), "head_dim": head_dim, "hidden_size": width}
+
+
+def _qwen(kind, head_dim):
     tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": _QWEN_TOKENS})
     image = "<|vision_start|><|image_pad|><|vision_end|>"
     tokenizer.chat_template = tiny_tokenizer("tiny-vision").chat_template.replace("<image>", image)
     start, end, image_id, video_id = tokenizer.convert_tokens_to_ids(_QWEN_TOKENS)
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-    text = SHAPE | {"vocab_size": len(tokenizer), "rope_parameters": rope}
+    sections = [head_dim // 4, head_dim // 8, head_dim // 8]
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
+    if kind.startswith("qwen3"):
+        rope["mrope_interleaved"] = True  # transformers takes this for granted, and vLLM does not.
+    text = _shape(tokenizer, head_dim) | {"rope_parameters": rope}
+    output = "hidden_size" if kind == "qwen2_vl" else "out_hidden_size"
     config = AutoConfig.for_model(
         kind,
         text_config=text | (_EXPERTS if kind.endswith("moe") else {}),
-        vision_config=_TOWERS[kind],
+        vision_config=_TOWERS[kind] | {output: text["hidden_size"]},
         vision_start_token_id=start,
         vision_end_token_id=end,
         image_token_id=image_id,
@@ -58,7 +67,7 @@ def _qwen(kind):
     return tokenizer, config, processor
 
 
-def _smol(kind):
+def _smol(kind, head_dim):
     tokenizer = tiny_tokenizer("tiny-vision")
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer.add_special_tokens({"additional_special_tokens": tiles})
@@ -66,7 +75,7 @@ def _smol(kind):
     tower |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8, "initializer_range": 0.2}
     config = AutoConfig.for_model(
         kind,
-        text_config=SHAPE | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        text_config=_shape(tokenizer, head_dim) | {"model_type": "llama"},
         vision_config=tower,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,

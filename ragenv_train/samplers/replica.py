@@ -94,8 +94,6 @@ def _torch_engine(settings: RunSettings, policy: Policy, decode: Decode) -> Engi
     def paged() -> Engine:
         if not policy.backbone.packed:
             raise Unsuitable("the model cannot run on prefix trees")
-        if policy.backbone.vision:
-            raise Unsuitable("the paged sampler takes no images")
         from ragenv_train.samplers.paged.engine import PagedEngine
 
         engine = PagedEngine(policy, decode, longest=settings.longest_context, **limits)

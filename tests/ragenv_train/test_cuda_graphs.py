@@ -14,19 +14,25 @@ import torch
 pytest.importorskip("triton")
 
 from ragenv.rollout import Sampling
+from ragenv_train.config.models import ModelSettings
 from ragenv_train.kernels import drawing, layers, paged_attention, paged_cache, softmax
 from ragenv_train.learner.learner import Learner
+from ragenv_train.learner.networks import load_policy
 from ragenv_train.learner.ranks import Ranks
 from ragenv_train.models.attention import FastPaths
+from ragenv_train.models.loading import load_model
 from ragenv_train.models.tiny import tiny_tokenizer
 from ragenv_train.samplers.paged.engine import PagedEngine
 from ragenv_train.samplers.paged.runner import Runner
 from ragenv_train.samplers.torch_engine import TorchEngine
 from tests import fake_cuda
+from tests.image_requests import gap_to_plain, request_of
 from tests.models import random_rows, run_settings, save_model, small_model, small_policy, update_on
+from tests.pictures import noise
 from tests.ragenv_train.samplers.test_paged_engine import GRAMMAR, assert_same
 from tests.ragenv_train.samplers.test_torch_engine import REQUEST, sample
 from tests.runs import metrics, train
+from tests.vision_models import save_vision_model
 
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
@@ -86,6 +92,32 @@ def check_replays(config):
 )
 def test_replayed_passes_give_the_plain_engines_replies(on_device, config):
     assert on_device(check_replays, config) == ""
+
+
+def check_images(kind, folder):
+    """In the second round, only the pass with the image is no replay. The images' shifts differ."""
+    name = save_vision_model(kind, folder)
+    policy = load_policy(ModelSettings(name=name, dtype="float32"), 0)
+    processor = policy.backbone.vision.processor
+    paged = PagedEngine(policy.cuda(), str, longest=64, cache_tokens=128, tokens_per_pass=16)
+    for image in (noise(0, 48, 64), noise(1, 32, 32)):
+        text = range(40, 60 - len(processor.expand(image)))
+        requests = [request_of(processor, image, text, max_tokens=2)]
+        fake_cuda.launches.clear()
+        assert gap_to_plain(load_model(name), processor, requests, sample(paged, requests)) < 1e-4
+        paged.sleep()
+    assert fake_cuda.launches["replay"] == 1 + 2 and "capture" not in fake_cuda.launches
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen3_vl",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("smolvlm", "qwen2_5_vl")),
+    ],
+)
+def test_the_text_after_an_image_is_replayed(on_device, tmp_path, kind):
+    assert on_device(check_images, kind, tmp_path) == ""
 
 
 def check_launches(layers):

@@ -18,6 +18,7 @@ from ragenv_train.models.attention import Scoring
 from ragenv_train.models.backbone import Backbone, layers_of
 from ragenv_train.models.compiled import head_norms
 from ragenv_train.models.fallback import Unsuitable
+from ragenv_train.models.vision import Tokens
 
 
 class Caches:
@@ -94,25 +95,31 @@ class Network:
             layer.self_attn.o_proj.to(backbone.dtype)
             layer.mlp.down_proj.to(backbone.dtype)
 
-    def __call__(self, ids: Tensor, where: Queries) -> Tensor:
-        """Store the keys and values of `ids` [tokens], and return their hidden states [tokens, H]."""
-        paged = _Pass(where, self.caches)
+    def __call__(
+        self, ids: Tensor, positions: Tensor, where: Queries, parts: Sequence[Tokens] = ()
+    ) -> Tensor:
+        """Store the keys and values of `ids` [tokens], and return their hidden states [tokens, H].
+
+        `positions` are the rotary ones. If some of `ids` are placeholders, `parts` must describe all
+        the tokens, and the pass cannot be a CUDA graph.
+        """
+        paged, backbone = _Pass(where, self.caches), self._backbone
+        inputs = {"input_ids": ids[None]}
+        if backbone.vision and parts:
+            with backbone.autocast():
+                inputs = backbone.vision.decoder_inputs(backbone.embed(ids), parts)
         if self.is_fused:
-            return self._fused(ids, where.positions, paged)
-        with self._backbone.autocast():
-            output = self._model(
-                input_ids=ids[None],
-                position_ids=where.positions[None],
-                use_cache=False,
-                tree_layout=paged,
-            )
+            embeddings = inputs["inputs_embeds"][0] if parts else backbone.embed(ids)
+            return self._fused(embeddings, positions, paged)
+        inputs.setdefault("position_ids", positions[None])
+        with backbone.autocast():
+            output = self._model(**inputs, use_cache=False, tree_layout=paged)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def _fused(self, ids: Tensor, positions: Tensor, paged: _Pass) -> Tensor:
-        """The residual stream stays in fp32, as in the learner. Each norm first adds to it."""
+    def _fused(self, residual: Tensor, positions: Tensor, paged: _Pass) -> Tensor:
+        """`residual` starts as the embeddings. It stays in fp32, and each norm first adds to it."""
         model = self._model
-        residual = model.embed_tokens(ids)
         cos, sin = (each[0].contiguous() for each in model.rotary_emb(residual, positions[None]))
         added = torch.zeros_like(residual, dtype=self._backbone.dtype)
 
@@ -124,7 +131,7 @@ class Network:
             heads = nn.functional.linear(add_and_norm(added, layer.input_layernorm), *qkv)
             attended = paged.attend(
                 attention,
-                heads.view(len(ids), -1, attention.head_dim),
+                heads.view(len(residual), -1, attention.head_dim),
                 model.config.num_key_value_heads,
                 llama.scoring_of(attention),
                 Rotation(cos, sin, *head_norms(attention), model.config.rms_norm_eps),

@@ -3,9 +3,11 @@ import pytest
 
 pytest.importorskip("triton")
 
+from ragenv.chat.message import PlacedImage
 from ragenv_train.kernels.paged_cache import PAGE
 from ragenv_train.samplers.cursor import Cursor
 from ragenv_train.samplers.paged.pages import SPARE_PAGE, Pages
+from tests.pictures import noise
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -47,10 +49,10 @@ def test_a_sequence_always_reads_its_own_prefix_and_the_first_always_runs(seed):
     assert pages.schedule([whole], steps=1) == [whole], "A page was lost."
 
 
-def test_equal_ids_share_no_page_past_a_difference_in_their_keys():
+def test_equal_ids_share_no_page_past_a_difference_in_their_images():
     pages, ids = Pages(20), [1] * (3 * PAGE + 1)
-    keys = [*ids[: PAGE + 1], -1, *ids[PAGE + 2 :]]
-    cursors = [Cursor(ids), Cursor(ids, keys).fork(2), Cursor(ids, keys), Cursor(ids, ids)]
+    one, other = ((PlacedImage(noise(seed), PAGE + 1, PAGE + 5),) for seed in (0, 1))
+    cursors = [Cursor(ids, one), Cursor(ids, other).fork(2), Cursor(ids, other), Cursor(ids, one)]
     pages.schedule(cursors, steps=1)
     assert [cursor.computed for cursor in cursors] == [0, PAGE, 3 * PAGE, 3 * PAGE]
 
