@@ -9,6 +9,11 @@
 - While it is awake, vLLM holds its share of the `Card`.
 - In this process, it runs transformers' own decoder class. During a step, that class's `forward` holds
   other code, unless VLLM_USE_BYTECODE_HOOK is 0. It also registers its own class for the config.
+- A prompt has one placeholder for each image, and the renderer expands it with the model's own image
+  processor and `mm_processor_kwargs`. `limit_mm_per_prompt` and `language_model_only` limit the images.
+- An image is known by its uuid, and its features are kept. A reload drops them, but the scheduler
+  counts on them until the encoder cache is reset.
+- Any token may be sampled, a placeholder too, unless `logit_bias` bars it.
 """
 
 import contextlib
@@ -23,9 +28,13 @@ from types import ModuleType, SimpleNamespace
 import torch
 from pydantic import ValidationError
 from safetensors.torch import load_file
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
+from ragenv.images import Image
+from ragenv_train.models.families import auto_class, takes_images
+from ragenv_train.models.image_processor import ImageProcessor
 from tests.servers import stand_in
+from tests.vision_models import plain_inputs
 
 BLOCK = 16  # A prompt that starts with a cached block is continued by the weights that cached it.
 
@@ -48,6 +57,28 @@ def read_weights(folder):
     return {name: w.clone() for file in files for name, w in load_file(file).items()}
 
 
+class Renderer:
+    def __init__(self, model, config, options, limits):
+        # `do_convert_rgb` changes nothing. It keeps ragenv's defaults from replacing no options.
+        self.processor = ImageProcessor(model, "", config, {"do_convert_rgb": True} | options)
+        self._limits, self._by_uuid = limits, {}
+
+    def render_cmpl(self, prompts):
+        [prompt] = prompts
+        given = zip(
+            prompt["multi_modal_uuids"]["image"], prompt["multi_modal_data"]["image"], strict=True
+        )
+        images = [self._by_uuid.setdefault(uuid, Image.of(pixels)) for uuid, pixels in given]
+        if len(images) > self._limits["image"]:
+            raise ValueError(f"At most {self._limits['image']} image(s) may be provided.")
+        ids, waiting = [], list(images)
+        for id in prompt["prompt_token_ids"]:
+            is_placeholder = waiting and id == self.processor.reserved_ids[0]
+            ids += self.processor.expand(waiting.pop(0)) if is_placeholder else [id]
+        assert not waiting, "An image has no placeholder."
+        return [{"type": "multimodal", "prompt_token_ids": ids, "images": images}]
+
+
 class LLM:
     def __init__(
         self,
@@ -60,6 +91,9 @@ class LLM:
         enable_sleep_mode=False,
         distributed_executor_backend="uni",
         logprobs_mode="raw_logprobs",
+        language_model_only=False,
+        limit_mm_per_prompt=(),
+        mm_processor_kwargs=(),
         **_,
     ):
         config = AutoConfig.from_pretrained(model)
@@ -70,7 +104,13 @@ class LLM:
         self.max_model_len, self._dtype = max_model_len, getattr(torch, dtype)
         self._can_sleep, self._in_process = enable_sleep_mode, distributed_executor_backend == "uni"
         self._gives_raw_logprobs = logprobs_mode == "raw_logprobs"
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=self._dtype)
+        self._model = auto_class(config).from_pretrained(model, dtype=self._dtype)
+        self.limits = {"image": 999, "video": 999} | dict(limit_mm_per_prompt)
+        if language_model_only:
+            self.limits = dict.fromkeys(self.limits, 0)
+        if takes_images(config):
+            self.renderer = Renderer(model, config, dict(mm_processor_kwargs), self.limits)
+        self._encoded, self._dropped = set(), set()
         self.weights = read_weights(model)
         self.sleeps = 0
         self._asleep, self._requests, self._cached_by = set(), {}, {}
@@ -113,6 +153,7 @@ class LLM:
 
     def reload_weights(self, weights_iterator=None, weights_path=None):
         assert "weights" not in self._asleep, "The weights' memory is asleep."
+        self._dropped |= self._encoded
         for name, weight in weights_iterator or read_weights(weights_path).items():
             if name not in self.weights:
                 if name.endswith("lm_head.weight") and self._model.config.tie_word_embeddings:
@@ -128,11 +169,17 @@ class LLM:
         self._cached_by.clear()
         return not self._requests
 
+    def reset_encoder_cache(self):
+        self._encoded, self._dropped = set(), set()
+
+    def reset_mm_cache(self):
+        self.renderer._by_uuid.clear()
+
     def add_request(self, request_id, prompt, params):
-        assert prompt["type"] == "token", "Raw prompts are deprecated."
+        assert prompt["type"] in ("token", "multimodal"), "Raw prompts are deprecated."
         if not 0 < len(prompt["prompt_token_ids"]) < self.max_model_len:
             raise ValueError("The prompt leaves no room for a reply.")
-        self._requests[request_id] = prompt["prompt_token_ids"], params
+        self._requests[request_id] = prompt["prompt_token_ids"], params, prompt.get("images", ())
 
     def abort_request(self, request_ids):
         for request_id in request_ids:
@@ -150,17 +197,22 @@ class LLM:
         return [SimpleNamespace(request_id=request_id, finished=True, outputs=[reply])]
 
     @torch.no_grad()
-    def complete(self, prompt, params):
+    def complete(self, prompt, params, images=()):
+        assert self._dropped.isdisjoint(images), "Encoder cache miss."
+        self._encoded.update(images)
         assert len(params.stop) <= 4 and params.top_p == 1 and not params.top_k
         assert len(params.allowed_token_ids or ()) <= 1024, "Too many allowed tokens."
         generator, model = torch.Generator().manual_seed(params.seed), self._model
         if len(prompt) > BLOCK:
-            model = self._cached_by.setdefault(tuple(prompt[:BLOCK]), model)
+            model = self._cached_by.setdefault((*prompt[:BLOCK], *images), model)
         ids, logprobs = [], []
         while len(ids) < min(params.max_tokens, self.max_model_len - len(prompt)):
-            output = model(torch.tensor([prompt + ids]), use_cache=False, logits_to_keep=1)
+            output = model(**self._inputs(prompt + ids, images), use_cache=False, logits_to_keep=1)
             raw = output.logits[0, -1].float()
-            logits = raw / (params.temperature or 1)
+            logits = raw.clone()
+            for id, bias in (params.logit_bias or {}).items():
+                logits[id] += bias
+            logits /= params.temperature or 1
             if params.allowed_token_ids:
                 allowed = torch.isin(torch.arange(len(raw)), torch.tensor(params.allowed_token_ids))
                 logits = logits.masked_fill(~allowed, -torch.inf)
@@ -171,6 +223,11 @@ class LLM:
             if ids[-1] in params.stop_token_ids:
                 break
         return ids, logprobs
+
+    def _inputs(self, ids, images):
+        processor = self.renderer.processor._processor if images else None
+        placed = [SimpleNamespace(image=image) for image in images]
+        return plain_inputs(self._model.config, processor, ids, placed)
 
     @contextlib.contextmanager
     def _compiled_code(self):

@@ -11,21 +11,23 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from ragenv.chat.message import Ids
+from ragenv.chat.message import Ids, PlacedImages
 from ragenv.config.resolve import RANDOM_MODELS
 from ragenv.errors import Outage, UsageError
 from ragenv.rollout import Reply, Request
 from ragenv_train.config.settings import RunSettings
+from ragenv_train.models.families import auto_class
+from ragenv_train.models.image_processor import load_image_processor
 from ragenv_train.models.loading import load_config, load_model, source_of
-from ragenv_train.models.probe import PROBE_IDS
+from ragenv_train.models.probe import probe_prompt
 from ragenv_train.models.weights import Weights, by_layer
 from ragenv_train.samplers.engine import PartialReply, StopRule
 
 STALE_CACHE = "vLLM could not reset its prefix cache, so it would sample from old weights."
 _MAX_OPTIONS = 1024  # With more allowed tokens in one request, vLLM's whole engine fails.
+_NEVER = -1e9  # Added to a logit, it gives the probability 0.
 
 Completion = tuple[list[int], list[float]]  # Tokens, and their log-probs.
 
@@ -39,7 +41,10 @@ class VllmBase:
                 f"{settings.model.name} is quantised, and vLLM would not take the learner's weights "
                 "in place of quantised ones. Use an unquantised copy of the model."
             )
-        self._longest = max(settings.longest_context, len(PROBE_IDS) + 1)
+        self._processor = load_image_processor(settings.model)
+        self._reserved_ids = self._processor.reserved_ids if self._processor else ()
+        probe_ids, _, _ = probe_prompt(self._processor)
+        self._longest = max(settings.longest_context, len(probe_ids) + 1)
         """The most tokens in a prompt and its reply together, the sync check's included."""
         parent = settings.sampler.weights_folder
         try:
@@ -50,19 +55,24 @@ class VllmBase:
         self._source = self._model_source(settings, tokenizer)
         self._format = CheckpointFormat(self._source, getattr(torch, settings.model.dtype))
 
-    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
+    async def generate(
+        self, prompt: Ids, images: PlacedImages, parameters: dict[str, Any]
+    ) -> Completion:
         """Ask vLLM once. `parameters` are those of `SamplingParams`, which its server takes too."""
         raise NotImplementedError
 
     async def sample(self, request: Request) -> Reply:
         """A restricted reply is one request per choice, which the prefix cache makes cheap."""
+        if request.images and not self._processor:
+            raise UsageError("The prompt holds images, which this model cannot be shown.")
         partial = PartialReply(request, self._stop_rule)
         while True:
             if len(partial.options) == 1:
                 tokens, logprobs = list(partial.options), [0.0]
             else:
                 prompt = request.prompt_ids + tuple(partial.ids)
-                tokens, logprobs = await self.generate(prompt, _parameters(partial))
+                parameters = _parameters(partial, self._reserved_ids)
+                tokens, logprobs = await self.generate(prompt, request.images, parameters)
             if not tokens:
                 raise Outage("vLLM gave an empty reply.")
             for token, logprob in zip(tokens, logprobs, strict=True):
@@ -92,6 +102,8 @@ class VllmBase:
         if name in RANDOM_MODELS:
             load_model(name, settings.seed).save_pretrained(self._folder / name)
             tokenizer.save_pretrained(self._folder / name)
+            if self._processor:
+                self._processor.save(self._folder / name)
             return str(self._folder / name)
         if subfolder and not Path(name).is_dir():
             name = str(snapshot_download(name, allow_patterns=f"{subfolder}/*"))
@@ -108,7 +120,7 @@ class CheckpointFormat:
     def __init__(self, source: str, dtype: torch.dtype) -> None:
         """`source` is the name or the folder from which vLLM loads its model."""
         transformers.utils.logging.disable_progress_bar()
-        self._model = AutoModelForCausalLM.from_pretrained(
+        self._model = auto_class(load_config(source)).from_pretrained(
             source, dtype=dtype, device_map="meta", use_kernels=False
         )
         """It holds no weights, but it remembers how its checkpoint's tensors were converted."""
@@ -121,7 +133,7 @@ class CheckpointFormat:
             yield revert_weight_conversion(self._model, tensors)
 
 
-def _parameters(partial: PartialReply) -> dict[str, Any]:
+def _parameters(partial: PartialReply, reserved_ids: Ids) -> dict[str, Any]:
     request = partial.request
     sampling = request.sampling
     if len(partial.options) > _MAX_OPTIONS:
@@ -139,6 +151,7 @@ def _parameters(partial: PartialReply) -> dict[str, Any]:
         "seed": partial.rng.getrandbits(63),
         "logprobs": 0,
         "allowed_token_ids": list(partial.options) or None,
+        "logit_bias": dict.fromkeys(reserved_ids, _NEVER) or None,
         "stop": list(request.stop_strings[:4]),  # A server takes no more. `StopRule` has them all.
         "stop_token_ids": sorted(request.end_ids),
         "ignore_eos": True,

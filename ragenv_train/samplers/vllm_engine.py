@@ -9,10 +9,11 @@ import torch
 from pydantic import ValidationError
 from transformers import AutoConfig
 
-from ragenv.chat.message import Ids
+from ragenv.chat.message import Ids, PlacedImages
 from ragenv.errors import Outage, RunError, UsageError, first_line, require
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.weights import Weights
+from ragenv_train.samplers import vllm_images
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
 
 _DISCARD_WEIGHTS = 2  # A level of sleep.
@@ -52,7 +53,7 @@ class VllmEngine(VllmBase):
                 enable_prefix_caching=True,
                 logprobs_mode="processed_logprobs",  # After temperature and any restriction.
                 generation_config="vllm",
-                language_model_only=True,  # A vision tower would take memory, and get no weights.
+                **vllm_images.engine_options(self._processor, self._longest),
             )
         except (ValueError, RuntimeError) as error:
             super().close()
@@ -70,11 +71,17 @@ class VllmEngine(VllmBase):
         self._futures: dict[str, asyncio.Future[Completion]] = {}
         self._runner: asyncio.Task[None] | None = None
 
-    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
+    async def generate(
+        self, prompt: Ids, images: PlacedImages, parameters: dict[str, Any]
+    ) -> Completion:
         request_id = str(next(self._request_ids))
         final_only = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
         sampling = self._vllm.SamplingParams(**parameters, output_kind=final_only)
-        tokens = {"type": "token", "prompt_token_ids": list(prompt)}
+        if images:
+            renderer, placeholder = self._llm.renderer, self._reserved_ids[0]
+            tokens = vllm_images.engine_input(renderer, prompt, images, placeholder)
+        else:
+            tokens = {"type": "token", "prompt_token_ids": list(prompt)}
         self._llm.llm_engine.add_request(request_id, tokens, sampling)
         self._futures[request_id] = asyncio.get_running_loop().create_future()
         if self._runner is None or self._runner.done():
@@ -103,6 +110,10 @@ class VllmEngine(VllmBase):
         if self._asleep:
             self._wake("kv_cache")
             self._asleep = False
+        if self._processor:
+            # Even if the tower is frozen: the reload dropped features that the scheduler counts on.
+            self._llm.llm_engine.reset_encoder_cache()
+            self._llm.reset_mm_cache()
         if not self._llm.reset_prefix_cache():
             raise Outage(STALE_CACHE)
 

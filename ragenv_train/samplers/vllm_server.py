@@ -5,12 +5,13 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
-from ragenv.chat.message import Ids
+from ragenv.chat.message import Ids, PlacedImages
 from ragenv.errors import Outage, UsageError
 from ragenv.runtime.http import HttpClient, HttpError
 from ragenv.runtime.secrets import bearer_if_set
 from ragenv_train.config.settings import RunSettings
-from ragenv_train.models.loading import context_limit
+from ragenv_train.models.families import takes_images
+from ragenv_train.models.loading import context_limit, load_config
 from ragenv_train.models.weights import Weights
 from ragenv_train.samplers.vllm_base import STALE_CACHE, Completion, VllmBase
 
@@ -22,6 +23,12 @@ _HOW_TO_START = "Start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode proces
 
 class VllmServer(VllmBase):
     def __init__(self, settings: RunSettings, tokenizer: Any) -> None:
+        if takes_images(load_config(settings.model.name, settings.model.subfolder)):
+            raise UsageError(
+                f"{settings.model.name} is a vision-language model, and a vLLM server's completions "
+                "take no images. Remove sampler.url. With sampler.replicas, the run starts vLLM on "
+                "GPUs of its own."
+            )
         super().__init__(settings, tokenizer)
         url = urlsplit(str(settings.sampler.url))
         self._name = f"The vLLM server at {url.netloc}"
@@ -43,7 +50,9 @@ class VllmServer(VllmBase):
             raise
         self._http.seconds = settings.sampler.seconds
 
-    async def generate(self, prompt: Ids, parameters: dict[str, Any]) -> Completion:
+    async def generate(
+        self, prompt: Ids, images: PlacedImages, parameters: dict[str, Any]
+    ) -> Completion:
         body = {"model": self._model, "prompt": prompt, "return_token_ids": True, **parameters}
         async with self._slots:
             response = await self._http.arequest("/v1/completions", body)
