@@ -50,6 +50,7 @@ for _name, _module in {
     "CodeSandbox": "code.env",
     "Countdown": "countdown",
     "FrozenLake": "frozen_lake",
+    "Gym": "gym.env",
     "OpenEnv": "openenv",
     "QA": "qa",
     "ReasoningGym": "reasoning_gym.env",

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import gymnasium
+
 from ragenv.config.families import FAMILIES
 from ragenv.config.loader import (
     PRESETS,
@@ -19,8 +21,9 @@ from ragenv.config.loader import (
     read_files,
     read_layer,
 )
-from ragenv.config.settings import EnvSettings
+from ragenv.config.settings import GYM_ENV, EnvSettings
 from ragenv.errors import UsageError, suggest
+from ragenv.user.environments import MINIGRID_PREFIXES
 
 PROFILES, RECIPES = PRESETS / "profiles", PRESETS / "recipes"
 
@@ -43,8 +46,11 @@ def standard_tags() -> Layer:
     return tags
 
 
-def read_task(env: str) -> Layer:
-    """The settings of a task's name, `FAMILY/MEMBER`, a standard tag, a Gymnasium id or a class."""
+def read_task(env: str, inner: object = None) -> Layer:
+    """The settings of a task's name, `FAMILY/MEMBER`, a standard tag, a Gymnasium id or a class.
+
+    `inner` is the user's `options.env`, which says what `ragenv/Gym-v0` plays.
+    """
     if env in names_in(PRESETS):
         return read_layer(PRESETS / f"{env}.yaml")
     if env in (tags := standard_tags()):
@@ -58,11 +64,33 @@ def read_task(env: str) -> Layer:
     if env.endswith(".py"):
         raise UsageError(f"Add the class or the id that the file defines, as in {env}:MyEnv-v0.")
     if gymnasium_id := _GYMNASIUM_ID.fullmatch(env):
-        layer: Layer = {"envs": {gymnasium_id[1] or gymnasium_id[2]: {"id": env}}}
+        tag = gymnasium_id[1] or gymnasium_id[2]
+        layer: Layer = {"envs": {tag: {"id": env}}}
+        if env == GYM_ENV or known_game(env):
+            return merge([layer, _gym_task(tag, str(inner) if env == GYM_ENV else env)])
         # In an unknown environment, each action may depend on the observation before it.
         stepwise = {"turn": {"max_actions": 1, "max_turns": EnvSettings(id=env).max_actions}}
         return layer if env.startswith("ragenv/") else layer | stepwise
     raise UsageError(f"Unknown task '{env}'. {suggest(env, [*names_in(PRESETS), *tags])}")
+
+
+def known_game(env: str) -> str | None:
+    """The game's name, if the id is one of Gymnasium's own or of minigrid's. Nothing is imported."""
+    source, _, name = env.rpartition(":")
+    entry_point = getattr(gymnasium.registry.get(name), "entry_point", None)
+    is_known = name.startswith(MINIGRID_PREFIXES) or str(entry_point).startswith("gymnasium.envs.")
+    return name.partition("-")[0] if is_known and source in ("", "minigrid") else None
+
+
+def _gym_task(tag: str, env: str) -> Layer:
+    """The task of playing `env` through `ragenv/Gym-v0`, under that tag."""
+    task = read_layer(PRESETS / "parts" / "gym.yaml")
+    games, entry = task.pop("games"), {}
+    if game := known_game(env):
+        own_limit = getattr(gymnasium.registry.get(env), "max_episode_steps", None)
+        entry = ({"max_actions": own_limit} if own_limit else {}) | games.get(game, {})
+    unread = {"if_random_weights": {"envs": {tag: {"instructions": ""}}}}  # It cannot read them.
+    return merge([task, unread, {"envs": {tag: games["any"] | entry}}])
 
 
 def read_recipe(recipe: str) -> Layers:

@@ -168,7 +168,9 @@ def play_layers(
     file = read_config(Path(config) if config else None, profile)
     named = {key: str(name) for key, name in (("env", env), ("recipe", recipe)) if name}
     check_stored_names(file.user, named)
-    defaults, user = add_defaults(Layers(file.defaults, file.user | named), profile, model)
+    inner = {"options": {"env": _inner_env(given)}} if _inner_env(given) else {}
+    chosen = merge([file.user, named, inner])
+    defaults, user = add_defaults(Layers(file.defaults, chosen), profile, model)
     user = merge([_as_in_validation(user), given])
     return _with_room_to_talk(Layers(_as_in_validation(defaults), user))
 
@@ -220,13 +222,17 @@ def completed(layer: Layer) -> Layer:
 
 def _task(layers: Layers) -> Layer:
     env = layers.user.get("env")
-    task = merge([read_task(str(env)) if env else {}, layers.defaults])
+    task = merge([read_task(str(env), _inner_env(layers.user)) if env else {}, layers.defaults])
     # A task may name other recipes for the case that `options.tasks` replaces its generated tasks.
     own = section(section(task, "recipe"), "with_own_tasks")
     entries = [layers.user, *section(layers.user, "envs").values()]
     if own and any(isinstance(e, dict) and section(e, "options").get("tasks") for e in entries):
         return merge([task, {"recipe": own}])
     return task
+
+
+def _inner_env(layer: Layer) -> object:
+    return section(layer, "options").get("env")
 
 
 def _shows_images(layer: Layer) -> bool:

@@ -24,6 +24,7 @@ _SUMMARY_REQUEST = (
 )
 OPENAI_KEY = "OPENAI_API_KEY"
 QA_ENV = "ragenv/QA-v0"
+GYM_ENV = "ragenv/Gym-v0"
 
 
 class EnvSettings(Settings):

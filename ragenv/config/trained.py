@@ -15,7 +15,7 @@ from ragenv.config.files import cache_root, with_paths
 from ragenv.config.loader import Layer, Reference, escape, section
 from ragenv.config.play import PlaySettings
 from ragenv.config.references import KeyPath, leaves, map_leaves
-from ragenv.config.settings import ContextSettings
+from ragenv.config.settings import GYM_ENV, ContextSettings
 
 _REPLY_FORMAT = ("dialect", "think", "restrict_actions", "action_separator")
 _OF_A_TURN = ("max_actions", "min_turns", "force_last_answer", "call_tool_first")
@@ -87,8 +87,12 @@ def format_changes(trained: Layer, context: ContextSettings) -> list[str]:
 def same_env(trained: Layer, tag: str, env: Layer) -> Layer | None:
     """The model's environment of the same kind as `env`, by preference the one with the same tag."""
     candidates = filter(None, [trained["envs"].get(tag), *trained["envs"].values()])
-    kind = registered_name(str(env.get("id")))
-    return next((each for each in candidates if registered_name(each["id"]) == kind), None)
+    return next((each for each in candidates if _kind(each) == _kind(env)), None)
+
+
+def _kind(env: Layer) -> str:
+    name = section(env, "options").get("env") if env.get("id") == GYM_ENV else env.get("id")
+    return registered_name(str(name))
 
 
 def registered_name(env: str) -> str:

@@ -11,13 +11,15 @@ from ragenv.config.play import AGENT_ENV
 from ragenv.config.references import KeyPath, dotted, leaves, variables_in
 from ragenv.config.settings import OPENAI_KEY
 from ragenv.config.trained import run_of
+from ragenv.envs.gym.env import SUCCESS_RULES
 from ragenv.tools.remote import TOKEN_VARIABLE
 
 _CAN_RUN_CODE = {
     "tools", "reward_function", "rewards", "tool_server", "sandbox", "games", "agent", "command",
     "opponent", "fixed_opponent", "url", "user", "state", "tasks", "root", "backend", "network",
-    "build", "image_folder",
+    "build", "image_folder", "env", "success",
 }  # fmt: skip
+_BUILT_IN = (None, "random", "self", *SUCCESS_RULES)
 
 
 def needs_consent(
@@ -46,8 +48,8 @@ def _running_code(trained: Layer, typed: str | None, given: Layer) -> Iterator[s
             if isinstance(value, dict) and "url" in value:
                 part = {name: value[name] for name in ("url", "tools") if value.get(name)}
             for path, leaf in leaves(part, ("envs", tag, "options", key)):
-                is_weight = key == "rewards" and not isinstance(leaf, str)
-                if not (is_weight or leaf in (None, "random", "self") or _is_given(path, given)):
+                is_number = key in ("rewards", "success") and not isinstance(leaf, str)
+                if not (is_number or leaf in _BUILT_IN or _is_given(path, given)):
                     yield dotted(path)
 
 

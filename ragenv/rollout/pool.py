@@ -2,23 +2,21 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
 
 from ragenv.config import EnvSettings
+from ragenv.config.settings import GYM_ENV
 from ragenv.core import TextEnv, declared
 from ragenv.errors import Outage, UsageError
 from ragenv.images import with_image_names
 from ragenv.rollout.contract import checked_reset, read_observation
 from ragenv.runtime.threads import in_callers_thread
 from ragenv.splits import Split, using_split_version
-from ragenv.user.code import NO_MODULE, current_user_code, custom_argument
-from ragenv.user.imports import load_module, load_object
+from ragenv.user.code import current_user_code
+from ragenv.user.environments import find_env
 from ragenv.user.tracebacks import with_user_frames
 
 Env = gymnasium.Env[Any, Any]
@@ -29,11 +27,7 @@ class EnvPool:
         """Makes one environment at once, so that a bad setting is an error and not an outage."""
         self.settings = settings
         try:
-            self._make_env, constructor = _find(settings.id)
-            self.takes_split = "split" in inspect.signature(constructor).parameters
-            self._options: dict[str, Any] = {"split": split} if self.takes_split else {}
-            self._options |= custom_argument(constructor)
-            self._options |= current_user_code().with_objects(settings.options)
+            self._make_env, self.takes_split = _how_to_make(settings, split)
             self._idle = [self._make()]
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
             raise UsageError(with_user_frames(f"envs.{tag}: {error}", error)) from error
@@ -109,50 +103,17 @@ class EnvPool:
 
     def _make(self) -> Env:
         with using_split_version(self.settings.split_version):
-            return self._make_env(**self._options)
+            return self._make_env()
 
 
-def _find(env_id: str) -> tuple[Callable[..., Env], Callable[..., Any]]:
-    """What makes the environment, and the constructor that this ends up calling.
+def _how_to_make(settings: EnvSettings, split: Split) -> tuple[Callable[[], Env], bool]:
+    """What makes an environment, and whether that takes a split.
 
-    `env_id` is a registered id, `module:Id-v0` or `file.py:Id-v0`, or else the name of a class.
+    One that neither takes nor gives text is put inside `ragenv/Gym-v0`.
     """
-    source, _, name = env_id.rpartition(":")
-    is_object = env_id in current_user_code().objects or source == NO_MODULE
-    if not is_object and (not source or _names_an_id(load_module(source), name)):
-        name = _versioned(name)
-        return functools.partial(gymnasium.make, name), _constructor(name)
-    env_class = load_object(env_id)
-    if not (isinstance(env_class, type) and issubclass(env_class, gymnasium.Env)):
-        raise UsageError(
-            f"{env_id} must be a class that derives from ragenv.TextEnv or gymnasium.Env. Pass the "
-            "class and not an instance, and give its arguments as options.KEY."
-        )
-    return env_class, env_class
-
-
-def _names_an_id(module: ModuleType, name: str) -> bool:
-    """Whether `module:name` means a Gymnasium id. A class of that name in the module comes first.
-
-    The version may be left out only for the module's own environment. Otherwise a missing class
-    `Blackjack` would be taken for Gymnasium's `Blackjack-v1`.
-    """
-    if isinstance(getattr(module, name, None), type):
-        return False
-    if name in gymnasium.registry or not name.isidentifier():
-        return True
-    spec = gymnasium.registry.get(_versioned(name))
-    entry_point = spec.entry_point if spec else ""
-    home = entry_point if isinstance(entry_point, str) else entry_point.__module__
-    return f"{home.partition(':')[0]}.".startswith(f"{module.__name__}.")
-
-
-def _constructor(registered_id: str) -> Callable[..., Any]:
-    entry_point = gymnasium.spec(registered_id).entry_point
-    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point or object
-
-
-def _versioned(env_id: str) -> str:
-    """The latest version of an id that is given without one."""
-    versions = [name for name in gymnasium.registry if name.rpartition("-v")[0] == env_id]
-    return env_id if env_id in gymnasium.registry or not versions else versions[-1]
+    maker = find_env(settings.id)
+    options = maker.ragenvs_arguments(split) | current_user_code().with_objects(settings.options)
+    adapter: Any = find_env(GYM_ENV).constructor
+    if adapter.is_needed(maker, options):
+        return functools.partial(adapter, **{"split": split} | options, env=maker), True
+    return functools.partial(maker.make, **options), maker.takes("split")

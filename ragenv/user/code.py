@@ -26,7 +26,7 @@ NO_MODULE = "<object>"
 
 _KEYS_THAT_IMPORT = {
     "env", "id", "tools", "reward_function", "function", "agent", "estimator", "rank", "policy",
-    "opponent", "fixed_opponent", "user", "state",
+    "opponent", "fixed_opponent", "user", "state", "success",
 }  # fmt: skip
 
 
