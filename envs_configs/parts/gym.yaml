@@ -9,10 +9,9 @@ recipe:
   small: long_listed_moves
   random: gym_ppo
   without_gpu: random
-# Each game's entry of envs. Gymnasium's other games have their own time limit as max_actions.
+# What differs by game. By default, max_actions is the id's own time limit, or else 100.
 games:
-  any: {max_actions: 100}
   BabyAI: {max_actions: 64}
-  Blackjack: {max_actions: 20}
+  Blackjack: {max_actions: 20, recipe: {random: chance_ppo}}
   MiniGrid: {max_actions: 64}
   Taxi: {max_actions: 40}

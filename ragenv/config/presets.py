@@ -31,6 +31,7 @@ ADD_ONS = ("all_groups", "from_scratch", "grpo", "mixed_scores")
 """The recipes that only change a few settings of another."""
 
 _GYMNASIUM_ID = re.compile(r"(?:.*[:/])?(.+)-v\d+|.*[:/](.+)")
+_GYM_ACTIONS = 100
 _NOT_OF_A_RECIPE = {"env", "envs", "options", "profile", "recipe"}
 
 
@@ -85,12 +86,11 @@ def known_game(env: str) -> str | None:
 def _gym_task(tag: str, env: str) -> Layer:
     """The task of playing `env` through `ragenv/Gym-v0`, under that tag."""
     task = read_layer(PRESETS / "parts" / "gym.yaml")
-    games, entry = task.pop("games"), {}
-    if game := known_game(env):
-        own_limit = getattr(gymnasium.registry.get(env), "max_episode_steps", None)
-        entry = ({"max_actions": own_limit} if own_limit else {}) | games.get(game, {})
+    game = task.pop("games").get(known_game(env), {})
+    own_limit = getattr(gymnasium.registry.get(env), "max_episode_steps", None)
+    max_actions = game.pop("max_actions", own_limit or _GYM_ACTIONS)
     unread = {"if_random_weights": {"envs": {tag: {"instructions": ""}}}}  # It cannot read them.
-    return merge([task, unread, {"envs": {tag: games["any"] | entry}}])
+    return merge([task, game, unread, {"envs": {tag: {"max_actions": max_actions}}}])
 
 
 def read_recipe(recipe: str) -> Layers:

@@ -1,0 +1,8 @@
+# gym_ppo for short games of chance, where it takes many episodes to tell skill from luck.
+defaults: [gym_ppo]
+steps: 80
+train: {groups: 256}
+val: {groups: 2000, every: 40}
+advantage: {turn_gamma: 1}
+update: {mini_batch_episodes: 64}
+loss: {entropy: 0.03}
