@@ -16,6 +16,7 @@ from ragenv.envs.calculator import CalculatorOptions
 from ragenv.envs.code.env import CodeSandboxOptions
 from ragenv.envs.countdown import CountdownOptions
 from ragenv.envs.frozen_lake import FrozenLakeOptions
+from ragenv.envs.gym.env import GymOptions
 from ragenv.envs.openenv import OpenEnvOptions
 from ragenv.envs.qa import QAOptions
 from ragenv.envs.reasoning_gym.env import ReasoningGymOptions
@@ -57,6 +58,7 @@ _GROUPS: dict[str, type[BaseModel]] = {
     "TextArena options": TextArenaOptions,
     "A model as opponent": ModelOpponent,
     "BabyAI options": BabyAIOptions,
+    "Gym options": GymOptions,
     "OpenEnv options": OpenEnvOptions,
     "Terminal options": TerminalOptions,
     "Agent options": AgentOptions,

@@ -149,7 +149,7 @@ class _Checker:
         return "ok", "check_env passes"
 
     def text(self, game: Game) -> tuple[Status, str]:
-        game.reset(_FIRST_SEED)  # It refuses observations and instructions that are not text.
+        game.reset(_FIRST_SEED)  # It refuses observations and instructions in any other form.
         actions = game.env.actions
         if actions is not None and (
             isinstance(actions, str) or not all(isinstance(a, str) and a.strip() for a in actions)
@@ -160,7 +160,7 @@ class _Checker:
         present = {"instructions": game.env.instructions, "info['task_id']": game.task_id}
         if missing := [name for name in present if not present[name]]:
             return "warning", f"there is no {' and no '.join(missing)}"
-        return "ok", "all text"
+        return "ok", "text and images" if game.new_images else "all text"
 
     def seeding(self, game: Game) -> tuple[Status, str]:
         if self._has_model_user:

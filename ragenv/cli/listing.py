@@ -12,6 +12,7 @@ import gymnasium
 from ragenv.config.families import FAMILIES, Family
 from ragenv.config.loader import PRESETS, names_in
 from ragenv.config.presets import RECIPES, read_task, standard_tags
+from ragenv.envs.gym.games import games_with_words
 from ragenv.errors import UsageError
 
 _EXTRAS = {family.id: family.extra for family in FAMILIES.values()} | {
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     tags = {tag: each["id"] for tag, each in standard_tags().items() if matches(tag, each["id"])}
     ids = [name for name in gymnasium.registry if name.startswith("ragenv/") and matches(name)]
     extras = {name: _EXTRAS[name] for name in ids if name in _EXTRAS}
+    games = [name for name in games_with_words() if matches(f"gymnasium {name}")]
     families = {}
     for name, family in FAMILIES.items():
         members = _members(family)
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         # `presets` has every name that --env takes from a file, and so also the tasks.
         listed = {"tasks": tasks, "recipes": recipes, "presets": presets, "tags": tags, "ids": ids}
-        print(json.dumps(listed | {"extras": extras, "families": families}))
+        print(json.dumps(listed | {"extras": extras, "families": families, "gymnasium": games}))
         return 0
     _print_table("Tasks (--env)", tasks)
     _print_table("Recipes (--recipe)", recipes)
@@ -62,9 +64,12 @@ def run(args: argparse.Namespace) -> int:
     )
     _print_table("Tags", tags)
     _print_table("Gymnasium ids", {n: f"extra: {extras[n]}" if n in extras else "" for n in ids})
+    if games:
+        print("Any Gymnasium id with discrete actions, such as")
+        _print_paragraph(", ".join(games))
     for name, entry in families.items():
         _print_family(name, entry)
-    if not (presets or recipes or tags or ids or families):
+    if not (presets or recipes or tags or ids or games or families):
         print(f"Nothing has '{args.word}'.")
     return 0
 

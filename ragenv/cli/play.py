@@ -1,9 +1,12 @@
 """`ragenv play`"""
 
 import argparse
+import functools
 import json
 import random
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 from ragenv.cli.arguments import add_env, at_least, settings_of
 from ragenv.console.progress import progress
@@ -43,8 +46,29 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+class _Pictures:
+    """Writes an episode's images to a temporary folder, which is left for the user to look at."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="ragenv-play-"))
+
+    def saved(self, text: str, game: Game) -> str:
+        """`text`, with the path of a new file in place of each image's name."""
+        for image in (*game.new_images, *game.images):
+            if repr(image) in text:
+                self._count += 1
+                image.to_pillow().save(path := self._folder / f"{self._count:03d}.png")
+                text = text.replace(repr(image), f"[The picture is in {path}]")
+        return text
+
+
 def _play(game: Game) -> None:
-    print(printable(f"\n{game.opening}"))
+    pictures = _Pictures()
+    print(printable(f"\n{pictures.saved(game.opening, game)}"))
     total = 0.0
     while not game.ending:
         if game.actions:
@@ -53,7 +77,7 @@ def _play(game: Game) -> None:
             return
         total += (reward := game.act(action))
         note = "" if game.outcome.valid else " (not understood)"
-        print(printable(f"Reward {reward:g}{note}\n\n{game.observation}"))
+        print(printable(f"Reward {reward:g}{note}\n\n{pictures.saved(game.observation, game)}"))
     result = "Won" if game.success else f"Not won{_LIMITS.get(game.ending, '')}"
     print(f"{result}. Return {round(total, 6):g}.")
 

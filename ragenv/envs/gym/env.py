@@ -91,7 +91,7 @@ class GymEnv(TaskEnv[SeededTask]):
             self._inner = inner = Inner(maker, arguments, settings.observation)
             self.names = self.actions = self._names()
             """The names of all actions, in the order of their numbers."""
-            self._take_in(*checked_reset(inner.reset(0)))  # What cannot be shown fails now.
+            _, images = read_observation(self._take_in(*checked_reset(inner.reset(0))))
         key = (maker.constructor, repr(inner.env.spec), repr(options))
         if key not in _surveys:
             _surveys[key] = _Survey(self._has_many_starts(), self._usual_cost())
@@ -104,8 +104,8 @@ class GymEnv(TaskEnv[SeededTask]):
         self.instructions = "\n".join(filter(None, [inner.rules.instructions, inner.legend]))
         self.deterministic = inner.rules.deterministic
         self.is_slow = inner.rules.is_slow or shows_images
-        if shows_images:
-            self.observation_space = image_space()
+        if images:
+            self.observation_space = image_space(images[0].size[::-1])
 
     @staticmethod
     def is_needed(maker: Maker, options: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from ragenv.envs.gym.rules import LastStep, Rules, changes_the_game
 from ragenv.envs.gym.table import Table
 from ragenv.images import Image, Pixels
 
-_COUNTING = "Rows and columns count from 0, at the top left."
+_HOMES = ("gymnasium.envs.toy_text", "gymnasium.envs.classic_control")
 
 
 def rules_for(env: gymnasium.Env[Any, Any]) -> Rules:
@@ -20,11 +20,23 @@ def rules_for(env: gymnasium.Env[Any, Any]) -> Rules:
     kind = type(env.unwrapped)
     if changes_the_game(env):
         return Rules(env)
-    if kind.__module__.startswith(("gymnasium.envs.toy_text", "gymnasium.envs.classic_control")):
+    if kind.__module__.startswith(_HOMES):
         return _GAMES.get(kind.__name__, Rules)(env)
     # Every level is a subclass, and only adds its layout and its mission.
     is_level = any(each.__module__ == "minigrid.minigrid_env" for each in kind.__mro__)
     return MiniGrid(env) if is_level else Rules(env)
+
+
+def games_with_words() -> list[str]:
+    """The ids of Gymnasium's own games that ragenv knows."""
+    homes = {
+        name: str(spec.entry_point).partition(":") for name, spec in gymnasium.registry.items()
+    }
+    return [
+        name
+        for name, (home, _, kind) in homes.items()
+        if home.startswith(_HOMES) and kind in _GAMES
+    ]
 
 
 class _TableGame(Rules):
@@ -35,8 +47,9 @@ class _TableGame(Rules):
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         self.deterministic = all(
-            len({after for chance, after, *_ in possible if chance}) == 1
-            for possible in _distinct_cases(self.world.P)
+            len(possible) == 1 or len({after for chance, after, *_ in possible if chance}) == 1
+            for by_action in self.world.P.values()
+            for possible in by_action.values()
         )
         if not self.deterministic:
             self.instructions += " A move may take you sideways instead."
@@ -56,18 +69,16 @@ class _TableGame(Rules):
         return self.table.path(state) if self.deterministic else [self.table.policy[state]]
 
 
-def _distinct_cases(listed: dict[int, dict[int, list[Any]]]) -> list[list[Any]]:
-    """The lists of transitions that have more than one entry."""
-    return [each for by_action in listed.values() for each in by_action.values() if len(each) > 1]
-
-
 class Taxi(_TableGame):
     names = ("south", "north", "east", "west", "pickup", "dropoff")
     instructions = (
         "Drive the taxi to the passenger, pick them up, and drop them off at their destination. "
         "North is up."
     )
-    legend = f"T is the taxi, and R, G, Y and B are stops. It can cross : but not |. {_COUNTING}"
+    legend = (
+        "T is the taxi, and R, G, Y and B are stops. It can cross : but not |. Rows and columns "
+        "count from 0, at the top left."
+    )
     _STOPS = "RGYB"
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 from gymnasium.error import ResetNeeded
+from gymnasium.utils.env_checker import data_equivalence
 
 from ragenv import UsageError
 from ragenv.authoring.checks import check
@@ -14,6 +15,7 @@ from ragenv.config import EnvSettings
 APART = ("ragenv/OpenEnv-v0", "ragenv/ALFWorld-v0")
 IDS = [name for name in gym.registry if name.startswith("ragenv/") and name not in APART]
 NEEDED = {
+    "ragenv/Gym-v0": {"env": "Taxi-v4"},
     "ragenv/TextWorld-v0": {"instance_ids": (1, 12)},
     "ragenv/QA-v0": {"dataset": str(Path(__file__).parents[3] / "examples/capitals.jsonl")},
 }
@@ -21,6 +23,10 @@ VARIANTS = [
     *((name, NEEDED.get(name, {})) for name in IDS),
     ("ragenv/CodeSandbox-v0", {"task": "math"}),
     ("ragenv/FrozenLake-v0", {"slippery": False}),
+    ("ragenv/Sokoban-v0", {"observation": "image"}),
+    ("ragenv/FrozenLake-v0", {"slippery": False, "observation": "image"}),
+    ("ragenv/BabyAI-v0", {"level": "GoToObj", "observation": "image"}),
+    ("ragenv/Gym-v0", {"env": "Blackjack-v1", "observation": "image"}),
 ]
 
 
@@ -42,15 +48,19 @@ def test_it_is_fit_to_train_on(variant):
     assert [(each.check, each.status) for each in unfit] == [(name, "skipped") for name in skipped]
 
 
+def second(batch):
+    return {key: batch[key][1] for key in batch} if isinstance(batch, dict) else batch[1]
+
+
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_vector_environments(variant, mode):
     envs = gym.make_vec(variant[0], 2, vectorization_mode=mode, **variant[1])
     single = gym.make(variant[0], **variant[1])
     observations, _ = envs.reset(seed=3)
-    assert observations[1] == single.reset(seed=4)[0]
+    assert data_equivalence(second(observations), single.reset(seed=4)[0])
     action = (single.unwrapped.solve() or ["4"])[0]
     observations, rewards, *_ = envs.step(("look", action))
-    assert (observations[1], rewards[1]) == single.step(action)[:2]
+    assert data_equivalence((second(observations), float(rewards[1])), single.step(action)[:2])
     envs.close()
 
 
@@ -64,7 +74,7 @@ def test_a_finished_episode_pays_nothing_more(variant):
         observation, _, terminated, _, _ = env.step(action)
         if terminated:
             break
-    assert env.render() == observation
+    assert env.render() == (observation if isinstance(observation, str) else observation["text"])
     assert env.step(action)[1:3] == (0, True)
 
 
