@@ -5,4 +5,4 @@ train: {groups: 256}
 val: {groups: 2000, every: 40}
 advantage: {turn_gamma: 1}
 update: {mini_batch_episodes: 64}
-loss: {entropy: 0.03}
+actor: {lr: 1e-3}

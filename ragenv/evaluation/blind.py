@@ -1,8 +1,6 @@
 """Searches for the fixed sequence of listed actions that wins the most training tasks."""
 
-import functools
 import itertools
-import random
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, cast
@@ -11,7 +9,6 @@ import numpy as np
 
 from ragenv.console.progress import counting
 from ragenv.envs.gym.env import GymEnv
-from ragenv.envs.gym.table import Table
 from ragenv.envs.sokoban.board import Board
 from ragenv.envs.sokoban.env import SokobanEnv
 from ragenv.rollout.game import Game, listed_spelling
@@ -19,7 +16,8 @@ from ragenv.rollout.game import Game, listed_spelling
 Plan = tuple[str, ...]
 
 _UNKNOWN, _WON, _LOST = -1, 0, 1
-_DEPTH = 10
+_MANY_TASKS = 1500
+_REPEATED_MOVES = 10
 
 
 def plan_wins(game: Game, seed: int, plan: Plan) -> bool | None:
@@ -34,19 +32,25 @@ def plan_wins(game: Game, seed: int, plan: Plan) -> bool | None:
 
 
 def beam_search(game: Game, first_seed: int, actions: Sequence[str], length: int) -> Plan:
-    """Find the plan that wins most. `game` must have been reset.
+    """Find the plan that wins most. `game` must have been reset."""
+    if not isinstance(env := game.env, GymEnv):
+        return _search(game, first_seed, actions, length)
+    # Its episodes are long, and replaying them would cost the square of their length.
+    plan = env.blind_plan(range(first_seed, first_seed + _MANY_TASKS), length)
+    plan = plan or _search(game, first_seed, env.names, min(length, _REPEATED_MOVES))
+    return tuple(itertools.islice(itertools.cycle(plan), length))
 
-    `states[p, t]` is the state in which plan p leaves task t.
-    """
+
+def _search(game: Game, first_seed: int, actions: Sequence[str], length: int) -> Plan:
+    """`states[p, t]` is the state in which plan p leaves task t."""
     graph = _graph_for(game, actions, length)
-    actions = graph.actions
     # Where equal states can be recognised, a wide beam meets few new ones.
-    task_count, width = (1500, 2000) if graph.merges_states else (200, 6)
+    task_count, width = (_MANY_TASKS, 2000) if graph.merges_states else (200, 6)
     starts = Counter(map(graph.start, range(first_seed, first_seed + task_count)))
     weights = np.array(list(starts.values()))
     states = np.array([list(starts)], dtype=np.int32)
     plans: list[Plan] = [()]
-    for _ in counting("Searching", range(min(length, graph.depth or length)), "moves ahead"):
+    for _ in counting("Searching", range(length), "moves ahead"):
         candidates = graph.successors(states)
         # Plans that leave every task in the same state are as good as one another.
         distinct = np.array(list({row.tobytes(): n for n, row in enumerate(candidates)}.values()))
@@ -54,7 +58,7 @@ def beam_search(game: Game, first_seed: int, actions: Sequence[str], length: int
         kept = distinct[np.argsort(-wins, kind="stable")[:width]]
         plans = [(*plans[n // len(actions)], actions[n % len(actions)]) for n in kept]
         states = candidates[kept]
-    return tuple(itertools.islice(itertools.cycle(plans[0]), length))
+    return plans[0]
 
 
 class _Graph:
@@ -63,10 +67,8 @@ class _Graph:
     An environment cannot be copied, so each state is reached by playing its task from the start.
     """
 
-    def __init__(self, game: Game, actions: Sequence[str], depth: int | None = None) -> None:
-        self._game, self.actions = game, actions
-        self.depth = depth
-        """The most moves to search. A longer plan repeats them."""
+    def __init__(self, game: Game, actions: Sequence[str]) -> None:
+        self._game, self._actions = game, actions
         self.merges_states = bool(game.env.deterministic and game.picture)
         self._numbers: dict[Hashable, int] = {}
         self._places: dict[int, Any] = {}  # For each state, what `after` needs to go on from it.
@@ -84,7 +86,7 @@ class _Graph:
         for number in np.flatnonzero(np.bincount(states.ravel())).tolist():  # A faster np.unique.
             if self._next[number][0] == _UNKNOWN:
                 place = self._places[number]
-                self._next[number] = [self.after(place, action) for action in self.actions]
+                self._next[number] = [self.after(place, action) for action in self._actions]
         after = np.array(self._next, dtype=np.int32)[states]  # [plans, tasks, actions]
         return np.reshape(after.transpose(0, 2, 1), (-1, states.shape[1]))
 
@@ -98,7 +100,7 @@ class _Graph:
         if key not in self._numbers:
             self._numbers[key] = number = len(self._next)
             self._places[number] = place
-            self._next.append([_UNKNOWN] * len(self.actions))
+            self._next.append([_UNKNOWN] * len(self._actions))
         return self._numbers[key]
 
 
@@ -115,43 +117,8 @@ class _SokobanGraph(_Graph):
         return _WON if board.solved else self._number(board, place=board)
 
 
-class _TableGraph(_Graph):
-    """The graph of a game that lists its transitions, so that no task is replayed.
-
-    With chance, each task has its own fixed luck at each move.
-    """
-
-    def __init__(self, game: Game, actions: Sequence[str], table: Table) -> None:
-        super().__init__(game, actions)
-        self._table, self.merges_states = table, game.env.deterministic
-
-    def start(self, seed: int) -> int:
-        self._game.reset(seed)
-        place = cast(GymEnv, self._game.env).state_in_table, 0 if self.merges_states else seed
-        return self._number(place, place)
-
-    def after(self, place: tuple[int, int], action: str) -> int:
-        state, seed = place
-        luck, next_seed = (0.0, 0) if self.merges_states else _luck(seed)
-        transition = self._table.after(state, self.actions.index(action), luck)
-        if transition.ends:
-            return _WON if transition.wins else _LOST
-        place = transition.state, next_seed
-        return self._number(place, place)
-
-
-@functools.lru_cache(maxsize=1024)
-def _luck(seed: int) -> tuple[float, int]:
-    """A random number from 0 to 1, and the seed of the next one."""
-    rng = random.Random(seed)
-    return rng.random(), rng.getrandbits(64)
-
-
 def _graph_for(game: Game, actions: Sequence[str], length: int) -> _Graph:
     env = game.env
-    if isinstance(env, GymEnv):  # Its episodes are long, and a replay costs the square of that.
-        table = env.table
-        return _TableGraph(game, env.names, table) if table else _Graph(game, env.names, _DEPTH)
     # A subclass may have other rules, and a board does not know when its episode is truncated.
     is_plain_sokoban = type(env) is SokobanEnv and length < (env.max_steps or 0)
     return (_SokobanGraph if is_plain_sokoban else _Graph)(game, actions)

@@ -4,7 +4,7 @@ import contextlib
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,8 @@ from pydantic import field_validator
 from ragenv.config.validation import Settings
 from ragenv.core import Observation, StepResult, TextEnv
 from ragenv.envs.base import TaskEnv
-from ragenv.envs.gym.inner import Inner, Style, as_maker
+from ragenv.envs.gym.inner import Inner, Style, UnknownArgument, as_maker, made
 from ragenv.envs.gym.rules import LastStep, why_unusable
-from ragenv.envs.gym.table import Table
 from ragenv.envs.own_globals import OwnGlobals
 from ragenv.errors import UsageError
 from ragenv.rollout.contract import checked_reset, checked_step, read_observation
@@ -36,6 +35,7 @@ SUCCESS_RULES: dict[str, Callable[[LastStep], bool]] = {
 }
 
 _STARTS_TO_TRY, _STARTS_FOR_SPLITS = 100, 40
+_MOST_CONTENTS = 50_000
 _TRIAL_EPISODES, _TRIAL_STEPS = 8, 8
 # SDL, which draws for pygame, would look for a screen, and would swallow SIGTERM.
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "SDL_NO_SIGNAL_HANDLERS": "1"}
@@ -72,8 +72,9 @@ class _Survey(NamedTuple):
     move_cost: float
 
 
+# Each episode of a batch makes its own environment. Those with the same arguments share these.
 _surveys: dict[Hashable, _Survey] = {}
-"""By the environment and its arguments, since each episode of a batch makes its own."""
+_contents_by_seed: dict[Hashable, dict[int, str]] = {}
 
 
 class GymEnv(TaskEnv[SeededTask]):
@@ -92,7 +93,8 @@ class GymEnv(TaskEnv[SeededTask]):
             self.names = self.actions = self._names()
             """The names of all actions, in the order of their numbers."""
             _, images = read_observation(self._take_in(*checked_reset(inner.reset(0))))
-        key = (maker.constructor, repr(inner.env.spec), repr(options))
+        key = (maker.constructor, repr(inner.env.spec), repr(arguments))
+        self._contents = _contents_by_seed.setdefault(key, {})
         if key not in _surveys:
             _surveys[key] = _Survey(self._has_many_starts(), self._usual_cost())
         has_many_starts, self.move_cost = _surveys[key]
@@ -115,11 +117,9 @@ class GymEnv(TaskEnv[SeededTask]):
         ours = {key for key in GymOptions.model_fields if not maker.takes(key)}
         with OwnGlobals(0).in_place():
             try:
-                env = maker.make(**{key: options[key] for key in options.keys() - ours})
-            except TypeError:
-                if ours & options.keys():  # Making it with all options would blame one of ours.
-                    raise
-                return False
+                env = made(maker, {key: options[key] for key in options.keys() - ours})
+            except UnknownArgument:
+                raise
             except Exception:  # Making it again reports that.
                 return False
             with contextlib.closing(env):
@@ -128,26 +128,27 @@ class GymEnv(TaskEnv[SeededTask]):
                     return False
                 return not _gives_text(env)
 
-    @property
-    def table(self) -> Table | None:
-        """The game's transitions, if they are known and say which episodes are won."""
-        return None if self._success_rule else self._inner.rules.table
-
-    @property
-    def state_in_table(self) -> int:
-        return int(self._inner.rules.world.s)
+    def blind_plan(self, seeds: Sequence[int], length: int) -> tuple[str, ...] | None:
+        """The fixed actions that win the most of these tasks. None if the game has no table."""
+        if self._success_rule or (table := self._inner.rules.table) is None:
+            return None
+        starts = []
+        for seed in seeds:
+            self.reset(seed=seed)
+            starts.append(int(self._inner.rules.world.s))
+        return tuple(self.names[index] for index in table.blind_plan(starts, length))
 
     def begin(self, task: SeededTask) -> Observation:
-        self._globals, self._total = OwnGlobals(task.seed), 0.0
-        with self._globals.in_place():
+        self._guarded, self._total = self._guard(task.seed), 0.0
+        with self._guarded():
             return self._take_in(*checked_reset(self._inner.reset(task.seed)))
 
     def play(self, action: str) -> StepResult:
         if (name := listed_spelling(action, self.names)) is None:
             info = {"success": False, "valid": False, "effective": False}
             return self._observation, 0.0 - self.move_cost, False, False, info
-        before, is_safe = self._state, self._inner.rules.is_well_behaved
-        with contextlib.nullcontext() if is_safe else self._globals.in_place():
+        before = self._state
+        with self._guarded():
             seen, reward, terminated, truncated, own = self._step(self.names.index(name))
             ends = bool(terminated or truncated)
             shown = self._take_in(seen, own, ends)
@@ -202,9 +203,20 @@ class GymEnv(TaskEnv[SeededTask]):
         return bool(won)
 
     def _content(self, seed: int) -> str:
-        with OwnGlobals(seed).in_place():
-            seen, info = checked_reset(self._inner.reset(seed))
-        return str(info["task_id"]) if "task_id" in info else self._inner.rules.task(seen)
+        """A text that tells the task of this seed from others. Finding it may reset the environment."""
+        if (content := self._contents.get(seed)) is None:
+            with self._guard(seed)():
+                seen, info = checked_reset(self._inner.reset(seed))
+            content = str(info["task_id"]) if "task_id" in info else self._inner.rules.task(seen)
+            if len(self._contents) >= _MOST_CONTENTS:
+                self._contents.clear()
+            self._contents[seed] = content
+        return content
+
+    def _guard(self, seed: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """What keeps an episode from printing, and from the process's global random generators."""
+        is_safe = self._inner.rules.is_well_behaved
+        return contextlib.nullcontext if is_safe else OwnGlobals(seed).in_place
 
     def _has_many_starts(self) -> bool:
         """Whether there are enough different tasks, with some in each split, to hold any out."""
@@ -220,7 +232,7 @@ class GymEnv(TaskEnv[SeededTask]):
         """What the median move costs, among the first few of some episodes of random play."""
         rng, count, rewards = random.Random(0), len(self.names), []
         for seed in range(_TRIAL_EPISODES):
-            with OwnGlobals(seed).in_place():
+            with self._guard(seed)():
                 seen, info = checked_reset(self._inner.reset(seed))
                 for _ in range(_TRIAL_STEPS):
                     index = rng.choice(_allowed(seen, info, count) or range(count))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ragenv.envs import minigrid_views
 from ragenv.envs.gym.rules import LastStep, Rules, changes_the_game
-from ragenv.envs.gym.table import Table
+from ragenv.envs.gym.table import Table, table_of
 from ragenv.images import Image, Pixels
 
 _HOMES = ("gymnasium.envs.toy_text", "gymnasium.envs.classic_control")
@@ -59,14 +59,14 @@ class _TableGame(Rules):
 
     @functools.cached_property
     def table(self) -> Table:  # type: ignore[override]
-        return Table(self.world.P, self.is_goal)
+        return table_of(self.world.P, self.is_goal)
 
     def is_won(self, last: LastStep) -> bool:
         return last.terminated and self.is_goal(self.world.s)
 
     def solve(self) -> list[int] | None:
         state = int(self.world.s)
-        return self.table.path(state) if self.deterministic else [self.table.policy[state]]
+        return self.table.path(state) if self.deterministic else [self.table.best_action(state)]
 
 
 class Taxi(_TableGame):

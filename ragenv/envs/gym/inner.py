@@ -20,6 +20,7 @@ from ragenv.user.environments import Maker, find_env, maker_of
 
 Style = Literal["text", "description", "image"]
 
+_USUAL_OPTIONS = ("actions", "observation", "success")
 _MOST_ACTIONS = 10_000
 _MOST_VALUES = 1000
 
@@ -53,6 +54,23 @@ def as_maker(given: object) -> Maker:
     return maker_of(type(given.unwrapped).__name__, lambda: copy.deepcopy(given))
 
 
+class UnknownArgument(UsageError):
+    """An option is neither one of ragenv's nor one that the environment takes."""
+
+
+def made(maker: Maker, arguments: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
+    try:
+        return maker.make(**arguments)
+    except TypeError as error:
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown is None or unknown[1] not in arguments:
+            raise
+        known = [*inspect.signature(maker.constructor).parameters, *_USUAL_OPTIONS]
+        hint = suggest(unknown[1], known, list_all=False)
+        message = f"Unknown setting '{unknown[1]}' for {maker.name}. {hint}"
+        raise UnknownArgument(message.rstrip()) from None
+
+
 class Inner:
     """A new environment with discrete actions. `show` turns its observations into ragenv's."""
 
@@ -72,21 +90,11 @@ class Inner:
         return self.env.reset(seed=seed)
 
     def _open(self, **more: Any) -> None:
-        try:
-            self.env = self._maker.make(**self._arguments, **more)
-        except TypeError as error:
-            if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-                raise self._unknown(unknown[1]) from error
-            raise
+        self.env = made(self._maker, {**self._arguments, **more})
         if refusal := _why_not_discrete(self._maker.name, self.env.action_space):
             self.env.close()
             raise UsageError(refusal)
         self.rules = rules_for(self.env)
-
-    def _unknown(self, argument: str) -> UsageError:
-        known = {*inspect.signature(self._maker.constructor).parameters} - {"kwargs", "arguments"}
-        hint = suggest(argument, known - {"render_mode"} | {"actions", "observation", "success"})
-        return UsageError(f"Unknown setting '{argument}' for {self._maker.name}. {hint}")
 
     def _renders(self, mode: str) -> bool:
         """Switch to that kind of rendering, if there is one that no wrapper makes out of date."""

@@ -40,7 +40,7 @@ class Rules:
     remembers = False
     """True if an episode can depend on earlier ones, so that each needs a new environment."""
     is_well_behaved = False
-    """True if `step` neither prints nor uses a global random generator. Guarding it doubles its time."""
+    """True if it neither prints nor uses a global random generator. Guarding it would double its time."""
     table: Table | None = None
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:

@@ -2,85 +2,96 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 _DISCOUNT = 0.99
 _SWEEPS = 1500
 _WIN_BONUS = 100.0  # Winning comes before the rewards on the way.
+_BEAM_WIDTH = 100
+_WEIGHTS_OF_PROMISE = (0.001, 0.3, 0.9)
+
+Listed = Mapping[int, Mapping[int, Sequence[tuple[float, int, float, bool]]]]
+"""A game's `P`. By state and action: each outcome's chance, next state, reward and whether it ends."""
 
 
-class Transition(NamedTuple):
-    chance: float
-    state: int
-    reward: float
-    ends: bool
-    wins: bool
-
-
-Transitions = tuple[tuple[tuple[Transition, ...], ...], ...]
-"""By state and then by action, all that may happen."""
+def table_of(listed: Listed, is_goal: Callable[[int], bool]) -> "Table":
+    """Each episode of a batch has its own copy of the game, and they all get the same table."""
+    rows = tuple(
+        (state, action, chance, int(after), reward, ends, ends and is_goal(after))
+        for state, by_action in listed.items()
+        for action, outcomes in by_action.items()
+        for chance, after, reward, ends in outcomes
+        if chance
+    )
+    return _shared_table(rows)
 
 
 class Table:
-    def __init__(
-        self,
-        listed: Mapping[int, Mapping[int, Sequence[tuple[float, int, float, bool]]]],
-        is_goal: Callable[[int], bool],
-    ) -> None:
-        """`listed` is the game's attribute `P`."""
-        self.transitions: Transitions = tuple(
-            tuple(
-                tuple(
-                    Transition(chance, int(after), reward, ends, ends and is_goal(after))
-                    for chance, after, reward, ends in listed[state][action]
-                )
-                for action in sorted(listed[state])
-            )
-            for state in sorted(listed)
-        )
+    """Each array has an entry for each outcome of each action in each state."""
 
-    @functools.cached_property
-    def policy(self) -> list[int]:
-        """The best action in each state."""
-        return _best_actions(self.transitions)
+    def __init__(self, rows: Sequence[tuple[Any, ...]]) -> None:
+        columns = map(np.array, zip(*rows, strict=True))
+        self._state, self._action, self._chance, self._after, *rest = columns
+        self._reward, self._ends, self._wins = rest
+        self._shape = self._state.max() + 1, self._action.max() + 1
+        self._place = np.ravel_multi_index((self._state, self._action), self._shape)
+        self._values = self._action_values()
 
-    def after(self, state: int, action: int, luck: float = 0.0) -> Transition:
-        """What happens, given a random number from 0 to 1."""
-        for transition in self.transitions[state][action]:
-            if (luck := luck - transition.chance) < 0:
-                break
-        return transition
+    def best_action(self, state: int) -> int:
+        return int(self._values[state].argmax())
 
     def path(self, state: int) -> list[int] | None:
         """In a game without chance, the best actions up to a win. None if it cannot be won."""
         actions = []
-        for _ in self.transitions:
-            actions.append(self.policy[state])
-            transition = self.after(state, actions[-1])
-            if transition.ends:
-                return actions if transition.wins else None
-            state = transition.state
+        for _ in self._values:
+            actions.append(self.best_action(state))
+            row = np.argmax(self._place == state * self._shape[1] + actions[-1])
+            if self._ends[row]:
+                return actions if self._wins[row] else None
+            state = self._after[row]
         return None
 
+    def blind_plan(self, starts: Sequence[int], length: int) -> tuple[int, ...]:
+        """The fixed actions that win most often from these states, as far as a beam search finds."""
+        chances = np.bincount(starts, minlength=self._shape[0]) / len(starts)
+        return max(self._beam(chances, length, weight) for weight in _WEIGHTS_OF_PROMISE)[1]
 
-@functools.lru_cache(maxsize=8)  # Each episode of a batch has its own copy of the game.
-def _best_actions(transitions: Transitions) -> list[int]:
-    """Value iteration."""
-    rows = [
-        (state, action, *transition)
-        for state, by_action in enumerate(transitions)
-        for action, possible in enumerate(by_action)
-        for transition in possible
-    ]
-    states, actions, chances, afters, rewards, ends, wins = map(np.array, zip(*rows, strict=True))
-    shape = len(transitions), len(transitions[0])
-    places = np.ravel_multi_index((states, actions), shape)
-    values = np.zeros(shape)
-    for _ in range(_SWEEPS):
-        future = np.where(ends, _WIN_BONUS * wins, _DISCOUNT * values.max(axis=1)[afters])
-        before, values = values, np.bincount(places, chances * (rewards + future)).reshape(shape)
-        if np.array_equal(values, before):
-            break
-    return list(map(int, values.argmax(axis=1)))
+    def _action_values(self) -> NDArray[np.float64]:
+        """[states, actions], by value iteration."""
+        values = np.zeros(self._shape)
+        for _ in range(_SWEEPS):
+            onward = _DISCOUNT * values.max(axis=1)[self._after]
+            returns = self._reward + np.where(self._ends, _WIN_BONUS * self._wins, onward)
+            new = np.bincount(self._place, self._chance * returns).reshape(self._shape)
+            if np.array_equal(new, values):
+                break
+            values = new.astype(np.float64)
+        return values
+
+    def _beam(self, start: Any, length: int, weight: float) -> tuple[float, tuple[int, ...]]:
+        """The best plan's chance of a win, and the plan.
+
+        A plan is ranked by its wins so far, plus `weight` times the promise of where it may be now.
+        """
+        best = self._values.max(axis=1)
+        promise = weight * (best - best.min()) / (np.ptp(best) or 1)
+        states, actions = self._shape
+        targets = self._action * states + self._after
+        beam: list[tuple[float, tuple[int, ...], Any]] = [(0.0, (), start)]
+        for _ in range(length):
+            longer = {}
+            for won, plan, chances in beam:
+                flow = chances[self._state] * self._chance
+                wins = won + np.bincount(self._action, flow * self._wins)
+                onward = np.bincount(targets, flow * ~self._ends, actions * states)
+                for action, after in enumerate(onward.reshape(actions, states)):
+                    longer[wins[action], after.tobytes()] = (wins[action], (*plan, action), after)
+            ranked = sorted(longer.values(), key=lambda each: -each[0] - each[2] @ promise)
+            beam = ranked[:_BEAM_WIDTH]
+        return max(each[:2] for each in beam)
+
+
+_shared_table = functools.lru_cache(maxsize=8)(Table)
