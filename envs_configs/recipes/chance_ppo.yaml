@@ -1,8 +1,7 @@
 # gym_ppo for short games of chance, where it takes many episodes to tell skill from luck.
 defaults: [gym_ppo]
-steps: 80
 train: {groups: 256}
-val: {groups: 2000, every: 40}
+val: {groups: 2000, every: 50}
 advantage: {turn_gamma: 1}
 update: {mini_batch_episodes: 64}
 actor: {lr: 1e-3}

@@ -13,6 +13,7 @@ from ragenv.chat.calls import is_call
 from ragenv.config import EnvSettings, TurnSettings
 from ragenv.config.play import PlaySettings
 from ragenv.console.progress import counting, progress
+from ragenv.envs.gym.env import GymEnv
 from ragenv.errors import UsageError
 from ragenv.evaluation import scores
 from ragenv.evaluation.blind import Plan, beam_search, plan_wins
@@ -78,6 +79,8 @@ class _TrainingPlans:
     ) -> None:
         self._new_pool = functools.partial(EnvPool, tag, settings, "train")
         self._turn, self._lookup_tasks = turn, lookup_tasks
+        self.is_blind_wanted = False
+        """If the user asks for blind play by name, a slow Gymnasium environment is searched too."""
 
     @functools.cached_property
     def solutions(self) -> list[Plan]:
@@ -98,7 +101,8 @@ class _TrainingPlans:
             game.reset(seeds[0])
             length = game.moves_left
             plans = [plan[:length] for plan, _ in commonest]
-            if game.actions and not pool.is_slow:
+            is_worth_waiting = self.is_blind_wanted and isinstance(game.env, GymEnv)
+            if game.actions and (is_worth_waiting or not pool.is_slow):
                 plans.append(beam_search(game, _FIRST_SEED, game.actions, length))
             wins = {
                 plan: sum(bool(plan_wins(game, seed, plan)) for seed in seeds)
@@ -144,9 +148,10 @@ class Baselines:
             for tag, env in settings.envs.items()
         }
 
-    def player(self, policy: str) -> TextPlayer:
+    def player(self, policy: str, by_name: bool = False) -> TextPlayer:
         for training in self._training.values():  # Made now, and not in the middle of an episode.
             if policy == "blind":
+                training.is_blind_wanted = by_name
                 _ = training.best
             elif policy == "lookup":
                 _ = training.table

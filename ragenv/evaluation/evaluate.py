@@ -205,7 +205,7 @@ class Evaluation:
     ) -> AsyncIterator[Player]:
         who = self.player
         if who.policy:
-            yield baselines.player(who.policy)
+            yield baselines.player(who.policy, by_name=True)
         elif who.api_base:
             assert folder.path is not None  # Only a policy plays without a folder.
             endpoint = ApiModel.parse({"url": who.api_base, "model": who.model, **self.api})

@@ -27,6 +27,11 @@ class Maker(NamedTuple):
     def takes(self, parameter: str) -> bool:
         return parameter in inspect.signature(self.constructor).parameters
 
+    @property
+    def takes_any_keyword(self) -> bool:
+        parameters = inspect.signature(self.constructor).parameters.values()
+        return any(each.kind is each.VAR_KEYWORD for each in parameters)
+
     def ragenvs_arguments(self, split: str) -> dict[str, Any]:
         """`split` and `custom`, as far as the constructor asks for them."""
         return ({"split": split} if self.takes("split") else {}) | custom_argument(self.constructor)

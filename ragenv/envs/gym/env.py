@@ -1,10 +1,12 @@
 """`ragenv/Gym-v0`."""
 
 import contextlib
+import functools
 import random
 import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from ragenv.core import Observation, StepResult, TextEnv
 from ragenv.envs.base import TaskEnv
 from ragenv.envs.gym.inner import Inner, Style, UnknownArgument, as_maker, made
 from ragenv.envs.gym.rules import LastStep, why_unusable
+from ragenv.envs.gym.views import fingerprint
 from ragenv.envs.own_globals import OwnGlobals
 from ragenv.errors import UsageError
 from ragenv.rollout.contract import checked_reset, checked_step, read_observation
@@ -65,16 +68,20 @@ class GymOptions(Settings):
         return names and tuple(name.strip() for name in names)
 
 
-class _Survey(NamedTuple):
-    """What some resets and some random moves show."""
+@dataclass
+class _Survey:
+    """What resets and random moves have shown of an environment."""
 
-    has_splits: bool
-    move_cost: float
+    contents: dict[int, str] = field(default_factory=dict)
+    """The text that tells a task from others, by its seed."""
+    has_many_starts: bool | None = None
+    move_cost: float = 0.0
 
 
-# Each episode of a batch makes its own environment. Those with the same arguments share these.
-_surveys: dict[Hashable, _Survey] = {}
-_contents_by_seed: dict[Hashable, dict[int, str]] = {}
+@functools.lru_cache(maxsize=32)
+def _survey_of(*identity: Hashable) -> _Survey:
+    """Each episode of a batch makes its own environment. Those that are alike share one survey."""
+    return _Survey()
 
 
 class GymEnv(TaskEnv[SeededTask]):
@@ -92,17 +99,10 @@ class GymEnv(TaskEnv[SeededTask]):
             self._inner = inner = Inner(maker, arguments, settings.observation)
             self.names = self.actions = self._names()
             """The names of all actions, in the order of their numbers."""
-            _, images = read_observation(self._take_in(*checked_reset(inner.reset(0))))
-        key = (maker.constructor, repr(inner.env.spec), repr(arguments))
-        self._contents = _contents_by_seed.setdefault(key, {})
-        if key not in _surveys:
-            _surveys[key] = _Survey(self._has_many_starts(), self._usual_cost())
-        has_many_starts, self.move_cost = _surveys[key]
-        self.has_splits = has_many_starts or maker.takes("split")
-        if has_many_starts and not maker.takes("split"):
-            self.tasks = from_seeds(self._content, split, f"in {maker.name}.")
-        else:
-            self.tasks = _BySeed(self._content, split or "train")
+            seen, info = checked_reset(inner.reset(0))
+            _, images = read_observation(self._take_in(seen, info))
+        identity = repr(inner.env.spec), fingerprint(arguments), inner.rules.task(seen)
+        self._set_tasks(_survey_of(maker.constructor, *identity), split)
         self.instructions = "\n".join(filter(None, [inner.rules.instructions, inner.legend]))
         self.deterministic = inner.rules.deterministic
         self.is_slow = inner.rules.is_slow or shows_images
@@ -118,10 +118,10 @@ class GymEnv(TaskEnv[SeededTask]):
         with OwnGlobals(0).in_place():
             try:
                 env = made(maker, {key: options[key] for key in options.keys() - ours})
-            except UnknownArgument:
-                raise
-            except Exception:  # Making it again reports that.
-                return False
+            except Exception as error:
+                if isinstance(error, UnknownArgument) or not maker.takes_any_keyword:
+                    raise
+                return False  # It may need one of the options that were left out.
             with contextlib.closing(env):
                 actions = getattr(env, "action_space", None)
                 if isinstance(actions, spaces.Text | None) or isinstance(env.unwrapped, TextEnv):
@@ -168,6 +168,18 @@ class GymEnv(TaskEnv[SeededTask]):
 
     def close(self) -> None:
         self._inner.env.close()
+
+    def _set_tasks(self, survey: _Survey, split: Split | None) -> None:
+        self._contents = survey.contents
+        if survey.has_many_starts is None:
+            survey.move_cost = self._usual_cost()
+            survey.has_many_starts = self._has_many_starts()
+        self.move_cost, splits_itself = survey.move_cost, self._maker.takes("split")
+        self.has_splits = survey.has_many_starts or splits_itself
+        if survey.has_many_starts and not splits_itself:
+            self.tasks = from_seeds(self._content, split, f"in {self._maker.name}.")
+        else:
+            self.tasks = _BySeed(self._content, split or "train")
 
     def _names(self) -> tuple[str, ...]:
         space: Any = self._inner.env.action_space

@@ -101,8 +101,7 @@ class Inner:
         modes = self.env.metadata.get("render_modes") or ()
         if mode not in modes or changes_the_observation(self.env):
             return False
-        parameters = inspect.signature(self._maker.constructor).parameters.values()
-        if any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters):
+        if self._maker.takes("render_mode") or self._maker.takes_any_keyword:
             self.env.close()
             self._open(render_mode=mode)
         self.env.unwrapped.render_mode = mode

@@ -46,6 +46,7 @@ class Rules:
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         self.env = env
         self.world: Any = env.unwrapped
+        self.is_well_behaved = self.is_well_behaved and not wrappers_of(env)
         own = getattr(self.world, "instructions", None)
         if own and isinstance(own, str):
             self.instructions = own
