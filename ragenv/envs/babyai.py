@@ -56,7 +56,7 @@ class BabyAIEnv(TaskEnv[SeededTask]):
         name = " ".join(action.lower().split())
         if name not in ACTIONS:
             info = {"success": False, "valid": False, "effective": False}
-            return self._observation, 0.0, False, False, info
+            return self._view(), 0.0, False, False, info
         number, before = ACTIONS.index(name), self._state()
         self._seen, reward, terminated, truncated, _ = self._world.step(number)
         self._plan = self._plan[1:] if self._plan and self._plan[0] == number else None

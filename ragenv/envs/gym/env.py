@@ -1,6 +1,7 @@
 """`ragenv/Gym-v0`."""
 
 import contextlib
+import copy
 import functools
 import random
 import statistics
@@ -146,7 +147,7 @@ class GymEnv(TaskEnv[SeededTask]):
     def play(self, action: str) -> StepResult:
         if (name := listed_spelling(action, self.names)) is None:
             info = {"success": False, "valid": False, "effective": False}
-            return self._observation, 0.0 - self.move_cost, False, False, info
+            return copy.deepcopy(self._observation), 0.0 - self.move_cost, False, False, info
         before = self._state
         with self._guarded():
             seen, reward, terminated, truncated, own = self._step(self.names.index(name))

@@ -1,6 +1,7 @@
 """The transition table of one of Gymnasium's toy-text games, and the best play by it."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 _DISCOUNT = 0.99
 _SWEEPS = 1500
 _WIN_BONUS = 100.0  # Winning comes before the rewards on the way.
-_BEAM_WIDTH = 100
-_WEIGHTS_OF_PROMISE = (0.001, 0.3, 0.9)
+_RANDOM_PLANS = 16
+_SMALLEST_GAIN = 1e-4
 
 Listed = Mapping[int, Mapping[int, Sequence[tuple[float, int, float, bool]]]]
 """A game's `P`. By state and action: each outcome's chance, next state, reward and whether it ends."""
@@ -55,9 +56,15 @@ class Table:
         return None
 
     def blind_plan(self, starts: Sequence[int], length: int) -> tuple[int, ...]:
-        """The fixed actions that win most often from these states, as far as a beam search finds."""
+        """The fixed actions that win most often from these states, as far as a search finds.
+
+        It improves the commonest starts' best paths and some random plans, one move at a time.
+        """
         chances = np.bincount(starts, minlength=self._shape[0]) / len(starts)
-        return max(self._beam(chances, length, weight) for weight in _WEIGHTS_OF_PROMISE)[1]
+        drafts = np.random.default_rng(0).integers(self._shape[1], size=(_RANDOM_PLANS, length))
+        paths = [self.path(state) for state, _ in Counter(starts).most_common(_RANDOM_PLANS)]
+        plans = [*drafts.tolist(), *(np.resize(path, length).tolist() for path in paths if path)]
+        return max(self._improved(plan, chances) for plan in plans)[1]
 
     def _action_values(self) -> NDArray[np.float64]:
         """[states, actions], by value iteration."""
@@ -71,27 +78,29 @@ class Table:
             values = new.astype(np.float64)
         return values
 
-    def _beam(self, start: Any, length: int, weight: float) -> tuple[float, tuple[int, ...]]:
-        """The best plan's chance of a win, and the plan.
+    def _improved(self, plan: list[int], start: Any) -> tuple[float, tuple[int, ...]]:
+        """The chance of a win and the plan, once no change of one move would raise that chance."""
+        won = -1.0
+        while True:
+            before, won, chances = won, 0.0, start
+            for move, wins in enumerate(self._chances_to_win(plan)):
+                by_action = chances @ wins
+                if by_action.max() > by_action[plan[move]]:
+                    plan[move] = int(by_action.argmax())
+                flow = chances[self._state] * self._chance * (self._action == plan[move])
+                won += flow @ self._wins
+                chances = np.bincount(self._after, flow * ~self._ends, self._shape[0])
+            if won < before + _SMALLEST_GAIN:
+                return won, tuple(plan)
 
-        A plan is ranked by its wins so far, plus `weight` times the promise of where it may be now.
-        """
-        best = self._values.max(axis=1)
-        promise = weight * (best - best.min()) / (np.ptp(best) or 1)
-        states, actions = self._shape
-        targets = self._action * states + self._after
-        beam: list[tuple[float, tuple[int, ...], Any]] = [(0.0, (), start)]
-        for _ in range(length):
-            longer = {}
-            for won, plan, chances in beam:
-                flow = chances[self._state] * self._chance
-                wins = won + np.bincount(self._action, flow * self._wins)
-                onward = np.bincount(targets, flow * ~self._ends, actions * states)
-                for action, after in enumerate(onward.reshape(actions, states)):
-                    longer[wins[action], after.tobytes()] = (wins[action], (*plan, action), after)
-            ranked = sorted(longer.values(), key=lambda each: -each[0] - each[2] @ promise)
-            beam = ranked[:_BEAM_WIDTH]
-        return max(each[:2] for each in beam)
+    def _chances_to_win(self, plan: Sequence[int]) -> list[Any]:
+        """For each move, [states, actions]: the chance to win by that action and the plan's rest."""
+        later, by_move = np.zeros(self._shape[0]), []
+        for action in reversed(plan):
+            wins = self._chance * np.where(self._ends, self._wins, later[self._after])
+            by_move.append(np.bincount(self._place, wins).reshape(self._shape))
+            later = by_move[-1][:, action]
+        return by_move[::-1]
 
 
 _shared_table = functools.lru_cache(maxsize=8)(Table)

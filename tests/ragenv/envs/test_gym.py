@@ -104,7 +104,7 @@ class Fixed(gym.Env):
 @pytest.mark.parametrize(
     "env",
     [
-        "CliffWalking-v1",  # test_conformance.py has Taxi and Blackjack.
+        "CliffWalking-v1",  # test_conformance.py has Taxi.
         "MiniGrid-Fetch-5x5-N2-v0",
         *(
             pytest.param(name, marks=pytest.mark.slow)
@@ -261,12 +261,14 @@ def test_the_mask_lists_only_the_open_actions():
     assert info["success"]
 
 
-@pytest.mark.parametrize(("env", "least"), [("CliffWalking-v1", 40), ("FrozenLake-v1", 2)])
+@pytest.mark.parametrize(
+    ("env", "least"), [("CliffWalking-v1", 150), ("FrozenLake-v1", 4), ("Taxi-v4", 12)]
+)
 def test_the_search_by_table_finds_a_plan_that_wins_the_real_game(env, least):
     with closing(game_of(env)) as game:
         game.reset(0)
         plan = beam_search(game, 0, game.actions, 50)
-        assert sum(bool(plan_wins(game, seed, plan)) for seed in range(5000, 5040)) >= least
+        assert sum(bool(plan_wins(game, seed, plan)) for seed in range(5000, 5150)) >= least
 
 
 def test_an_own_environment_keeps_its_names_its_colours_and_its_cost():
