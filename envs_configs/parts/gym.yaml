@@ -14,4 +14,4 @@ games:
   BabyAI: {max_actions: 64}
   Blackjack: {max_actions: 20, recipe: {random: chance_ppo}}
   MiniGrid: {max_actions: 64}
-  Taxi: {max_actions: 40}
+  Taxi: {max_actions: 25}  # The longest task takes 18. With 40, blind play wins most.

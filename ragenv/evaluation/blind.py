@@ -9,6 +9,7 @@ import numpy as np
 
 from ragenv.console.progress import counting
 from ragenv.envs.gym.env import GymEnv
+from ragenv.envs.gym.table import Table
 from ragenv.envs.sokoban.board import Board
 from ragenv.envs.sokoban.env import SokobanEnv
 from ragenv.rollout.game import Game, listed_spelling
@@ -33,11 +34,19 @@ def plan_wins(game: Game, seed: int, plan: Plan) -> bool | None:
 
 def beam_search(game: Game, first_seed: int, actions: Sequence[str], length: int) -> Plan:
     """Find the plan that wins most. `game` must have been reset."""
-    if not isinstance(env := game.env, GymEnv):
+    env = game.env
+    if not isinstance(env, GymEnv):
         return _search(game, first_seed, actions, length)
-    # Its episodes are long, and replaying them would cost the square of their length.
-    plan = env.blind_plan(range(first_seed, first_seed + _MANY_TASKS), length)
-    plan = plan or _search(game, first_seed, env.names, min(length, _REPEATED_MOVES))
+    if env.table and env.deterministic:
+        return _search(game, first_seed, env.names, length)
+    # Its episodes are long, and replaying each of them would cost the square of their length.
+    if env.table:
+        starts = []
+        for seed in range(first_seed, first_seed + _MANY_TASKS):
+            game.reset(seed)
+            starts.append(env.state_in_table)
+        return tuple(env.names[index] for index in env.table.blind_plan(starts, length))
+    plan = _search(game, first_seed, env.names, min(length, _REPEATED_MOVES))
     return tuple(itertools.islice(itertools.cycle(plan), length))
 
 
@@ -117,8 +126,27 @@ class _SokobanGraph(_Graph):
         return _WON if board.solved else self._number(board, place=board)
 
 
+class _TableGraph(_Graph):
+    """The same graph for a game without chance that lists its transitions. No task is replayed."""
+
+    def __init__(self, game: Game, actions: Sequence[str], table: Table) -> None:
+        super().__init__(game, actions)
+        self._table, self.merges_states = table, True
+
+    def start(self, seed: int) -> int:
+        self._game.reset(seed)
+        state = cast(GymEnv, self._game.env).state_in_table
+        return self._number(state, place=state)
+
+    def after(self, place: int, action: str) -> int:
+        state, won = self._table.after(place, self._actions.index(action))
+        return self._number(state, place=state) if won is None else _WON if won else _LOST
+
+
 def _graph_for(game: Game, actions: Sequence[str], length: int) -> _Graph:
     env = game.env
+    if isinstance(env, GymEnv) and env.table:
+        return _TableGraph(game, actions, env.table)
     # A subclass may have other rules, and a board does not know when its episode is truncated.
     is_plain_sokoban = type(env) is SokobanEnv and length < (env.max_steps or 0)
     return (_SokobanGraph if is_plain_sokoban else _Graph)(game, actions)

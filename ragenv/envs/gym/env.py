@@ -6,7 +6,7 @@ import functools
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from ragenv.core import Observation, StepResult, TextEnv
 from ragenv.envs.base import TaskEnv
 from ragenv.envs.gym.inner import Inner, Style, UnknownArgument, as_maker, made
 from ragenv.envs.gym.rules import LastStep, why_unusable
+from ragenv.envs.gym.table import Table
 from ragenv.envs.gym.views import fingerprint
 from ragenv.envs.own_globals import OwnGlobals
 from ragenv.errors import UsageError
@@ -129,15 +130,14 @@ class GymEnv(TaskEnv[SeededTask]):
                     return False
                 return not _gives_text(env)
 
-    def blind_plan(self, seeds: Sequence[int], length: int) -> tuple[str, ...] | None:
-        """The fixed actions that win the most of these tasks. None if the game has no table."""
-        if self._success_rule or (table := self._inner.rules.table) is None:
-            return None
-        starts = []
-        for seed in seeds:
-            self.reset(seed=seed)
-            starts.append(int(self._inner.rules.world.s))
-        return tuple(self.names[index] for index in table.blind_plan(starts, length))
+    @property
+    def table(self) -> Table | None:
+        """The game's transitions, if they are known and say which episodes are won."""
+        return None if self._success_rule else self._inner.rules.table
+
+    @property
+    def state_in_table(self) -> int:
+        return int(self._inner.rules.world.s)
 
     def begin(self, task: SeededTask) -> Observation:
         self._guarded, self._total = self._guard(task.seed), 0.0

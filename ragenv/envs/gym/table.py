@@ -44,19 +44,23 @@ class Table:
     def best_action(self, state: int) -> int:
         return int(self._values[state].argmax())
 
+    def after(self, state: int, action: int) -> tuple[int, bool | None]:
+        """In a game without chance, the next state, and whether it wins. None if the game goes on."""
+        row = np.argmax(self._place == state * self._shape[1] + action)
+        return int(self._after[row]), bool(self._wins[row]) if self._ends[row] else None
+
     def path(self, state: int) -> list[int] | None:
         """In a game without chance, the best actions up to a win. None if it cannot be won."""
         actions = []
         for _ in self._values:
             actions.append(self.best_action(state))
-            row = np.argmax(self._place == state * self._shape[1] + actions[-1])
-            if self._ends[row]:
-                return actions if self._wins[row] else None
-            state = self._after[row]
+            state, won = self.after(state, actions[-1])
+            if won is not None:
+                return actions if won else None
         return None
 
     def blind_plan(self, starts: Sequence[int], length: int) -> tuple[int, ...]:
-        """The fixed actions that win most often from these states, as far as a search finds.
+        """In a game of chance, fixed actions that win often from these states.
 
         It improves the commonest starts' best paths and some random plans, one move at a time.
         """

@@ -262,12 +262,12 @@ def test_the_mask_lists_only_the_open_actions():
 
 
 @pytest.mark.parametrize(
-    ("env", "least"), [("CliffWalking-v1", 150), ("FrozenLake-v1", 4), ("Taxi-v4", 12)]
+    ("env", "least"), [("CliffWalking-v1", 150), ("FrozenLake-v1", 4), ("Taxi-v4", 30)]
 )
 def test_the_search_by_table_finds_a_plan_that_wins_the_real_game(env, least):
     with closing(game_of(env)) as game:
         game.reset(0)
-        plan = beam_search(game, 0, game.actions, 50)
+        plan = beam_search(game, 0, game.actions, min(game.moves_left, 50))
         assert sum(bool(plan_wins(game, seed, plan)) for seed in range(5000, 5150)) >= least
 
 
@@ -435,7 +435,7 @@ def test_a_mistake_is_named(env, options, cause):
 @pytest.mark.parametrize(
     ("env", "inner", "moves"),
     [
-        ("Taxi-v4", None, 40),
+        ("Taxi-v4", None, 25),
         ("CartPole-v1", None, 500),
         ("MiniGrid-Empty-5x5-v0", None, 64),
         ("ragenv/Gym-v0", "CartPole-v1", 500),
