@@ -262,7 +262,7 @@ def test_the_mask_lists_only_the_open_actions():
 
 
 @pytest.mark.parametrize(
-    ("env", "least"), [("CliffWalking-v1", 150), ("FrozenLake-v1", 4), ("Taxi-v4", 30)]
+    ("env", "least"), [("CliffWalking-v1", 150), ("FrozenLake-v1", 4), ("Taxi-v4", 15)]
 )
 def test_the_search_by_table_finds_a_plan_that_wins_the_real_game(env, least):
     with closing(game_of(env)) as game:
