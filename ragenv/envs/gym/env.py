@@ -8,7 +8,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -256,7 +256,8 @@ class GymEnv(TaskEnv[SeededTask]):
         return max(0.0, -statistics.median(rewards or [0]))
 
 
-class _BySeed(NamedTuple):
+@dataclass
+class _BySeed:
     """Tasks that ragenv does not divide by content. Each split still has seeds of its own."""
 
     content: Callable[[int], str]
@@ -264,6 +265,8 @@ class _BySeed(NamedTuple):
     count: int | None = None
 
     def pick(self, seed: int | None, index: object, rng: np.random.Generator) -> SeededTask:
+        if index is not None:
+            raise UsageError("The index option needs tasks from a file; these go by seed.")
         own_seed = len(SPLITS) * int(rng.integers(1 << 29)) + SPLITS.index(self.split)
         return SeededTask(task_id(self.content(own_seed)), own_seed)
 

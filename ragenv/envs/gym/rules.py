@@ -83,9 +83,8 @@ class Rules:
         for key in ("success", "is_success"):
             if key in last.info:
                 return bool(last.info[key])
-        if (threshold := self.env.spec and self.env.spec.reward_threshold) is None:
-            return None
-        if changes_the_game(self.env):  # The threshold is for other rewards.
+        threshold = self.env.spec.reward_threshold if self.env.spec else None
+        if threshold is None or changes_the_game(self.env):  # It would be for other rewards.
             return None
         # Where every step costs, an early time limit alone would keep the return high enough.
         return last.total >= threshold and (last.terminated or threshold > 0)

@@ -44,7 +44,7 @@ def describe(observation: Any, label: str = "Observation") -> str:
 
 def _word(value: object) -> str:
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return f"{value:.0f}" if abs(float(value)) >= 1000 else f"{value:.4g}"
     if isinstance(value, bool | int | np.bool_ | np.integer):
         return str(int(value))
     if value is None or isinstance(value, str):
