@@ -3,6 +3,7 @@
 A name is not enough, since `image` may name a Docker image and `file_name` a program. The cells decide.
 """
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -20,9 +21,13 @@ from ragenv.tasks.image_files import (
 from ragenv.tasks.sheets import folded
 from ragenv.tasks.tables import TableRow
 
-_USUAL = re.compile(r"(decoded)?(image|img)(path|file|filename|url)?s?|filenames?")
+_USUAL = re.compile(r"(decoded)?(image|img|photo|picture)(path|file|filename|url)?s?|filenames?")
 _NUMBERED = re.compile(r"image(\d+)")
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif)($|\?|::)", re.IGNORECASE)
+# ragenv reads none of these. Under a name such as `image` they are still meant to be shown.
+_OTHER_SUFFIX = re.compile(
+    r"\.(svg|pdf|dcm|nii|np[yz]|jp2|heif|p[pgb]m|exr)(\.gz)?$", re.IGNORECASE
+)
 _SAMPLE_ROWS = 50
 
 
@@ -36,7 +41,8 @@ def image_columns(
     usual, others = [], []
     for name in free:
         if _USUAL.fullmatch(folded(name)) or _NUMBERED.fullmatch(folded(name)):
-            if any(_may_be_image(source, row, name) for source, row in _sources(rows, name)):
+            is_meant = any(_may_be_image(source, row, name) for source, row in _sources(rows, name))
+            if is_meant or _names_a_file(rows, name, reader):
                 usual.append(name)
         elif any(_is_image(*found, reader) for found in _sources(_sample(rows), name)):
             others.append(name)
@@ -68,8 +74,21 @@ def _may_be_image(source: Any, row: TableRow, column: str) -> bool:
     first = cell[0] if isinstance(cell, list) else cell
     if isinstance(first, dict) and first.keys() == {"bytes", "path"}:
         return True
-    is_address = URL.match(source) and source[:4].lower() == "http" and "file" not in folded(column)
-    return bool(is_embedded(source) or _SUFFIX.search(source) or is_address)
+    if is_embedded(source) or _SUFFIX.search(source):
+        return True
+    is_address = URL.match(source) and source[:4].lower() == "http"
+    return bool(is_address or _OTHER_SUFFIX.search(source)) and not folded(column).startswith(
+        "file"
+    )
+
+
+def _names_a_file(rows: Sequence[TableRow], column: str, reader: ImageReader) -> bool:
+    """Whether the column's first entry names an image's file, as `scans/1` does `scans/1.png`."""
+    for source, row in itertools.islice(_sources(rows, column), 1):
+        for suffix in ("", ".png", ".jpg", ".jpeg", ".PNG", ".JPG"):
+            with contextlib.suppress(UsageError):
+                return bool(reader.read(f"{source}{suffix}", row))
+    return False
 
 
 def _is_image(source: Any, row: TableRow, reader: ImageReader) -> bool:

@@ -31,8 +31,8 @@ URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 IN_ARCHIVE = re.compile(r"zip://(?P<member>.+?)::(?P<archive>.+)")
 """How the `datasets` library names an image of a folder that is zipped."""
 
-# Where Hugging Face, verl, Qwen, OpenAI and Anthropic put an image inside an object.
-_FIELDS = ("bytes", "data", "base64", "image", "image_url", "url", "source", "path")
+# Where Hugging Face, verl, Qwen, OpenAI, Anthropic and COCO put an image inside an object.
+_FIELDS = ("bytes", "data", "base64", "image", "image_url", "url", "source", "path", "file_name")
 # How the base64 of a PNG, JPEG, WEBP, GIF or BMP file starts.
 _IN_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|UklGR...AFdFQl|R0lGOD|Qk.{6}AAAA)[A-Za-z0-9+/]{20}")
 
@@ -74,7 +74,7 @@ class ImageFile:
 
 
 class ImageReader:
-    """Reads the images of one dataset. `folder` is a further one in which they may lie."""
+    """Reads the images of one dataset. They may lie in its own folder, or in `folder`."""
 
     def __init__(self, folder: str | None = None) -> None:
         self._named = (Path(folder).expanduser(),) if folder else ()

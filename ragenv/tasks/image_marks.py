@@ -11,7 +11,7 @@ from typing import Any
 from ragenv.chat.message import Content, Message
 from ragenv.errors import UsageError
 from ragenv.splits import in_split_of, task_id, text_id
-from ragenv.tasks.chats import read_chat
+from ragenv.tasks.chats import read_chat, skip_image
 from ragenv.tasks.image_files import ImageFile, ImageReader, sources_in
 from ragenv.tasks.tables import TableRow
 
@@ -23,14 +23,20 @@ Images = Mapping[str, ImageFile]
 
 _MARK = re.compile(r"<image:([0-9a-f]{16})>")
 _ROLES_WITH_IMAGES = ("user", "tool")
+_NAME_THE_COLUMN = "Name the images' column with options.columns.image, or set that to false."
 
 
 class RowImages:
-    """Puts the images of one row into its question or its chat. `columns` are those of its images."""
+    """Puts the images of one row into its question or its chat.
 
-    def __init__(self, row: TableRow, columns: Sequence[str], reader: ImageReader) -> None:
+    `columns` are those of its images. Without a `reader`, all images are left out.
+    """
+
+    def __init__(
+        self, row: TableRow, columns: Sequence[str] = (), reader: ImageReader | None = None
+    ) -> None:
         self._row, self._reader, self._has_column = row, reader, bool(columns)
-        self._listed = reader.in_columns(row, columns)
+        self._listed = reader.in_columns(row, columns) if reader else []
         self.files = {file.id: file for file in self._listed}
         """All the images that have been read."""
 
@@ -39,11 +45,13 @@ class RowImages:
 
     def in_chat(self, cell: Any) -> list[Message]:
         """A part of a message either has an image of its own, or takes one from the row's columns."""
+        if (reader := self._reader) is None:
+            return read_chat(cell, self._row, skip_image)
         taken: list[int] = []
         own: list[ImageFile] = []
 
         def mark_of(part: Mapping[str, Any]) -> str:
-            if files := [self._reader.read(source, self._row) for source in sources_in(part)]:
+            if files := [reader.read(source, self._row) for source in sources_in(part)]:
                 own.extend(files)
                 return "".join(map(_mark, files))
             taken.append(part["index"] if isinstance(part.get("index"), int) else len(taken))
@@ -83,10 +91,27 @@ class RowImages:
         ]
 
     def _mismatch(self, places: int) -> UsageError:
-        remedy = "" if self._has_column else " Name their column with columns.image."
+        remedy = "Mark a place for each image, or none." if self._has_column else _NAME_THE_COLUMN
         return UsageError(
-            f"{self._row.place} has {len(self._listed)} images, and its text has places for "
-            f"{places}.{remedy}"
+            f"{self._row.place}: the number of images is {len(self._listed)}, but the text has "
+            f"places for {places}, as {PLACEHOLDER} or as parts of a message. {remedy}"
+        )
+
+
+def refuse_unfilled_places(rows: Sequence[TableRow], openings: Sequence[str]) -> None:
+    """Refuse a dataset that was written for images, though none was found.
+
+    `openings` are the rows' first questions. Elsewhere in one, a placeholder may be its subject.
+    """
+    marked = [
+        row.place
+        for row, text in zip(rows, map(str.strip, openings), strict=True)
+        if text.startswith(PLACEHOLDER) or text.endswith(PLACEHOLDER)
+    ]
+    if 2 * len(marked) > len(rows):
+        raise UsageError(
+            f"{marked[0]}: the question has {PLACEHOLDER} for an image, but the dataset has none. "
+            f"{_NAME_THE_COLUMN}"
         )
 
 

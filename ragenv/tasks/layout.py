@@ -102,7 +102,7 @@ def find_layout(
         raise UsageError("With columns.prefill=true, the chat cannot hold the answer too.")
     prefill = _has_prefill(rows, question, answer) if given.prefill is None else given.prefill
     layout = Layout(question, context, choices, system, answer, solution, tests, prefill)
-    images = finder.images(layout, reader) if given.image is None else given.image
+    images = finder.images(layout, given, reader) if given.image is None else given.image
     layout = replace(layout, image=images or ())
     if not (given.question or images):
         finder.check_that_questions_differ(layout)
@@ -193,11 +193,16 @@ class _Finder:
             system = next(iter(free(SYSTEM_COLUMNS)), None)
         return context or (), choices or (), system or None
 
-    def images(self, layout: Layout, reader: ImageReader) -> tuple[str, ...]:
-        free = _unused(self._rows, (*sum(layout.roles().values(), ()), *WITH_ANY))
+    def images(self, layout: Layout, given: Columns, reader: ImageReader) -> tuple[str, ...]:
+        """A column that only its name made the context or a choice may hold images instead."""
+        named = replace(layout, context=given.context or (), choices=given.choices or ())
+        free = _unused(self._rows, (*sum(named.roles().values(), ()), *WITH_ANY))
         found, in_doubt = image_columns(self._rows, free, reader)
         if in_doubt:
-            self._doubt("image", in_doubt, " It takes a list too, or false to show none.")
+            self.doubts.append(
+                f"There are images in {', '.join(in_doubt)}. To show them, set "
+                f"'options.columns.image=[{','.join(in_doubt)}]', or else set it to false."
+            )
         return found
 
     def check_that_questions_differ(self, layout: Layout) -> None:

@@ -30,6 +30,7 @@ from ragenv.tasks.image_marks import (
     content_of,
     files_in,
     id_with_images,
+    refuse_unfilled_places,
     remarks_on_images,
 )
 from ragenv.tasks.layout import Layout, find_layout
@@ -135,10 +136,11 @@ def problems(
     """A problem for each row. `needs` is what a row must have besides a question: `answer` or `tests`."""
     rows = table.rows[:max_rows]
     reader = ImageReader(image_folder)
-    if version == 1 and columns.image is None:  # A stored run was trained without its images.
-        columns = columns.updated({"image": False})
+    # A run of version 1 was trained without its column of images.
+    finds_images = version > 1 and columns.image is None
+    given = columns if finds_images or columns.image else columns.updated({"image": False})
     # Chosen once, so that a blank cell is an error and not a reason to read another column.
-    layout = find_layout(rows, columns, needs, reader)
+    layout = find_layout(rows, given, needs, reader)
     refuse_totals(rows, layout.question, layout.answer)
     for row in rows:
         _check_cells(row, layout)
@@ -148,6 +150,9 @@ def problems(
         _problem(row, layout, choices[n], truths[n], _images(row, layout, columns, reader))
         for n, row in enumerate(counting(f"Reading {table.name}", rows, "rows"))
     ]
+    pixels = sum(file.pixel_count for problem in parsed for file in problem.images.values())
+    if finds_images and not pixels:
+        refuse_unfilled_places(rows, [_first_question(problem) for problem in parsed])
     if version == 1:
         column = columns.question or guess_column("question", rows) or layout.question
         parsed = [
@@ -164,8 +169,12 @@ def problems(
     remarks += remarks_on_images(rows, [problem.images for problem in parsed])
     say_once(" ".join([f"Columns of {table.name}:", layout.describe(rows), *remarks]))
     by_tools = {tuple(problem.tools_kwargs or ()): problem for problem in reversed(parsed)}
-    pixels = sum(file.pixel_count for problem in parsed for file in problem.images.values())
     return Problems(parsed, list(by_tools.values())[::-1], pixels / len(parsed))
+
+
+def _first_question(problem: Problem) -> str:
+    said = (it["content"] for it in problem.messages or () if it["role"] == "user")
+    return next(said, "") if problem.is_chat else problem.asked
 
 
 def _identity(user_texts: Sequence[str]) -> str:
@@ -191,7 +200,7 @@ def _check_cells(row: TableRow, layout: Layout) -> None:
 
 def _images(row: TableRow, layout: Layout, columns: Columns, reader: ImageReader) -> RowImages:
     try:
-        return RowImages(row, layout.image, reader)
+        return RowImages(row, layout.image, None if columns.image is False else reader)
     except UsageError as error:
         if columns.image:
             raise
@@ -365,7 +374,7 @@ def _id_v1(row: TableRow, column: str) -> str:
     if isinstance(cell, dict):
         texts = [as_text(cell)]
     else:
-        texts = _user_texts(cell, _chat(cell, row, RowImages(row, (), ImageReader())), row)
+        texts = _user_texts(cell, _chat(cell, row, RowImages(row)), row)
     given = (row.find("input") or row.values.get("input")) if column == "instruction" else None
     if given:
         texts.append(str(given))

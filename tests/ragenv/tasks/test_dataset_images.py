@@ -68,6 +68,8 @@ FORMS = [
     {"question": "What?", "image": "a.png"},
     {"question": "What?", "Image Path": "my pics\\a 1.png"},
     {"question": "What?", "file_name": "./my pics/a 1.png"},
+    {"question": "What?", "photo": "a.png"},
+    {"question": "What?", "image": {"file_name": "a.png", "width": 4}},
     {"question": "What?", "images": ["a.png"]},
     {"question": "What?", "images": "['a.png']"},
     {"question": "What?", "image": DATA_URL},
@@ -187,8 +189,8 @@ def saved(kind, size=(64, 64)):
         ({"image": saved("gif")[:-900]}, "damaged"),
         ({"image": saved("tiff")}, "none of these formats"),
         ({"image": saved("png", (4097, 1))}, "4097 x 1"),
-        ({"image": "a.png", "question": "<image><image>"}, "1 images, and its text has places for 2"),
-        ({"image": None, "question": "<image>"}, "0 images, and its text has places for 1"),
+        ({"image": "a.png", "question": "<image><image>"}, "images is 1, but the text has places for 2"),
+        ({"image": None, "question": "<image>"}, "images is 0, but the text has places for 1"),
         ({"image": "a.png", "question": chat(*[{"type": "image"}] * 2)}, "places for 2"),
         ({"question": [{"role": "system", "content": [{"image": "a.png"}]}, *chat(ASK)]}, "role system"),
     ],
@@ -202,10 +204,49 @@ def test_a_bad_image_is_refused_at_once_with_its_row(folder, row, message):
         make(folder, {"question": "Fine?", "image": "a.png"}, {"question": "What?"} | row)
 
 
-@pytest.mark.parametrize("more", [{"chart": "a.png"}, {"image": "a.png", "mask": png(1)}])
-def test_images_under_another_name_are_not_passed_over(folder, more):
-    with pytest.raises(UsageError, match=r"The image could be in .*columns\.image"):
-        make(folder, {"question": "What?"} | more)
+@pytest.mark.parametrize(
+    ("more", "columns", "expected"),
+    [
+        ({"chart": "a.png"}, "chart", [A]),
+        ({"image": "a.png", "mask": png(1)}, "image,mask", [A, B]),
+        ({"document": "a.png"}, "document", [A]),
+        ({"A": "a.png", "B": "b.png", "answer": "A"}, "A,B", [A, B]),
+    ],
+)
+def test_images_under_another_name_are_not_passed_over(folder, more, columns, expected):
+    row = {"question": "What?"} | more
+    with pytest.raises(UsageError, match=rf"There are images in .*columns\.image=\[{columns}\]"):
+        make(folder, row)
+    assert shown(make(folder, row, columns={"image": columns.split(",")})) == [*expected, "What?"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"image": "scan.dcm"}, "none of these formats"),
+        ({"image": "a"}, "The image a is not in"),
+        ({"picture": "https://example.invalid/a"}, "is a URL"),
+        ({"question": "<image>\nWhat?", "picture_id": 7}, "has <image> for an image"),
+        ({"question": chat("What? <image>")}, "has <image> for an image"),
+    ],
+)
+def test_a_dataset_that_is_about_images_is_never_played_blind(folder, row, message):
+    (folder / "scan.dcm").write_bytes(bytes(200))
+    row = {"question": "What?"} | row
+    with pytest.raises(UsageError, match=rf"{message}.*columns\.image"):
+        make(folder, row)
+    assert not make(folder, row, columns={"image": False}).needs_vision
+
+
+def test_an_images_file_needs_no_suffix(folder):
+    (folder / "9f3a").write_bytes(png(0))
+    assert shown(make(folder, {"question": "What?", "image": "9f3a"})) == [A, "What?"]
+
+
+@pytest.mark.parametrize("part", [{"type": "image"}, {"type": "image", "image": "a.png"}])
+def test_the_images_of_a_chat_can_be_left_out_too(folder, part):
+    env = make(folder, {"prompt": chat(part, ASK), "image": "a.png"}, columns={"image": False})
+    assert shown(env) == ["What?"] and not env.needs_vision
 
 
 def test_only_a_named_folder_lets_a_dataset_reach_outside_its_own(folder, tmp_path):
@@ -274,6 +315,7 @@ def test_all_questions_about_one_image_share_a_split(tmp_path, options):
         {"image": "python:3.11", "file_name": "main.py", "logo": "gone.png"},
         {"image": "docker://python", "images": [], "audio": {"bytes": b"RIFF" + bytes(60)}},
         {"image": {"name": "python", "tag": 3}},
+        {"image": "rows.jsonl", "file_name": "report.pdf"},
     ],
 )
 def test_a_column_that_is_only_called_image_changes_nothing(folder, more):
@@ -285,7 +327,11 @@ def test_a_column_that_is_only_called_image_changes_nothing(folder, more):
 def test_a_run_of_the_first_release_stays_without_its_images(folder):
     with using_split_version(1):
         env = make(folder, {"question": "What?", "image": "a.png"})
+        marked = make(folder, {"question": "<image>What?", "image": "a.png"})
+        in_chat = make(folder, {"prompt": chat({"image": "a.png"}, ASK)})
     assert shown(env) == ["What?"] and env.task.id == text_id("What?")
+    assert shown(marked) == ["<image>What?"]
+    assert shown(in_chat) == [A, "What?"]  # That release refused such a row.
 
 
 def test_the_users_functions_get_the_images(folder):
