@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,13 +14,15 @@ from pydantic import ConfigDict, PydanticUserError, ValidationError, create_mode
 from ragenv.chat.calls import CallError
 from ragenv.chat.image_tokens import UNSEEN_IMAGE
 from ragenv.errors import UsageError, first_line
-from ragenv.images import Image, is_image
+from ragenv.images import BadImageSize, Image, is_image
 from ragenv.runtime.threads import run_async
+from ragenv.tasks.image_files import starts_as_image
 from ragenv.user.code import Custom, custom_argument
 
 T = TypeVar("T")
 
 _STATE_ADVICE = "The type of a parameter for the episode's state is ragenv.tools.EpisodeState."
+_MOST_PRINTED_NUMBERS = 1000  # Of a larger array, NumPy and PyTorch print only the corners.
 _IS_STATE = object()
 EpisodeState = Annotated[T, _IS_STATE]
 """Marks the parameter of a function tool that gets the episode's state. The model does not see it.
@@ -38,11 +41,11 @@ class ToolResult:
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Numbers to report. The episode's metric `TOOL/NAME` is their mean over its calls."""
     images: Sequence[Any] = ()
-    """RGB arrays or Pillow's images, which are shown after the text."""
+    """RGB arrays, Pillow's images or the bytes of image files, which are shown after the text."""
 
     def __post_init__(self) -> None:
         given = self.images if isinstance(self.images, list | tuple) else [self.images]
-        object.__setattr__(self, "images", tuple(map(Image.of, given)))
+        object.__setattr__(self, "images", tuple(map(_as_image, given)))
 
 
 class Tool:
@@ -97,7 +100,7 @@ def as_result(value: Any, as_text: Callable[[Any], str] = str) -> ToolResult:
     images: list[Any] = []
 
     def numbered(part: Any) -> Any:
-        if is_image(part):
+        if _is_meant_as_image(part):
             images.append(part)
             return f"[image {len(images)}]"
         if isinstance(part, dict):
@@ -110,9 +113,34 @@ def as_result(value: Any, as_text: Callable[[Any], str] = str) -> ToolResult:
     if isinstance(value, dict) and value.keys() == {"text", "image"}:  # As an observation is.
         return ToolResult(str(rest["text"]), images=images)
     parts = value if isinstance(value, list | tuple) else [value]
-    if all(isinstance(part, str) or is_image(part) for part in parts):
+    if all(isinstance(part, str) or _is_meant_as_image(part) for part in parts):
         return ToolResult("\n".join(part for part in parts if isinstance(part, str)), images=images)
     return ToolResult(_as_json(rest), images=images)
+
+
+def _is_meant_as_image(value: Any) -> bool:
+    """True also of what `Image.of` will refuse, such as floats, since as text it would say nothing."""
+    if isinstance(value, bytes):
+        return starts_as_image(value)
+    if is_image(value) or hasattr(type(value), "savefig"):  # The second is Matplotlib's figure.
+        return True
+    shape = getattr(value, "shape", None)
+    if not (isinstance(shape, tuple) and len(shape) == 3):
+        return False
+    return bool({shape[0], shape[2]} & {1, 3, 4}) and math.prod(shape) > _MOST_PRINTED_NUMBERS
+
+
+def _as_image(value: Any) -> Image:
+    try:
+        return Image.decode(value) if isinstance(value, bytes) else Image.of(value)
+    except BadImageSize:
+        raise
+    except UsageError as error:
+        if isinstance(value, bytes):  # The model may have chosen the file, so it is told.
+            raise OSError(str(error)) from None
+        raise UsageError(
+            f"A tool returned an image in a form that cannot be shown. {error}"
+        ) from None
 
 
 def with_sent_images(result: ToolResult, files: Sequence[str]) -> ToolResult:

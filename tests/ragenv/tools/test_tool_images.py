@@ -16,7 +16,7 @@ from ragenv.tools import EpisodeState, Tool, ToolResult, function_tool
 from ragenv.tools.loading import _VerlTool
 from ragenv.tools.remote import RemoteTool, ToolServerSettings, connect
 from ragenv.tools.toolbox import Toolbox
-from tests.pictures import noise, write_pictured
+from tests.pictures import noise, png, write_pictured
 from tests.ragenv.rollout.test_image_prompts import TOKENIZER, RowTokens, check_placed
 from tests.scripted import run
 from tests.servers import tool_server
@@ -43,6 +43,9 @@ def giving(make):
     [
         (A.to_pillow(), "", [A]),
         (A.pixels, "", [A]),
+        (("Here", png(0)), "Here", [A]),
+        (png(0)[:-30], "error: OSError: The image is damaged: image file is truncated", []),
+        (np.zeros((1, 1, 3)), '"[[[0. 0. 0.]]]"', []),
         (("Here", A.to_pillow(), "and", B.pixels), "Here\nand", [A, B]),
         ({"text": "Here", "image": [A.pixels, B.pixels]}, "Here", [A, B]),
         ({"n": 2, "plots": [A.to_pillow(), B.pixels]}, '{"n": 2, "plots": ["[image 1]", "[image 2]"]}', [A, B]),
@@ -89,6 +92,25 @@ def test_a_bad_size_is_the_models_mistake_and_a_bad_type_the_users():
     assert text.startswith("error: ") and "0 x 2" in text and not images
     with pytest.raises(UsageError, match="array of float64"):
         result_of(giving(lambda: ToolResult("", images=[A.pixels / 255])))
+
+
+class Figure:
+    def savefig(self):
+        """Matplotlib's figures have this."""
+
+
+@pytest.mark.parametrize(
+    ("value", "found"),
+    [
+        (np.zeros((32, 32, 4), np.uint8), r"\(32, 32, 4\)"),
+        (np.zeros((3, 32, 32), np.uint8), r"\(3, 32, 32\)"),
+        ({"plot": np.zeros((32, 32, 3))}, "float64"),
+        (("Here", Figure()), "not Figure"),
+    ],
+)
+def test_an_image_in_another_form_is_not_passed_on_as_text(value, found):
+    with pytest.raises(UsageError, match=f"A tool returned an image .*{found}"):
+        result_of(giving(lambda: value))
 
 
 def first_image(row):
