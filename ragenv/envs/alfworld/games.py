@@ -72,8 +72,8 @@ def in_download(folder: str, split: Split, val_rooms: Rooms) -> Listed[GameFile]
         subfolders["val"] = "valid_unseen"
     if subfolders[split] not in places:
         raise UsageError(
-            f"{root} has no {subfolders[split]} games, which are the {split} split. To choose each "
-            "split's folder, give options.games={train: FOLDER, val: FOLDER, test: FOLDER}."
+            f"{root} has no {subfolders[split]} games, so there is no {split} split. Use another "
+            "split, or name each split's folder: options.games={train: FOLDER, val: FOLDER, test: FOLDER}."
         )
     files = {each: places[name] for each, name in subfolders.items() if name in places}
     return from_files(files, split, _games)
@@ -88,7 +88,12 @@ def in_folders(
 
 def in_lists(folder: str, lists: str, split: Split) -> Listed[GameFile]:
     """The games of one folder that meow-tea-taro's lists give to a split."""
-    return _named(_existing(folder), listed_names(lists, split))
+    names = listed_names(lists, split)
+    if path := next((name for name in names if "/" in name), None):
+        raise UsageError(
+            f"A list in {lists} has the path {path!r}. It must name games of {folder}."
+        )
+    return _named(_existing(folder), names)
 
 
 def read(path: Path) -> dict[str, Any]:

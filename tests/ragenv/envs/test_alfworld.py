@@ -107,6 +107,13 @@ class TestFolders:
             (tmp_path / f"{file}.jsonl").write_text(json.dumps(row))
         assert [task.path.stem for task in tasks(games=tmp_path, lists=tmp_path)] == names[1:2]
 
+    def test_a_list_cannot_name_a_game_of_another_folder(self, tmp_path, download):
+        write_game(tmp_path / "other_1.tw-pddl")
+        row = {"task_prefix": str(tmp_path / "other"), "instance_id": 1}
+        (tmp_path / "test.jsonl").write_text(json.dumps(row))
+        with pytest.raises(UsageError, match="has the path"):
+            tasks("test", games=download / "json_2.1.1", lists=tmp_path)
+
     def test_only_solvable_games_of_the_six_types_are_played(self, tmp_path):
         types = {
             "(isClean ?o)": "clean", "(isCool ?o)": "cool", "(isHot ?o)": "heat", "(isToggled ?o)": "look",
