@@ -162,7 +162,7 @@ class ToolEnv(TaskEnv[Problem]):
 
     def begin(self, task: Problem) -> Observation:
         self.end_episode()
-        # While these are held, the observation's pixels are known to be theirs, and take no more memory.
+        # Held for the whole episode, so that each image is decoded and kept in memory only once.
         self._images = images = [file.decode() for file in task.image_files]
         self._state = self._new_state(task)
         self._toolbox = Toolbox(

@@ -46,9 +46,13 @@ def read_observation(observation: object) -> tuple[str, tuple[Image, ...]]:
         if isinstance(text, str):
             images = image if isinstance(image, (list, tuple)) else [] if image is None else [image]
             return text, tuple(map(Image.of, images))
+        raise UsageError(f"An observation's `text` must be text, and not {type(text).__name__}.")
+    found = type(observation).__name__
+    if isinstance(observation, Mapping):
+        found = f"one with the keys {list(observation)}"
     raise UsageError(
-        "An observation must be text, or a dict of `text` and `image`, and not "
-        f"{type(observation).__name__}. ragenv/Gym-v0 plays any environment with discrete actions."
+        "An observation must be text, or a dict of only `text` and `image`, and not "
+        f"{found}. ragenv/Gym-v0 plays any environment with discrete actions."
     )
 
 

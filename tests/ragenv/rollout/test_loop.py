@@ -50,9 +50,17 @@ def test_a_failing_sampler_is_not_taken_for_an_outage(tokenizer):
         run(tokenizer, Broken(), sokoban(), group_size=3)
 
 
-def test_observations_must_be_text(tokenizer):
-    with pytest.raises(UsageError, match=r"must be text, or a dict .* not int"):
-        run(tokenizer, GO, scripted_env(observations=[3]))
+@pytest.mark.parametrize(
+    ("observation", "message"),
+    [
+        (3, "must be text, or a dict .* not int"),
+        ({"text": "", "images": []}, r"not one with the keys \['text', 'images'\]"),
+        ({"text": None, "image": []}, "`text` must be text, and not NoneType"),
+    ],
+)
+def test_an_observation_in_another_form_is_refused(tokenizer, observation, message):
+    with pytest.raises(UsageError, match=message):
+        run(tokenizer, GO, scripted_env(observations=[observation]))
 
 
 def test_every_turn_has_its_own_seed(tokenizer):
