@@ -57,7 +57,7 @@ SUMS = ["turn.max_turns=1", "context.max_reply_tokens=2", "options.dataset=sums.
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("return None, 0, True, False, {}", "must give text observations, not NoneType"),
+        ("return None, 0, True, False, {}", "and not NoneType"),
         ("sys.exit()", 'sys.exit(None).\n  File "{file}", line 12, in step\n    sys.exit()'),
         ("{}['key']", """KeyError: 'key'\n  File "{file}", line 12, in step"""),
         ("return 'End.', None, True, False, {}", "is None, and not a finite number"),

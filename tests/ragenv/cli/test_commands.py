@@ -84,7 +84,7 @@ def test_help_does_not_load_torch(command):
     [
         ("global", "seeding", "second time"),
         ("hash", "seeding", "new process"),
-        ("number", "text", "must give text"),
+        ("number", "text", "must be text"),
         ("number", "gymnasium", "observation space"),
         ("raises", "junk", "raises ValueError"),
         ("easy", "junk", "win at once"),
