@@ -6,14 +6,13 @@ import functools
 import hashlib
 import io
 import math
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
-import PIL.ImageOps
 from numpy.typing import NDArray
 from pydantic_core import core_schema
 
@@ -25,6 +24,16 @@ MAX_BYTES = 32 << 20
 """The most bytes in an image's file."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _MOST_UNPACKED_PIXELS = 1 << 18
+# What makes a photo upright, for each orientation that its metadata can state.
+_TO_UPRIGHT = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_270,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_90,
+}
 
 Pixels = NDArray[np.uint8]
 
@@ -185,14 +194,12 @@ def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
     if len(data) > MAX_BYTES:
         raise UsageError(f"The image's file is over the limit of {MAX_BYTES >> 20} MiB.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
-            yield PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+        yield PIL.Image.open(io.BytesIO(data), formats=FORMATS)
     except UsageError:
         raise
     except PIL.UnidentifiedImageError:
         raise UsageError(f"The image is in none of these formats: {', '.join(FORMATS)}.") from None
-    except PIL.Image.DecompressionBombError:
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise UsageError(f"The image is far over {MAX_SIDE} pixels a side.") from None
     except (OSError, ValueError, SyntaxError) as error:  # Pillow raises each for damaged files.
         raise UsageError(f"The image is damaged: {first_line(error)}") from error
@@ -222,7 +229,11 @@ def _checked(value: object) -> Pixels:
 def _as_displayed(image: PIL.Image.Image) -> Pixels:
     """The pixels that a viewer shows: a photo is upright, and what is transparent is white."""
     _check_size(*image.size)
-    image = PIL.ImageOps.exif_transpose(image)
+    image.load()
+    # Pillow's `exif_transpose` writes all the metadata anew, and fails on any odd value in it.
+    orientation = image.getexif().get(PIL.ExifTags.Base.Orientation, 1)
+    if orientation in _TO_UPRIGHT:
+        image = image.transpose(_TO_UPRIGHT[orientation])
     if image.mode.startswith("I;16"):  # Pillow's conversion would clip all that is above 255.
         image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

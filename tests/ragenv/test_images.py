@@ -1,9 +1,12 @@
 import base64
 import io
 import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 
 from ragenv.errors import UsageError
@@ -80,3 +83,21 @@ def test_bad_files_are_refused_and_a_large_one_before_it_is_unpacked():
     ]:
         with pytest.raises(UsageError, match=message):
             Image.decode(data)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_upright_whatever_else_its_metadata_holds(orientation):
+    metadata = PIL.Image.Exif()
+    metadata.update({0x0112: orientation, 0x010F: "camera"})
+    file = saved(noise(0, 4, 6).to_pillow(), "JPEG", exif=metadata)
+    expected = np.asarray(PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file))))
+    # The camera's name becomes the value of a tag that must be a number.
+    odd = file.replace(b"\x01\x0f\x00\x02", b"\x01\x00\x00\x02")
+    assert odd != file and np.array_equal(Image.decode(odd).pixels, expected)
+
+
+def test_decoding_in_threads_leaves_the_warning_filters_alone():
+    file, before = saved(noise(0, 200, 200).to_pillow()), list(warnings.filters)
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(Image.decode, [file] * 120))
+    assert warnings.filters == before
