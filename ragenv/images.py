@@ -23,7 +23,7 @@ MAX_SIDE = 4096
 MAX_BYTES = 32 << 20
 """The most bytes in an image's file."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_MOST_UNPACKED_PIXELS = 1 << 18
+_MOST_UNPACKED_PIXELS = 1 << 16
 # What makes a photo upright, for each orientation that its metadata can state.
 _TO_UPRIGHT = {
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
@@ -45,8 +45,8 @@ class BadImageSize(UsageError):
 class Image:
     """RGB pixels that never change. Make one with `Image.of` or `Image.decode`.
 
-    Images with the same pixels are equal, and share their memory. A large image that came from a file
-    keeps only that file, since a photo's pixels take ten times as much memory.
+    Images with the same pixels are equal, and share their memory. A large image keeps only its file,
+    or else a PNG, since episodes hold many images and their pixels take far more memory.
     """
 
     __slots__ = ("__weakref__", "_content", "id", "size")
@@ -63,25 +63,34 @@ class Image:
             return value
         if isinstance(value, PIL.Image.Image):
             value = _as_displayed(value)
-        pixels = np.ascontiguousarray(_checked(value))
-        digest = hashlib.sha256(b"%d,%d," % pixels.shape[:2])
-        digest.update(pixels.data)
-        id = digest.hexdigest()[:16]
-        if (image := _alive.get(id)) is None:
-            image = Image()
-            image.id, image.size = id, (pixels.shape[1], pixels.shape[0])
-            image._content = pixels.copy()  # An environment may reuse its array.
-            image._content.flags.writeable = False
-            _alive[id] = image
-        return image
+        return Image._with_pixels(_checked(value))
 
     @staticmethod
     def decode(data: bytes) -> "Image":
         """The image in a file's bytes. Its size is checked before it is unpacked."""
+        _check_length(data)
+        return Image.restore(data)
+
+    @staticmethod
+    def restore(data: bytes) -> "Image":
+        """`decode` for a file that ragenv wrote. The PNG of a large array may be over `MAX_BYTES`."""
         with _opened(data) as opened:
-            image = Image.of(opened)
-        if math.prod(image.size) > _MOST_UNPACKED_PIXELS:
-            image._content = data
+            return Image._with_pixels(_as_displayed(opened), data)
+
+    @staticmethod
+    def _with_pixels(pixels: Pixels, file: bytes | None = None) -> "Image":
+        digest = hashlib.sha256(b"%d,%d," % pixels.shape[:2])
+        digest.update(np.ascontiguousarray(pixels).data)
+        id = digest.hexdigest()[:16]
+        if (image := _alive.get(id)) is None:
+            image = Image()
+            image.id, image.size = id, (pixels.shape[1], pixels.shape[0])
+            if math.prod(image.size) > _MOST_UNPACKED_PIXELS:
+                image._content = file or _as_png(pixels)
+            else:
+                image._content = pixels.copy()  # An environment may reuse its array.
+                image._content.flags.writeable = False
+            _alive[id] = image
         return image
 
     @staticmethod
@@ -91,7 +100,7 @@ class Image:
 
     @property
     def pixels(self) -> Pixels:
-        """A read-only array of shape [height, width, 3]."""
+        """A read-only array of shape [height, width, 3]. A large image is decoded for it each time."""
         if not isinstance(content := self._content, bytes):
             return content
         with _opened(content) as opened:
@@ -106,11 +115,10 @@ class Image:
 
     def to_base64(self) -> str:
         """The image as a file in base64: the file that it keeps, or else a PNG."""
-        if not isinstance(content := self._content, bytes):
-            file = io.BytesIO()
-            self.to_pillow().save(file, "PNG", compress_level=3)
-            content = file.getvalue()
-        return base64.b64encode(content).decode()
+        content = self._content
+        return base64.b64encode(
+            content if isinstance(content, bytes) else _as_png(content)
+        ).decode()
 
     def __repr__(self) -> str:
         return f"[image {self.id}]"
@@ -123,7 +131,7 @@ class Image:
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = self._content
-        return Image.decode if isinstance(content, bytes) else Image.of, (content,)
+        return Image.restore if isinstance(content, bytes) else Image.of, (content,)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
@@ -141,9 +149,13 @@ _alive: weakref.WeakValueDictionary[str, Image] = weakref.WeakValueDictionary()
 
 @functools.lru_cache(maxsize=64)
 def _grey(size: tuple[int, int]) -> Image:
+    return Image.of(PIL.Image.new("RGB", size, (128, 128, 128)))
+
+
+def _as_png(pixels: Pixels) -> bytes:
     file = io.BytesIO()
-    PIL.Image.new("RGB", size, (128, 128, 128)).save(file, "PNG", compress_level=1)
-    return Image.decode(file.getvalue())
+    PIL.Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def data_url(image: PIL.Image.Image, kind: str, **options: Any) -> str:
@@ -177,6 +189,7 @@ def file_in_base64(text: str) -> bytes:
 
 def check_file(data: bytes) -> tuple[str, tuple[int, int]]:
     """The format and the size of a file. It refuses what `Image.decode` does, in less time."""
+    _check_length(data)
     with _opened(data) as image:
         kind, size = "jpeg" if image.format == "MPO" else str(image.format).lower(), image.size
         _check_size(*size)
@@ -191,8 +204,6 @@ def check_file(data: bytes) -> tuple[str, tuple[int, int]]:
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
     """The file, with only its header read. Any damage that is found later is a `UsageError` too."""
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"The image's file is over the limit of {MAX_BYTES >> 20} MiB.")
     try:
         yield PIL.Image.open(io.BytesIO(data), formats=FORMATS)
     except UsageError:
@@ -203,6 +214,11 @@ def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
         raise UsageError(f"The image is far over {MAX_SIDE} pixels a side.") from None
     except (OSError, ValueError, SyntaxError) as error:  # Pillow raises each for damaged files.
         raise UsageError(f"The image is damaged: {first_line(error)}") from error
+
+
+def _check_length(data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"The image's file is over the limit of {MAX_BYTES >> 20} MiB.")
 
 
 def _check_size(width: int, height: int) -> None:

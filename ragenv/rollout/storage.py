@@ -70,7 +70,7 @@ class RecordReader:
             raise _not_an_episode(where, error) from None
         try:
             for id, data in dict(record.get("images") or {}).items():
-                self.images[id] = Image.decode(base64.b64decode(data, validate=True))
+                self.images[id] = Image.restore(base64.b64decode(data, validate=True))
             return _EPISODE.validate_python(record, context=self.images)
         except (ValueError, TypeError) as error:
             raise _not_an_episode(where, error) from None

@@ -29,7 +29,7 @@ class RagenvAction(Action):  # type: ignore[misc]
 
 class RagenvObservation(Observation):  # type: ignore[misc]
     text: str = Field(description="What the player sees")
-    images: list[str] = Field(default=[], description="What it sees too: PNG files in base64")
+    images: list[str] = Field(default=[], description="The images that it sees, as files in base64")
     instructions: str = Field(default="", description="The goal and the rules")
     actions: list[str] | None = Field(default=None, description="The actions open now, if listed")
     tools: list[dict[str, Any]] | None = Field(default=None, description="The tools' schemas")

@@ -101,3 +101,10 @@ def test_decoding_in_threads_leaves_the_warning_filters_alone():
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(Image.decode, [file] * 120))
     assert warnings.filters == before
+
+
+def test_a_large_frame_is_held_compressed():
+    frame = np.full((400, 600, 3), 255, np.uint8)
+    frame[200:260, 100:200] = 30
+    image = Image.of(frame)
+    assert len(pickle.dumps(image)) < frame.nbytes / 20 and np.array_equal(image.pixels, frame)

@@ -169,3 +169,12 @@ def test_a_grid_s_image_tells_its_states_apart_as_its_text_does(name):
             pairs.add((results[0][0]["image"].tobytes(), results[1][0]))
             results = [env.step(action) for env in (pictured, written)]
     assert len(pairs) == len({image for image, _ in pairs}) == len({text for _, text in pairs}) > 60
+
+
+def test_a_stored_image_is_read_back_even_if_its_png_is_over_the_limit_on_files(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("ragenv.images.MAX_BYTES", 1000)
+    episodes, _, _ = play([noise(0, 30, 3000)])
+    write_episodes(tmp_path / "episodes.jsonl", episodes)
+    assert read_episodes(tmp_path / "episodes.jsonl") == episodes
