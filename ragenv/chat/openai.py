@@ -2,9 +2,11 @@
 
 import itertools
 import json
-import weakref
+import threading
 from collections.abc import Sequence
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from ragenv.chat import calls
 from ragenv.chat.message import Content, Message
@@ -12,8 +14,7 @@ from ragenv.images import Image, data_url
 
 _LARGEST_PNG = 1 << 20  # In characters. Some providers take 5 MB for an image.
 _JPEG_QUALITY = 90
-
-_data_urls: weakref.WeakKeyDictionary[Image, str] = weakref.WeakKeyDictionary()
+_KEPT_CHARACTERS = 1 << 28
 
 
 def as_openai(messages: Sequence[Message], arguments_as_text: bool = True) -> list[dict[str, Any]]:
@@ -74,14 +75,14 @@ def with_images_after_results(messages: Sequence[Message]) -> list[Message]:
     return chat
 
 
+@cached(LRUCache(_KEPT_CHARACTERS, getsizeof=len), key=repr, lock=threading.Lock())
 def _url_of(image: Image) -> str:
-    """A PNG file, or for a large photo a JPEG file. Each later turn sends it again, so it is kept."""
-    if image not in _data_urls:
-        url = data_url(image.to_pillow(), "png", compress_level=3)
-        if len(url) > _LARGEST_PNG:
-            url = min(url, data_url(image.to_pillow(), "jpeg", quality=_JPEG_QUALITY), key=len)
-        _data_urls[image] = url
-    return _data_urls[image]
+    """A PNG file, or for a large photo a JPEG file. The latest are kept for the next turns."""
+    picture = image.to_pillow()
+    url = data_url(picture, "png", compress_level=3)
+    if len(url) > _LARGEST_PNG:
+        url = min(url, data_url(picture, "jpeg", quality=_JPEG_QUALITY), key=len)
+    return url
 
 
 def _tool_call(action: str, call_id: str, arguments_as_text: bool) -> dict[str, Any] | None:
