@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ragenv.chat import fences
 from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.dialects import AnswerTags, BareLine, CodeFences, Dialect, FunctionCalls
-from ragenv.chat.image_tokens import IMAGE_MARK, with_marks
+from ragenv.chat.image_tokens import IMAGE_MARK, ROLES_WITH_IMAGES, with_marks
 from ragenv.chat.message import ChatRefused, Message
 from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.config import ContextSettings
@@ -125,12 +125,12 @@ def keeping_images(
     if not images:
         return lay_out(messages)
     laid_out = lay_out(list(map(with_marks, messages)))
-    shown = (message.text for message in laid_out if message.role in ("user", "tool"))
+    shown = (message.text for message in laid_out if message.role in ROLES_WITH_IMAGES)
     if sum(text.count(IMAGE_MARK) for text in shown) != len(images):
         raise ChatRefused("An image must be in a message of the user or of a tool.")
     remaining, chat = iter(images), []
     for message in laid_out:
-        if message.role in ("user", "tool"):
+        if message.role in ROLES_WITH_IMAGES:
             first, *later = message.text.split(IMAGE_MARK)
             rest = (part for text in later for part in (next(remaining), text))
             message = Message(message.role, (first, *rest))

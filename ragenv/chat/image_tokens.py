@@ -12,12 +12,12 @@ from ragenv.chat.message import ChatRefused, Ids, Message, PlacedImage, Prompt
 from ragenv.images import Image
 from ragenv.user.code import warn_once
 
-IMAGE_MARK = "\ufdd1"  # A Unicode noncharacter. It is removed from all text that a model is shown.
+IMAGE_MARK = "\ufdd1"  # A Unicode noncharacter. `with_marks` removes any that a text holds.
 
 UNSEEN_IMAGE = "[image, which cannot be shown as text]"
 """Stands for an image in a tool's result, for a model that reads only text."""
 
-_ROLES_WITH_IMAGES = ("user", "tool")
+ROLES_WITH_IMAGES = ("user", "tool")
 
 
 class ImageTokens(Protocol):
@@ -71,9 +71,8 @@ def with_notes_for_images(message: Message) -> Message:
 def with_content_parts(message: dict[str, Any], always: bool) -> dict[str, Any]:
     """A message for a chat template. If it has marks, or `always`, its content is a list of parts."""
     text = message["content"]
-    if message["role"] not in _ROLES_WITH_IMAGES:
-        text = text.replace(IMAGE_MARK, "")
-    if IMAGE_MARK not in text:
+    # A mark in another role stays text. To remove it now could join the halves of a control token.
+    if message["role"] not in ROLES_WITH_IMAGES or IMAGE_MARK not in text:
         return message | {"content": [{"type": "text", "text": text}] if always else text}
     first, *later = text.split(IMAGE_MARK)
     parts = [{"type": "text", "text": first}] if first else []

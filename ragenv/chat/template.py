@@ -69,7 +69,7 @@ class ChatTemplate:
 
         self._has_system_role = True
         self._native: NativeCallFormat | None = None
-        self._needs_parts = False
+        self._needs_parts = False  # The probe on the next line reads it.
         self._needs_parts = bool(placeholders) and not self._shows_plain_text()
         conversation = self._render([*_PROBE_CHAT, Message.of("user", "B")], ending="header")
         if _REPLY not in conversation:

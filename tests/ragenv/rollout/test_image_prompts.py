@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+from ragenv.chat.calls import write_call
 from ragenv.chat.image_tokens import IMAGE_MARK
 from ragenv.chat.message import Chat, ChatRefused, Message
 from ragenv.config import ContextSettings
@@ -106,6 +107,17 @@ def test_text_cannot_forge_an_image(history):
 def renderer(tokenizer=TOKENIZER, has_tools=False, **settings):
     contexts = ContextManager(tokenizer, ContextSettings(**settings), image_tokens=RowTokens())
     return contexts.renderer({}, has_tools)
+
+
+@pytest.mark.parametrize("token", ["<image>", "<|im_start|>"])
+def test_a_mark_in_a_call_cannot_hide_a_control_token(token):
+    def count(argument):
+        call = Message.of("assistant", "", [write_call("look", {"at": argument})])
+        chat = Chat((Message.of("user", "A"), call, Message.of("tool", "B")), tools=())
+        ids = renderer(has_tools=True).render(chat).ids
+        return ids.count(TOKENIZER.convert_tokens_to_ids(token))
+
+    assert count(token[:3] + IMAGE_MARK + token[3:]) == count("it")
 
 
 def test_images_keep_their_places_among_the_text_even_if_the_template_takes_only_lists():
