@@ -32,7 +32,7 @@ class ImageTokens(Protocol):
         ...
 
     def expand(self, image: Image) -> Ids:
-        """The ids that replace the image's placeholder. Raises `ChatRefused` if there are none."""
+        """The ids that replace the image's placeholder. Raises `ImageRefused` if there are none."""
         ...
 
 

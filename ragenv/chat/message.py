@@ -168,5 +168,9 @@ class ChatRefused(UsageError):
     """The model cannot be given this chat, for instance because its template rejects a message."""
 
 
+class ImageRefused(ChatRefused):
+    """The model sees images but cannot take this one, for instance because it is too narrow."""
+
+
 class ContextFull(Exception):
     """The prompt leaves the model no room for a reply."""

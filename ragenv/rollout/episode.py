@@ -121,6 +121,7 @@ class Episode:
     seat: int | None = None
     """Which player the model was, in a game of several."""
     final_images: tuple[Image, ...] = ()
+    """The images that came after the last reply."""
 
     @property
     def score(self) -> float:

@@ -39,6 +39,10 @@ def listed_spelling(action: str, listed: Sequence[str] | None) -> str | None:
     return next((name for name in listed if name.strip().casefold() == wanted), None)
 
 
+def _images_in(messages: Sequence[Message]) -> tuple[Image, ...]:
+    return tuple([image for message in messages for image in message.images])
+
+
 class Game:
     """Plays an environment from `pool`: matches actions, keeps the budgets, and gives penalties.
 
@@ -89,7 +93,8 @@ class Game:
         self.task_id: str | None = None
         self.seat: int | None = None
         self.instructions = self.picture = self.reference_answer = ""
-        self.text, self.images, self.observation, self.results = "", (), "", ()
+        self.text = self.observation = ""
+        self.images = self.messages = self.results = ()
         self.ending: Ending | None = None
         self.success = False
         self.metrics: dict[str, float] = {}
@@ -126,11 +131,10 @@ class Game:
     @property
     def new_images(self) -> tuple[Image, ...]:
         """The images that have come since the last turn, or else those that open the episode."""
-        is_first = self.turns_left == self.rules.max_turns
-        opening = self.messages if is_first else ()
-        in_messages = tuple([image for each in (*opening, *self.results) for image in each.images])
-        is_in_a_message = opening or (self.results and not is_first)
-        return in_messages if is_in_a_message else self.images + in_messages
+        if self.turns_left < self.rules.max_turns:
+            return _images_in(self.results) if self.results else self.images
+        opening = _images_in(self.messages) if self.messages else self.images
+        return opening + _images_in(self.results)  # `turn.call_tool_first` gives a result.
 
     @property
     def moves_left(self) -> int:
@@ -244,8 +248,8 @@ class Game:
             function = schemas[0]["function"]
             required = (function.get("parameters") or {}).get("required") or ()
             call = write_call(function["name"], dict.fromkeys(required, ""))
-            result = read_observation(self._stepped.step(call)[0])
-            self.results = (Message("tool", shown_with(*result)),)
+            result = Message("tool", shown_with(*read_observation(self._stepped.step(call)[0])))
+            self.results = (result.blanked() if self.settings.blank_images else result,)
 
     def _end_turn(self, results: tuple[Message, ...]) -> None:
         self.results = results

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ragenv.chat import calls
 from ragenv.chat.dialects import CodeFences
-from ragenv.chat.message import ContextFull
+from ragenv.chat.message import ContextFull, ImageRefused
 from ragenv.errors import Outage
 from ragenv.rollout.context import ContextManager
 from ragenv.rollout.conversation import Conversation
@@ -71,7 +71,6 @@ async def play_one(instance: Instance, player: Player) -> Episode:
     finally:
         instance.close()
     assert game.ending is not None
-    in_results = tuple([image for result in game.results for image in result.images])
     return Episode(
         tag=slot.tag,
         group=slot.group,
@@ -88,7 +87,7 @@ async def play_one(instance: Instance, player: Player) -> Episode:
         final_picture=game.picture,
         reference_answer=game.reference_answer,
         seat=game.seat,
-        final_images=in_results or game.images,
+        final_images=game.new_images,
     )
 
 
@@ -107,6 +106,8 @@ async def _play_turns(instance: Instance, model: Model) -> None:
         except ContextFull:
             game.ending = Ending.CONTEXT_LIMIT
             break
+        except ImageRefused as error:  # A model can ask a tool for such an image at any step.
+            raise Outage(str(error)) from None
 
         reply, text, choices = completion.reply, completion.text, completion.choices
         actions = _whole_answer(completion, turns) if is_one_message else completion.actions

@@ -12,7 +12,7 @@ from transformers import ProcessorMixin
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ragenv.chat.image_tokens import ImageTokens, TextOnly
-from ragenv.chat.message import ChatRefused, Ids
+from ragenv.chat.message import Ids, ImageRefused
 from ragenv.config.resolve import TINY_VISION, VISION_MODELS
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.files.text import write_text
@@ -143,7 +143,7 @@ class ImageProcessor:
             return dict(processor(images=[image.to_pillow()], return_tensors="pt", **more))
         except ValueError as error:
             width, height = image.size
-            raise ChatRefused(
+            raise ImageRefused(
                 f"{self._name} cannot take an image of {width} x {height} pixels: {first_line(error)}"
             ) from error
 

@@ -6,8 +6,8 @@ import pytest
 
 from ragenv.chat.calls import write_call
 from ragenv.chat.image_tokens import IMAGE_MARK
-from ragenv.chat.message import Chat, ChatRefused, Message
-from ragenv.config import ContextSettings
+from ragenv.chat.message import Chat, ChatRefused, ImageRefused, Message
+from ragenv.config import ContextSettings, EnvSettings
 from ragenv.errors import UsageError
 from ragenv.rollout import ContextManager, Ending, read_episodes, write_episodes
 from ragenv_train.models.tiny import tiny_tokenizer
@@ -145,6 +145,28 @@ def test_a_model_that_reads_only_text_refuses_an_image(tokenizer):
     env = scripted_env(observations=[{"text": "", "image": noise(0).pixels}])
     with pytest.raises(UsageError, match="holds an image"):
         run(tokenizer, GO, env)
+
+
+def test_an_image_that_the_model_cannot_take_costs_only_its_episode():
+    class Choosy(RowTokens):
+        def expand(self, image):
+            if image.size[1] == 1:
+                raise ImageRefused("It is too narrow.")
+            return super().expand(image)
+
+    env = scripted_env(observations=[{"text": "", "image": noise(0, n)} for n in (2, 1)])
+    [episode], rows, _ = run(TOKENIZER, GO, env, context=BARE, image_tokens=Choosy())
+    assert (episode.ending, episode.error, rows) == (Ending.ERROR, "It is too narrow.", [])
+
+
+def test_blanking_covers_the_result_that_opens_an_episode():
+    def look():
+        return noise(0, 2).pixels
+
+    env = EnvSettings(id="ragenv/Calculator-v0", options={"tools": [look]}, blank_images=True)
+    turn = {"call_tool_first": True, "max_turns": 1}
+    _, _, sampler = run(TOKENIZER, GO, env, turn=turn, image_tokens=RowTokens())
+    assert [each.image for each in sampler.requests[0].images] == [noise(0, 2).blanked()]
 
 
 def test_blanking_leaves_nothing_of_an_image_but_its_size():

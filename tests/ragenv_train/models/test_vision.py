@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoProcessor
 
-from ragenv.chat.message import Chat, ChatRefused, Message, PlacedImage
+from ragenv.chat.message import Chat, ChatRefused, ImageRefused, Message, PlacedImage
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
 from ragenv.rollout import ContextManager, Request, Sampling
@@ -221,7 +221,7 @@ def test_a_prompt_has_the_ids_that_the_saved_processor_gives(saved, tmp_path, op
 def test_qwen_s_large_images_are_scaled_down_and_its_refusals_are_worded(saved):
     tokens = load_image_tokens(ModelSettings(name=saved("qwen2_5_vl")))
     assert len(tokens.expand(noise(0, 1024, 1024))) == 1024
-    with pytest.raises(ChatRefused, match="cannot take an image of 4000 x 2 pixels"):
+    with pytest.raises(ImageRefused, match="cannot take an image of 4000 x 2 pixels"):
         tokens.expand(noise(0, 2, 4000))
     misspelt = ModelSettings(name=saved("qwen2_5_vl"), image_processor={"max_pixel": 1})
     with pytest.raises(UsageError, match=r"has no key max_pixel.*max_pixels"):
