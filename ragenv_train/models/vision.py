@@ -98,7 +98,7 @@ class Vision(nn.Module):
         images, rows = self._feature_rows(parts)
         if images:
             places = torch.from_numpy(np.flatnonzero(rows >= 0)).to(embeddings.device)
-            features = torch.cat(self._features(images, embeddings.device))
+            features = torch.cat(self._features(images, embeddings.device)).float()
             features = features.index_select(0, torch.from_numpy(rows[rows >= 0]).to(places.device))
             embeddings = embeddings.index_copy(0, places, features[:, 0].to(embeddings.dtype))
             if features.shape[1] > 1:  # Qwen3-VL adds more features after each of its first layers.
@@ -150,7 +150,10 @@ class Vision(nn.Module):
         """For each image, [placeholders, layers that take features, H]."""
         if not self.is_frozen:
             return self._encode(images, self._cached_input, device, _VALUES_PER_PASS)
-        found = {image: self._cache.get(("features", image.id)) for image in images}
+        # A pass in bf16 may use features from one in fp32, but the export's check in fp32 needs its own.
+        kind = "rounded" if torch.is_autocast_enabled(device.type) else "exact"
+        get = self._cache.get
+        found = {image: get(("exact", image.id)) or get((kind, image.id)) for image in images}
         missing = [image for image, features in found.items() if features is None]
         # A CPU is no slower with one image at a time, and its rounding is then always the same.
         most = _VALUES_PER_PASS if device.type == "cuda" else 0
@@ -158,7 +161,7 @@ class Vision(nn.Module):
             computed = self._encode(missing, self.processor.tower_input, device, most)
         for image, features in zip(missing, computed, strict=True):
             held = {"features": features.to("cpu", copy=True)}
-            found[image] = self._cache.put(("features", image.id), held)
+            found[image] = self._cache.put((kind, image.id), held)
         return [each["features"].to(device) for each in found.values() if each]
 
     def _cached_input(self, image: Image) -> Tensors:
@@ -191,7 +194,7 @@ class Vision(nn.Module):
         on_device = {key: value.to(device) for key, value in inputs.items()}
         output = self.model.get_image_features(**on_device, return_dict=True)
         layers = [output.pooler_output, *getattr(output, "deepstack_features", ())]
-        return torch.stack([_as_rows(layer) for layer in layers], dim=1).float()
+        return torch.stack([_as_rows(layer) for layer in layers], dim=1)
 
 
 def _as_rows(features: Tensor | Sequence[Tensor]) -> Tensor:

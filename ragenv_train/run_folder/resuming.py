@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _FIXED = (
     "env", "recipe", "seed", "model.name", "model.subfolder", "lora.", "actor.freeze_embeddings",
     "actor.frozen_layers", "critic.backbone", "critic.hidden", "critic.model", "critic.subfolder",
-    "critic.sees_progress",
+    "critic.sees_progress", "model.train_vision",
     "warm_start.",
 )  # fmt: skip
 _NO_EFFECT_ON_RESULTS = (

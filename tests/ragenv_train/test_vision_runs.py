@@ -41,7 +41,7 @@ def test_a_text_model_is_refused_with_the_fix(tmp_path, capsys):
     assert "sokoban shows images. The model micro reads only text" in capsys.readouterr().err
 
 
-def test_a_run_resumes_exactly_and_its_export_plays_in_plain_transformers(tmp_path):
+def test_a_run_resumes_exactly_and_its_export_plays_in_plain_transformers(tmp_path, capsys):
     recipe = [*IMAGES, "actor.decay_share=0", "critic.decay_share=0", "val.every=1"]
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     for out, steps in ((whole, 2), (resumed, 1), (resumed, 2)):
@@ -49,6 +49,9 @@ def test_a_run_resumes_exactly_and_its_export_plays_in_plain_transformers(tmp_pa
     weights, others = (load_file(out / "model/model.safetensors") for out in (whole, resumed))
     assert all(torch.equal(weights[name], others[name]) for name in weights)
     assert max(line["logprob_gap"] for line in metrics(whole)) < 1e-5
+
+    assert train(resumed, *recipe, "model.train_vision=false", model="tiny-vision", steps=3) == 2
+    assert "cannot go on with these changes" in capsys.readouterr().err
 
     turn = read_episodes(whole / "episodes/val-000002.jsonl")[0].turns[0]
     processor = AutoProcessor.from_pretrained(whole / "model")

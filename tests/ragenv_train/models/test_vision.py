@@ -161,6 +161,18 @@ def test_a_frozen_tower_encodes_each_image_once_for_all_networks(saved, monkeypa
     assert changed and not any("vision_model" in name or "connector" in name for name in changed)
 
 
+def test_a_pass_in_fp32_never_reads_features_that_were_rounded_to_bf16(saved):
+    (policy, _, _), (untouched, _, _) = load(saved("qwen3_vl")), load(saved("qwen3_vl"))
+    ids, images = sequence(policy, 40, WIDE, 41)
+    branches = [Branch(np.array(ids), np.arange(len(ids)), 0, images)]
+    policy.backbone.dtype = torch.bfloat16
+    rounded = policy.backbone(branches)
+    policy.backbone.dtype = torch.float32
+    expected = untouched.backbone(branches)
+    assert torch.equal(policy.backbone(branches), expected)
+    assert 0 < (rounded - expected).norm() < 0.1 * expected.norm()
+
+
 def test_the_critic_and_the_reference_see_the_images(saved):
     policy, _, _ = load(saved("qwen2_5_vl"))
     learner = make_learner(policy, "kl.loss_coef=0.1", "critic.backbone=own")
