@@ -17,6 +17,7 @@ from ragenv.config.resolve import TINY_VISION, VISION_MODELS
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.files.text import write_text
 from ragenv.images import Image
+from ragenv.user.code import warn_once
 from ragenv_train.config.models import ModelSettings
 from ragenv_train.config.stored import find_prompt_format
 from ragenv_train.models.families import QWEN_VL, takes_images
@@ -37,6 +38,12 @@ class ImageLayout(NamedTuple):
     """For each id, the row of the image's features that it reads, or -1 if it is no placeholder."""
     grid: tuple[int, int] | None
     """In Qwen-VL, the rows and columns in which the tokens lie."""
+
+
+@functools.cache  # A dataset's images may have thousands of sizes, which have few layouts.
+def _layout(ids: Ids, grid: tuple[int, int] | None, placeholder: int) -> ImageLayout:
+    is_placeholder = np.array(ids) == placeholder
+    return ImageLayout(ids, np.where(is_placeholder, is_placeholder.cumsum() - 1, -1), grid)
 
 
 class ImageProcessor:
@@ -62,9 +69,7 @@ class ImageProcessor:
     def layout(self, image: Image) -> ImageLayout:
         if image.size not in self._layouts:
             ids, grid = self._ids_in_a_grid(image) if self.has_grid else (self._tiles(image), None)
-            is_placeholder = np.array(ids) == self.reserved_ids[0]
-            rows = np.where(is_placeholder, is_placeholder.cumsum() - 1, -1)
-            self._layouts[image.size] = ImageLayout(ids, rows, grid)
+            self._layouts[image.size] = _layout(ids, grid, self.reserved_ids[0])
         return self._layouts[image.size]
 
     def model_inputs(self, image: Image, ids: Tensor) -> dict[str, Tensor]:
@@ -106,22 +111,21 @@ class ImageProcessor:
 
     @functools.cached_property
     def _processor(self) -> Any:
-        with explained(self._name):
-            if self._name == TINY_VISION:
-                processor = tiny_image_processor(self.options)
-            else:
-                processor = AutoImageProcessor.from_pretrained(
-                    source_of(self._name),
-                    subfolder=self._subfolder,
-                    trust_remote_code=False,
-                    **self.options,
-                )
-        known = processor.valid_kwargs.__annotations__
+        # The keys are checked first, since `from_pretrained` would obey one such as `proxies`.
+        known = self._load({}).valid_kwargs.__annotations__
         if unknown := next((key for key in self._options if key not in known), None):
             raise UsageError(
                 f"model.image_processor has no key {unknown}. {suggest(unknown, known)}"
             )
-        return processor
+        return self._load(self.options)
+
+    def _load(self, options: dict[str, Any]) -> Any:
+        with explained(self._name):
+            if self._name == TINY_VISION:
+                return tiny_image_processor(options)
+            return AutoImageProcessor.from_pretrained(
+                source_of(self._name), subfolder=self._subfolder, trust_remote_code=False, **options
+            )
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -179,6 +183,11 @@ def load_image_tokens(model: ModelSettings) -> ImageTokens:
     if processor := load_image_processor(model):
         return processor
     config = load_config(model.name, model.subfolder)
+    if model.image_processor or model.train_vision is not None:
+        warn_once(
+            f"model.image_processor and model.train_vision have no effect, since {model.name} is "
+            "shown no images."
+        )
     why = "reads only text, and cannot be shown an image"
     if hasattr(config, "vision_config"):
         why = f"is of the family {config.model_type}, to which ragenv can show only text"

@@ -30,9 +30,9 @@ T = TypeVar("T")
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 _PROBE_ROWS = [[11, 12, 13, 14, 15, 16], [11, 12, 13, 17, 18, 19]]
 _PROBE_TOLERANCE = 1e-2
-_NEVER = (
-    -1e9
-)  # A logit whose probability is 0. Unlike minus infinity, it gives no NaN in an entropy.
+
+BARRED_LOGIT = -1e9
+"""Its probability is 0. Unlike minus infinity, it gives no NaN in an entropy."""
 
 
 class Distribution(NamedTuple):
@@ -211,7 +211,7 @@ class Policy(nn.Module):
 def bar(logits: Tensor, ids: Ids) -> Tensor:
     """Give these tokens the probability 0, in place."""
     for id in ids:
-        logits[..., id].fill_(_NEVER)
+        logits[..., id].fill_(BARRED_LOGIT)
     return logits
 
 

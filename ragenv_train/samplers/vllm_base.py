@@ -21,13 +21,13 @@ from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.families import auto_class
 from ragenv_train.models.image_processor import load_image_processor
 from ragenv_train.models.loading import load_config, load_model, source_of
+from ragenv_train.models.policy import BARRED_LOGIT
 from ragenv_train.models.probe import probe_prompt
 from ragenv_train.models.weights import Weights, by_layer
 from ragenv_train.samplers.engine import PartialReply, StopRule
 
 STALE_CACHE = "vLLM could not reset its prefix cache, so it would sample from old weights."
 _MAX_OPTIONS = 1024  # With more allowed tokens in one request, vLLM's whole engine fails.
-_NEVER = -1e9  # Added to a logit, it gives the probability 0.
 
 Completion = tuple[list[int], list[float]]  # Tokens, and their log-probs.
 
@@ -151,7 +151,7 @@ def _parameters(partial: PartialReply, reserved_ids: Ids) -> dict[str, Any]:
         "seed": partial.rng.getrandbits(63),
         "logprobs": 0,
         "allowed_token_ids": list(partial.options) or None,
-        "logit_bias": dict.fromkeys(reserved_ids, _NEVER) or None,
+        "logit_bias": dict.fromkeys(reserved_ids, BARRED_LOGIT) or None,
         "stop": list(request.stop_strings[:4]),  # A server takes no more. `StopRule` has them all.
         "stop_token_ids": sorted(request.end_ids),
         "ignore_eos": True,

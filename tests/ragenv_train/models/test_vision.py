@@ -245,3 +245,14 @@ def test_another_family_is_refused_by_name(monkeypatch):
     monkeypatch.setattr("ragenv_train.models.image_processor.load_config", lambda *_: config)
     with pytest.raises(ChatRefused, match=r"family gemma3.*SmolVLM"):
         load_image_tokens(ModelSettings(name="google/gemma-3-4b-it")).expand(WIDE)
+
+
+def test_a_key_that_is_no_setting_of_the_processor_never_reaches_transformers(saved):
+    settings = ModelSettings(name=saved("qwen2_5_vl"), image_processor={"subfolder": "other"})
+    with pytest.raises(UsageError, match="has no key subfolder"):
+        load_image_tokens(settings).expand(WIDE)
+
+
+def test_a_text_model_s_settings_for_images_get_a_warning(caplog):
+    load_image_tokens(ModelSettings(name="micro", train_vision=True))
+    assert "have no effect, since micro is shown no images" in caplog.text
