@@ -20,7 +20,7 @@ from ragenv.evaluation.seen import Seen
 from ragenv.files.runs import PROMPT_FORMAT_FILE, read_metrics
 from ragenv.rollout import Ending, Episode, episode_metrics
 from ragenv.rollout.metrics import first_error
-from ragenv.user.code import current_user_code
+from ragenv.user.code import current_user_code, warn_once
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.loading import source_of
 from ragenv_train.play.environments import Environments
@@ -215,8 +215,19 @@ class Recorder:
         if failed := sum(episode.ending is Ending.ERROR for episode in episodes):
             logger.warning("%d episodes failed and are left out: %s", failed, first_error(episodes))
         elif not any(episode.trainable for episode in episodes):
-            limit = self._settings.context.max_tokens
-            raise UsageError(f"No first prompt fits in context.max_tokens={limit}.")
+            raise UsageError(f"No first prompt fits in {self._limit_on(episodes)}")
+        elif unasked := [e for e in episodes if e.ending is Ending.CONTEXT_LIMIT and not e.turns]:
+            warn_once(
+                "Some tasks count as lost and are not trained on.",
+                f"Their first prompt does not fit in {self._limit_on(unasked)}",
+            )
+
+    def _limit_on(self, episodes: list[Episode]) -> str:
+        """The end of a message about first prompts that are too long."""
+        text = f"context.max_tokens={self._settings.context.max_tokens}."
+        if any(episode.final_images for episode in episodes):
+            text += " Raise it, or give images fewer tokens with model.image_processor."
+        return text
 
     def _write(self) -> None:
         training = self._unsaved.get("train", [])

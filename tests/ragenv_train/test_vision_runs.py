@@ -1,5 +1,7 @@
 """Whole runs on images."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,6 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from ragenv.config.loader import parse_overrides
 from ragenv.rollout import read_episodes
 from ragenv_train.config.resolve import resolve
+from tests.pictures import png
 from tests.runs import metrics, train
 from tests.vision_models import save_vision_model
 
@@ -39,6 +42,26 @@ def test_a_task_with_images_gets_a_model_that_sees(given, has_gpu, model):
 def test_a_text_model_is_refused_with_the_fix(tmp_path, capsys):
     assert train(tmp_path / "run", *IMAGES, model="micro") == 2
     assert "sokoban shows images. The model micro reads only text" in capsys.readouterr().err
+
+
+def test_tasks_whose_images_do_not_fit_are_named_with_the_fix(tmp_path, capsys):
+    for n in range(20):
+        (tmp_path / f"{n}.png").write_bytes(png(n))
+    rows = [
+        {"question": "What?", "images": [f"{n}.png"] * (1 + n % 2 * 9), "answer": n}
+        for n in range(20)
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    given = [
+        "--env=qa",
+        f"--dataset={tmp_path}/rows.json",
+        "context.max_tokens=300",
+        "context.max_reply_tokens=2",
+        "train.groups=8",
+    ]
+    assert train(tmp_path / "run", *given, model="tiny-vision", steps=1) == 0
+    printed = "".join(capsys.readouterr())
+    assert "does not fit in context.max_tokens=300. Raise it, or give images fewer" in printed
 
 
 def test_a_run_resumes_exactly_and_its_export_plays_in_plain_transformers(tmp_path, capsys):
