@@ -7,7 +7,7 @@ from ragenv.chat import fences
 from ragenv.chat.call_formats import CallFormat
 from ragenv.chat.dialects import AnswerTags, BareLine, CodeFences, Dialect, FunctionCalls
 from ragenv.chat.image_tokens import IMAGE_MARK, ROLES_WITH_IMAGES, with_marks
-from ragenv.chat.message import ChatRefused, Message
+from ragenv.chat.message import ChatRefused, Message, images_in
 from ragenv.chat.reasoning import END_THINK, THINK
 from ragenv.config import ContextSettings
 from ragenv.errors import UsageError
@@ -121,7 +121,7 @@ def keeping_images(
     lay_out: Callable[[Sequence[Message]], Sequence[Message]], messages: Sequence[Message]
 ) -> Sequence[Message]:
     """`lay_out(messages)`, with each image in its place. A layout itself handles only text."""
-    images = [image for message in messages for image in message.images]
+    images = images_in(messages)
     if not images:
         return lay_out(messages)
     laid_out = lay_out(list(map(with_marks, messages)))

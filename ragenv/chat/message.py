@@ -65,6 +65,10 @@ class Message(NamedTuple):
         return self._replace(parts=tuple(parts))
 
 
+def images_in(messages: Iterable[Message]) -> tuple[Image, ...]:
+    return tuple([part for each in messages for part in each.parts if isinstance(part, Image)])
+
+
 def as_lines(pieces: Iterable[str | Image | Content]) -> Content:
     """The pieces with a line break between each two. The result starts with a text, which may be empty.
 

@@ -19,7 +19,16 @@ from ragenv.chat.choices import Choice, listed_choices
 from ragenv.chat.format import ChatFormat
 from ragenv.chat.grammar import ActionGrammar
 from ragenv.chat.image_tokens import ImageTokens, expanded, with_marks, with_notes_for_images
-from ragenv.chat.message import CUT_MARK, NO_PROMPT, Chat, Ids, Message, Prompt, ToolChoice
+from ragenv.chat.message import (
+    CUT_MARK,
+    NO_PROMPT,
+    Chat,
+    Ids,
+    Message,
+    Prompt,
+    ToolChoice,
+    images_in,
+)
 from ragenv.chat.reasoning import END_THINK
 from ragenv.chat.template import ChatTemplate, Tokenizer
 from ragenv.config import ContextSettings
@@ -118,11 +127,11 @@ class Renderer:
     def _render(self, chat: Chat, opening: str) -> Prompt:
         earlier = chat.earlier if self.appends else None
         start, known = earlier or (NO_PROMPT, 0)
-        images = [image for message in chat.messages[known:] for image in message.images]
+        images = images_in(chat.messages[known:])
         if not self._image_tokens.reserved_ids:
             if images:
                 chat = chat._replace(messages=tuple(map(with_notes_for_images, chat.messages)))
-                for image in (image for message in chat.messages for image in message.images):
+                for image in images_in(chat.messages):
                     self._image_tokens.expand(image)  # It says why the model cannot see them.
             return self._render_text(chat, opening)
         marked = chat._replace(messages=tuple(map(with_marks, chat.messages)))

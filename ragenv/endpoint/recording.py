@@ -15,7 +15,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ragenv.chat.calls import tool_names
-from ragenv.chat.message import NO_PROMPT, Chat, ChatRefused, Content, ContextFull, Earlier, Message
+from ragenv.chat.message import (
+    NO_PROMPT,
+    Chat,
+    ChatRefused,
+    Content,
+    ContextFull,
+    Earlier,
+    Message,
+    images_in,
+)
 from ragenv.endpoint.replies import ChatReply, LimitReached, Refusal, read_reply
 from ragenv.rollout.episode import Ending, Outcome, Turn, stored_prompt
 from ragenv.rollout.instance import Instance
@@ -203,8 +212,7 @@ class Recording:
         text = chat.prefill + completion.text
         call_starts = completion.call_starts[: len(reply.calls)]
         record = (observation, prompt, completion.reply, text, outcome, call_starts)
-        images = tuple([image for message in new_messages for image in message.images])
-        return Turn(*record, choices=completion.choices, images=images)
+        return Turn(*record, choices=completion.choices, images=images_in(new_messages))
 
 
 def _comparable(message: Message) -> _Comparable:

@@ -8,7 +8,7 @@ from ragenv.api_models.replies import ApiReply
 from ragenv.chat import calls
 from ragenv.chat.dialects import AnswerTags, Dialect
 from ragenv.chat.format import ChatFormat, keeping_images, with_results_from_user
-from ragenv.chat.message import Chat, ChatRefused, ContextFull, Message
+from ragenv.chat.message import Chat, ChatRefused, ContextFull, Message, images_in
 from ragenv.chat.openai import as_openai, with_images_after_results
 from ragenv.chat.reasoning import END_THINK, THINK, in_reasoning
 from ragenv.images import Image
@@ -56,8 +56,7 @@ class RemoteModel(Model):
         return completion
 
     def count_tokens(self, chat: Chat) -> int:
-        images = (image for message in chat.messages for image in message.images)
-        return super().count_tokens(chat) + sum(map(_estimated_tokens, images))
+        return super().count_tokens(chat) + sum(map(_estimated_tokens, images_in(chat.messages)))
 
     def _messages(self, chat: Chat) -> list[dict[str, Any]]:
         """A reply that made calls goes back with the fields that the server gave it."""

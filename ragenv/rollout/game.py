@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ragenv.chat.calls import write_call
-from ragenv.chat.message import CUT_MARK, Message, ToolChoice, shown_with
+from ragenv.chat.message import CUT_MARK, Message, ToolChoice, images_in, shown_with
 from ragenv.config import TurnSettings
 from ragenv.core import TextEnv, declared
 from ragenv.errors import UsageError
@@ -37,10 +37,6 @@ def listed_spelling(action: str, listed: Sequence[str] | None) -> str | None:
         return action.strip()
     wanted = action.strip().casefold()
     return next((name for name in listed if name.strip().casefold() == wanted), None)
-
-
-def _images_in(messages: Sequence[Message]) -> tuple[Image, ...]:
-    return tuple([image for message in messages for image in message.images])
 
 
 class Game:
@@ -132,9 +128,9 @@ class Game:
     def new_images(self) -> tuple[Image, ...]:
         """The images that have come since the last turn, or else those that open the episode."""
         if self.turns_left < self.rules.max_turns:
-            return _images_in(self.results) if self.results else self.images
-        opening = _images_in(self.messages) if self.messages else self.images
-        return opening + _images_in(self.results)  # `turn.call_tool_first` gives a result.
+            return images_in(self.results) if self.results else self.images
+        opening = images_in(self.messages) if self.messages else self.images
+        return opening + images_in(self.results)  # `turn.call_tool_first` gives a result.
 
     @property
     def moves_left(self) -> int:

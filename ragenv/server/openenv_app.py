@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ragenv.chat.message import images_in
 from ragenv.config.play import PlaySettings
 from ragenv.images import Image
 from ragenv.rollout.episode import Ending
@@ -68,7 +69,7 @@ class _Served(Environment):  # type: ignore[misc]
         text, images = game.text, game.images
         if game.messages:
             text = "\n\n".join(message.text for message in game.messages)
-            images = tuple(image for message in game.messages for image in message.images)
+            images = images_in(game.messages)
         return _observation(game, text, images, metadata={"task_id": game.task_id})
 
     def step(self, action: RagenvAction, timeout_s: float | None = None) -> RagenvObservation:
