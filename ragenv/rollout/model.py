@@ -186,6 +186,9 @@ class TokenModel(Model):
         if len(prompt.ids) <= budget or len(kept.ids) >= budget:
             return prompt
         rest = prompt.without_first(len(prompt.ids) - budget + len(kept.ids))
+        newest = len(prompt.ids) - prompt.observed
+        if sum(each.start >= newest for each in prompt.images) > len(rest.images):
+            warn_once("An image was dropped before the model saw it. Raise context.max_tokens.")
         ids = kept.ids + rest.ids
         images = (*kept.images, *(each.moved(len(kept.ids)) for each in rest.images))
         return Prompt(ids, False, min(prompt.observed, len(ids)), images)

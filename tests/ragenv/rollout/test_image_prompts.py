@@ -85,6 +85,13 @@ def test_rows_hold_the_images_that_were_sampled_from_and_each_is_whole(context, 
     assert trained_from == [(each.prompt_ids, each.images) for each in sampler.requests]
 
 
+@pytest.mark.parametrize("height", [30, 225])
+def test_rolling_warns_only_if_it_drops_the_newest_image(height, caplog):
+    images = [noise(0, 2), *(noise(n, height) for n in range(8))]
+    play(images, {"overflow": "roll", "max_tokens": 230, "max_reply_tokens": 8})
+    assert ("dropped before the model saw it" in caplog.text) == (height == 225)
+
+
 def test_a_cut_frees_the_room_of_old_images():
     images = [noise(n, height=30) for n in range(12)]
     _, _, sampler = play(images, {"overflow": "mask", "max_tokens": 230, "max_reply_tokens": 8})
