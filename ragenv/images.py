@@ -154,7 +154,7 @@ def _grey(size: tuple[int, int]) -> Image:
 
 def _as_png(pixels: Pixels) -> bytes:
     file = io.BytesIO()
-    PIL.Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    PIL.Image.fromarray(pixels).save(file, "PNG", compress_level=3)
     return file.getvalue()
 
 

@@ -232,7 +232,7 @@ route = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
 urllib.request.urlopen(urllib.request.Request(route, json.dumps(body).encode(), key))
 print(1)
 """
-    options = {"dataset": str(tmp_path / "rows.parquet")}
+    options = {"dataset": str(tmp_path / "rows.parquet"), "columns": {"question": "question"}}
     [episode], _, _ = see([sys.executable, "-c", program], options=options)
     assert episode.turns[0].images == (A,)
 
