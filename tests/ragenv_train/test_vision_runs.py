@@ -44,7 +44,7 @@ def test_a_text_model_is_refused_with_the_fix(tmp_path, capsys):
     assert "sokoban shows images. The model micro reads only text" in capsys.readouterr().err
 
 
-def test_tasks_whose_images_do_not_fit_are_named_with_the_fix(tmp_path, capsys):
+def test_tasks_whose_images_do_not_fit_are_named_with_the_fix(tmp_path, caplog):
     for n in range(20):
         (tmp_path / f"{n}.png").write_bytes(png(n))
     rows = [
@@ -60,8 +60,7 @@ def test_tasks_whose_images_do_not_fit_are_named_with_the_fix(tmp_path, capsys):
         "train.groups=8",
     ]
     assert train(tmp_path / "run", *given, model="tiny-vision", steps=1) == 0
-    printed = "".join(capsys.readouterr())
-    assert "does not fit in context.max_tokens=300. Raise it, or give images fewer" in printed
+    assert "does not fit in context.max_tokens=300. Raise it, or give images fewer" in caplog.text
 
 
 def test_a_run_resumes_exactly_and_its_export_plays_in_plain_transformers(tmp_path, capsys):
