@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ragenv.chat.image_tokens import ROLES_WITH_IMAGES
 from ragenv.chat.message import Content, Message
 from ragenv.errors import UsageError
 from ragenv.splits import in_split_of, task_id, text_id
@@ -22,7 +23,6 @@ Images = Mapping[str, ImageFile]
 """The images that a task's marks name, by id."""
 
 _MARK = re.compile(r"<image:([0-9a-f]{16})>")
-_ROLES_WITH_IMAGES = ("user", "tool")
 _NAME_THE_COLUMN = "Name the images' column with options.columns.image, or set that to false."
 
 
@@ -64,7 +64,7 @@ class RowImages:
         if not taken and not (own and set(own).issuperset(self._listed)):
             chat = self._filled(chat)
         for message in chat if self.files else ():
-            if message.role not in _ROLES_WITH_IMAGES and files_in([message.text], self.files):
+            if message.role not in ROLES_WITH_IMAGES and files_in([message.text], self.files):
                 raise UsageError(
                     f"{self._row.place}: a message in the role {message.role} has an image. Only "
                     "those of the user and of tools may."
@@ -75,7 +75,7 @@ class RowImages:
         """Each placeholder takes the next image. With none, they open the user's first message."""
         if not self._has_column:
             return chat
-        places = [n for n, message in enumerate(chat) if message.role in _ROLES_WITH_IMAGES]
+        places = [n for n, message in enumerate(chat) if message.role in ROLES_WITH_IMAGES]
         count = sum(chat[n].text.count(PLACEHOLDER) for n in places)
         if count not in (0, len(self._listed)):
             raise self._mismatch(count)

@@ -195,3 +195,9 @@ def load_image_tokens(model: ModelSettings) -> ImageTokens:
         f"The model {model.name} {why}. Choose a SmolVLM or a Qwen-VL with --model, such as "
         f"{', '.join(VISION_MODELS.values())}."
     )
+
+
+def require_vision(model: ModelSettings, tag: str) -> None:
+    """Refuse a model that reads only text, for an environment that shows images."""
+    if isinstance(tokens := load_image_tokens(model), TextOnly):
+        raise UsageError(f"{tag} shows images. {tokens.reason}")

@@ -8,6 +8,7 @@ from ragenv.errors import UsageError
 from ragenv.rollout.pool import EnvPool
 from ragenv_train.config.algorithm import FIXED_SHARE_FILTERS
 from ragenv_train.config.settings import RunSettings
+from ragenv_train.models.image_processor import require_vision
 from ragenv_train.plan.automatic import fill_in
 from ragenv_train.plan.card import fit_to_card
 from ragenv_train.plan.memory import Shapes, estimate_memory, has_unknown_gpu, load_configs
@@ -23,7 +24,10 @@ def checked(settings: RunSettings) -> RunSettings:
     settings = fill_in(settings)
     for tag, env in settings.envs.items():
         if not _MAY_NEED_A_NETWORK & env.options.keys():
-            EnvPool(tag, env, "train").close()  # Making one checks its options.
+            pool = EnvPool(tag, env, "train")  # Making one checks its options.
+            pool.close()
+            if pool.needs_vision and _has_configs(settings):
+                require_vision(settings.model, tag)
     return settings
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ragenv.chat.image_tokens import TextOnly
 from ragenv.config import EnvSettings
 from ragenv.config.play import PlaySettings
 from ragenv.console.progress import progress
@@ -15,12 +14,11 @@ from ragenv.rollout import ContextManager, EnvStateManager, Episode, Sampler
 from ragenv.rollout.instance import VALIDATION_ROUND
 from ragenv.rollout.loop import play_all
 from ragenv.rollout.players import SamplingPlayer
-from ragenv.rollout.pool import EnvPool
 from ragenv.rollout.progress import playing
 from ragenv.rollout.state_manager import Task
 from ragenv_train.config.settings import RunSettings
 from ragenv_train.models.download import loading
-from ragenv_train.models.image_processor import load_image_tokens
+from ragenv_train.models.image_processor import load_image_tokens, require_vision
 from ragenv_train.models.loading import context_limit, load_config, load_end_ids, load_tokenizer
 
 
@@ -41,7 +39,9 @@ class Environments:
                 )
                 stack.enter_context(self.validation)
             with loading(settings.model.name):
-                _check_vision(settings, self.training.pools | self.validation.pools)
+                for tag, pool in (self.training.pools | self.validation.pools).items():
+                    if pool.needs_vision:  # This comes before any weights are fetched.
+                        require_vision(settings.model, tag)
                 self.tokenizer, self.context = load_context(settings)
             self.close = stack.pop_all().close
         self.held_out = HeldOut(envs, self.validation.first_observations)
@@ -72,13 +72,6 @@ class Environments:
             )
         )
         return baselines.figures(baselines.play(lambda: tasks.instances(VALIDATION_ROUND)))
-
-
-def _check_vision(settings: RunSettings, pools: Mapping[str, EnvPool]) -> None:
-    """Refuse a model that reads only text before its weights are fetched, if a task needs more."""
-    tags = [tag for tag, pool in pools.items() if pool.needs_vision]
-    if tags and isinstance(tokens := load_image_tokens(settings.model), TextOnly):
-        raise UsageError(f"{tags[0]} shows images. {tokens.reason}")
 
 
 def _with_max_turns(envs: dict[str, EnvSettings], max_turns: int | None) -> dict[str, EnvSettings]:

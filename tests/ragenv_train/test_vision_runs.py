@@ -39,8 +39,9 @@ def test_a_task_with_images_gets_a_model_that_sees(given, has_gpu, model):
     assert resolve(None, given, lambda: has_gpu).model.name == model
 
 
-def test_a_text_model_is_refused_with_the_fix(tmp_path, capsys):
-    assert train(tmp_path / "run", *IMAGES, model="micro") == 2
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_text_model_is_refused_with_the_fix(tmp_path, capsys, flags):
+    assert train(tmp_path / "run", *IMAGES, *flags, model="micro") == 2
     assert "sokoban shows images. The model micro reads only text" in capsys.readouterr().err
 
 
