@@ -30,6 +30,8 @@ PROFILES, RECIPES = PRESETS / "profiles", PRESETS / "recipes"
 ADD_ONS = ("all_groups", "from_scratch", "grpo", "mixed_scores")
 """The recipes that only change a few settings of another."""
 
+GYM_TASK_OPTIONS = ("env", "max_episode_steps")
+
 _GYMNASIUM_ID = re.compile(r"(?:.*[:/])?(.+)-v\d+|.*[:/](.+)")
 _GYM_ACTIONS = 100
 _NOT_OF_A_RECIPE = {"env", "envs", "options", "profile", "recipe"}
@@ -47,10 +49,10 @@ def standard_tags() -> Layer:
     return tags
 
 
-def read_task(env: str, inner: object = None) -> Layer:
+def read_task(env: str, options: Layer | None = None) -> Layer:
     """The settings of a task's name, `FAMILY/MEMBER`, a standard tag, a Gymnasium id or a class.
 
-    `inner` is the user's `options.env`, which says what `ragenv/Gym-v0` plays.
+    `options` are the user's. Those in `GYM_TASK_OPTIONS` shape a task of `ragenv/Gym-v0`.
     """
     if env in names_in(PRESETS):
         return read_layer(PRESETS / f"{env}.yaml")
@@ -68,7 +70,7 @@ def read_task(env: str, inner: object = None) -> Layer:
         tag = gymnasium_id[1] or gymnasium_id[2]
         layer: Layer = {"envs": {tag: {"id": env}}}
         if env == GYM_ENV or known_game(env):
-            return merge([layer, _gym_task(tag, str(inner) if env == GYM_ENV else env)])
+            return merge([layer, _gym_task(tag, env, options or {})])
         # In an unknown environment, each action may depend on the observation before it.
         stepwise = {"turn": {"max_actions": 1, "max_turns": EnvSettings(id=env).max_actions}}
         return layer if env.startswith("ragenv/") else layer | stepwise
@@ -83,12 +85,15 @@ def known_game(env: str) -> str | None:
     return name.partition("-")[0] if is_known and source in ("", "minigrid") else None
 
 
-def _gym_task(tag: str, env: str) -> Layer:
+def _gym_task(tag: str, env: str, options: Layer) -> Layer:
     """The task of playing `env` through `ragenv/Gym-v0`, under that tag."""
+    env = str(options.get("env")) if env == GYM_ENV else env
     task = read_layer(PRESETS / "parts" / "gym.yaml")
     game = task.pop("games").get(known_game(env), {})
     own_limit = getattr(gymnasium.registry.get(env), "max_episode_steps", None)
     max_actions = game.pop("max_actions", own_limit or _GYM_ACTIONS)
+    if isinstance(asked := options.get("max_episode_steps"), int) and asked > 0:
+        max_actions = asked
     unread = {"if_random_weights": {"envs": {tag: {"instructions": ""}}}}  # It cannot read them.
     return merge([task, game, unread, {"envs": {tag: {"max_actions": max_actions}}}])
 

@@ -15,6 +15,7 @@ from ragenv.config.loader import PRESETS, Layer, flatten, merge, names_in, nest,
 from ragenv.config.play import PlaySettings
 from ragenv.config.presets import (
     ADD_ONS,
+    GYM_TASK_OPTIONS,
     Layers,
     read_config,
     read_profile,
@@ -168,8 +169,8 @@ def play_layers(
     file = read_config(Path(config) if config else None, profile)
     named = {key: str(name) for key, name in (("env", env), ("recipe", recipe)) if name}
     check_stored_names(file.user, named)
-    inner = {"options": {"env": _inner_env(given)}} if _inner_env(given) else {}
-    chosen = merge([file.user, named, inner])
+    options = {k: v for k, v in section(given, "options").items() if k in GYM_TASK_OPTIONS}
+    chosen = merge([file.user, named, {"options": options} if options else {}])
     defaults, user = add_defaults(Layers(file.defaults, chosen), profile, model)
     user = merge([_as_in_validation(user), given])
     return _with_room_to_talk(Layers(_as_in_validation(defaults), user))
@@ -222,17 +223,14 @@ def completed(layer: Layer) -> Layer:
 
 def _task(layers: Layers) -> Layer:
     env = layers.user.get("env")
-    task = merge([read_task(str(env), _inner_env(layers.user)) if env else {}, layers.defaults])
+    named = read_task(str(env), section(layers.user, "options")) if env else {}
+    task = merge([named, layers.defaults])
     # A task may name other recipes for the case that `options.tasks` replaces its generated tasks.
     own = section(section(task, "recipe"), "with_own_tasks")
     entries = [layers.user, *section(layers.user, "envs").values()]
     if own and any(isinstance(e, dict) and section(e, "options").get("tasks") for e in entries):
         return merge([task, {"recipe": own}])
     return task
-
-
-def _inner_env(layer: Layer) -> object:
-    return section(layer, "options").get("env")
 
 
 def _shows_images(layer: Layer) -> bool:

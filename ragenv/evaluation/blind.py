@@ -39,13 +39,13 @@ def beam_search(game: Game, first_seed: int, actions: Sequence[str], length: int
         return _search(game, first_seed, actions, length)
     if env.table and env.deterministic:
         return _search(game, first_seed, env.names, length)
-    # Its episodes are long, and replaying each of them would cost the square of their length.
     if env.table:
         starts = []
         for seed in range(first_seed, first_seed + _MANY_TASKS):
             game.reset(seed)
             starts.append(env.state_in_table)
         return tuple(env.names[index] for index in env.table.blind_plan(starts, length))
+    # Its episodes are long, and replaying each of them would cost the square of their length.
     plan = _search(game, first_seed, env.names, min(length, _REPEATED_MOVES))
     return tuple(itertools.islice(itertools.cycle(plan), length))
 

@@ -11,15 +11,16 @@ from ragenv.config.play import AGENT_ENV
 from ragenv.config.references import KeyPath, dotted, leaves, variables_in
 from ragenv.config.settings import OPENAI_KEY
 from ragenv.config.trained import run_of
-from ragenv.envs.gym.env import SUCCESS_RULES
+from ragenv.envs.gym.games import games_with_words
+from ragenv.envs.gym.success import SUCCESS_RULES
 from ragenv.tools.remote import TOKEN_VARIABLE
+from ragenv.user.environments import MINIGRID_PREFIXES
 
 _CAN_RUN_CODE = {
     "tools", "reward_function", "rewards", "tool_server", "sandbox", "games", "agent", "command",
     "opponent", "fixed_opponent", "url", "user", "state", "tasks", "root", "backend", "network",
     "build", "image_folder", "env", "success",
 }  # fmt: skip
-_BUILT_IN = (None, "random", "self", *SUCCESS_RULES)
 
 
 def needs_consent(
@@ -40,7 +41,7 @@ def _running_code(trained: Layer, typed: str | None, given: Layer) -> Iterator[s
         yield "judge.url"
     for tag, env in trained["envs"].items():
         is_known = env["id"] in (typed, AGENT_ENV) or re.fullmatch(r"ragenv/\w+-v\d+", env["id"])
-        if not (is_known or _is_given(("envs", tag, "id"), given)):
+        if not (is_known or _is_plain_game(env["id"]) or _is_given(("envs", tag, "id"), given)):
             yield f"envs.{tag}.id={env['id']}"
         options = {key: value for key, value in env["options"].items() if key in _CAN_RUN_CODE}
         for key, value in sorted(options.items()):
@@ -48,9 +49,25 @@ def _running_code(trained: Layer, typed: str | None, given: Layer) -> Iterator[s
             if isinstance(value, dict) and "url" in value:
                 part = {name: value[name] for name in ("url", "tools") if value.get(name)}
             for path, leaf in leaves(part, ("envs", tag, "options", key)):
-                is_number = key in ("rewards", "success") and not isinstance(leaf, str)
-                if not (is_number or leaf in _BUILT_IN or _is_given(path, given)):
+                if not (_is_built_in(key, leaf) or _is_given(path, given)):
                     yield dotted(path)
+
+
+def _is_built_in(key: str, value: object) -> bool:
+    """Whether this value of an option that can run code names none of the model's author."""
+    if key == "env":
+        return value is None or _is_plain_game(value)
+    if key == "success":
+        return not isinstance(value, str) or value in SUCCESS_RULES
+    is_weight = key == "rewards" and not isinstance(value, str)
+    return is_weight or value in (None, "random", "self")
+
+
+def _is_plain_game(name: object) -> bool:
+    """Whether it is the id of one of the known games of `ragenv/Gym-v0`, with no module to import."""
+    if not isinstance(name, str) or ":" in name:
+        return False
+    return name.startswith(MINIGRID_PREFIXES) or name in games_with_words()
 
 
 def _reaching_variables(trained: Layer, given: Layer, run: Path | None) -> Iterator[KeyPath]:

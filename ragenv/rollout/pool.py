@@ -27,8 +27,8 @@ class EnvPool:
         """Makes one environment at once, so that a bad setting is an error and not an outage."""
         self.settings = settings
         try:
-            self._make_env, self.takes_split = _how_to_make(settings, split)
-            self._idle = [self._make()]
+            with using_split_version(settings.split_version):
+                self._idle = [self._make_first(tag, split)]
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
             raise UsageError(with_user_frames(f"envs.{tag}: {error}", error)) from error
         self.has_been_observed = False
@@ -105,15 +105,20 @@ class EnvPool:
         with using_split_version(self.settings.split_version):
             return self._make_env()
 
-
-def _how_to_make(settings: EnvSettings, split: Split) -> tuple[Callable[[], Env], bool]:
-    """What makes an environment, and whether that takes a split.
-
-    One that neither takes nor gives text is put inside `ragenv/Gym-v0`.
-    """
-    maker = find_env(settings.id)
-    options = maker.ragenvs_arguments(split) | current_user_code().with_objects(settings.options)
-    adapter: Any = find_env(GYM_ENV).constructor
-    if adapter.is_needed(maker, options):
-        return functools.partial(adapter, **{"split": split} | options, env=maker), True
-    return functools.partial(maker.make, **options), maker.takes("split")
+    def _make_first(self, tag: str, split: Split) -> Env:
+        """Also settles how the others are made. One without text is put inside `ragenv/Gym-v0`."""
+        maker = find_env(self.settings.id)
+        adapter: Any = find_env(GYM_ENV).constructor  # This layer may not import it.
+        if self.settings.id == GYM_ENV:  # gymnasium.make would keep max_episode_steps for itself.
+            maker = maker._replace(make=adapter)
+        options = maker.ragenvs_arguments(split)
+        options |= current_user_code().with_objects(self.settings.options)
+        self._make_env: Callable[[], Env] = functools.partial(maker.make, **options)
+        self.takes_split = maker.takes("split")
+        first: Env | None = adapter.made_if_textual(maker, options)
+        if first is None:
+            self._make_env = functools.partial(adapter, **{"split": split} | options, env=maker)
+            first, self.takes_split = self._make_env(), True
+        if isinstance(first.unwrapped, adapter):
+            first.unwrapped.warn_if_cut_short(tag, self.settings.max_actions)
+        return first

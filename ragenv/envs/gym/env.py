@@ -3,27 +3,31 @@
 import contextlib
 import copy
 import functools
+import numbers
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium import spaces
-from pydantic import field_validator
+from pydantic import PositiveInt, field_validator
 
+from ragenv.config.settings import EnvSettings
 from ragenv.config.validation import Settings
-from ragenv.core import Observation, StepResult, TextEnv
+from ragenv.core import Observation, StepResult
 from ragenv.envs.base import TaskEnv
-from ragenv.envs.gym.inner import Inner, Style, UnknownArgument, as_maker, made
+from ragenv.envs.gym.inner import Inner, Style, as_maker
 from ragenv.envs.gym.rules import LastStep, why_unusable
+from ragenv.envs.gym.success import SUCCESS_RULES, success_rule
 from ragenv.envs.gym.table import Table
+from ragenv.envs.gym.textual import made_if_textual
 from ragenv.envs.gym.views import fingerprint
 from ragenv.envs.own_globals import OwnGlobals
-from ragenv.errors import UsageError
-from ragenv.rollout.contract import checked_reset, checked_step, read_observation
+from ragenv.errors import UsageError, first_line
+from ragenv.rollout.contract import BadResult, checked_reset, checked_step, read_observation
 from ragenv.rollout.game import listed_spelling
 from ragenv.runtime.variables import temporary_variables
 from ragenv.spaces import image_space
@@ -31,17 +35,13 @@ from ragenv.splits import SPLITS, Split, split_of, task_id
 from ragenv.tasks.task_sets import SeededTask, from_seeds
 from ragenv.user.code import warn_once
 from ragenv.user.environments import Maker
-from ragenv.user.imports import UserFunction
-
-SUCCESS_RULES: dict[str, Callable[[LastStep], bool]] = {
-    "terminated": lambda last: last.terminated,
-    "survived": lambda last: not last.terminated,
-    "rewarded": lambda last: last.terminated and last.reward > 0,
-}
+from ragenv.user.tracebacks import with_user_frames
 
 _STARTS_TO_TRY, _STARTS_FOR_SPLITS = 100, 40
 _MOST_CONTENTS = 50_000
 _TRIAL_EPISODES, _TRIAL_STEPS = 8, 8
+_MANY_ACTIONS = 10
+_CLASHING_OPTIONS = ("actions", "observation", "success", "mask")
 # SDL, which draws for pygame, would look for a screen, and would swallow SIGTERM.
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "SDL_NO_SIGNAL_HANDLERS": "1"}
 
@@ -61,6 +61,8 @@ class GymOptions(Settings):
     by being `rewarded`, whose return reaches a number, or for which a function returns true."""
     mask: bool = False
     """List only the actions that the environment's `action_mask` allows."""
+    max_episode_steps: PositiveInt | None = None
+    """The environment's time limit, in place of the one that its id is registered with."""
 
     @field_validator("actions")
     @classmethod
@@ -76,7 +78,10 @@ class _Survey:
 
     contents: dict[int, str] = field(default_factory=dict)
     """The text that tells a task from others, by its seed."""
-    has_many_starts: bool | None = None
+    is_done: bool = False
+    repeats: bool = False
+    """Whether a seed always gives the same task."""
+    has_many_starts: bool = False
     move_cost: float = 0.0
 
 
@@ -93,42 +98,46 @@ class GymEnv(TaskEnv[SeededTask]):
         own = {key: options.pop(key) for key in GymOptions.model_fields if key in options}
         self._options = settings = GymOptions.parse(own)
         self._maker = maker = as_maker(settings.env)
-        self._success_rule = _success_rule(settings.success)
-        arguments = maker.ragenvs_arguments(split or "train") | options
+        self._success_rule = success_rule(settings.success)
+        for key in filter(maker.takes, sorted(own.keys() & _CLASHING_OPTIONS)):
+            warn_once(
+                f"ragenv reads the option {key} itself, so {maker.name} does not get it. To set its "
+                "own parameter of that name, play a function that makes it."
+            )
+        self._arguments = maker.ragenvs_arguments(split or "train") | options
         shows_images = settings.observation == "image"
         headless = temporary_variables(_HEADLESS) if shows_images else contextlib.nullcontext()
-        with OwnGlobals(0).in_place(), headless:
-            self._inner = inner = Inner(maker, arguments, settings.observation)
-            self.names = self.actions = self._names()
-            """The names of all actions, in the order of their numbers."""
-            seen, info = checked_reset(inner.reset(0))
-            _, images = read_observation(self._take_in(seen, info))
-        identity = repr(inner.env.spec), fingerprint(arguments), inner.rules.task(seen)
-        self._set_tasks(_survey_of(maker.constructor, *identity), split)
+        with _failures_explained(maker.name):
+            with OwnGlobals(0).in_place(), headless:
+                self._inner = inner = self._new_inner(settings.observation)
+                self.names = self.actions = self._names()
+                """The names of all actions, in the order of their numbers."""
+                seen, info = checked_reset(inner.reset(0))
+                _, images = read_observation(self._take_in(seen, info))
+            identity = repr(inner.env.spec), fingerprint(self._arguments), inner.rules.task(seen)
+            self._set_tasks(_survey_of(maker.constructor, settings.mask, *identity), split)
         self.instructions = "\n".join(filter(None, [inner.rules.instructions, inner.legend]))
         self.deterministic = inner.rules.deterministic
-        self.is_slow = inner.rules.is_slow or shows_images
+        self.is_slow = inner.rules.is_slow or shows_images or len(self.names) > _MANY_ACTIONS
         if images:
             self.observation_space = image_space(images[0].size[::-1])
 
     @staticmethod
-    def is_needed(maker: Maker, options: Mapping[str, Any]) -> bool:
-        """Whether that environment must be played through this one: it neither takes nor gives text."""
-        if isinstance(maker.constructor, type) and issubclass(maker.constructor, TextEnv):
-            return False
-        ours = {key for key in GymOptions.model_fields if not maker.takes(key)}
-        with OwnGlobals(0).in_place():
-            try:
-                env = made(maker, {key: options[key] for key in options.keys() - ours})
-            except Exception as error:
-                if isinstance(error, UnknownArgument) or not maker.takes_any_keyword:
-                    raise
-                return False  # It may need one of the options that were left out.
-            with contextlib.closing(env):
-                actions = getattr(env, "action_space", None)
-                if isinstance(actions, spaces.Text | None) or isinstance(env.unwrapped, TextEnv):
-                    return False
-                return not _gives_text(env)
+    def made_if_textual(maker: Maker, options: Mapping[str, Any]) -> gymnasium.Env[Any, Any] | None:
+        """That environment, if it takes or gives text. None if it must be played through this one."""
+        return made_if_textual(maker, options, GymOptions.model_fields.keys())
+
+    def warn_if_cut_short(self, tag: str, max_actions: int) -> None:
+        """Only a known game that is won by reaching a goal is meant to end before its time limit."""
+        limit, rules = self._inner.time_limit, self._inner.rules
+        is_default = max_actions == EnvSettings.model_fields["max_actions"].default
+        is_meant = rules.has_goal and not (self._success_rule or is_default)
+        if limit and limit > max_actions and not is_meant:
+            warn_once(
+                f"{self._maker.name} has a time limit of {limit} steps, but envs.{tag}.max_actions "
+                f"ends an episode after {max_actions}, which then counts as lost. Raise that and "
+                f"turn.max_turns, or shorten the game with the option max_episode_steps={max_actions}."
+            )
 
     @property
     def table(self) -> Table | None:
@@ -145,8 +154,8 @@ class GymEnv(TaskEnv[SeededTask]):
             return self._take_in(*checked_reset(self._inner.reset(task.seed)))
 
     def play(self, action: str) -> StepResult:
-        if (name := listed_spelling(action, self.names)) is None:
-            info = {"success": False, "valid": False, "effective": False}
+        if (name := listed_spelling(action, self.actions)) is None:
+            info: dict[str, Any] = {"success": False, "valid": False, "effective": False}
             return copy.deepcopy(self._observation), 0.0 - self.move_cost, False, False, info
         before = self._state
         with self._guarded():
@@ -157,6 +166,8 @@ class GymEnv(TaskEnv[SeededTask]):
         last = LastStep(seen, reward, bool(terminated), bool(truncated), own, self._total)
         effective = last.terminated or self._state != before
         info = {"success": ends and self._is_won(last), "valid": True, "effective": effective}
+        if isinstance(metrics := own.get("metrics"), Mapping):
+            info["metrics"] = {key: n for key, n in metrics.items() if isinstance(n, numbers.Real)}
         return shown, reward, last.terminated, last.truncated, info
 
     def solve(self) -> list[str] | None:
@@ -170,12 +181,24 @@ class GymEnv(TaskEnv[SeededTask]):
     def close(self) -> None:
         self._inner.env.close()
 
+    def _new_inner(self, style: Style) -> Inner:
+        return Inner(self._maker, self._arguments, style, self._options.max_episode_steps)
+
     def _set_tasks(self, survey: _Survey, split: Split | None) -> None:
         self._contents = survey.contents
-        if survey.has_many_starts is None:
-            survey.move_cost = self._usual_cost()
-            survey.has_many_starts = self._has_many_starts()
-        self.move_cost, splits_itself = survey.move_cost, self._maker.takes("split")
+        if not survey.is_done:
+            survey.move_cost, survey.repeats = self._usual_cost(), self._repeats()
+            survey.has_many_starts = survey.repeats and self._has_many_starts()
+            survey.is_done = True
+        if not survey.repeats:
+            warn_once(
+                f"{self._maker.name} does not give the same task for the same seed, so ragenv can "
+                "hold none out, and a run cannot be repeated. Its reset() must call "
+                "super().reset(seed=seed), and draw the whole task from self.np_random."
+            )
+        own_cost = getattr(self._inner.rules.world, "move_cost", None)
+        self.move_cost = abs(own_cost) if isinstance(own_cost, int | float) else survey.move_cost
+        splits_itself = self._maker.takes("split")
         self.has_splits = survey.has_many_starts or splits_itself
         if survey.has_many_starts and not splits_itself:
             self.tasks = from_seeds(self._content, split, f"in {self._maker.name}.")
@@ -184,11 +207,11 @@ class GymEnv(TaskEnv[SeededTask]):
 
     def _names(self) -> tuple[str, ...]:
         space: Any = self._inner.env.action_space
-        numbers = map(str, range(space.start, space.start + space.n))
+        numerals = map(str, range(space.start, space.start + space.n))
         names = self._options.actions
         if names is not None and len(names) != space.n:
             raise UsageError(f"{self._maker.name} has {space.n} actions, and not {len(names)}.")
-        return tuple(names or self._inner.rules.names or numbers)
+        return tuple(names or self._inner.rules.names or numerals)
 
     def _step(self, index: int) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
         space: Any = self._inner.env.action_space
@@ -218,18 +241,29 @@ class GymEnv(TaskEnv[SeededTask]):
     def _content(self, seed: int) -> str:
         """A text that tells the task of this seed from others. Finding it may reset the environment."""
         if (content := self._contents.get(seed)) is None:
-            with self._guard(seed)():
-                seen, info = checked_reset(self._inner.reset(seed))
-            content = str(info["task_id"]) if "task_id" in info else self._inner.rules.task(seen)
+            content = self._content_in(self._inner, seed)
             if len(self._contents) >= _MOST_CONTENTS:
                 self._contents.clear()
             self._contents[seed] = content
         return content
 
+    def _content_in(self, inner: Inner, seed: int) -> str:
+        with self._guard(seed)():
+            seen, info = checked_reset(inner.reset(seed))
+        return inner.rules.task(seen) if info.get("task_id") is None else str(info["task_id"])
+
     def _guard(self, seed: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """What keeps an episode from printing, and from the process's global random generators."""
         is_safe = self._inner.rules.is_well_behaved
         return contextlib.nullcontext if is_safe else OwnGlobals(seed).in_place
+
+    def _repeats(self) -> bool:
+        """Whether a new environment has the same tasks as this one, which has been played."""
+        with OwnGlobals(0).in_place():
+            new = self._new_inner("description")
+            with contextlib.closing(new.env):
+                seeds = range(_TRIAL_EPISODES)
+                return all(self._content(seed) == self._content_in(new, seed) for seed in seeds)
 
     def _has_many_starts(self) -> bool:
         """Whether there are enough different tasks, with some in each split, to hold any out."""
@@ -248,8 +282,14 @@ class GymEnv(TaskEnv[SeededTask]):
             with self._guard(seed)():
                 seen, info = checked_reset(self._inner.reset(seed))
                 for _ in range(_TRIAL_STEPS):
-                    index = rng.choice(_allowed(seen, info, count) or range(count))
-                    seen, reward, terminated, truncated, info = self._step(index)
+                    allowed = _allowed(seen, info, count)
+                    index = rng.choice((self._options.mask and allowed) or range(count))
+                    try:
+                        seen, reward, terminated, truncated, info = self._step(index)
+                    except Exception as error:
+                        if allowed and index not in allowed:
+                            error.add_note("Set mask=true, to keep to its action_mask.")
+                        raise
                     if terminated or truncated:
                         break
                     rewards.append(reward)
@@ -271,17 +311,17 @@ class _BySeed:
         return SeededTask(task_id(self.content(own_seed)), own_seed)
 
 
-def _gives_text(env: Any) -> bool:
-    """Its spaces may be mere placeholders, so this goes by what `reset` returns."""
+@contextlib.contextmanager
+def _failures_explained(name: str) -> Iterator[None]:
     try:
-        observation, _ = checked_reset(env.reset(seed=0))
-    except Exception:  # The episodes will report that.
-        return isinstance(getattr(env, "observation_space", None), spaces.Text | None)
-    try:
-        read_observation(observation)
-    except UsageError:
-        return False
-    return True
+        yield
+    except (UsageError, gymnasium.error.Error):
+        raise
+    except Exception as error:
+        kind = "" if isinstance(error, BadResult) else f"{type(error).__name__}: "
+        cause = kind + first_line(error)
+        message = with_user_frames(f"{name} failed when ragenv tried it out. {cause}", error)
+        raise UsageError("\n".join([message, *getattr(error, "__notes__", ())])) from error
 
 
 def _allowed(observation: Any, info: Mapping[str, Any], count: int) -> list[int] | None:
@@ -290,19 +330,3 @@ def _allowed(observation: Any, info: Mapping[str, Any], count: int) -> list[int]
         if isinstance(source, Mapping) and np.shape(source.get("action_mask", ())) == (count,):
             return list(map(int, np.flatnonzero(source["action_mask"])))
     return None
-
-
-def _success_rule(given: object) -> Callable[[LastStep], object] | None:
-    if given is None:
-        return None
-    if isinstance(given, str) and given in SUCCESS_RULES:
-        return SUCCESS_RULES[given]
-    if isinstance(given, int | float) and not isinstance(given, bool):
-        return lambda last: last.total >= given
-    if not (callable(given) or (isinstance(given, str) and {":", "."} & set(given))):
-        raise UsageError(
-            f"success={given!r}: choose {', '.join(SUCCESS_RULES)}, a return to reach, or a "
-            "function such as file.py:is_won."
-        )
-    function = UserFunction("success", given, LastStep._fields[:2], LastStep._fields[2:])
-    return lambda last: function(*last[:2], **last._asdict())

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from ragenv.envs import minigrid_views
-from ragenv.envs.gym.rules import LastStep, Rules, changes_the_game
+from ragenv.envs.gym.rules import LastStep, Rules, may_change_the_game
 from ragenv.envs.gym.table import Table, table_of
 from ragenv.images import Image, Pixels
 
@@ -18,13 +18,11 @@ _HOMES = ("gymnasium.envs.toy_text", "gymnasium.envs.classic_control")
 def rules_for(env: gymnasium.Env[Any, Any]) -> Rules:
     """A subclass of a game may have other rules, and so may a game in a wrapper."""
     kind = type(env.unwrapped)
-    if changes_the_game(env):
-        return Rules(env)
-    if kind.__module__.startswith(_HOMES):
-        return _GAMES.get(kind.__name__, Rules)(env)
     # Every level is a subclass, and only adds its layout and its mission.
-    is_level = any(each.__module__ == "minigrid.minigrid_env" for each in kind.__mro__)
-    return MiniGrid(env) if is_level else Rules(env)
+    if any(each.__module__ == "minigrid.minigrid_env" for each in kind.__mro__):
+        return _AnyMiniGrid(env) if may_change_the_game(env) else MiniGrid(env)
+    is_plain = kind.__module__.startswith(_HOMES) and not may_change_the_game(env)
+    return _GAMES.get(kind.__name__, Rules)(env) if is_plain else Rules(env)
 
 
 def games_with_words() -> list[str]:
@@ -42,7 +40,8 @@ def games_with_words() -> list[str]:
 class _TableGame(Rules):
     """Its state is one number, `s`, and it lists its transitions."""
 
-    is_slow, is_well_behaved = False, True
+    is_slow = False
+    has_goal = is_well_behaved = True
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -153,7 +152,7 @@ class Blackjack(Rules):
         "Play a hand of blackjack. Take cards or stop, to end nearer to 21 than the dealer without "
         "going over. The dealer then draws to 17. A usable ace counts as 11, or as 1 if needed."
     )
-    is_well_behaved = True
+    has_goal = is_well_behaved = True
     penalty_at_limit = -1.0  # Or it would pay never to finish a bad hand.
 
     def text(self, observation: tuple[int, int, int]) -> str:
@@ -185,7 +184,7 @@ class _Control(Rules):
     """Its observation is a few numbers. Unless a subclass differs, it ends only when it is won."""
 
     labels: Sequence[str]
-    deterministic = is_slow = is_well_behaved = True
+    deterministic = has_goal = is_slow = is_well_behaved = True
     _SHRINK = 4
 
     def text(self, observation: Any) -> str:
@@ -205,6 +204,7 @@ class CartPole(_Control):
     instructions = "Push the cart so that the pole stays upright, and the cart stays on the track."
     legend = "Positive is right. The angle must stay within 0.21, and the position within 2.4."
     labels = ("Cart position", "Cart velocity", "Pole angle", "Pole angular velocity")
+    has_goal = False
 
     def is_won(self, last: LastStep) -> bool:
         return not last.terminated
@@ -227,22 +227,15 @@ class Acrobot(_Control):
     )  # fmt: skip
 
 
-class MiniGrid(Rules):
-    instructions = (
-        f"{minigrid_views.RULES} Stay out of lava. In a mission to go to a thing, you may have to "
-        "say when you are done."
-    )
+class _AnyMiniGrid(Rules):
+    """What holds for a level whatever a wrapper does to its actions, rewards or ending."""
+
     picture_legend = minigrid_views.PICTURE_LEGEND
     is_slow = True
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
-        usual = (*minigrid_views.ACTIONS, "done")
-        if (count := int(self.world.action_space.n)) <= len(usual):
-            self.names = usual[:count]
-        home = type(self.world).__module__
-        self.deterministic = home.startswith("minigrid.") and "dynamicobstacles" not in home
-        self.remembers = home.startswith("minigrid.envs.babyai")
+        self.remembers = type(self.world).__module__.startswith("minigrid.envs.babyai")
 
     def text(self, observation: Any) -> str:
         return minigrid_views.in_words(observation)
@@ -256,6 +249,22 @@ class MiniGrid(Rules):
 
     def state(self, observation: Any) -> object:
         return super().state(observation), tuple(self.world.agent_pos)
+
+
+class MiniGrid(_AnyMiniGrid):
+    instructions = (
+        f"{minigrid_views.RULES} Stay out of lava. In a mission to go to a thing, you may have to "
+        "say when you are done."
+    )
+    has_goal = True
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        usual = (*minigrid_views.ACTIONS, "done")
+        if (count := int(self.world.action_space.n)) <= len(usual):
+            self.names = usual[:count]
+        home = type(self.world).__module__
+        self.deterministic = home.startswith("minigrid.") and "dynamicobstacles" not in home
 
     def is_won(self, last: LastStep) -> bool | None:
         """A level of the user's own may have other rewards, so its own word comes first."""

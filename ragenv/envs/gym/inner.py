@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from gymnasium import spaces
 from ragenv.core import Observation
 from ragenv.envs.gym import views
 from ragenv.envs.gym.games import rules_for
-from ragenv.envs.gym.rules import changes_the_observation
+from ragenv.envs.gym.rules import may_change_the_observation
 from ragenv.errors import UsageError, first_line, suggest
 from ragenv.user.environments import Maker, find_env, maker_of
 
@@ -26,7 +27,7 @@ _MOST_VALUES = 1000
 
 _WRAPPING = """\
 {name} has the actions {space}, and ragenv needs Discrete ones. {remedy} Put this in \
-wrapped.py, and play wrapped.py:make in its place:
+wrapped.py, and play ragenv/Gym-v0 with options.env=wrapped.py:make:
 
 import itertools, gymnasium as gym, numpy as np
 
@@ -57,6 +58,8 @@ def as_maker(given: object) -> Maker:
 class UnknownArgument(UsageError):
     """An option is neither one of ragenv's nor one that the environment takes."""
 
+    name = ""
+
 
 def made(maker: Maker, arguments: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
     try:
@@ -67,19 +70,31 @@ def made(maker: Maker, arguments: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
             raise
         known = [*inspect.signature(maker.constructor).parameters, *_USUAL_OPTIONS]
         hint = suggest(unknown[1], known, list_all=False)
-        message = f"Unknown setting '{unknown[1]}' for {maker.name}. {hint}"
-        raise UnknownArgument(message.rstrip()) from None
+        refusal = UnknownArgument(
+            f"Unknown setting '{unknown[1]}' for {maker.name}. {hint}".strip()
+        )
+        refusal.name = unknown[1]
+        raise refusal from None
 
 
 class Inner:
     """A new environment with discrete actions. `show` turns its observations into ragenv's."""
 
-    def __init__(self, maker: Maker, arguments: Mapping[str, Any], style: Style) -> None:
-        self._maker, self._arguments = maker, arguments
+    def __init__(
+        self, maker: Maker, arguments: Mapping[str, Any], style: Style, limit: int | None
+    ) -> None:
+        self._maker, self._arguments, self._limit = maker, arguments, limit
+        self._offered: dict[str, Any] = {"max_episode_steps": limit} if limit else {}
+        """Arguments of ragenv's own, which are left out if the environment does not take them."""
         self._open()
         self.legend = ""
         """What the instructions should say about the observations."""
         self._view = self._image_view() if style == "image" else self._text_view(style)
+
+    @property
+    def time_limit(self) -> int | None:
+        has_one = self.env.has_wrapper_attr("_max_episode_steps")
+        return self.env.get_wrapper_attr("_max_episode_steps") if has_one else None
 
     def show(self, observation: Any) -> Observation:
         return self._view(observation)
@@ -89,8 +104,20 @@ class Inner:
             self._open()
         return self.env.reset(seed=seed)
 
-    def _open(self, **more: Any) -> None:
-        self.env = made(self._maker, {**self._arguments, **more})
+    def _made(self) -> gymnasium.Env[Any, Any]:
+        try:
+            return made(self._maker, {**self._arguments, **self._offered})
+        except UnknownArgument as error:
+            if self._offered.pop(error.name, None) is None:
+                raise
+        return self._made()
+
+    def _open(self) -> None:
+        self.env = self._made()
+        if self._limit and self.time_limit != self._limit:
+            self.env = gymnasium.wrappers.TimeLimit(self.env, self._limit)
+        if self.env.unwrapped.render_mode == "human":  # Each episode would open a window.
+            self.env.unwrapped.render_mode = None
         if refusal := _why_not_discrete(self._maker.name, self.env.action_space):
             self.env.close()
             raise UsageError(refusal)
@@ -99,16 +126,17 @@ class Inner:
     def _renders(self, mode: str) -> bool:
         """Switch to that kind of rendering, if there is one that no wrapper makes out of date."""
         modes = self.env.metadata.get("render_modes") or ()
-        if mode not in modes or changes_the_observation(self.env):
+        if mode not in modes or may_change_the_observation(self.env):
             return False
         if self._maker.takes("render_mode") or self._maker.takes_any_keyword:
             self.env.close()
-            self._open(render_mode=mode)
+            self._offered["render_mode"] = mode
+            self._open()
         self.env.unwrapped.render_mode = mode
         return True
 
     def _text_view(self, style: Style) -> Callable[[Any], Observation]:
-        if style == "text" and self.rules.has_words and not changes_the_observation(self.env):
+        if style == "text" and self.rules.has_words and not may_change_the_observation(self.env):
             self.legend = self.rules.legend
             return lambda observation: self.rules.text(observation)
         return self._rendered_text if style == "text" and self._renders("ansi") else self._described
@@ -148,7 +176,7 @@ class Inner:
             return _from_pixels
         raise UsageError(
             f"{self._maker.name} has no picture. That needs an observation of pixels, or else the "
-            "render mode rgb_array and no wrapper that changes the observation."
+            "render mode rgb_array and no wrapper that may change the observation."
         )
 
     def _from_dict(self, observation: Mapping[str, Any], key: str) -> Observation:
@@ -170,6 +198,14 @@ def _from_pixels(observation: Any) -> Observation:
     return {"text": "", "image": views.as_rgb(observation)}
 
 
+def _combinations(space: Any) -> float:
+    """How many actions `_VALUES_OF_EACH_PART` would give."""
+    if isinstance(space, spaces.Box):
+        return 3 ** math.prod(space.shape) if space.is_bounded() else math.inf
+    is_binary = isinstance(space, spaces.MultiBinary)
+    return 2 ** math.prod(space.shape) if is_binary else math.prod(map(int, space.nvec.flat))
+
+
 def _why_not_discrete(name: str, space: spaces.Space[Any]) -> str | None:
     if isinstance(space, spaces.Discrete):
         too_many = f"{name} has {space.n:,} actions, and a prompt lists up to {_MOST_ACTIONS:,}."
@@ -177,10 +213,11 @@ def _why_not_discrete(name: str, space: spaces.Space[Any]) -> str | None:
     if isinstance(space, spaces.Text):
         return f"{name} takes text as its actions, so play it as it is, without ragenv/Gym-v0."
     values = _VALUES_OF_EACH_PART.get(type(space))
-    if values is None or (isinstance(space, spaces.Box) and not space.is_bounded()):
+    if values is None or _combinations(space) > _MOST_ACTIONS:
         remedy, choices = "List the actions to choose from.", "[space.sample()]  # Your list."
     else:
         remedy, choices = "Number the combinations of some values.", _ARRAYS.format(values)
-    is_id = name in gymnasium.registry
+    source, _, registered = name.rpartition(":")
+    is_id = registered in gymnasium.registry and not source.endswith(".py")
     making = f"gym.make({name!r}, **arguments)" if is_id else "...  # Make it here."
     return _WRAPPING.format(making=making, name=name, space=space, remedy=remedy, choices=choices)

@@ -36,6 +36,8 @@ class Rules:
     """Explains what `text` returns."""
     picture_legend = ""
     deterministic = False
+    has_goal = False
+    """True if it is known to be won by reaching a goal, and not by lasting until its time limit."""
     penalty_at_limit = 0.0
     remembers = False
     """True if an episode can depend on earlier ones, so that each needs a new environment."""
@@ -56,7 +58,8 @@ class Rules:
     @property
     def is_slow(self) -> bool:
         """Whether the baselines should try only a few tasks."""
-        return bool(self.env.spec and (self.env.spec.max_episode_steps or 0) > _LONG_EPISODE)
+        is_long = self.env.spec and (self.env.spec.max_episode_steps or 0) > _LONG_EPISODE
+        return bool(is_long) or getattr(self.world, "is_slow", False) is True
 
     @property
     def has_words(self) -> bool:
@@ -84,7 +87,7 @@ class Rules:
             if key in last.info:
                 return bool(last.info[key])
         threshold = self.env.spec.reward_threshold if self.env.spec else None
-        if threshold is None or changes_the_game(self.env):  # It would be for other rewards.
+        if threshold is None or may_change_the_game(self.env):  # It would be for other rewards.
             return None
         # Where every step costs, an early time limit alone would keep the return high enough.
         return last.total >= threshold and (last.terminated or threshold > 0)
@@ -110,16 +113,15 @@ def wrappers_of(env: gymnasium.Env[Any, Any]) -> list[gymnasium.Env[Any, Any]]:
     return found
 
 
-def changes_the_game(env: gymnasium.Env[Any, Any]) -> bool:
+def may_change_the_game(env: gymnasium.Env[Any, Any]) -> bool:
     """Whether a wrapper may change the actions, the rewards or the ending."""
     return any(not isinstance(each, gymnasium.ObservationWrapper) for each in wrappers_of(env))
 
 
-def changes_the_observation(env: gymnasium.Env[Any, Any]) -> bool:
-    """If so, a rendering would show what the wrapper is there to hide."""
-    return env.observation_space != env.unwrapped.observation_space or any(
-        isinstance(each, gymnasium.ObservationWrapper) for each in wrappers_of(env)
-    )
+def may_change_the_observation(env: gymnasium.Env[Any, Any]) -> bool:
+    """If a wrapper does, a rendering would show what that is there to hide."""
+    others = gymnasium.ActionWrapper, gymnasium.RewardWrapper
+    return not all(isinstance(each, others) for each in wrappers_of(env))
 
 
 def _own_names(world: Any) -> list[str] | None:

@@ -285,7 +285,7 @@ def test_a_rendering_is_not_shown_past_a_wrapper_that_hides_the_state():
 
     assert make(hidden(Line())).reset(seed=0)[0] == "Observation: 0"
     assert make(hidden(gym.make("Taxi-v4"))).reset(seed=0)[0] == "Observation: 0"
-    with pytest.raises(UsageError, match="no wrapper that changes the observation"):
+    with pytest.raises(UsageError, match="no wrapper that may change the observation"):
         make(hidden(gym.make("Taxi-v4")), observation="image")
 
 
@@ -463,7 +463,10 @@ def test_an_own_class_is_evaluated_from_python():
     [
         ({"env": "mine.py:Maze"}, {}, "options.env"),
         ({"env": "Taxi-v4", "success": "mine.py:won"}, {"env": "Taxi-v4"}, "options.success"),
-        ({"env": "Taxi-v4", "success": "terminated"}, {"env": "Taxi-v4"}, None),
+        ({"env": "Taxi-v4", "success": "terminated"}, {}, None),
+        ({"env": "MiniGrid-Empty-5x5-v0", "success": 0.5}, {}, None),
+        ({"env": "MiniGrid-mine.py:Taxi-v4"}, {}, "options.env"),
+        ({"env": "Taxi-v4", "command": "survived"}, {}, "options.command"),
     ],
 )
 def test_a_strangers_model_runs_no_code(options, given, risky, tmp_path):
