@@ -29,6 +29,14 @@ def fork_server(game_cache):
 
 
 @pytest.fixture(autouse=True)
+def no_earlier_warnings():
+    """Outside a run, a warning is given once in each process, so an earlier test could use it up."""
+    from ragenv.user.code import current_user_code
+
+    current_user_code().warned_of.clear()
+
+
+@pytest.fixture(autouse=True)
 def quick_garbage_collection():
     """Otherwise each full collection walks through all of torch and transformers."""
     gc.freeze()

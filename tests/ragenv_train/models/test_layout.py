@@ -27,7 +27,7 @@ def test_each_token_sees_each_of_its_ancestors_once_and_nothing_else(seed):
     branches = random_pass(np.random.default_rng(seed))
     layout = lay_out(branches, torch.device("cpu"))
     wanted = [
-        nodes[: n + 1].tolist() for _, nodes, start in branches for n in range(start, len(nodes))
+        nodes[: n + 1].tolist() for _, nodes, start, _ in branches for n in range(start, len(nodes))
     ]
     size = layout.queries.shape[1]
     for token, (slot, ancestors) in enumerate(zip(layout.slots.tolist(), wanted, strict=True)):
@@ -70,7 +70,7 @@ def test_attention_by_segments_has_the_values_and_gradients_of_a_dense_mask(
     batch = make_batch(random_rows(seed))
     [micro] = pack(batch, np.arange(len(batch)), 10_000, shared=True)
     sees = torch.zeros(micro.size, micro.size, dtype=torch.bool)
-    for _, nodes, start in micro.branches:
+    for _, nodes, start, _ in micro.branches:
         for depth in range(start, len(nodes)):
             sees[nodes[depth], nodes[: depth + 1]] = True
     torch.manual_seed(seed)
