@@ -9,6 +9,7 @@ from ragenv.cli import main as ragenv
 from ragenv_train.cli import main as train
 from ragenv_train.models.tiny import tiny_tokenizer
 from tests.models import small_model
+from tests.vision_models import save_vision_model
 
 COMMON = """--env sokoban --model base --dtype float32 --steps 2 model.device=cpu train.groups=2
 train.group_size=2 val.groups=2 turn.max_turns=2 options.solution_length=[1,2] filter.ratio=1
@@ -17,6 +18,7 @@ context.max_tokens=512"""
 RUNS = {
     "ppo": "critic.backbone=own kl.reward_coef=0.01 kl.target=0.1",
     "lora": "lora.rank=2 advantage.estimator=grpo val.baselines=false",
+    "images": "--model seeing options.observation=image lora.rank=2 val.baselines=false",
 }
 
 
@@ -26,6 +28,7 @@ def main(name):
         shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
         small_model(**shape, tie_word_embeddings=True).save_pretrained("base")
         tiny_tokenizer().save_pretrained("base")
+        save_vision_model("idefics3", Path("seeing"))
         for run, own in RUNS.items():
             assert train([*COMMON.split(), *own.split(), "--out", run]) == 0
             Path(run, "report.html").unlink()

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from ragenv.cli import main as ragenv
+from ragenv.config.loader import read_layer
 from ragenv.evaluation.evaluate import PlayerSettings
 from ragenv.evaluation.formats import settings_for
 from ragenv.rollout import read_episodes, write_episodes
@@ -106,7 +107,7 @@ def test_tasks_and_demonstrations():
 def test_another_recipe_is_another_run():
     shutil.copytree("ppo", "runs/sokoban-base-0")
     given = {"env": "sokoban", "model": {"name": "base"}, "recipe": "starpo_s"}
-    given["options"] = {"observation": "words", "solution_length": [1, 2]}
+    given["options"] = read_layer(Path("ppo/config.yaml"))["envs"]["sokoban"]["options"]
     assert resolve(None, given, bool).out.endswith("-starpo_s")
     assert resolve(None, given | {"out": "ppo"}, bool).context.think  # Not the stored run's.
 
