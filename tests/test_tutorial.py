@@ -56,7 +56,7 @@ def test_the_notebook_runs_in_a_real_kernel_and_its_model_learns(tmp_path, monke
     checked = "".join(output.get("text", "") for output in check)
     assert "seeds repeat" in checked and not re.search("failed|warning", checked), checked
     assert any("application/vnd.jupyter.widget-view+json" in o.get("data", {}) for o in training)
-    printed = "".join(output.get("text", "") for output in last)
+    printed = "".join(output.text for output in last if output.get("name") == "stdout")
     rows, tutorial_rows, figures = json.loads(printed.splitlines()[-1])
     assert rows == 4 and tutorial_rows < 100
     assert figures["success"] > 0.9 and figures["against"]["success"] < 0.4

@@ -46,8 +46,10 @@ def test_the_command_runs_offline_and_writes_its_folder(tmp_path):
     assert logprobs == pytest.approx([row.logprobs[-1] for row in rows], abs=1e-4)
 
 
-@pytest.mark.parametrize("estimator", ["gae", pytest.param("grpo", marks=pytest.mark.slow)])
-def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
+@pytest.mark.parametrize(
+    ("estimator", "steps"), [("gae", 80), pytest.param("grpo", 40, marks=pytest.mark.slow)]
+)
+def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator, steps):
     # Each board takes one move, so no policy that ignores the board wins much more than a quarter.
     arguments = [
         "envs.sokoban.options.solution_length=[1,1]",
@@ -55,7 +57,7 @@ def test_the_tiny_model_learns_to_read_the_board(tmp_path, estimator):
         *("train.groups=16", "train.group_size=8", "filter.ratio=1", "val.groups=40"),
         f"advantage.estimator={estimator}",
     ]
-    assert train(tmp_path, *arguments, "actor.decay_share=0.5", steps=80) == 0
+    assert train(tmp_path, *arguments, "actor.decay_share=0.5", steps=steps) == 0
     first, *_, last = metrics(tmp_path)
     assert first["val/success"] < 0.5
     assert last["val/success"] > 0.9
