@@ -153,16 +153,23 @@ def _grey(size: tuple[int, int]) -> Image:
 
 
 def _as_png(pixels: Pixels) -> bytes:
-    file = io.BytesIO()
-    PIL.Image.fromarray(pixels).save(file, "PNG", compress_level=3)
-    return file.getvalue()
+    return _saved(PIL.Image.fromarray(pixels), "png", compress_level=3)
 
 
 def data_url(image: PIL.Image.Image, kind: str, **options: Any) -> str:
     """A `data:` URL that holds the image as a `png` or `jpeg` file. `options` are Pillow's."""
+    return file_as_data_url(_saved(image, kind, **options), kind)
+
+
+def file_as_data_url(file: bytes, kind: str) -> str:
+    """A `data:` URL that holds this file, whose format is `kind`."""
+    return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
+
+
+def _saved(image: PIL.Image.Image, kind: str, **options: Any) -> bytes:
     file = io.BytesIO()
     image.save(file, kind, **options)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+    return file.getvalue()
 
 
 def with_image_names(text: str, images: Iterable[Image]) -> str:

@@ -1,6 +1,5 @@
 """Writes an environment's tasks, and its oracle's play, as files that other trainers read too."""
 
-import base64
 import json
 import shutil
 from collections import defaultdict
@@ -21,6 +20,7 @@ from ragenv.envs.textworld.games import SPLIT_FILES
 from ragenv.envs.tool_env import ToolEnv
 from ragenv.errors import Outage, UsageError
 from ragenv.files.text import write_text
+from ragenv.images import file_as_data_url
 from ragenv.rollout import Ending, EnvStateManager
 from ragenv.rollout.conversation import Conversation, Kept
 from ragenv.rollout.instance import Instance
@@ -159,7 +159,7 @@ def _problem_row(env: ToolEnv | CountdownEnv, seed: int, split: Split, index: in
 
 
 def _as_data_url(file: ImageFile) -> str:
-    return f"data:image/{file.kind};base64,{base64.b64encode(file.read()).decode()}"
+    return file_as_data_url(file.read(), file.kind)
 
 
 def _game_row(env: TextWorldEnv, seed: int, instances: Path) -> _Json:

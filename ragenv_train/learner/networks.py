@@ -88,7 +88,7 @@ def as_policy(model: PreTrainedModel, settings: ModelSettings, packed: bool = Tr
         return Policy(model, dtype, packed, vision)
     expected = probe_plain_model(model.eval(), processor)
     policy = Policy(model, dtype, packed, vision)
-    gap = largest_gap(probe_in_fp32(policy, with_image=True), expected)
+    gap = largest_gap(probe_in_fp32(policy), expected)
     if not gap < _IMAGE_PROBE_TOLERANCE:
         raise UsageError(
             f"{settings.name} reads images in an unsupported way: ragenv's log-probs are {gap:.2g} "

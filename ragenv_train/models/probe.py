@@ -23,13 +23,13 @@ _BEFORE_IMAGE = 3
 
 
 @torch.no_grad()
-def probe(policy: Policy, with_image: bool = False) -> NDArray[np.float32]:
+def probe(policy: Policy) -> NDArray[np.float32]:
     """The log-prob of every token after each of the prompts `PROBE_IDS[:length]`.
 
-    `with_image` puts an image into the prompts, if the model can be shown one.
+    If the model can be shown images, each prompt also holds one.
     """
     vision = policy.backbone.vision
-    ids, last_positions, images = probe_prompt(vision.processor if vision and with_image else None)
+    ids, last_positions, images = probe_prompt(vision.processor if vision else None)
     logprobs: torch.Tensor = policy(
         [Branch(np.array(ids), np.arange(len(ids)), 0, images)],
         lambda hidden: policy.distribution(hidden[last_positions], PROBE_SAMPLING).logprobs,
@@ -37,12 +37,12 @@ def probe(policy: Policy, with_image: bool = False) -> NDArray[np.float32]:
     return logprobs.cpu().numpy()
 
 
-def probe_in_fp32(policy: Policy, with_image: bool = False) -> NDArray[np.float32]:
+def probe_in_fp32(policy: Policy) -> NDArray[np.float32]:
     """In bf16, a tiny change of the weights would flip some roundings, and look like a large one."""
     dtype = policy.backbone.dtype
     policy.backbone.dtype = torch.float32
     try:
-        return probe(policy, with_image)
+        return probe(policy)
     finally:
         policy.backbone.dtype = dtype
 

@@ -59,7 +59,7 @@ def pass_on_ownership(checkpoint: Checkpoint, exported: Path) -> None:
 def write_policy(networks: Networks, ranks: Ranks, folder: Path) -> None:
     """Write the merged weights to `folder`, and any adapter by itself to `folder/adapter`."""
     policy, adapter = networks.policy, networks.adapter
-    expected = probe_in_fp32(policy, with_image=True)
+    expected = probe_in_fp32(policy)
     # Every rank must take part in gathering the weights. Only the first keeps and writes them.
     adapter_weights = {
         name: unsharded(weight).cpu()

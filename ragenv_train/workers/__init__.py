@@ -120,4 +120,4 @@ class Workers(ABC):
 
 
 def _probe(learner: Learner) -> NDArray[np.float32]:
-    return probe_in_fp32(learner.networks.policy, with_image=True)
+    return probe_in_fp32(learner.networks.policy)
